@@ -1,0 +1,52 @@
+"""One training run, in plain PyTorch.
+
+These names are the public interface. They load on first use, so that reading settings does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trainables.errors import SettingError
+from trainables.task import Mean, Metric, PruneGroup, Progress, Rows, Stream, Task
+
+if TYPE_CHECKING:
+    from trainables.contract import check_task
+    from trainables.data.series import read_series
+    from trainables.data.tables import read_table
+    from trainables.pruning.sparse import load_sparse
+    from trainables.training.ema import update_ema
+    from trainables.training.single import fit, load_model
+
+_LAZY = {
+    "check_task": "trainables.contract",
+    "fit": "trainables.training.single",
+    "load_model": "trainables.training.single",
+    "load_sparse": "trainables.pruning.sparse",
+    "read_series": "trainables.data.series",
+    "read_table": "trainables.data.tables",
+    "update_ema": "trainables.training.ema",
+}
+
+__all__ = [
+    "Mean",
+    "Metric",
+    "Progress",
+    "PruneGroup",
+    "Rows",
+    "SettingError",
+    "Stream",
+    "Task",
+    "check_task",
+    "fit",
+    "load_model",
+    "load_sparse",
+    "read_series",
+    "read_table",
+    "update_ema",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""Masks, criteria, channel removal and export."""

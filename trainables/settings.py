@@ -1,0 +1,121 @@
+"""The base of every group of settings, and how values are checked against one."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from trainables.errors import SettingError, nearest
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+T = TypeVar("T")
+Int = Annotated[int, BeforeValidator(_no_bool)]
+Float = Annotated[float, BeforeValidator(_no_bool)]
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+"""A list, for which a single value may stand."""
+
+
+class Settings(BaseModel):
+    """Frozen, typed and closed to unknown keys. Each field's description is its line in the manual."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def given(self, name: str) -> bool:
+        """Whether the user set this field. `null` counts as not set."""
+        return name in self.model_fields_set and getattr(self, name) not in (None, (), {})
+
+    def idle_reasons(self) -> dict[str, str | bool]:
+        """For each field that only works in some combinations: what it needs, or False if it has that."""
+        return {}
+
+    def idle(self) -> dict[str, str]:
+        """The given fields that cannot take effect, each with what it needs."""
+        return {name: str(need) for name, need in self.idle_reasons().items() if need and self.given(name)}
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Check values against a group of settings. `null` restores a default."""
+    try:
+        return kind.model_validate(_without_nulls(values, kind))
+    except ValidationError as error:
+        raise SettingError(explain(error, kind, prefix)) from None
+
+
+def _without_nulls(values: Mapping[str, Any], kind: type[BaseModel]) -> dict[str, Any]:
+    kept = {}
+    for key, value in values.items():
+        inner = group_of(kind, key)
+        if inner and isinstance(value, Mapping):
+            kept[key] = _without_nulls(value, inner)
+        elif value is not None or key not in kind.model_fields:
+            kept[key] = value
+    return kept
+
+
+def group_of(kind: type[BaseModel], name: Any) -> type[BaseModel] | None:
+    """The class of a field that is itself a group of settings."""
+    inner = kind.model_fields[name].annotation if name in kind.model_fields else None
+    return inner if isinstance(inner, type) and issubclass(inner, BaseModel) else None
+
+
+def dotted_fields(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """Every leaf field of a group, by dotted key."""
+    found = {}
+    for name, field in kind.model_fields.items():
+        inner = group_of(kind, name)
+        found.update(dotted_fields(inner, f"{prefix}{name}.") if inner else {prefix + name: field})
+    return found
+
+
+def explain(error: ValidationError, kind: type[BaseModel], prefix: str) -> str:
+    """One sentence for the first thing that pydantic refused."""
+    first = error.errors()[0]
+    known = dotted_fields(kind, prefix)
+    path = prefix + ".".join(str(part) for part in first["loc"])
+    if first["type"] == "extra_forbidden":
+        value = first["input"]
+        while isinstance(value, Mapping) and value:
+            name, value = next(iter(value.items()))
+            path += f".{name}"
+        return f"{path} is not a setting. {nearest(path, known)}"
+    if first["type"] == "missing":
+        return f"{path} has no default. Give it a value: {path}=..."
+    message = first["msg"].removeprefix("Value error, ")
+    key = next((key for key in known if f"{path}.".startswith(f"{key}.")), None)
+    if key is None and isinstance(first["input"], Mapping):
+        return message
+    return f"{key or path}={first['input']!r} is refused: {message[0].lower()}{message[1:].rstrip('.')}."
+
+
+def refuse_idle(settings: Settings, prefix: str) -> None:
+    """Refuse a setting that would be accepted and ignored."""
+    for name, need in settings.idle().items():
+        raise SettingError(idle_message(prefix + name, need))
+
+
+def idle_message(key: str, need: str) -> str:
+    return f"{key} would have no effect: it needs {need}. Change that, or drop the setting with {key}=null."
+
+
+class Objective(Settings):
+    """What ranks checkpoints and trials."""
+
+    metric: str = Field("val/loss", description="The metric that ranks checkpoints and trials.")
+    mode: Literal["min", "max"] = Field("min", description="Whether lower or higher is better.")
+
+    def cost(self, value: float) -> float:
+        """The value with its sign set so that lower is better."""
+        return value if self.mode == "min" else -value
