@@ -1,0 +1,169 @@
+"""Time series from a table: float columns in time order."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from trainables.data.cells import Source, present
+from trainables.data.dates import CLOCK, to_dates
+from trainables.data.tables import Cells, DateOrder, Decimal, column_key, find_column, open_table
+from trainables.errors import SettingError
+
+TIME_NAMES = ("timestamp", "datetime", "date", "time", "ds", "ts", "unixtime", "epoch", "datum")
+# These are as often measurements, so they count as the time only if they rise in equal steps.
+COUNTER_NAMES = ("t", "step", "index", "id", "year", "day", "column1", "unnamed:0")
+CALENDAR_NAMES = ("year", "month", "day", "hour", "minute", "second")
+
+
+def read_series(
+    path: str | Path,
+    columns: str | Sequence[str] | None = None,
+    *,
+    time: str | None = None,
+    missing: Literal["fill", "keep", "refuse"] = "fill",
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: Decimal | None = None,
+    date_order: DateOrder | None = None,
+    option_prefix: str | None = None,
+) -> pd.DataFrame:
+    """Read the named columns, or all that hold numbers, as floats in time order.
+
+    The index holds the times, if the file has any. Unsorted rows are sorted and gaps in time are left as they are,
+    each with a warning; a time with two different rows is refused. A missing value repeats the one before it
+    (`fill`, with a warning), stays NaN (`keep`) or is an error (`refuse`). The other options are `read_table`'s.
+    """
+    if missing not in ("fill", "keep", "refuse"):
+        raise SettingError(f"missing={missing!r} should be 'fill', 'keep' or 'refuse'.")
+    source = Source(path, option_prefix)
+    cells = open_table(source, sheet, encoding, decimal, date_order)
+    wanted = [
+        find_column(cells.frame, name, path) for name in ([columns] if isinstance(columns, str) else columns or ())
+    ]
+    if len(set(wanted)) < len(wanted):
+        raise SettingError(f"The columns {wanted} of {path} name one twice. Give each once.")
+    times, used = _times(cells, time, wanted)
+    values = pd.DataFrame({name: cells.numbers(name) for name in wanted or _series_names(cells, used)}, dtype="float64")
+    if times is not None:
+        times = _in_order(times, values, source)
+        values = values.loc[times.index]
+        _name_gaps(times, source)
+    values = values.apply(_complete, args=(missing, source))
+    return values.reset_index(drop=True) if times is None else values.set_axis(pd.Index(times))
+
+
+def _series_names(cells: Cells, used: list[str]) -> list[str]:
+    others = [name for name in cells.frame if name not in used]
+    names = [name for name in others if cells.kind(name) == "numbers" and cells.numbers(name).notna().any()]
+    if not names:
+        raise SettingError(f"{cells.source.path} has no column of numbers to use as a series, only {others or used}.")
+    if left_out := [name for name in others if name not in names]:
+        cells.source.warn(f"has columns that hold no series of numbers, which are left out: {left_out}.")
+    return names
+
+
+def _times(cells: Cells, time: str | None, wanted: list[str]) -> tuple[pd.Series | None, list[str]]:
+    """Each row's time, and the columns that it is made of."""
+    keys = {column_key(name): name for name in cells.frame if name not in wanted}
+    dated = [name for name in keys.values() if cells.kind(name) == "dates"]
+    named = [keys[key] for key in TIME_NAMES if key in keys]
+    if time is None and not dated and "year" in keys and "month" in keys:
+        parts = {key: cells.numbers(keys[key]) for key in CALENDAR_NAMES if key in keys}
+        stamps = pd.to_datetime(pd.DataFrame({"day": 1} | parts), errors="coerce")
+        return stamps.rename("time"), [keys[key] for key in parts]
+    counters = [keys[key] for key in COUNTER_NAMES if key in keys and _counts(cells, keys[key])]
+    candidates = [name for name in named if name in dated] + dated + named + counters
+    if time is None and not candidates:
+        return None, []
+    name = candidates[0] if time is None else find_column(cells.frame, time, cells.source.path)
+    if cells.kind(name) == "numbers":
+        return _from_numbers(cells.numbers(name)), [name, *counters]
+    if _is_clock(cells.frame[name]):
+        clock = present(cells.frame[name])
+        stamps = to_dates("1970-01-01 " + clock, cells.source, None).reindex(cells.frame.index)
+        # Without dates, a clock that falls back by more than half a day has passed midnight.
+        days = (stamps.diff() < pd.Timedelta(hours=-12)).cumsum()
+        return stamps + pd.to_timedelta(days, unit="D"), [name, *counters]
+    clocks = [other for other in keys.values() if _is_clock(cells.frame[other])]
+    if clocks and cells.frame[name].dtype == "str" and not cells.frame[name].str.contains(":").any():
+        joined = (present(cells.frame[name]) + " " + present(cells.frame[clocks[0]])).dropna().rename(name)
+        return to_dates(joined, cells.source, cells.date_order).reindex(cells.frame.index), [name, clocks[0], *counters]
+    return cells.dates(name), [name, *counters]
+
+
+def _is_clock(column: pd.Series) -> bool:
+    return column.dtype == "str" and len(cells := present(column)) > 0 and bool(cells.str.fullmatch(CLOCK).all())
+
+
+def _counts(cells: Cells, name: str) -> bool:
+    if cells.kind(name) != "numbers":
+        return False
+    steps = np.diff(cells.numbers(name))
+    return len(steps) > 1 and steps[0] > 0 and bool(np.allclose(steps, steps[0]))
+
+
+def _from_numbers(numbers: pd.Series) -> pd.Series:
+    """Timestamps from Unix times, 20240131 or a spreadsheet's day numbers. Other numbers stay as they are."""
+    low, high = numbers.min(), numbers.max()
+    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
+        if 3e8 * scale < low and high < 5e9 * scale:
+            return pd.to_datetime(numbers, unit=unit).dt.round("us").dt.as_unit("us")
+    if low > 1600_00_00 and high < 2200_00_00:
+        stamps = pd.to_datetime(numbers.astype("str").str.removesuffix(".0"), format="%Y%m%d", errors="coerce")
+        return stamps if stamps.count() == numbers.count() else numbers
+    if "dat" in column_key(numbers.name) and low > 10_000 and high < 80_000:
+        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s").dt.as_unit("us")
+    return numbers
+
+
+def _in_order(times: pd.Series, values: pd.DataFrame, source: Source) -> pd.Series:
+    if times.isna().any():
+        line = times.index[times.isna()][0]
+        raise SettingError(
+            f"{source.path}, line {line}: the row has no valid {times.name!r}. Add it, or delete the row."
+        )
+    copies = pd.concat([times, values], axis=1, ignore_index=True).duplicated()
+    distinct = times[~copies]
+    if len(repeats := distinct[distinct.duplicated()]):
+        first = distinct.index[distinct == repeats.iloc[0]][0]
+        raise source.refuse(
+            repeats,
+            f"repeats the time of line {first}, with other values. Keep one row per time, give each series its own "
+            "column, and add offsets such as +01:00 if the clocks change.",
+        )
+    if copies.any():
+        source.warn(f"repeats {copies.sum()} row(s), first on line {copies.idxmax()}. Each is read once.")
+    if not distinct.is_monotonic_increasing:
+        line = (distinct < distinct.shift()).idxmax()
+        source.warn(f"is not in time order: line {line} ({distinct[line]}) goes back. The rows are sorted.")
+    return distinct.sort_values()
+
+
+def _name_gaps(times: pd.Series, source: Source) -> None:
+    steps = times.diff().iloc[1:]
+    if len(steps) < 2:
+        return
+    usual = steps.quantile(0.5, interpolation="lower")
+    # Months differ in length and days do when the clocks change, by less than this margin.
+    if len(gaps := steps[steps > 1.5 * usual]):
+        source.warn(
+            f"has {len(gaps)} gap(s) in time. The first is {gaps.iloc[0]} before line {gaps.index[0]} "
+            f"({times[gaps.index[0]]}), where the usual step is {usual}. Rows are used as if evenly spaced."
+        )
+
+
+def _complete(column: pd.Series, missing: str, source: Source) -> pd.Series:
+    if len(infinite := column[np.isinf(column)]):
+        raise source.refuse(infinite, "is not a finite number. Correct or empty the cell.")
+    gaps = column.index[column.isna()]
+    if gaps.empty or missing == "keep":
+        return column
+    finding = f"misses {len(gaps)} of {len(column)} values in column {column.name!r}, first on line {gaps[0]}."
+    if missing == "refuse" or len(gaps) > len(column) / 2:
+        raise SettingError(f"{source.path} {finding} Fill them in, or use other columns.")
+    source.warn(f"{finding} Each repeats the value before it.")
+    # Interpolating would show a forecaster the future. Only a gap at the very start takes a later value.
+    return column.ffill().bfill()
