@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainables.errors import SettingError
-from trainables.task import Mean, Metric, PruneGroup, Progress, Rows, Stream, Task
+from trainables.task import Mean, Metric, Progress, PruneGroup, Rows, Stream, Task
 
 if TYPE_CHECKING:
     from trainables.contract import check_task

@@ -1,0 +1,112 @@
+"""The training batches of each update, as a function of the step alone."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from trainables.data.batches import slice_rows
+from trainables.data.parts import Fold
+from trainables.errors import SettingError
+from trainables.seeds import Purpose, derive, generator, seed_all
+from trainables.task import Stream
+from trainables.training.ranks import Ranks
+from trainables.training.settings import TrainSettings
+
+
+class Share(NamedTuple):
+    """One rank's part of an update: its micro-batches, their sizes, and the rows of the whole update."""
+
+    batches: list[Any]
+    sizes: list[int]
+    rows: int
+
+
+class Feed(Dataset):
+    """`feed[step]` is this rank's share of that update. `min_rows` is 2 for batch norm, which cannot see one row."""
+
+    def __init__(self, fold: Fold, settings: TrainSettings, seed: int, rank: int, ranks: int, min_rows: int) -> None:
+        self.source, self.settings, self.seed = fold.train, settings, seed
+        self.rank, self.ranks, self.min_rows = rank, ranks, min_rows
+        self._order: tuple[int, Tensor] | None = None
+        if settings.batch_groups and fold.groups is None:
+            raise SettingError("train.batch_groups needs the task's data to be Rows(..., groups=...).")
+        if isinstance(self.source, Stream):
+            self.steps_per_epoch = self.source.steps_per_epoch
+            self.epoch_rows = self.steps_per_epoch * settings.batch_size
+            return
+        self.epoch_rows = len(self.source)
+        self.steps_per_epoch = math.ceil(self.epoch_rows / settings.batch_size)
+        if self.steps_per_epoch > 1 and 0 < self.epoch_rows % settings.batch_size < min_rows:
+            self.steps_per_epoch -= 1  # the last row joins the batch before it
+        self.groups = np.asarray(fold.groups).reshape(-1)[self.source.indices] if settings.batch_groups else None
+
+    def examples(self, step: int) -> int:
+        """Rows seen after this many updates."""
+        epochs, within = divmod(step, self.steps_per_epoch)
+        return epochs * self.epoch_rows + within * self.settings.batch_size
+
+    def step_at(self, examples: int) -> int:
+        """The first step by which this many rows have been seen."""
+        epochs, within = divmod(examples, self.epoch_rows)
+        return epochs * self.steps_per_epoch + min(math.ceil(within / self.settings.batch_size), self.steps_per_epoch)
+
+    def __getitem__(self, step: int) -> Share:
+        rows = self.examples(step + 1) - self.examples(step)
+        count = max(1, min(self.ranks * self.settings.accumulation, rows // self.min_rows))
+        spans = [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
+        if isinstance(self.source, Stream):
+            # Every rank draws the whole batch, so that the split cannot change what is drawn.
+            seed_all(derive(self.seed, Purpose.DRAW, step))
+            whole = self.source.sample(rows, generator(self.seed, Purpose.FETCH, step))
+            batches = [slice_rows(whole, rows, start, stop) for start, stop in spans]
+        else:
+            if not self.source.plain_tensors:
+                seed_all(derive(self.seed, Purpose.FETCH, step, self.rank))
+            epoch, within = divmod(step, self.steps_per_epoch)
+            order, first = self.order(epoch), within * self.settings.batch_size
+            batches = [self.source.fetch(order[first + start : first + stop]) for start, stop in spans]
+        return Share(batches, [stop - start for start, stop in spans], rows)
+
+    def order(self, epoch: int) -> Tensor:
+        """The epoch's row numbers, in the order of training."""
+        assert not isinstance(self.source, Stream)
+        if self._order is None or self._order[0] != epoch:
+            rng = np.random.default_rng(derive(self.seed, Purpose.ORDER, epoch))
+            order = rng.permutation(self.epoch_rows)
+            if self.groups is not None:
+                order = order[_by_group(self.groups[order], self.settings.batch_groups == "distinct", rng)]
+            self._order = epoch, torch.from_numpy(self.source.indices[order])
+        return self._order[1]
+
+    def shares(self, start: int, stop: int, ranks: Ranks) -> Iterator[Share]:
+        if not self.settings.loader_workers:
+            return (self[step] for step in range(start, stop))
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(start, stop),
+            collate_fn=_unchanged,
+            num_workers=self.settings.loader_workers,
+            pin_memory=ranks.device.type == "cuda",
+        )
+        return (share for share in loader)
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _by_group(groups: np.ndarray, distinct: bool, rng: np.random.Generator) -> np.ndarray:
+    """Group after group in a random order; or, for `distinct`, one row of each group in turn."""
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    shuffled = rng.permutation(len(sizes))
+    together = np.argsort(shuffled[group], kind="stable")
+    if not distinct:
+        return together
+    turn = np.concatenate([np.arange(size) for size in sizes[np.argsort(shuffled)]])
+    return together[np.argsort(turn, kind="stable")]

@@ -1,0 +1,137 @@
+"""Files on a disk or in an object store, written whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A local path, or a URI that `pyarrow.fs` knows, such as `s3://bucket/key?endpoint_override=...`."""
+
+    uri: str
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __truediv__(self, name: str) -> "Location":
+        if self.local:
+            return Location(os.path.join(self.uri, name))
+        base, mark, options = self.uri.partition("?")
+        return Location(f"{base.rstrip('/')}/{name}{mark}{options}")
+
+    @property
+    def local(self) -> bool:
+        return "://" not in self.uri
+
+    @property
+    def name(self) -> str:
+        return os.path.basename((self.uri if self.local else self.uri.partition("?")[0]).rstrip("/"))
+
+    def _remote(self) -> tuple[Any, str]:
+        base, mark, options = self.uri.partition("?")
+        scheme, _, path = base.partition("://")
+        host, _, rest = path.partition("/")
+        filesystem, root = _filesystem(f"{scheme}://{host}/{mark}{options}")
+        return filesystem, f"{root.rstrip('/')}/{rest}".rstrip("/")
+
+    def _kind(self) -> str:
+        if self.local:
+            return "Directory" if os.path.isdir(self.uri) else "File" if os.path.exists(self.uri) else "NotFound"
+        filesystem, path = self._remote()
+        return filesystem.get_file_info(path).type.name
+
+    def exists(self) -> bool:
+        return self._kind() != "NotFound"
+
+    def is_folder(self) -> bool:
+        return self._kind() == "Directory"
+
+    def read(self) -> bytes:
+        if self.local:
+            with open(self.uri, "rb") as file:
+                return file.read()
+        filesystem, path = self._remote()
+        with filesystem.open_input_stream(path, compression=None) as file:
+            return file.read()
+
+    def write(self, content: bytes | str, durable: bool = True) -> None:
+        """Replace the file in one step. Only files that can be rebuilt should pass `durable=False`."""
+        content = content.encode() if isinstance(content, str) else content
+        if not self.local:
+            # An object store shows an object only once its upload is complete.
+            filesystem, path = self._remote()
+            with filesystem.open_output_stream(path, compression=None) as file:
+                file.write(content)
+            return
+        os.makedirs(os.path.dirname(self.uri) or ".", exist_ok=True)
+        partial = f"{self.uri}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, self.uri)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.remove(partial)
+            raise
+
+    def read_json(self) -> Any:
+        """The file's content, or None if there is no such file."""
+        try:
+            return json.loads(self.read())
+        except FileNotFoundError:
+            return None
+
+    def write_json(self, value: Any, indent: int | None = None) -> None:
+        self.write(json.dumps(value, indent=indent, ensure_ascii=False))
+
+    def names(self) -> list[str]:
+        """What a folder holds; nothing if it does not exist."""
+        if self.local:
+            return sorted(os.listdir(self.uri)) if os.path.isdir(self.uri) else []
+        return sorted(info.base_name for info in self._listing(recursive=False))
+
+    def files(self) -> dict[str, int]:
+        """The size in bytes of every file below a folder, by relative path."""
+        if not self.local:
+            start = len(self._remote()[1]) + 1
+            return {info.path[start:]: info.size for info in self._listing(recursive=True) if info.is_file}
+        sizes = {}
+        for folder, _, names in os.walk(self.uri):
+            for path in (os.path.join(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[os.path.relpath(path, self.uri).replace(os.sep, "/")] = os.path.getsize(path)
+        return sizes
+
+    def _listing(self, recursive: bool) -> list[Any]:
+        from pyarrow.fs import FileSelector
+
+        filesystem, path = self._remote()
+        return filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+
+    def delete(self) -> None:
+        """Remove a file or a whole folder, if it is there."""
+        folder = self.is_folder()
+        with contextlib.suppress(FileNotFoundError):
+            if self.local:
+                (shutil.rmtree if folder else os.remove)(self.uri)
+            else:
+                filesystem, path = self._remote()
+                (filesystem.delete_dir if folder else filesystem.delete_file)(path)
+
+
+@lru_cache(maxsize=16)
+def _filesystem(root: str) -> tuple[Any, str]:
+    from pyarrow.fs import FileSystem
+
+    return FileSystem.from_uri(root)

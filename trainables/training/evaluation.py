@@ -1,0 +1,100 @@
+"""Scoring a model on a set of rows: each row once, with the same result on any number of ranks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trainables.data.batches import Placement, join_rows, to_host
+from trainables.data.parts import Part
+from trainables.errors import SettingError
+from trainables.seeds import Purpose, derive, seed_all
+from trainables.task import Task, overrides
+from trainables.training.precision import autocast
+from trainables.training.ranks import Ranks
+from trainables.training.settings import TrainSettings
+from trainables.training.terms import means, read_terms, without_gradients
+
+TARGET_KEYS = ("y", "target", "targets", "label", "labels")
+
+
+def predict_pair(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    """A batch's predictions and targets. The targets are None where the batch does not show them."""
+    predicted = task.predict(model, batch)
+    if isinstance(predicted, tuple) and len(predicted) == 2 and overrides(task, "predict"):
+        return predicted
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return predicted, batch[-1]
+    if isinstance(batch, Mapping):
+        return predicted, next((batch[key] for key in TARGET_KEYS if key in batch), None)
+    return predicted, None
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Whole batches are dealt out to the ranks and summed in their order, so the ranks cannot change a result."""
+
+    task: Task
+    model: nn.Module
+    settings: TrainSettings
+    ranks: Ranks
+    pulse: Callable[[], None] = lambda: None
+
+    @property
+    def place(self) -> Placement:
+        return Placement(self.ranks.device, self.settings.precision == "fp64")
+
+    def metrics(self, name: str, part: Part) -> dict[str, float]:
+        """`<name>/loss`, each term, and each of the task's scores."""
+        scored = overrides(self.task, "score")
+
+        def measure(batch: Any, rows: int) -> Any:
+            terms = read_terms(self.task.loss(self.model, batch), self.ranks.device)
+            sums = {
+                key: (value.item() * rows, rows, added) if weight is None else (value.item(), weight.item(), added)
+                for key, (value, weight, added) in terms.items()
+            }
+            return sums, to_host(predict_pair(self.task, self.model, batch)) if scored else None
+
+        measured = self._over_batches(part, measure)
+        sums: dict[str, list[float]] = {}
+        added = {}
+        for batch_sums, _ in measured:
+            for key, (total, weight, added[key]) in batch_sums.items():
+                before = sums.get(key, [0.0, 0.0])
+                sums[key] = [before[0] + total, before[1] + weight]
+        found = means(sums, [key for key in added if added[key]], self.settings.loss_weights)
+        # Metric libraries raise on NaN, which would make a diverged run look like a bug.
+        if scored and math.isfinite(found["loss"]):
+            found |= self.scores(*join_rows([pair for _, pair in measured]))
+        return {f"{name}/{key}": value for key, value in found.items()}
+
+    def scores(self, predictions: Any, targets: Any) -> dict[str, float]:
+        scores = self.task.score(predictions, targets)
+        named = scores if isinstance(scores, Mapping) else {"score": scores}
+        if "loss" in named:
+            raise SettingError("The task's score returned a metric named 'loss', which is taken. Rename it.")
+        return {key: float(value) for key, value in named.items()}
+
+    def predictions(self, part: Part) -> tuple[Any, Any]:
+        """The predictions and targets of all rows, in order."""
+        return join_rows(self._over_batches(part, lambda batch, _: to_host(predict_pair(self.task, self.model, batch))))
+
+    def _over_batches(self, part: Part, measure: Callable[[Any, int], Any]) -> list[Any]:
+        settings, ranks = self.settings, self.ranks
+        part = dataclasses.replace(part, place=self.place)
+        spans = part.spans(settings.val_batch_size or math.ceil(settings.batch_size / settings.accumulation))
+        self.model.eval()
+
+        def one(start: int, stop: int) -> Any:
+            # Whatever is random at evaluation is the same for every checkpoint and every trial.
+            seed_all(derive(Purpose.EVALUATE, start), ranks.device)
+            self.pulse()
+            with autocast(settings, ranks.device):
+                return measure(part.batch(start, stop), stop - start)
+
+        shares = ranks.gather(without_gradients(lambda: [one(*span) for span in spans[ranks.rank :: ranks.size]]))
+        return [shares[index % ranks.size][index // ranks.size] for index in range(len(spans))]

@@ -1,0 +1,316 @@
+"""The training loop."""
+
+import contextlib
+import json
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainables.data.parts import Fold
+from trainables.errors import SettingError, nearest
+from trainables.seeds import Purpose, derive
+from trainables.storage import Location
+from trainables.task import Progress, overrides
+from trainables.training import diagnostics
+from trainables.training.checkpoints import Checkpoints
+from trainables.training.energy import EnergyMeter, find_counters
+from trainables.training.evaluation import Evaluator
+from trainables.training.optimizers import set_rates, switch_to_amsgrad
+from trainables.training.precision import torch_flags
+from trainables.training.ranks import Ranks
+from trainables.training.reports import make_report, save_report
+from trainables.training.rollback import Rollback
+from trainables.training.selection import Selection
+from trainables.training.setup import Setup, set_up
+from trainables.training.spec import Pruner, Report, RunResult, RunSpec, Watcher
+from trainables.training.tally import Tally, Totals
+from trainables.training.update import Updater
+
+WINDOW = 50
+"""Updates between two looks at the device: for skipped updates, the clock and the energy counters."""
+
+Ending = tuple[Any, str]
+
+
+def train(
+    spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, watcher: Watcher, pruner: Pruner | None = None
+) -> RunResult:
+    """Train from the folder's checkpoint, or from the start. A run that has ended just returns its result."""
+    checkpoints = Checkpoints(folder)
+    if result := ranks.agree(checkpoints.read_result() if ranks.leads else None):
+        if ranks.leads:
+            watcher.report(result.history)
+        return result
+    with torch_flags(spec.train, ranks.device):
+        return _Loop(set_up(spec, fold, ranks, pruner), fold, checkpoints, ranks, watcher).run()
+
+
+@dataclass
+class _Position:
+    """The loop's own part of a checkpoint."""
+
+    step: int = 0
+    validations: int = 0
+    seconds: float = 0.0
+    joules: float | None = None
+    weights: str | None = None
+    history: list[Report] = field(default_factory=list)
+
+
+class _Loop:
+    def __init__(self, setup: Setup, fold: Fold, checkpoints: Checkpoints, ranks: Ranks, watcher: Watcher) -> None:
+        self.setup, self.fold, self.checkpoints, self.ranks, self.watcher = setup, fold, checkpoints, ranks, watcher
+        self.spec = spec = setup.spec
+        self.settings = settings = spec.train
+        self.at, self.selection, self.tally = _Position(), Selection(), Tally(ranks)
+        penalties = setup.pruner.penalties if setup.pruner else None
+        self.updater = Updater(
+            spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.tally, penalties
+        )
+        self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, watcher.pulse)
+        self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
+        self.per_epoch = setup.feed.steps_per_epoch
+        self.last = setup.schedule.total
+        if spec.refit:
+            self.last = min(self.last, round(spec.refit.epochs * self.per_epoch))
+        self.energy = EnergyMeter(ranks, find_counters(ranks.device))
+        self.memory = diagnostics.MemoryGauge(ranks.device)
+        self.clock = time.perf_counter()
+        self.timing = diagnostics.Timing()
+
+    def run(self) -> RunResult:
+        ending = None
+        if not self._restore():
+            self._keep_snapshot()
+            if self.settings.score_before or self.last == 0:
+                ending = self._validate(None)
+        feed, warmup = self.setup.feed, self.setup.schedule.warmup
+        pauses = sorted(step for step in map(feed.step_at, self.watcher.pauses) if warmup <= step < self.last)
+        interval = self.settings.val_steps or self.per_epoch
+        with contextlib.closing(feed.shares(self.at.step, self.last, self.ranks)) as shares:  # type: ignore[type-var]
+            while ending is None:
+                if pauses and pauses[0] <= self.at.step:
+                    pauses = [step for step in pauses if step > self.at.step]
+                    if not self.ranks.agree(self.ranks.leads and self.watcher.go_on()):
+                        return self._result("paused", "paused by the stopping rule")
+                    self.clock = time.perf_counter()
+                step = self.at.step
+                until = min(self.last, *(step - step % size + size for size in (WINDOW, interval)), *pauses[:1])
+                self._train_until(until, shares)
+                ending = self._look()
+                if ending or until == self.last or until % interval == 0:
+                    ending = self._validate(ending)
+                elif until in pauses:
+                    ending = self._probe()
+        result = self._result(*ending)
+        if self.ranks.leads:
+            self.checkpoints.write_result(result)
+        self.ranks.agree(None)  # no rank may look for the result before it is written
+        return result
+
+    def _train_until(self, until: int, shares: Any) -> None:
+        setup, spec, settings, at = self.setup, self.spec, self.settings, self.at
+        schedule, optimizer = setup.schedule, setup.optimizer
+        after_update = overrides(spec.task, "after_update")
+        setup.adapted.train()
+        started, first, waited = time.perf_counter(), at.step, 0.0
+        for step in range(first, until):
+            asked = time.perf_counter()
+            share = next(shares)
+            waited += time.perf_counter() - asked
+            if setup.pruner:
+                setup.pruner.before_update(step, schedule.total, setup.model, setup.masks)
+            if spec.refit:
+                self._repeat_plateau_cuts(step)
+            if settings.amsgrad_epoch is not None and step >= settings.amsgrad_epoch * self.per_epoch:
+                switch_to_amsgrad(optimizer)
+            set_rates(optimizer, schedule.rate(step), schedule.weight_decay(step))
+            self.updater.update(share, derive(spec.seed, Purpose.UPDATE, step, self.ranks.rank))
+            setup.masks.apply()
+            at.step = step + 1
+            if after_update:
+                with torch.no_grad():
+                    spec.task.after_update(setup.model, Progress(at.step, schedule.total, at.step / self.per_epoch))
+                setup.masks.apply()
+            self._keep_snapshot()
+            self.watcher.pulse()
+        self.tally.read()
+        examples = setup.feed.examples(until) - setup.feed.examples(first)
+        self.timing.add(until - first, examples, time.perf_counter() - started, waited)
+
+    def _repeat_plateau_cuts(self, step: int) -> None:
+        assert self.spec.refit is not None
+        for epoch, rate in self.spec.refit.rates:
+            if step >= round(epoch * self.per_epoch):
+                self.setup.schedule.set_plateau_rate(rate)
+
+    def _keep_snapshot(self) -> None:
+        if self.at.step == self.spec.snapshot_step and self.ranks.leads:
+            self.checkpoints.write_weights("rewind.safetensors", self.setup.weights(whole=True))
+
+    def _count_cost(self) -> None:
+        now = time.perf_counter()
+        self.at.seconds += now - self.clock
+        self.clock = now
+        if (joules := self.energy.spent()) is not None:
+            self.at.joules = (self.at.joules or 0.0) + joules
+
+    def _look(self) -> Ending | None:
+        """Whether the run must end before its next validation."""
+        self._count_cost()
+        totals = self.tally.totals
+        # Loss scaling skips updates by design while it looks for its scale.
+        tolerated = WINDOW if self.updater.scaler else min(WINDOW, max(3, self.per_epoch))
+        if totals.streak >= tolerated or (self.at.step == self.last == totals.skipped):
+            return "diverged", f"the gradient was not finite in {totals.streak} updates in a row"
+        if self.settings.hours and self.ranks.agree(self.at.seconds >= self.settings.hours * 3600):
+            return "complete", f"reached train.hours={self.settings.hours}"
+        return None
+
+    def _measure(self, extras: bool) -> dict[str, float]:
+        self.ranks.share_buffers(self.setup.model)
+        metrics = self.tally.metrics(self.settings.loss_weights)
+        for name in ["val"] * ("val" in self.fold.sets) + self.fold.extras * extras:
+            metrics |= self.evaluator.metrics(name, self.fold.sets[name])
+        if alias := self.fold.val_alias:
+            metrics |= {alias + key[3:]: value for key, value in metrics.items() if key.startswith("val/")}
+        return metrics
+
+    def _diverged(self, metrics: dict[str, float]) -> Ending | None:
+        name = self.spec.objective.metric
+        for key in ("val/loss", name):
+            if not math.isfinite(metrics.get(key, 0)):
+                return "diverged", f"{key} is {metrics[key]}"
+        if name not in metrics and not self.spec.refit and self.at.step:
+            raise SettingError(f"objective.metric={name} is not reported. {nearest(name, metrics)}")
+        return None
+
+    def _validate(self, ending: Ending | None) -> Ending | None:
+        """A regular validation: it may pick a checkpoint, move the schedule and end the run."""
+        at, settings, objective = self.at, self.settings, self.spec.objective
+        at.validations += at.step > 0
+        if at.step == self.last:
+            ending = ending or ("complete", "trained to the end")
+        watched = (objective.metric, self.setup.schedule.watched)
+        extras = at.validations % settings.extra_val_every == 0 or ending is not None
+        metrics = self._measure(extras or any(key.partition("/")[0] in self.fold.extras for key in watched))
+        broken = ending if ending and ending[0] == "diverged" else self._diverged(metrics)
+        if self.rollback and at.step:
+            if self.rollback.check(metrics["train/loss"], broken is not None):
+                self.setup.masks.apply()
+                self.tally.totals.streak = 0
+                self.tally.restart()
+                metrics = self._measure(extras) | {k: v for k, v in metrics.items() if k.startswith("train/")}
+                hopeless = at.step == self.last and self.rollback.state["reference"] is None
+                broken = ("diverged", "no update survived a rollback") if hopeless else self._diverged(metrics)
+                if ending and ending[0] == "diverged":
+                    ending = ("complete", "trained to the end") if at.step == self.last else None
+            metrics["train/rollbacks"] = self.rollback.state["count"]
+        if broken is None:
+            early = self._select(metrics, ending is not None)
+            ending = ending or early
+            if self.ranks.leads:
+                self._keep_extras(extras)
+        self.tally.restart()
+        self._publish(metrics, self.selection.score, broken or ending)
+        return broken or ending
+
+    def _select(self, metrics: dict[str, float], final: bool) -> Ending | None:
+        at, setup, objective = self.at, self.setup, self.spec.objective
+        if self.spec.refit:
+            self.selection.step, self.selection.metrics = at.step, metrics
+            best = final
+        else:
+            if at.step:
+                setup.schedule.observe(at.step, metrics)
+            settled = not setup.pruner or setup.pruner.settled(at.step, setup.schedule.total)
+            best = settled and objective.metric in metrics
+            best = best and self.selection.observe(at.step, metrics, objective, self.settings.smoothing)
+        if best:
+            at.weights = f"best-{at.step}.safetensors"
+            if self.ranks.leads:
+                self.checkpoints.write_weights(at.weights, setup.weights())
+        if at.step < setup.schedule.warmup:
+            self.selection.since_best = 0
+            return None
+        return self.selection.ending(at.step / self.per_epoch, objective, self.settings)
+
+    def _keep_extras(self, figures: bool) -> None:
+        settings, step, folder = self.settings, self.at.step, self.checkpoints.folder
+        if settings.keep_every and self.at.validations % settings.keep_every == 0:
+            self.checkpoints.write_weights(f"step-{step}.safetensors", self.setup.weights())
+        if settings.diagnostics == "histograms":
+            (folder / "histograms" / f"step-{step}.json").write_json(diagnostics.histograms(self.setup.model))
+        if settings.extra_val_figures and figures:
+            save_report(make_report(self.evaluator, self.fold, with_test=False), folder / "figures" / f"step-{step}")
+
+    def _probe(self) -> None:
+        """A validation for the stopping rule alone, between regular ones. It changes nothing in the run."""
+        objective, score = self.spec.objective, self.selection.score
+        metrics = self._measure(objective.metric.partition("/")[0] in self.fold.extras)
+        if math.isfinite(value := metrics.get(objective.metric, math.nan)):
+            score = value if score is None else min(score, value, key=objective.cost)
+        self._publish(metrics, score, None)
+
+    def _publish(self, metrics: dict[str, float], score: float | None, ending: Ending | None) -> None:
+        at, schedule = self.at, self.setup.schedule
+        self._count_cost()
+        metrics = metrics | self.timing.take() | {"speed/peak_memory_mb": self.memory.peak_mb()}
+        metrics["train/lr"] = schedule.rate(max(0, at.step - 1))
+        if self.settings.weight_decay_end is not None:
+            metrics["train/weight_decay"] = schedule.weight_decay(max(0, at.step - 1))
+        if self.settings.diagnostics:
+            metrics |= diagnostics.statistics(self.setup.model)
+        place = {"step": at.step, "epoch": at.step / self.per_epoch, "examples": self.setup.feed.examples(at.step)}
+        report = place | {"seconds": at.seconds, "warm": at.step >= schedule.warmup, "score": score, "metrics": metrics}
+        at.history.append(report)
+        if self.ranks.leads:
+            if ending is None:
+                self.checkpoints.write_latest(self._latest(), at.weights)
+            self.watcher.report([report])
+
+    def _latest(self) -> dict[str, Any]:
+        setup = self.setup
+        return {
+            "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.tally.totals)]),
+            "base": setup.adapted.base,
+            "model": setup.adapted.trained_state(),
+            "masks": setup.masks.kept,
+            "optimizer": setup.optimizer.state_dict(),
+            "schedule": setup.schedule.state_dict(),
+            "scaler": self.updater.scaler.state_dict() if self.updater.scaler else None,
+            "rollback": self.rollback.state if self.rollback else None,
+        }
+
+    def _restore(self) -> bool:
+        latest = self.checkpoints.read_latest()
+        if len(set(self.ranks.gather(latest and latest["loop"]))) > 1:
+            raise SettingError(f"The workers do not see the same files in {self.checkpoints.folder}.")
+        if latest is None:
+            return False
+        setup = self.setup
+        position, selection, totals = json.loads(latest["loop"])
+        self.at, self.selection, self.tally.totals = _Position(**position), Selection(**selection), Totals(**totals)
+        setup.adapted.load_trained(latest["model"], latest["base"], self.checkpoints.folder)
+        setup.masks.set(latest["masks"])
+        setup.optimizer.load_state_dict(latest["optimizer"])
+        setup.schedule.load_state_dict(latest["schedule"])
+        if self.updater.scaler:
+            self.updater.scaler.load_state_dict(latest["scaler"])
+        if self.rollback:
+            self.rollback.state = latest["rollback"]
+        if self.ranks.leads:
+            self.watcher.report(self.at.history)
+        return True
+
+    def _result(self, state: Any, reason: str) -> RunResult:
+        at, best = self.at, self.selection
+        if state == "complete" and at.weights is None:
+            state, reason = "stopped", f"{reason} before the masks were final"
+        costs = {"seconds": at.seconds} | ({} if at.joules is None else {"joules": at.joules})
+        metrics = best.metrics | diagnostics.parameter_counts(self.setup.model) | costs
+        best_epoch = None if best.step is None else best.step / self.per_epoch
+        return RunResult(state, reason, best.score, metrics, at.weights, best_epoch, at.history)

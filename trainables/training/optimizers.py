@@ -1,0 +1,88 @@
+"""Building the optimiser and its groups."""
+
+import math
+import pkgutil
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainables.errors import SettingError
+from trainables.task import Task
+from trainables.training.lora import plain_name
+from trainables.training.patterns import matches, select
+from trainables.training.settings import TrainSettings
+
+
+def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Optimizer:
+    groups = _groups(task, model, settings)
+    fused = all(parameter.is_floating_point() for group in groups for parameter in group["params"])
+    if isinstance(settings.optimizer, dict):
+        return _own_optimizer(groups, settings, dict(settings.optimizer))
+    if settings.optimizer != "sgd":
+        kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+        betas = (settings.beta1, settings.beta2)
+        return kind(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=fused)
+    optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused)
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["momentum"] else ():
+            # The fused kernel leaves this buffer uninitialised if the first update is skipped.
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, arguments: dict[str, Any]) -> Optimizer:
+    target = arguments.pop("_target_")
+    if _decays(settings):
+        arguments["weight_decay"] = settings.weight_decay
+    try:
+        kind = pkgutil.resolve_name(target)
+        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+            raise TypeError("it is not a torch.optim.Optimizer")
+        return kind(groups, **{"lr": settings.lr, **arguments})
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise SettingError(f"train.optimizer._target_={target} cannot be built: {error}.") from None
+
+
+def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[str, Any]]:
+    trainable = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not trainable:
+        raise SettingError("The model has no parameter left to train. Check train.freeze and train.unfreeze.")
+    select(trainable, list(settings.lr_scales), "train.lr_scales")
+    own = [dict(group) for group in task.param_groups(model)]
+    owner = {id(parameter): index for index, group in enumerate(own) for parameter in group.pop("params")}
+    groups: dict[tuple[int | None, float], dict[str, Any]] = {}
+    for name, parameter in trainable.items():
+        index = owner.get(id(parameter))
+        scale = math.prod(factor for pattern, factor in settings.lr_scales.items() if matches(name, pattern))
+        if (index, scale) not in groups:
+            options = {} if index is None else dict(own[index])
+            # A group's own `lr` is its peak, and follows the schedule like the others.
+            scale_of_group = options.get("lr_scale", 1.0) * options.get("lr", settings.lr) / settings.lr
+            options["lr_scale"] = scale * scale_of_group
+            if "weight_decay" not in options and not (isinstance(settings.optimizer, dict) and not _decays(settings)):
+                options.setdefault("weight_decay_scale", 1.0)
+            groups[index, scale] = {**options, "params": []}
+        groups[index, scale]["params"].append(parameter)
+    return list(groups.values())
+
+
+def _decays(settings: TrainSettings) -> bool:
+    return settings.given("weight_decay") or settings.given("weight_decay_end")
+
+
+def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["lr_scale"]
+        if "weight_decay_scale" in group:
+            group["weight_decay"] = weight_decay * group["weight_decay_scale"]
+
+
+def switch_to_amsgrad(optimizer: Optimizer) -> None:
+    """Carry on with the same moments; the running maximum starts from the present one."""
+    for group in optimizer.param_groups:
+        if not group["amsgrad"]:
+            group["amsgrad"] = True
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()

@@ -1,0 +1,98 @@
+"""Assembling the pieces of a run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from trainables.data.feed import Feed
+from trainables.data.parts import Fold
+from trainables.errors import SettingError
+from trainables.pruning.masks import Masks, masks_of
+from trainables.seeds import Purpose, derive, seed_all
+from trainables.task import Task, overrides
+from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, starting_model
+from trainables.training.lora import merged_state
+from trainables.training.optimizers import build_optimizer
+from trainables.training.ranks import Ranks
+from trainables.training.schedules import Schedule
+from trainables.training.settings import TrainSettings
+from trainables.training.spec import Pruner, RunSpec
+from trainables.training.weights import Weights, decode_state, encode_state, snapshot
+
+
+def fit_state(task: Task, fold: Fold) -> Any:
+    """The task's state, as JSON. Models are always built from this form, so a reloaded one cannot differ."""
+    seed_all(derive(Purpose.PREPARE))
+    return encode_state(task.prepare(fold.for_prepare()))
+
+
+def trains_batch_norm(adapted: Adapted) -> bool:
+    still = set(map(id, adapted.still))
+    return any(isinstance(m, nn.modules.batchnorm._BatchNorm) and id(m) not in still for m in adapted.model.modules())
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model on its device, with its optimiser, schedule and batches."""
+
+    spec: RunSpec
+    state: Any
+    adapted: Adapted
+    masks: Masks
+    optimizer: Optimizer
+    feed: Feed
+    schedule: Schedule
+    pruner: Pruner | None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.adapted.model
+
+    def weights(self, whole: bool = False) -> Weights:
+        """The present weights: only those that train, unless `whole` or a pruning level asks for a plain model."""
+        facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
+        if whole or self.pruner or self.adapted.base is None:
+            return Weights(snapshot(merged_state(self.model)), facts | (self.pruner.facts if self.pruner else {}))
+        adapting = self.spec.train.model_dump(include=ADAPTING_FIELDS)
+        facts |= {"base": self.adapted.base, "seed": self.spec.seed, "adapting": adapting}
+        return Weights(snapshot(self.adapted.trained_state()), facts)
+
+
+def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None) -> Setup:
+    task, settings = spec.task, spec.train
+    state = fit_state(task, fold)
+    if pruner:
+        model, kept = pruner.start(decode_state(state))
+    else:
+        model, pruned = starting_model(task, decode_state(state), settings, spec.seed)
+        kept = masks_of(model.state_dict(), pruned)
+    adapted = adapt(task, model, settings, spec.seed)
+    model.to(ranks.device)
+    masks = Masks(model, task.copies(model), kept)
+    feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
+    schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
+    if not spec.refit and not pruner:
+        _refuse_idle(task, settings, fold, schedule)
+    return Setup(spec, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
+
+
+def _refuse_idle(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule) -> None:
+    """The settings whose effect depends on the data."""
+    epochs = schedule.total / schedule.steps_per_epoch
+    needs = {
+        "score_before": settings.score_before and "val" not in fold.sets and "a validation set",
+        "val_batch_size": not fold.sets and "a validation or test set",
+        "extra_val_every": not fold.extras and "extra validation sets",
+        "extra_val_figures": settings.extra_val_figures and not overrides(task, "report") and "a task with `report`",
+        "amsgrad_epoch": (settings.amsgrad_epoch or 0) >= epochs and f"more than the run's {epochs:g} epochs",
+    }
+    for name, need in needs.items():
+        if need and settings.given(name):
+            raise SettingError(f"train.{name} would have no effect: it needs {need}.")
+    if schedule.warmup >= schedule.total and settings.schedule != "constant":
+        raise SettingError(
+            f"train.schedule={settings.schedule} would have no effect: the warm-up takes {schedule.warmup} updates, "
+            f"and the whole run {schedule.total}."
+        )

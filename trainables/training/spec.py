@@ -1,0 +1,81 @@
+"""What a run is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import Tensor, nn
+
+from trainables.pruning.masks import Masks
+from trainables.settings import Objective
+from trainables.task import Task
+from trainables.training.settings import TrainSettings
+
+Report = dict[str, Any]
+"""One validation: `step`, `epoch`, `examples`, `seconds`, `metrics`, `warm` (past the warm-up) and `score`."""
+
+
+@dataclass(frozen=True)
+class Refit:
+    """Training on all rows, with no validation: it ends at `epochs`, and repeats a fold's plateau cuts."""
+
+    epochs: float
+    rates: Sequence[tuple[float, float]] = ()
+
+
+class Pruner(Protocol):
+    """How a pruning level takes part in its run."""
+
+    def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
+        """The model to train, and its masks."""
+
+    def before_update(self, step: int, total: int, model: nn.Module, masks: Masks) -> None: ...
+
+    def settled(self, step: int, total: int) -> bool:
+        """Whether the masks are final, so that a checkpoint can be the best."""
+
+    @property
+    def penalties(self) -> Callable[[nn.Module, Any], Mapping[str, Tensor]] | None: ...
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the level's weight file must also hold."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Everything that decides a run's result, besides its data."""
+
+    task: Task
+    train: TrainSettings
+    objective: Objective
+    seed: int = 0
+    refit: Refit | None = None
+    snapshot_step: int | None = None
+    """Keep the weights of this step as `rewind.safetensors`."""
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """The run's link to whoever started it. All but `pulse` are called on the leading rank alone.
+
+    At each of `pauses`, a number of examples seen, the run validates, saves itself and asks `go_on`.
+    """
+
+    report: Callable[[Sequence[Report]], None] = lambda reports: None
+    pauses: Sequence[int] = ()
+    go_on: Callable[[], bool] = lambda: True
+    pulse: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`score` and `metrics` belong to the checkpoint named `weights`."""
+
+    state: Literal["complete", "paused", "stopped", "diverged"]
+    reason: str
+    score: float | None
+    metrics: dict[str, float]
+    weights: str | None
+    best_epoch: float | None
+    history: list[Report] = field(repr=False)
