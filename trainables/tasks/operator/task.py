@@ -1,0 +1,126 @@
+"""The task's settings, data and loss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from trainables import Progress, Rows, SettingError, Task
+from trainables.tasks.operator.fields import read_pairs, synthetic_pairs
+from trainables.tasks.operator.grids import Placement, grid_points
+from trainables.tasks.operator.metrics import field_errors
+from trainables.tasks.operator.model import QueryOperator
+from trainables.tasks.operator.report import operator_report
+
+
+@dataclass(frozen=True)
+class Operator(Task):
+    """Learns a map between 2D fields that can be read at any point (Micrometer, arXiv 2410.05281)."""
+
+    path: Path | None = None
+    test_path: Path | None = None
+    other_path: Path | None = None
+    x_key: str = "x"
+    y_key: str = "y"
+    channels_first: bool = False
+    placement: Placement = "left"
+
+    fourier_width: int = 16
+    modes: int = 4
+    patch: int = 4
+    width: int = 32
+    depth: int = 1
+    heads: int = 2
+    sharpness: float = 1.5
+    queries: int = 64
+    chunk: int = 1024
+
+    data_fields = ("path", "test_path", "other_path", "x_key", "y_key", "channels_first")
+
+    def __post_init__(self) -> None:
+        for name in ("fourier_width", "modes", "patch", "width", "depth", "heads", "sharpness", "queries", "chunk"):
+            if not getattr(self, name) > 0:
+                raise SettingError(f"task.{name}={getattr(self, name)} must be above 0.")
+        if self.width % self.heads:
+            raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
+        if self.x_key == self.y_key:
+            raise SettingError(f"task.x_key and task.y_key are both {self.x_key!r}. Name two different arrays.")
+        if self.path is None:
+            for name in (*self.data_fields, "placement"):
+                if getattr(self, name) != getattr(Operator, name):
+                    raise SettingError(f"task.{name} describes your files, but the data is synthetic. Set task.path.")
+        elif self.test_path is not None and Path(self.test_path).resolve() == Path(self.path).resolve():
+            raise SettingError(f"task.test_path={self.test_path} is the training file. Drop it to hold out a tenth.")
+
+    def data(self) -> Rows:
+        if self.path is None:
+            x, y = synthetic_pairs(816)
+            coarse = TensorDataset(x[16:, ::2, ::2].contiguous(), y[16:, ::2, ::2].contiguous())
+            return Rows(coarse, split="random", val={"other": TensorDataset(x[:16], y[:16])}, test=0.1)
+        pairs = self._read("path")
+        test = self._read("test_path", like=pairs) if self.test_path else 0.1
+        val = {"other": self._read("other_path", like=pairs)} if self.other_path else None
+        return Rows(pairs, split="random", val=val, test=test)
+
+    def _read(self, name: str, like: TensorDataset | None = None) -> TensorDataset:
+        path = getattr(self, name)
+        pairs = read_pairs(path, f"task.{name}", self.x_key, self.y_key, self.channels_first)
+        for key, field, known in zip((self.x_key, self.y_key), pairs, like.tensors if like else pairs, strict=True):
+            if field.shape[-1] != known.shape[-1]:
+                raise SettingError(
+                    f"{key!r} has {field.shape[-1]} channels in task.{name}={path} and {known.shape[-1]} in "
+                    "task.path. Only the grid may differ between the files."
+                )
+        return TensorDataset(*pairs)
+
+    def prepare(self, train: Any) -> dict[str, Any]:
+        x, y = train.tensors
+        state: dict[str, Any] = {"grid": list(x.shape[1:3])}
+        for name, field in (("x", x), ("y", y)):
+            std, mean = torch.std_mean(field.flatten(0, 2), dim=0, correction=0)
+            state |= {f"{name}_mean": mean, f"{name}_std": std.masked_fill(std == 0, 1)}
+        return state
+
+    def model(self, state: Mapping[str, Any]) -> QueryOperator:
+        if self.patch > (side := max(*state["grid"], 2 * self.modes)):
+            raise SettingError(f"task.patch={self.patch} is larger than the whole grid. Use at most {side}.")
+        return QueryOperator(
+            state,
+            fourier_width=self.fourier_width,
+            modes=self.modes,
+            patch=self.patch,
+            width=self.width,
+            depth=self.depth,
+            heads=self.heads,
+            sharpness=self.sharpness,
+            placement=self.placement,
+            chunk=self.chunk,
+        )
+
+    def loss(self, model: QueryOperator, batch: tuple[Tensor, Tensor]) -> Tensor:
+        x, y = batch
+        points, targets = grid_points(y.shape[1:3], self.placement, model.y_mean), y.flatten(1, 2)
+        if model.training:
+            # One seed per update, so that every worker and micro-batch of it draws the same points.
+            generator = torch.Generator().manual_seed(int(model.query_seed))
+            drawn = torch.randperm(len(points), generator=generator)[: self.queries].to(y.device)
+            points, targets = points[drawn], targets[:, drawn]
+        return ((model(x, points) - targets) / model.y_std).square().mean()
+
+    def after_update(self, model: QueryOperator, progress: Progress) -> None:
+        model.query_seed.add_(1)
+
+    def predict(self, model: QueryOperator, batch: tuple[Tensor, Tensor]) -> Tensor:
+        x, y = batch
+        return model(x, grid_points(y.shape[1:3], self.placement, model.y_mean)).unflatten(1, y.shape[1:3])
+
+    def score(self, predictions: Tensor, targets: Tensor) -> dict[str, float]:
+        return field_errors(predictions, targets)
+
+    def report(self, model: QueryOperator, data: Any) -> dict[str, Any]:
+        source = Path(self.path).name if self.path else "synthetic"
+        return operator_report(lambda batch: self.predict(model, batch), data, source, self.placement)
