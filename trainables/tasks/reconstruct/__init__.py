@@ -1,0 +1,5 @@
+"""Full fields from sparse samples."""
+
+from trainables.tasks.reconstruct.task import Reconstruct
+
+__all__ = ["Reconstruct"]

@@ -1,0 +1,88 @@
+"""The winner's errors beside two baselines, and its output beside the reference."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainables.tasks.reconstruct.metrics import frame_errors
+from trainables.tasks.ridge import fit_ridge
+
+BATCH_SIZE = 16
+SCATTER_POINTS = 4000
+
+
+def reconstruct_report(model: Callable[[Tensor], Tensor], data: Mapping[str, Any], source: str) -> dict[str, Any]:
+    import pandas as pd
+
+    baselines = _baselines(data["train"])
+    rows, figures = [], {}
+    for name in [name for name in data if name != "train"] or ["train"]:
+        batches = [(x.cpu(), w.cpu(), y.cpu(), model(x).cpu()) for x, w, y in data[name].batches(BATCH_SIZE)]
+        x, weights, y, predicted = (torch.cat(column) for column in zip(*batches, strict=True))
+        guesses = {method: guess(x.flatten(0, 1)).reshape(y.shape) for method, guess in baselines.items()}
+        for method, guess in {"model": predicted, **guesses}.items():
+            rows.append({"data": source, "set": name, "method": method, **frame_errors(guess, y, weights)})
+        figures[f"output_{name}"] = _draw(y, predicted, f"{source}: {name} set")
+    return {"errors": pd.DataFrame(rows), **figures}
+
+
+def _baselines(train: Any) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Two ways to guess a frame of Y from that frame of X, fitted on the training frames."""
+    x, y = _distinct_frames(train)
+    mean, ridge = y.mean(dim=0), fit_ridge(x, y)
+    return {"mean frame": lambda new: mean.expand(len(new), *mean.shape)} | (
+        {"ridge per frame": ridge} if ridge else {}
+    )
+
+
+def _distinct_frames(part: Any) -> tuple[Tensor, Tensor]:
+    """Overlapping windows repeat frames, and a leave-one-out error would take the copies for new evidence."""
+    xs, ys = zip(*((x.cpu(), y.cpu()) for x, _, y in part.batches(BATCH_SIZE)), strict=True)
+    x, y = torch.cat(xs).flatten(0, 1), torch.cat(ys).flatten(0, 1)
+    first: dict[int, int] = {}
+    for index, (inputs, targets) in enumerate(zip(x.numpy(), y.numpy(), strict=True)):
+        first.setdefault(hash((inputs.tobytes(), targets.tobytes())), index)
+    return x[list(first.values())], y[list(first.values())]
+
+
+def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
+    """A row for each of the first four variables."""
+    from matplotlib.figure import Figure
+
+    variables, single = min(y.shape[-1], 4), y[0, 0, ..., 0].numel() == 1
+    typical = int((predicted - y).square().flatten(1).mean(dim=1).argsort()[len(y) // 2])
+    figure = Figure(figsize=(13, 0.4 + 3 * variables), layout="constrained")
+    figure.suptitle(title if single else f"{title}, the window with the median error")
+    for variable, axes in enumerate(figure.subplots(variables, 2 if single else 4, squeeze=False)):
+        reference, guess = y[..., variable], predicted[..., variable]
+        if single:
+            axes[0].plot(reference.flatten()[:300], label="reference")
+            axes[0].plot(guess.flatten()[:300], label="output")
+            axes[0].set(title=f"variable {variable}", xlabel="frames, window after window")
+            axes[0].legend()
+        else:
+            _draw_fields(axes[:3], reference[typical], guess[typical], variable)
+        drawn = torch.randint(reference.numel(), (SCATTER_POINTS,), generator=torch.Generator().manual_seed(0)).unique()
+        axes[-1].scatter(reference.flatten()[drawn], guess.flatten()[drawn], s=4, alpha=0.4, linewidths=0)
+        axes[-1].axline((float(reference.mean()),) * 2, slope=1, color="black", linewidth=0.8)
+        axes[-1].set(title="all windows", xlabel="reference", ylabel="output")
+    return figure
+
+
+def _draw_fields(axes: Any, reference: Tensor, guess: Tensor, variable: int) -> None:
+    """Points against time, or for a 2D or 3D field the middle frame's middle slice."""
+    labels = {"xlabel": "point", "ylabel": "frame"} if reference.ndim == 2 else {}
+    while reference.ndim > 2:
+        reference, guess = reference[len(reference) // 2], guess[len(guess) // 2]
+    shared = {"vmin": float(reference.min()), "vmax": float(reference.max())}
+    reach = float((guess - reference).abs().max())
+    panels = {
+        f"reference, variable {variable}": (reference, shared),
+        "output": (guess, shared),
+        "error": (guess - reference, {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}),
+    }
+    for panel, (name, (image, style)) in zip(axes, panels.items(), strict=True):
+        panel.figure.colorbar(panel.imshow(image.numpy(), aspect="auto", **style), ax=panel)
+        panel.set(title=name, **labels)

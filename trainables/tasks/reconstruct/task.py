@@ -1,0 +1,129 @@
+"""The task's settings, data and loss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from trainables import Mean, Rows, SettingError, Task
+from trainables.tasks.reconstruct.frames import read_frames, synthetic_frames
+from trainables.tasks.reconstruct.metrics import frame_errors, frame_sum
+from trainables.tasks.reconstruct.models import (
+    CONVOLUTIONS,
+    CnnTransformer,
+    Lstm,
+    MlpTransformer,
+    Reconstructor,
+    TimeAttention,
+)
+from trainables.tasks.reconstruct.report import reconstruct_report
+from trainables.tasks.reconstruct.scalers import Scaler, ScalerKind, fit_scaler
+from trainables.tasks.reconstruct.windows import Window, split_by_time, split_by_trajectory
+
+ENOUGH_TRAJECTORIES = 5
+
+
+@dataclass(frozen=True)
+class Reconstruct(Task):
+    """Rebuilds fields from a few sampled points, a window of frames at a time (SICKLE, arXiv 2508.03872)."""
+
+    path: Path | None = None
+    x_key: str = "X"
+    y_key: str = "Y"
+    trajectories: bool | None = None
+    split: Literal["trajectories", "time"] | None = None
+    val_fraction: float = 0.15
+    test_fraction: float = 0.2
+    window: int = 8
+    overlap: int = 0
+
+    x_scaler: ScalerKind = "standard"
+    y_scaler: ScalerKind = "standard"
+    architecture: Literal["mlp_transformer", "cnn_transformer", "lstm"] = "mlp_transformer"
+    width: int = 48
+    depth: int = 2
+    heads: int = 4
+    channels: int = 16
+    dropout: float = 0.0
+
+    data_fields = (
+        *("path", "x_key", "y_key", "trajectories"),
+        *("split", "val_fraction", "test_fraction", "window", "overlap"),
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("val_fraction", "window", "width", "depth", "heads", "channels"):
+            if not getattr(self, name) > 0:
+                raise SettingError(f"task.{name}={getattr(self, name)} must be above 0.")
+        for name, limit, words in (
+            ("overlap", self.window, f"task.window={self.window}"),
+            ("test_fraction", 1 - self.val_fraction, f"1 minus task.val_fraction={self.val_fraction}"),
+            ("dropout", 1, "1"),
+        ):
+            if not 0 <= getattr(self, name) < limit:
+                raise SettingError(f"task.{name}={getattr(self, name)} must be at least 0 and below {words}.")
+        if self.architecture != "lstm" and self.width % self.heads:
+            raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
+        needs = {
+            "heads": self.architecture == "lstm" and "a transformer as task.architecture",
+            "channels": self.architecture != "cnn_transformer" and "task.architecture=cnn_transformer",
+            **dict.fromkeys(("x_key", "y_key", "trajectories"), self.path is None and "task.path"),
+        }
+        for name, need in needs.items():
+            if need and getattr(self, name) != getattr(Reconstruct, name):
+                raise SettingError(f"task.{name}={getattr(self, name)} would have no effect: it needs {need}.")
+
+    def data(self) -> Rows:
+        x, y = read_frames(self.path, self.x_key, self.y_key, self.trajectories) if self.path else synthetic_frames()
+        whole = self.split == "trajectories" if self.split else len(x) >= ENOUGH_TRAJECTORIES
+        split = split_by_trajectory if whole else split_by_time
+        return split(x, y, self.window, self.overlap, self.val_fraction, self.test_fraction)
+
+    def prepare(self, train: Any) -> dict[str, Any]:
+        windows, chosen = train.dataset, {int(index) for index in train.indices}
+        frames = windows.covered(chosen)
+        if shared := int((frames & windows.covered(set(range(len(windows))) - chosen)).sum()):
+            raise SettingError(
+                f"The folds.* settings put {shared} frames into both training and held-out windows. Drop folds.split, "
+                "and use task.split, task.val_fraction and task.test_fraction, which keep frames apart."
+            )
+        return {
+            "x_shape": list(windows.x.shape[2:]),
+            "y_shape": list(windows.y.shape[2:]),
+            "x_scaler": fit_scaler(windows.x[frames], self.x_scaler),
+            "y_scaler": fit_scaler(windows.y[frames], self.y_scaler),
+        }
+
+    def model(self, state: Mapping[str, Any]) -> Reconstructor:
+        network = self._network(tuple(state["x_shape"]), tuple(state["y_shape"]))
+        return Reconstructor(network, Scaler(state["x_scaler"]), Scaler(state["y_scaler"]))
+
+    def _network(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> nn.Module:
+        if self.architecture == "lstm":
+            return Lstm(x_shape, y_shape, self.width, self.depth, self.dropout)
+        attention = TimeAttention(self.window, self.width, self.depth, self.heads, self.dropout)
+        if self.architecture == "mlp_transformer":
+            return MlpTransformer(x_shape, y_shape, self.width, attention)
+        if len(x_shape) != len(y_shape) or len(x_shape) - 1 not in CONVOLUTIONS:
+            raise SettingError(
+                "task.architecture=cnn_transformer maps a 1D, 2D or 3D field to another of as many axes, but a frame "
+                f"has shape {x_shape} in {self.x_key} and {y_shape} in {self.y_key}. Use mlp_transformer or lstm."
+            )
+        return CnnTransformer(x_shape, y_shape, self.width, self.channels, attention)
+
+    def loss(self, model: Reconstructor, batch: Window) -> Mean:
+        x, weights, y = batch
+        error = model.network(model.x_scaler(x)) - model.y_scaler(y)
+        return Mean(frame_sum(error.square(), weights), weights.sum())
+
+    def predict(self, model: Reconstructor, batch: Window) -> tuple[Tensor, dict[str, Tensor]]:
+        x, weights, y = batch
+        return model(x), {"y": y, "weights": weights}
+
+    def score(self, predictions: Tensor, targets: Mapping[str, Tensor]) -> dict[str, float]:
+        return frame_errors(predictions, targets["y"], targets["weights"])
+
+    def report(self, model: Reconstructor, data: Any) -> dict[str, Any]:
+        return reconstruct_report(model, data, Path(self.path).name if self.path else "synthetic")

@@ -1,0 +1,84 @@
+"""Windows of frames that stay inside one trajectory and one split."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from trainables import Rows, SettingError
+
+Window = tuple[Tensor, Tensor, Tensor]
+
+
+class Windows(Dataset[Window]):
+    """Items are (x, weights, y) over the same frames, cut on demand.
+
+    A last window is set flush with the end if the stride would miss frames. A frame's weight is one over the number of
+    windows that hold it, so every frame counts once and scores compare between window lengths.
+    """
+
+    def __init__(self, x: Tensor, y: Tensor, window: int, overlap: int) -> None:
+        self.x, self.y, self.window = x, y, window
+        last = x.shape[1] - window
+        self.starts = [*range(0, last, window - overlap), last]
+        holders = torch.zeros(x.shape[1], dtype=y.dtype)
+        for start in self.starts:
+            holders[start : start + window] += 1
+        self.weights = 1 / holders
+
+    def __len__(self) -> int:
+        return len(self.x) * len(self.starts)
+
+    def __getitem__(self, index: int) -> Window:
+        trajectory, frames = self._locate(index)
+        return self.x[trajectory, frames], self.weights[frames], self.y[trajectory, frames]
+
+    def _locate(self, index: int) -> tuple[int, slice]:
+        trajectory, place = divmod(int(index), len(self.starts))
+        return trajectory, slice(self.starts[place], self.starts[place] + self.window)
+
+    def covered(self, indices: Sequence[int] | set[int]) -> Tensor:
+        """Which (trajectory, frame) pairs lie in these windows."""
+        mask = torch.zeros(self.x.shape[:2], dtype=torch.bool)
+        for index in indices:
+            mask[self._locate(index)] = True
+        return mask
+
+
+def split_by_trajectory(x: Tensor, y: Tensor, window: int, overlap: int, val: float, test: float) -> Rows:
+    """The last trajectories test. The platform draws whole validation trajectories, or folds, from the others."""
+    if window > x.shape[1]:
+        raise SettingError(f"task.window={window} is longer than a trajectory. Use at most {x.shape[1]}.")
+    kept = len(x) - (max(1, round(len(x) * test)) if test else 0)
+    if kept < 2:
+        raise SettingError(
+            f"{len(x)} trajectories are too few to hold out whole ones with task.test_fraction={test}. "
+            "Set task.split=time."
+        )
+    windows = Windows(x[:kept], y[:kept], window, overlap)
+    return Rows(
+        windows,
+        groups=torch.arange(kept).repeat_interleave(len(windows.starts)).numpy(),
+        val=val / (1 - test),
+        test=Windows(x[kept:], y[kept:], window, overlap) if test else None,
+    )
+
+
+def split_by_time(x: Tensor, y: Tensor, window: int, overlap: int, val: float, test: float) -> Rows:
+    """Cut every trajectory into training, validation and test frames first, and into windows afterwards."""
+    count = x.shape[1]
+    test_start = count - round(count * test)
+    val_start = test_start - round(count * val)
+    spans = {"training": slice(0, val_start), "validation": slice(val_start, test_start)}
+    if test:
+        spans["test"] = slice(test_start, count)
+    parts = {}
+    for name, span in spans.items():
+        if span.stop - span.start < window:
+            raise SettingError(
+                f"task.window={window} is longer than the {name} part, which has {span.stop - span.start} of the "
+                f"{count} frames. Shorten it, or change task.val_fraction and task.test_fraction."
+            )
+        parts[name] = Windows(x[:, span], y[:, span], window, overlap)
+    return Rows(parts["training"], val=parts["validation"], test=parts.get("test"))
