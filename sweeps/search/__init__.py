@@ -1,0 +1,1 @@
+"""The Optuna study, stopping rules, finalists and pruning experiments. Nothing here needs Ray."""
