@@ -6,7 +6,20 @@ import pandas as pd
 
 from trainables.data.cells import Source
 
-MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november", "december"]
+MONTHS = (
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+)
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
 _ZONE = r"(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)"
 _TIME = rf"(?:(?:T|,? +){_CLOCK}(?: ?{_ZONE})?)?"

@@ -27,6 +27,7 @@ YES_OR_NO = ("true", "false", "yes", "no")
 def read_table(
     path: str | Path,
     *,
+    columns: Sequence[str] | None = None,
     text: Sequence[str] = (),
     numbers: Sequence[str] = (),
     skip: Sequence[str] = (),
@@ -39,20 +40,19 @@ def read_table(
 ) -> pd.DataFrame:
     """Read a CSV, TSV, xlsx or Parquet file into columns of numbers, timestamps or text.
 
-    The columns in `text` and `numbers` must be of that kind, and those in `skip` are not read. With `by_line` the
-    index holds each row's line in the file. What is ambiguous raises `SettingError`, and what is left out is named
-    in a warning. A task that offers these options as settings passes `option_prefix="task."`, for messages to name.
+    Only `columns` are read, if given, and never those in `skip`. Those in `text` and `numbers` must be of that kind.
+    With `by_line` the index holds each row's line in the file. What is ambiguous raises `SettingError`, and what is
+    left out is named in a warning. A task that offers these options as settings passes `option_prefix="task."`, so
+    that messages name them.
     """
     cells = open_table(Source(path, option_prefix), sheet, encoding, decimal, date_order)
-    as_text, as_numbers, skipped = (
-        {find_column(cells.frame, name, path) for name in names} for names in (text, numbers, skip)
+    wanted, as_text, as_numbers, skipped = (
+        {find_column(cells.frame, name, path) for name in ([names] if isinstance(names, str) else names)}
+        for names in (columns or list(cells.frame), text, numbers, skip)
     )
-    columns = {
-        name: cells.text(name) if name in as_text else cells.numbers(name) if name in as_numbers else cells.infer(name)
-        for name in cells.frame
-        if name not in skipped
-    }
-    table = pd.DataFrame(columns, index=cells.frame.index)
+    readers = dict.fromkeys(as_text, cells.text) | dict.fromkeys(as_numbers, cells.numbers)
+    names = [name for name in cells.frame if name in wanted and name not in skipped]
+    table = pd.DataFrame({name: readers.get(name, cells.infer)(name) for name in names}, index=cells.frame.index)
     return table if by_line else table.reset_index(drop=True)
 
 
@@ -166,6 +166,11 @@ def open_table(
         return Cells(_parquet_frame(data, source), source, None, decimal, date_order)
     grid = workbook_grid(data, source, sheet) if is_workbook else text_grid(decode(data, source, encoding), source)
     return Cells(cut_table(grid, source), source, grid.separator, decimal, date_order)
+
+
+def read_text(path: str | Path) -> str:
+    """A text file in any of the encodings that tables may have."""
+    return decode(read_bytes(Path(path)), Source(path))
 
 
 def read_bytes(path: Path) -> bytes:
