@@ -1,0 +1,62 @@
+"""Real series as zero-shot examples, in the layout of the prior's."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from trainables import SettingError
+
+
+class SeriesWindows(Dataset[dict[str, Tensor]]):
+    """Forecasts from evenly spaced origins in each column. The context is earlier windows of the same column.
+
+    Context windows lie `stride` apart, at least one horizon, so none holds a value to be forecast.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        columns: tuple[str, ...],
+        *,
+        history: int,
+        horizon: int,
+        context: int,
+        stride: int,
+        windows: int,
+    ) -> None:
+        from trainables import read_series
+
+        table = read_series(path, columns)
+        self.path = path
+        self.columns = [str(name) for name in table.columns]
+        # Errors do not depend on a column's level, and float32 would lose small changes around a large one.
+        self.levels = torch.tensor(table.median().to_numpy())
+        self.values = (torch.tensor(table.to_numpy().T) - self.levels[:, None]).float()  # (columns, time)
+        self.offsets = torch.arange(-history, horizon) - stride * torch.arange(context, -1, -1)[:, None]
+
+        first, last = history + context * stride, len(table) - horizon
+        if first > last:
+            raise SettingError(
+                f"task.series={path} has {len(table)} rows, and one forecast needs {first + horizon}. "
+                "Use a longer file, or lower task.history, task.context or task.series_stride."
+            )
+        origins = torch.linspace(last, first, windows, dtype=torch.float64).round().long().unique().tolist()
+        # Errors are measured in units of the history's spread, which a flat history does not have.
+        self.cases = [
+            (column, origin)
+            for column, values in enumerate(self.values)
+            for origin in origins
+            if (values[origin - history : origin] != values[origin - 1]).any()
+        ]
+        if not self.cases:
+            raise SettingError(f"task.series={path} is constant in every window. Use columns that vary.")
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        column, origin = self.cases[index]
+        windows = self.values[column, origin + self.offsets]
+        return {"context": windows[:-1], "held_out": windows[-1:], "column": torch.tensor(column)}

@@ -1,0 +1,198 @@
+"""The settings, losses and schedules of the in-context forecaster."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from trainables import Metric, Progress, SettingError, Stream, Task, update_ema
+from trainables.tasks.pfn.metrics import errors_by_method
+from trainables.tasks.pfn.model import LIMIT, Forecaster, bin_of, units
+from trainables.tasks.pfn.prior import RANGES, sample_prior
+from trainables.tasks.pfn.series import SeriesWindows
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Pfn(Task):
+    """Learns to forecast held-out series from their history and from related series. See docs/tasks/pfn.md."""
+
+    history: int = 24
+    horizon: int = 8
+    infill: int = 2
+    context: int = 4
+    held_out: int = 4
+    cap_future: bool = True
+    steps_per_epoch: int = 80
+    val_examples: int = 128
+
+    series: Path | None = None
+    series_columns: tuple[str, ...] = ()
+    series_windows: int | None = None
+    series_stride: int | None = None
+
+    width: int = 32
+    heads: int = 2
+    conv_layers: int = 4
+    layers: int = 1
+    mup_base_width: int | None = None
+
+    detach_head: bool = False
+    label_smoothing: float = 0.01
+    ema_decay: float = 0.9952
+    ema_warmup_epochs: float = 9.0
+
+    data_fields = (
+        *("history", "horizon", "infill", "context", "held_out", "cap_future", "steps_per_epoch", "val_examples"),
+        *("series", "series_columns", "series_windows", "series_stride"),
+    )
+
+    def __post_init__(self) -> None:
+        counts = ("horizon", "context", "held_out", "steps_per_epoch", "val_examples", "series_windows")
+        sizes = ("width", "heads", "conv_layers", "layers", "mup_base_width")
+        for name, least in {"history": 4, "infill": 0, **dict.fromkeys(counts + sizes, 1)}.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise SettingError(f"task.{name}={value} is too small. Use {least} or more.")
+        if self.infill >= self.horizon:
+            raise SettingError(
+                f"task.infill={self.infill} leaves no future to train on. Keep it below task.horizon={self.horizon}."
+            )
+        if self.series_stride is not None and self.series_stride < self.horizon:
+            raise SettingError(
+                f"task.series_stride={self.series_stride} would show the context the values to be forecast. "
+                f"Use task.horizon={self.horizon} or more."
+            )
+        if self.width % self.heads:
+            raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
+        if not 0 <= self.ema_decay <= 1:
+            raise SettingError(f"task.ema_decay={self.ema_decay} must be from 0 to 1.")
+        if not 0 <= self.label_smoothing < 1:
+            raise SettingError(f"task.label_smoothing={self.label_smoothing} must be at least 0 and below 1.")
+        if self.ema_warmup_epochs <= 0:
+            raise SettingError(f"task.ema_warmup_epochs={self.ema_warmup_epochs} must be above 0.")
+        for name in ("series_columns", "series_windows", "series_stride"):
+            if self.series is None and getattr(self, name):
+                raise SettingError(f"task.{name} would have no effect: it needs task.series=FILE.csv.")
+
+    def data(self) -> Stream:
+        val: dict[str, Any] = {"val": self.val_examples}
+        if (windows := self.real_windows()) is not None:
+            val["series"] = windows
+        return Stream(self.sample, steps_per_epoch=self.steps_per_epoch, val=val, test=4 * self.val_examples)
+
+    def real_windows(self) -> SeriesWindows | None:
+        """The zero-shot examples cut from `series`."""
+        if self.series is None:
+            return None
+        return SeriesWindows(
+            self.series,
+            self.series_columns,
+            history=self.history,
+            horizon=self.horizon,
+            context=self.context,
+            stride=self.series_stride or max(self.history, self.horizon),
+            windows=self.series_windows or 32,
+        )
+
+    def sample(self, batch_size: int, generator: Generator) -> dict[str, Tensor]:
+        """Examples from the prior. `order` shuffles each held-out past: training hides its last entries."""
+        points = self.history + self.horizon
+        values, parameters = sample_prior(batch_size, self.context + self.held_out, points, generator)
+        if self.cap_future:
+            # After a short history, one series in a thousand leaps so far that it alone would decide the mean error.
+            centre, spread = units(values[..., : self.history])
+            values[..., self.history :].clamp_(centre - LIMIT * spread, centre + LIMIT * spread)
+        order = torch.rand(batch_size, self.held_out, self.history + self.infill, generator=generator).argsort(-1)
+        return {
+            "context": values[:, : self.context],
+            "held_out": values[:, self.context :],
+            "parameters": parameters[:, : self.context],
+            "order": order,
+        }
+
+    def model(self, state: Any) -> Forecaster:
+        model = Forecaster(
+            horizon=self.horizon,
+            width=self.width,
+            heads=self.heads,
+            conv_layers=self.conv_layers,
+            layers=self.layers,
+            width_ratio=self.width / self.mup_base_width if self.mup_base_width else None,
+        )
+        model.ema_decay.fill_(self.ema_decay)
+        return model
+
+    def positions(self, batch: Batch, training: bool) -> tuple[Tensor, Tensor, int]:
+        """Indices (batch, held-out, n) of the known points and of the prompts, and the first forecast point."""
+        held_out = batch["held_out"]
+        index = torch.arange(held_out.shape[-1], device=held_out.device).expand_as(held_out)
+        if not training:
+            return index[..., : self.history], index[..., self.history :], self.history
+        origin = self.history + self.infill
+        known, hidden = batch["order"].split([self.history, self.infill], dim=-1)
+        return known, torch.cat([hidden, index[..., origin:]], dim=-1), origin
+
+    def loss(self, model: Forecaster, batch: Batch) -> dict[str, Any]:
+        known, asked, origin = self.positions(batch, model.training)
+        centre, spread = units(batch["held_out"].gather(-1, known))
+        values = (batch["held_out"] - centre) / spread
+        is_prompt = torch.zeros_like(values, dtype=torch.bool).scatter(-1, asked, True)
+
+        summaries = model.summarise(batch["context"], origin)
+        prompts = model.embed(values, is_prompt, origin).take_along_dim(asked[..., None], dim=2)
+        predicted = model.answer(prompts, summaries)
+        logits = model.head(predicted.detach() if self.detach_head else predicted)
+        with torch.no_grad():
+            whole = model.target(model.points(values, None, origin)).unflatten(0, values.shape[:2])
+            target = whole.take_along_dim(asked[..., None], dim=2)
+
+        bins = bin_of(values.gather(-1, asked))
+        terms = {
+            "forecast": functional.cross_entropy(
+                logits.flatten(0, 2), bins.flatten(), label_smoothing=self.label_smoothing
+            ),
+            "latent": functional.mse_loss(predicted, target),
+            "prompt_to_prediction": Metric(functional.mse_loss(prompts.detach(), predicted.detach())),
+            "prompt_to_target": Metric(functional.mse_loss(prompts.detach(), target)),
+            "ema_decay": Metric(model.ema_decay.clone()),
+        }
+        if "parameters" in batch:  # real series have none
+            misses = (model.identifier(summaries.flatten(2)) - batch["parameters"]).square().mean(dim=(0, 1))
+            terms["identification"] = misses.mean()
+            terms |= {f"identify_{name}": Metric(miss) for name, miss in zip(RANGES, misses.detach(), strict=True)}
+        return terms
+
+    def after_update(self, model: Forecaster, progress: Progress) -> None:
+        decay = self.ema_decay + (1 - self.ema_decay) * min(1, progress.epoch / self.ema_warmup_epochs)
+        model.ema_decay.fill_(decay)
+        update_ema(model.target, model.embedder, decay)
+
+    def copies(self, model: Forecaster) -> dict[str, str]:
+        return {"target": "embedder"}
+
+    def param_groups(self, model: Forecaster) -> Sequence[Mapping[str, Any]]:
+        if self.mup_base_width is None:
+            return []
+        ratio = self.width / self.mup_base_width
+        # AdamW shrinks weights by rate * decay, which should not change with the width.
+        return [{"params": model.hidden_matrices(), "lr_scale": 1 / ratio, "weight_decay_scale": ratio}]
+
+    def predict(self, model: Forecaster, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        history, future = batch["held_out"].split([self.history, self.horizon], dim=-1)
+        centre, spread = units(history)
+        targets = {"future": future, "centre": centre, "spread": spread, "last": history[..., -1:]}
+        return model(batch["context"], history), targets
+
+    def score(self, predictions: Tensor, targets: Batch) -> dict[str, float]:
+        found = errors_by_method(predictions, targets)
+        return found.pop("model") | {f"mse_{method}": errors["mse"] for method, errors in found.items()}
+
+    def report(self, model: Forecaster, data: Any) -> dict[str, Any]:
+        from trainables.tasks.pfn.report import report
+
+        return report(self, model, data)
