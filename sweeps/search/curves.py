@@ -1,0 +1,63 @@
+"""Comparing trials that have trained for different times, at equal progress only."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from sweeps.search.entry import Entry
+
+ROUNDING = 1e-9
+OVERSHOOT = 1.25
+"""A first validation that comes this far past a mark still counts as being at it: batches do not end on marks."""
+MAX_LEVELS = 6
+BROKEN = ("diverged", "failed")
+
+
+def cost_at(curve: Sequence[tuple[float, float]], mark: float) -> float | None:
+    """The best cost by `mark`, or None if the trial has not come so far or was still warming up."""
+    index = bisect_left(curve, (mark - ROUNDING,))
+    if index == len(curve):
+        return None
+    progress, cost = curve[index]
+    if progress <= mark + ROUNDING:
+        return cost
+    if index == 0:
+        return cost if progress <= mark * OVERSHOOT else None
+    before, earlier = curve[index - 1]
+    return earlier + (cost - earlier) * (mark - before) / (progress - before)
+
+
+def standings(entries: Sequence[Entry]) -> np.ndarray:
+    """Each entry's rank from 0 (best) to 1: 1 if it broke, and NaN if nothing is known yet.
+
+    All are ranked where most of them stopped first. Those that went further then swap their ranks among themselves, by
+    their costs there. So later evidence overrules earlier, and no trial gains merely by having trained longer.
+    """
+    ranks = np.full(len(entries), np.nan)
+    sound = [(index, entry) for index, entry in enumerate(entries) if entry.state not in BROKEN]
+    ends = Counter(entry.curve[-1][0] for _, entry in sound if entry.curve and entry.state in ("paused", "stopped"))
+    racing = sound
+    for mark in sorted(mark for mark, _ in ends.most_common(MAX_LEVELS)):
+        racing = [pair for pair in racing if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
+        _rerank(ranks, {index: cost for index, entry in racing if (cost := cost_at(entry.curve, mark)) is not None})
+    _rerank(ranks, {index: entry.costs[0] for index, entry in sound if entry.costs})
+    ranks[[entry.state in BROKEN for entry in entries]] = 1.0
+    return ranks
+
+
+def _rerank(ranks: np.ndarray, costs: dict[int, float]) -> None:
+    if not costs:
+        return
+    members = np.fromiter(costs, int)
+    members = members[np.lexsort((ranks[members], np.fromiter(costs.values(), float)))]
+    known = np.flatnonzero(~np.isnan(ranks[members]))
+    if len(known) == len(members):
+        ranks[members] = np.sort(ranks[members])
+    elif len(known) < 2:
+        ranks[members] = (np.arange(len(members)) + 0.5) / len(members)
+    else:  # a newcomer, such as a slow starter, falls in between its neighbours
+        held = np.sort(ranks[members[known]])
+        places, values = [-1, *known, len(members)], [held[0] / 2, *held, (held[-1] + 1) / 2]
+        ranks[members] = np.interp(np.arange(len(members)), places, values)

@@ -1,0 +1,219 @@
+"""Choosing the next trial's values. A suggestion depends only on the seed, its number and the entries."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from search_spaces import Space, SpaceError
+from search_spaces.ranges import Choices, plain
+from sweeps.search.curves import standings
+from sweeps.search.entry import Entry
+
+if TYPE_CHECKING:
+    from sweeps.search.learner import Learner
+
+SAMPLERS = ("tpe", "random", "qmc", "gp", "grid")
+
+STARTUP = 6
+"""Results needed before a model is fitted."""
+WINDOW = 64
+"""Trials that the model sees, which keeps a suggestion's cost flat."""
+NEARBY = 0.15
+"""How far the first trials stray from the user's own values, as a share of each range."""
+FAR_OUTSIDE = 0.25
+"""An earlier trial further outside a range than this share of it says nothing about the range."""
+MAX_DRAWS, MAX_CHECKS, MAX_WALK, MAX_SHUFFLED = 50_000, 3_000, 200_000, 20_000
+
+
+class _Known(NamedTuple):
+    values: dict[str, Any]
+    identity: Hashable
+    position: list[float] | None
+
+
+class Sampler:
+    """`feasible(values)` has the last word on a point, after the space's own constraints."""
+
+    def __init__(self, space: Space, name: str, seed: int, feasible: Callable[[dict[str, Any]], bool]) -> None:
+        if name not in SAMPLERS:
+            raise SpaceError(f"sampler={name!r} is unknown. Use one of {', '.join(SAMPLERS)}.")
+        continuous = space.continuous()
+        if name == "grid" and continuous:
+            raise SpaceError(
+                f"sampler=grid cannot list the values of {continuous[0]}. Give that range a step or choices, "
+                "or use another sampler."
+            )
+        self._space, self._name, self._seed, self._feasible = space, name, seed % 2**63, feasible
+        self._finite = not continuous
+        # Both only save time: they hold what would be worked out again.
+        self._known: dict[int, _Known] = {}
+        self._refused: set[Hashable] = set()
+
+    def suggest(self, number: int, entries: Sequence[Entry]) -> dict[str, Any] | None:
+        """The active values of trial `number`, or None once the space is used up."""
+        known = [self._know(entry) for entry in entries]
+        tried = {each.identity for each, entry in zip(known, entries, strict=True) if entry.number >= 0}
+        repeats = checks = 0
+        for values, identity in self._candidates(number, entries, known):
+            if identity in tried:
+                repeats += 1
+                continue
+            if identity not in self._refused and self._space.violated(values) is None:
+                if self._feasible(plain(values)):
+                    return plain(values)
+                checks += 1
+            if self._finite:
+                self._refused.add(identity)
+            elif checks >= MAX_CHECKS:
+                break
+        if repeats:
+            return None
+        raise self._no_point()
+
+    def _no_point(self) -> SpaceError:
+        broken = next(filter(None, map(self._space.violated, self._space.examples())), None)
+        cause = f"the constraint {broken!r}" if broken else "the checks on the settings"
+        return SpaceError(f"no point of the search space was found that passes {cause}. Change the ranges to fit.")
+
+    def _candidates(
+        self, number: int, entries: Sequence[Entry], known: list[_Known]
+    ) -> Iterator[tuple[dict[str, Any], Hashable]]:
+        if self._name != "grid" and self._space.keys:
+            chance = np.random.default_rng([self._seed, 0, number])
+            draws = (chance.random(len(self._space.keys)).tolist() for _ in range(100 if self._finite else MAX_DRAWS))
+            for position in chain(self._proposals(number, entries, known, chance), draws):
+                if (values := self._space.point(position)) is not None:
+                    yield values, _identity(values)
+        if self._finite:
+            yield from self._grid
+            if len(self._grid) == MAX_SHUFFLED:
+                for index, values in enumerate(islice(self._space.grid(), MAX_SHUFFLED, None)):
+                    if index > MAX_WALK + len(entries):
+                        raise self._no_point()
+                    yield values, _identity(values)
+
+    def _proposals(
+        self, number: int, entries: Sequence[Entry], known: list[_Known], chance: np.random.Generator
+    ) -> Iterator[list[float]]:
+        """Positions in order of preference. Random ones follow if none will do."""
+        if self._name == "qmc":
+            yield self._sobol(number)
+        if self._name not in ("tpe", "gp"):
+            return
+        ranks = _ranks(entries, chance)
+        placed = np.array([each.position is not None for each in known], bool)
+        if np.count_nonzero(placed & ~np.isnan(ranks)) < STARTUP or not np.any(placed & (ranks < 1)):
+            yield self._opening(number, entries, chance)
+            return
+        shown = _window(np.flatnonzero(placed), ranks, chance)
+        positions = [known[index].position or [] for index in shown]
+        best = np.array(self._learner.propose(positions, ranks[shown], int(chance.integers(2**31))))
+        # If that point is taken or forbidden, look ever further around it.
+        for spread in np.linspace(0, 0.5, 25):
+            yield _fold(best + spread * chance.standard_normal(len(best)))
+
+    def _opening(self, number: int, entries: Sequence[Entry], chance: np.random.Generator) -> list[float]:
+        """Before there is anything to learn from: a Latin hypercube, with trials 1 and 4 near the user's values."""
+        size = len(self._space.keys)
+        block, row = divmod(number, STARTUP)
+        strata = np.random.default_rng([self._seed, 1, block]).random((STARTUP, size)).argsort(axis=0)
+        position = (strata[row] + chance.random(size)) / STARTUP
+        own = next((entry for entry in entries if entry.protected and entry.number >= 0), None)
+        if own is not None and number % 3 == 1 and own.state not in ("diverged", "failed"):
+            for index, place in enumerate(self._space.positions(own.values)):
+                if place is not None:
+                    position[index] = min(max(place, 0), 1) + NEARBY * chance.standard_normal()
+        return _fold(position)
+
+    def _sobol(self, number: int) -> list[float]:
+        from scipy.stats import qmc
+
+        engine = qmc.Sobol(len(self._space.keys), rng=np.random.default_rng([self._seed, 2]))
+        with warnings.catch_warnings(action="ignore"):  # about counts that are no power of two
+            return (engine.fast_forward(number) if number else engine).random()[0].tolist()
+
+    def _know(self, entry: Entry) -> _Known:
+        known = self._known.get(entry.number)
+        if known is None or known.values != entry.values:
+            identity = _identity(self._space.active(entry.values))
+            known = self._known[entry.number] = _Known(dict(entry.values), identity, self._position(entry))
+        return known
+
+    def _position(self, entry: Entry) -> list[float] | None:
+        """Where the model sees an entry. An inactive key gets a random place, which favours none of its values."""
+        places = self._space.positions(entry.values)
+        for key, place in zip(self._space.keys, places, strict=True):
+            dropped_choice = place is None and key in entry.values and isinstance(self._space.written(key), Choices)
+            outside = place is not None and abs(place - 0.5) > 0.5 + FAR_OUTSIDE
+            if (dropped_choice or outside) and not entry.protected:
+                return None
+        if None in places:
+            filler = np.random.default_rng([self._seed, 3, abs(entry.number)]).random(len(places)).tolist()
+            places = [other if place is None else place for place, other in zip(places, filler, strict=True)]
+        return [min(max(place or 0.0, 0.0), 1.0) for place in places]
+
+    @cached_property
+    def _learner(self) -> "Learner":
+        from sweeps.search.learner import Learner
+
+        return Learner(self._space, self._name)
+
+    @cached_property
+    def _grid(self) -> list[tuple[dict[str, Any], Hashable]]:
+        """Shuffled, so that a sweep which ends early has still varied every key."""
+        points = list(islice(self._space.grid(), MAX_SHUFFLED))
+        order = np.random.default_rng([self._seed, 4]).permutation(len(points))
+        return [(points[index], _identity(points[index])) for index in order]
+
+
+def _ranks(entries: Sequence[Entry], chance: np.random.Generator) -> np.ndarray:
+    """From 0 (best) to 1. Another sweep's trials are ranked among themselves, as their costs need not compare."""
+    ranks = np.empty(len(entries))
+    objectives = max((len(entry.costs) for entry in entries if entry.costs), default=1)
+    weights = chance.dirichlet(np.ones(objectives))
+    for foreign in (False, True):
+        indices = [index for index, entry in enumerate(entries) if (entry.number < 0) == foreign]
+        if group := [entries[index] for index in indices]:
+            ranks[indices] = standings(group) if objectives == 1 else _blend(group, weights)
+    return ranks
+
+
+def _blend(entries: Sequence[Entry], weights: np.ndarray) -> np.ndarray:
+    """Several objectives as one, under weights that change with each suggestion (ParEGO; Knowles, 2006)."""
+    first = standings(entries)
+    ranks = np.ones((len(entries), len(weights)))  # (entry, objective); only a complete trial has all objectives
+    ranks[:, 0] = first
+    done = [index for index, entry in enumerate(entries) if len(entry.costs or ()) == len(weights)]
+    if done:
+        costs = np.array([entries[index].costs for index in done])
+        for column in range(1, len(weights)):
+            ranks[done, column] = np.searchsorted(np.sort(costs[:, column]), costs[:, column]) / len(done)
+    blended = 0.9 * (ranks * weights).max(axis=1) + 0.09 * (ranks @ weights)
+    return np.where(first == 1, 1.0, blended)
+
+
+def _window(indices: np.ndarray, ranks: np.ndarray, chance: np.random.Generator) -> np.ndarray:
+    """The best trials, the latest and a sample of the rest, in their own order."""
+    if len(indices) <= WINDOW:
+        return indices
+    priority = chance.random(len(indices))
+    priority[-WINDOW // 4 :] = -1
+    priority[np.argsort(ranks[indices], kind="stable")[: WINDOW // 8]] = -2
+    return indices[np.sort(np.argsort(priority, kind="stable")[:WINDOW])]
+
+
+def _fold(position: np.ndarray) -> list[float]:
+    """Mirror a position back into the unit cube."""
+    return (1 - np.abs(1 - np.abs(position) % 2)).tolist()
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, int | float | str | None):
+        return value
+    if isinstance(value, Mapping):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    return tuple(map(_identity, value)) if isinstance(value, list | tuple) else str(value)
