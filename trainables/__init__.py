@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from trainables.contract import check_task
     from trainables.data.series import read_series
     from trainables.data.tables import read_table
-    from trainables.pruning.sparse import load_sparse
     from trainables.training.ema import update_ema
     from trainables.training.single import fit, load_model
+    from trainables.training.weights import load_sparse
 
 _LAZY = {
     "check_task": "trainables.contract",
     "fit": "trainables.training.single",
     "load_model": "trainables.training.single",
-    "load_sparse": "trainables.pruning.sparse",
+    "load_sparse": "trainables.training.weights",
     "read_series": "trainables.data.series",
     "read_table": "trainables.data.tables",
     "update_ema": "trainables.training.ema",

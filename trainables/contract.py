@@ -63,8 +63,8 @@ def _check_data_fields(task: Task, spec: RunSpec, ranks: Ranks) -> None:
     def guarded(self: Task, name: str) -> Any:
         if name in undeclared:
             raise SettingError(
-                f"{type(task).__name__}'s data reads the field {name!r}, so trials would share data that should differ. "
-                "Add it to data_fields."
+                f"{type(task).__name__}'s data reads the field {name!r}, which data_fields lacks. "
+                "Add it, or trials will share data that should differ."
             )
         return object.__getattribute__(self, name)
 

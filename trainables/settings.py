@@ -1,9 +1,10 @@
 """The base of every group of settings, and how values are checked against one."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from trainables.errors import SettingError, nearest
 
@@ -28,7 +29,9 @@ Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 class Settings(BaseModel):
     """Frozen, typed and closed to unknown keys. Each field's description is its line in the manual."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
     def given(self, name: str) -> bool:
         """Whether the user set this field. `null` counts as not set."""
@@ -110,11 +113,28 @@ def idle_message(key: str, need: str) -> str:
     return f"{key} would have no effect: it needs {need}. Change that, or drop the setting with {key}=null."
 
 
+HIGHER_IS_BETTER = {"acc", "accuracy", "auc", "auroc", "auprc", "f1", "r2", "precision", "recall", "iou", "dice"}
+HIGHER_IS_BETTER |= {"spearman", "pearson", "bleu", "psnr", "ssim", "reward"}
+
+
 class Objective(Settings):
     """What ranks checkpoints and trials."""
 
     metric: str = Field("val/loss", description="The metric that ranks checkpoints and trials.")
-    mode: Literal["min", "max"] = Field("min", description="Whether lower or higher is better.")
+    mode: Literal["min", "max"] = Field(
+        "min",
+        description="Whether lower or higher is better. If unset, `max` for accuracy, AUROC, F1, R2 and the like.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_direction(cls, values: Any) -> Any:
+        values = {"metric": values} if isinstance(values, str) else values
+        if isinstance(values, Mapping) and values.get("mode") is None:
+            words = set(re.split(r"[\W_]+", str(values.get("metric", "")).lower()))
+            rises = words & HIGHER_IS_BETTER and not words & {"loss", "error"}
+            return {**values, "mode": "max" if rises else "min"}
+        return values
 
     def cost(self, value: float) -> float:
         """The value with its sign set so that lower is better."""

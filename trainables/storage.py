@@ -12,6 +12,10 @@ from typing import Any
 PARTIAL = ".partial"
 
 
+class StorageError(OSError):
+    """A write failed, as on a full disk. That is no fault of the trial, which can resume once there is room."""
+
+
 @dataclass(frozen=True)
 class Location:
     """A local path, or a URI that `pyarrow.fs` knows, such as `s3://bucket/key?endpoint_override=...`."""
@@ -64,7 +68,12 @@ class Location:
 
     def write(self, content: bytes | str, durable: bool = True) -> None:
         """Replace the file in one step. Only files that can be rebuilt should pass `durable=False`."""
-        content = content.encode() if isinstance(content, str) else content
+        try:
+            self._write(content.encode() if isinstance(content, str) else content, durable)
+        except OSError as error:
+            raise StorageError(f"Cannot write {self.uri.partition('?')[0]}: {error.strerror or error}.") from error
+
+    def _write(self, content: bytes, durable: bool) -> None:
         if not self.local:
             # An object store shows an object only once its upload is complete.
             filesystem, path = self._remote()

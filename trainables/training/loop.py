@@ -73,7 +73,7 @@ class _Loop:
         self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, watcher.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
         self.per_epoch = setup.feed.steps_per_epoch
-        self.last = setup.schedule.total
+        self.last = 0 if spec.score_only else setup.schedule.total
         if spec.refit:
             self.last = min(self.last, round(spec.refit.epochs * self.per_epoch))
         self.energy = EnergyMeter(ranks, find_counters(ranks.device))
@@ -101,10 +101,13 @@ class _Loop:
                 until = min(self.last, *(step - step % size + size for size in (WINDOW, interval)), *pauses[:1])
                 self._train_until(until, shares)
                 ending = self._look()
+                late = self.watcher.deadline is not None and self.ranks.agree(time.time() >= self.watcher.deadline)
                 if ending or until == self.last or until % interval == 0:
                     ending = self._validate(ending)
-                elif until in pauses:
-                    ending = self._probe()
+                elif until in pauses or late:
+                    self._probe()
+                if late and not ending:
+                    return self._result("paused", "the time was up")
         result = self._result(*ending)
         if self.ranks.leads:
             self.checkpoints.write_result(result)
@@ -149,7 +152,7 @@ class _Loop:
 
     def _keep_snapshot(self) -> None:
         if self.at.step == self.spec.snapshot_step and self.ranks.leads:
-            self.checkpoints.write_weights("rewind.safetensors", self.setup.weights(whole=True))
+            self.checkpoints.write_weights("rewind.safetensors", self.setup.weights())
 
     def _count_cost(self) -> None:
         now = time.perf_counter()
@@ -265,7 +268,8 @@ class _Loop:
         if self.settings.diagnostics:
             metrics |= diagnostics.statistics(self.setup.model)
         place = {"step": at.step, "epoch": at.step / self.per_epoch, "examples": self.setup.feed.examples(at.step)}
-        report = place | {"seconds": at.seconds, "warm": at.step >= schedule.warmup, "score": score, "metrics": metrics}
+        place |= {"seconds": at.seconds, "time": time.time()}
+        report = place | {"warm": at.step >= schedule.warmup, "score": score, "metrics": metrics}
         at.history.append(report)
         if self.ranks.leads:
             if ending is None:

@@ -9,7 +9,7 @@ import torch
 
 from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold, Part
 from trainables.errors import SettingError
-from trainables.task import Progress
+from trainables.task import Progress, Stream
 from trainables.training import diagnostics
 from trainables.training.energy import find_counters
 from trainables.training.evaluation import Evaluator
@@ -31,8 +31,9 @@ class Preflight:
     """What one batch shows about a run."""
 
     metrics: list[str]
-    terms: list[str]
     counts: dict[str, float]
+    stream: bool
+    steps_per_epoch: int
     epoch_examples: int
     total_examples: int
     warmup_examples: int
@@ -72,8 +73,9 @@ def preflight(spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Any = lambda: None
     counts = diagnostics.parameter_counts(model)
     return Preflight(
         metrics=[*metrics, *counts, "seconds", *["joules"] * bool(find_counters(ranks.device))],
-        terms=tally.totals.added,
         counts=counts,
+        stream=isinstance(fold.train, Stream),
+        steps_per_epoch=feed.steps_per_epoch,
         epoch_examples=feed.epoch_rows,
         total_examples=feed.examples(schedule.total),
         warmup_examples=feed.examples(schedule.warmup),

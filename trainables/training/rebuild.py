@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from trainables.pruning.channels import replay_cuts
 from trainables.pruning.masks import Masks, masks_of
+from trainables.pruning.surgery import replay_cuts
 from trainables.task import Task
 from trainables.training.adapting import adapt, fresh_model, load_exactly, starting_model
 from trainables.training.lora import merged_state

@@ -8,9 +8,7 @@ import torch
 
 from trainables.errors import SettingError, nearest
 from trainables.settings import Objective
-from trainables.training.settings import TrainSettings
-
-DEFAULT_EPOCHS = 10
+from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:

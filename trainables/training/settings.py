@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from trainables.settings import Float, Int, Settings, Several
 
+DEFAULT_EPOCHS = 10
 BUILT_IN_OPTIMIZERS = ("adamw", "adam", "sgd")
 
 

@@ -50,11 +50,13 @@ class Setup:
     def model(self) -> nn.Module:
         return self.adapted.model
 
-    def weights(self, whole: bool = False) -> Weights:
-        """The present weights: only those that train, unless `whole` or a pruning level asks for a plain model."""
+    def weights(self) -> Weights:
+        """The present weights: only those that train, except in a pruning level, whose successor needs all."""
         facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
-        if whole or self.pruner or self.adapted.base is None:
-            return Weights(snapshot(merged_state(self.model)), facts | (self.pruner.facts if self.pruner else {}))
+        if self.pruner:
+            return Weights(snapshot(merged_state(self.model)), facts | self.pruner.facts, snapshot(self.masks.kept))
+        if self.adapted.base is None:
+            return Weights(snapshot(merged_state(self.model)), facts)
         adapting = self.spec.train.model_dump(include=ADAPTING_FIELDS)
         facts |= {"base": self.adapted.base, "seed": self.spec.seed, "adapting": adapting}
         return Weights(snapshot(self.adapted.trained_state()), facts)

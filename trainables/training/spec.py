@@ -12,7 +12,7 @@ from trainables.task import Task
 from trainables.training.settings import TrainSettings
 
 Report = dict[str, Any]
-"""One validation: `step`, `epoch`, `examples`, `seconds`, `metrics`, `warm` (past the warm-up) and `score`."""
+"""One validation: `step`, `epoch`, `examples`, `seconds`, `time`, `metrics`, `score` and `warm` (past the warm-up)."""
 
 
 @dataclass(frozen=True)
@@ -53,19 +53,23 @@ class RunSpec:
     refit: Refit | None = None
     snapshot_step: int | None = None
     """Keep the weights of this step as `rewind.safetensors`."""
+    score_only: bool = False
+    """Validate the starting weights, and make no update."""
 
 
 @dataclass(frozen=True)
 class Watcher:
     """The run's link to whoever started it. All but `pulse` are called on the leading rank alone.
 
-    At each of `pauses`, a number of examples seen, the run validates, saves itself and asks `go_on`.
+    At each of `pauses`, a number of examples seen, the run validates, saves itself and asks `go_on`. At the
+    `deadline`, a Unix time, it pauses unasked.
     """
 
     report: Callable[[Sequence[Report]], None] = lambda reports: None
     pauses: Sequence[int] = ()
     go_on: Callable[[], bool] = lambda: True
     pulse: Callable[[], None] = lambda: None
+    deadline: float | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ import torch
 from torch import Tensor
 
 from trainables.errors import SettingError
+from trainables.pruning.sparse import pack, unpack
 from trainables.storage import Location
 
 FORMAT = 1
 HEADER_KEY = "sweep-and-prune"
+MASK = "mask:"
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,14 @@ class Weights:
 
     tensors: dict[str, Tensor]
     facts: dict[str, Any] = field(default_factory=dict)
+    masks: dict[str, Tensor] = field(default_factory=dict)
 
-    def to_bytes(self) -> bytes:
-        header = {"format": "pt", HEADER_KEY: json.dumps({**self.facts, "format": FORMAT})}
-        return safetensors.torch.save(self.tensors, header)
+    def to_bytes(self, compact: bool = False) -> bytes:
+        """`compact` stores each pruned tensor as a bitmap and its non-zero values."""
+        tensors, shapes = pack(self.tensors, self.facts.get("pruned", []) if compact else [])
+        tensors |= {MASK + name: mask for name, mask in self.masks.items()}
+        header = {"format": "pt", HEADER_KEY: json.dumps({**self.facts, "format": FORMAT, "packed": shapes})}
+        return safetensors.torch.save(tensors, header)
 
 
 def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -60,7 +67,13 @@ def read_weights(location: Location) -> Weights:
         raise SettingError(f"{location} is neither safetensors nor a saved state dict: {reason}") from None
     if facts.get("format", FORMAT) > FORMAT:
         raise SettingError(f"{location} was written by a newer release (format {facts['format']}). Upgrade.")
-    return Weights(tensors, facts)
+    masks = {name.removeprefix(MASK): tensors.pop(name) for name in list(tensors) if name.startswith(MASK)}
+    return Weights(unpack(tensors, facts.pop("packed", {})), facts, masks)
+
+
+def load_sparse(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The state dict in a compact `model.sparse.safetensors`, with its zeros filled in."""
+    return read_weights(Location(str(path))).tensors
 
 
 def _state_dict(loaded: Any) -> dict[str, Tensor]:

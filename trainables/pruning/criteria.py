@@ -1,0 +1,117 @@
+"""Which weights go. Counts are exact, masks only ever shrink, and ties go by position."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Generator, Tensor, nn
+
+from trainables.errors import SettingError
+from trainables.pruning.levels import Cut
+from trainables.task import PruneGroup
+from trainables.training.lora import layer_weights
+from trainables.training.patterns import inside, select
+
+LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+Tensors = Mapping[str, Tensor]
+
+
+def maskable(model: nn.Module, cut: Cut, copies: Iterable[str]) -> list[str]:
+    """The names of the weights to prune. Of tied weights, the first name stands for all."""
+    matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1 and not inside(name, copies)]
+    if cut.include:
+        names = select(matrices, cut.include, "pruning.include")
+    else:
+        layers = set(layer_weights(model, LAYERS, copies))
+        names = [name for name in matrices if name in layers] or matrices
+    excluded = set(select(names, cut.exclude, "pruning.exclude"))
+    names = [name for name in names if name not in excluded]
+    if cut.structure == "blocks":
+        names = [name for name in names if model.get_parameter(name).shape[1] % int(cut.block.split(":")[1]) == 0]
+    if not names:
+        fits = f" whose inputs divide into blocks of {cut.block}" * (cut.structure == "blocks")
+        raise SettingError(f"The model has no weight matrix to prune{fits}. Check pruning.include and pruning.exclude.")
+    return names
+
+
+def keep_highest(scores: Tensor, count: int) -> Tensor:
+    """A mask of exactly `count` of a flat tensor's scores."""
+    if not 0 < count < len(scores):
+        return torch.full_like(scores, count > 0, dtype=torch.bool)
+    threshold = scores.kthvalue(len(scores) - count + 1).values
+    above, tied = scores > threshold, scores == threshold
+    return above | (tied & (tied.cumsum(0) <= count - above.sum()))
+
+
+def _scores(weight: Tensor, kept: Tensor | None, cut: Cut, generator: Generator) -> Tensor:
+    """Higher stays. What is already pruned scores below everything."""
+    scores = weight.detach().abs().flatten()
+    if cut.random:
+        scores = torch.rand(len(scores), generator=generator).to(scores)
+    elif cut.criterion == "lamp":
+        # Each square over the sum of the squares that are at least as large (Lee et al., 2021).
+        squares, order = scores.double().square().sort(descending=True, stable=True)
+        scores = torch.empty_like(squares).scatter_(0, order, squares / squares.cumsum(0).clamp(min=1e-300))
+    return scores if kept is None else scores.masked_fill(~kept.to(scores.device).flatten(), -1)
+
+
+def magnitude_masks(
+    weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator
+) -> dict[str, Tensor]:
+    scores = {name: _scores(weight, kept.get(name), cut, generator) for name, weight in weights.items()}
+    floors = {name: max(1, math.ceil(cut.floor * len(flat) - 1e-9)) for name, flat in scores.items()}
+    if cut.criterion == "layer":
+        masks = [keep_highest(flat, max(floors[name], _left(len(flat), sparsity))) for name, flat in scores.items()]
+    else:
+        count = _left(sum(map(len, scores.values())), sparsity)
+        if sum(floors.values()) > count:
+            raise SettingError(
+                f"Sparsity {sparsity:g} leaves {count} weights, but the layers' floors add up to "
+                f"{sum(floors.values())}. Lower pruning.sparsity or pruning.floor."
+            )
+        guarded = [flat.masked_fill(keep_highest(flat, floors[name]), math.inf) for name, flat in scores.items()]
+        masks = list(keep_highest(torch.cat(guarded), count).split([len(flat) for flat in guarded]))
+    return {
+        name: (mask & (scores[name] >= 0)).view(weights[name].shape).clone()
+        for name, mask in zip(scores, masks, strict=True)
+    }
+
+
+def _left(size: int, sparsity: float) -> int:
+    return size - round(size * sparsity)
+
+
+def block_masks(weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator) -> dict[str, Tensor]:
+    """Blocks run along the input dimension, as sparse tensor cores expect."""
+    size = int(cut.block.split(":")[1])
+    masks = {}
+    for name, weight in weights.items():
+        scores = _scores(weight, kept.get(name), cut, generator).view(weight.shape).movedim(1, -1)
+        blocks = scores.reshape(-1, size)
+        best = blocks.argsort(dim=1, descending=True, stable=True)[:, : _left(size, sparsity)]
+        mask = torch.zeros_like(blocks, dtype=torch.bool).scatter_(1, best, True) & (blocks >= 0)
+        masks[name] = mask.view(scores.shape).movedim(-1, 1).contiguous()
+    return masks
+
+
+def group_masks(
+    weights: Tensors, kept: Tensors, sparsity: float, groups: Sequence[PruneGroup], cut: Cut, generator: Generator
+) -> dict[str, Tensor]:
+    masks: dict[str, Tensor] = {}
+    for group in groups:
+        size = max(int(units.max()) for units in group.units.values()) + 1
+        scores, alive = torch.zeros(size, dtype=torch.float64), torch.ones(size, dtype=torch.bool)
+        for name, units in group.units.items():
+            if name not in weights or weights[name].shape != units.shape:
+                raise SettingError(f"The task's prune_groups names {name}, but the model has no weight of that shape.")
+            units = units.cpu().long()
+            scores.index_add_(0, units[units >= 0], weights[name].detach().abs().cpu()[units >= 0].double())
+            if name in kept:
+                alive[units[(units >= 0) & ~kept[name].cpu()]] = False
+        scores = torch.rand(size, generator=generator, dtype=torch.float64) if cut.random else scores
+        stays = keep_highest(scores.masked_fill(~alive, -1), max(group.keep, _left(size, sparsity))) & alive
+        stays = torch.cat([stays, stays.new_ones(1)])  # unit -1 is never cut
+        for name, units in group.units.items():
+            mask = stays[units.cpu().long()]
+            masks[name] = masks[name] & mask if name in masks else mask
+    return masks

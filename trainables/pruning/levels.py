@@ -1,0 +1,149 @@
+"""A pruning experiment as a tree of levels. This module does not import torch.
+
+A level's key is a hash of all that decides its result, its parent included. So schedules, seeds and controls share the
+levels that they have in common, and a finished level is never trained again.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import parse, refuse_idle
+from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What is cut, and by which rule."""
+
+    structure: str = "weights"
+    criterion: str = "global"
+    block: str = "2:4"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    floor: float = 0.0
+    random: bool = False
+
+
+@dataclass(frozen=True)
+class Level:
+    """One run. Level 0 is dense: it trains, or just scores the weights at `source`.
+
+    `identity` stands for the task, the data and those weights. A level with no `cut` keeps its parent's masks.
+    """
+
+    identity: str
+    seed: int
+    train: dict[str, Any]
+    number: int = 0
+    sparsity: float = 0.0
+    source: str | None = None
+    snapshot_step: int | None = None
+    parent: "Level | None" = field(default=None, repr=False)
+    cut: Cut | None = None
+    start: Literal["trained", "rewind", "fresh"] = "trained"
+    gradual: tuple[float, float, int] | None = None
+    distill: tuple[float, float | None] | None = None
+
+    @cached_property
+    def key(self) -> str:
+        described = asdict(replace(self, parent=None, source=None))
+        described["train"] = {**self.train, "init_from": None}  # `identity` holds its content; its path may move
+        described |= {"parent": self.parent and self.parent.key, "source": self.source is not None}
+        return f"{self.number:02d}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]}"
+
+    @property
+    def dense(self) -> "Level":
+        return self.parent.dense if self.parent else self
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The levels of one schedule, control and seed, from the dense one on. A level needs its parent, nothing else."""
+
+    schedule: str
+    control: str
+    seed: int
+    levels: list[Level]
+
+
+def sparsities(settings: PruningSettings, schedule: str) -> list[float]:
+    """Each level's sparsity. The last is exactly the one asked for."""
+    last, rate = settings.sparsity, settings.rate
+    if settings.structure == "blocks":
+        kept, size = map(int, settings.block.split(":"))
+        last, rate, schedule = 1 - kept / size, 1 / size, "linear" if schedule == "iterative" else schedule
+    found: list[float] = []
+    while schedule in ("iterative", "linear"):
+        count = len(found) + 1
+        following = round(1 - (1 - rate) ** count if schedule == "iterative" else rate * count, 12)
+        if following >= last - 1e-9:
+            break
+        found.append(following)
+    return [*found, last]
+
+
+def level_training(train: dict[str, Any], settings: PruningSettings) -> dict[str, Any]:
+    """The `train.*` values after a cut."""
+    values = dict(train)
+    for exclusive in (("epochs", "steps"), ("warmup_epochs", "warmup_steps")):
+        if settings.train.keys() & set(exclusive):
+            values = {key: value for key, value in values.items() if key not in exclusive}
+    values |= settings.train
+    checked = parse(TrainSettings, values, "pruning.train.")
+    values = {key: value for key, value in values.items() if key in settings.train or key not in checked.idle()}
+    refuse_idle(parse(TrainSettings, values), "pruning.train.")
+    if settings.after == "finetune":
+        values["lr"] = checked.lr * settings.finetune_lr
+        values |= {"min_lr": checked.min_lr * settings.finetune_lr} if checked.min_lr else {}
+    return values
+
+
+def plan_chains(dense: Level, settings: PruningSettings) -> list[Chain]:
+    """Every chain of the experiment. `dense.source` serves the first seed, or every seed if it is the user's file."""
+    chains = []
+    for seed in range(dense.seed, dense.seed + settings.seeds):
+        rewinds = settings.after == "rewind_weights"
+        adopted = settings.checkpoint or (seed == dense.seed and not rewinds)
+        source = dense.source if adopted else None
+        root = replace(dense, seed=seed, source=source, snapshot_step=settings.rewind_step if rewinds else None)
+        for schedule in dict.fromkeys(settings.schedule):
+            levels = _levels(root, settings, schedule, random=False)
+            chains.append(Chain(schedule, "none", seed, levels))
+            if "random" in settings.controls:
+                chains.append(Chain(schedule, "random", seed, _levels(root, settings, schedule, random=True)))
+            if "reinit" in settings.controls:
+                chains.append(Chain(schedule, "reinit", seed, [root, *(_reinit(one, settings) for one in levels[1:])]))
+    return chains
+
+
+def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool) -> list[Level]:
+    s = settings
+    first = Level(
+        dense.identity,
+        dense.seed,
+        level_training(dense.train, s),
+        cut=Cut(s.structure, s.criterion, s.block, s.include, s.exclude, s.floor, random),
+        start="rewind" if s.after == "rewind_weights" else "fresh" if s.after == "fresh" else "trained",
+        gradual=(s.gradual_start, s.gradual_end, s.gradual_cuts) if schedule == "gradual" else None,
+        distill=(s.distill, s.distill_temperature) if s.distill else None,
+    )
+    levels = [dense]
+    for number, sparsity in enumerate(sparsities(s, schedule), start=1):
+        levels.append(replace(first, number=number, sparsity=sparsity, parent=levels[-1]))
+    return levels
+
+
+def _reinit(level: Level, settings: PruningSettings) -> Level:
+    """The level's mask on fresh weights, at the full rate, for as long as the level's own weights have trained."""
+    train = level_training(level.dense.train, settings.model_copy(update={"after": "fresh"}))
+    if level.start == "trained":
+        unit = "steps" if train.get("steps") else "epochs"
+        own = train.get(unit) or DEFAULT_EPOCHS
+        dense = level.dense.train
+        before = dense.get(unit) or (DEFAULT_EPOCHS if unit == "epochs" and not dense.get("steps") else own)
+        train = {**train, "epochs": None, "steps": None, unit: before + own * level.number}
+    return replace(level, parent=level, train=train, cut=None, start="fresh", gradual=None)

@@ -1,0 +1,159 @@
+"""Training one pruning level."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainables.data.batches import Placement
+from trainables.data.parts import Fold
+from trainables.errors import SettingError
+from trainables.pruning import criteria
+from trainables.pruning.channels import ChannelCutter
+from trainables.pruning.levels import Level
+from trainables.pruning.masks import Masks, masks_of
+from trainables.pruning.surgery import Surgery, replay_cuts
+from trainables.seeds import Purpose, derive, generator
+from trainables.settings import Objective, parse
+from trainables.storage import Location
+from trainables.task import PruneGroup, Task
+from trainables.training.adapting import fresh_model, load_exactly, starting_model
+from trainables.training.checkpoints import Checkpoints
+from trainables.training.evaluation import predict_pair
+from trainables.training.loop import train
+from trainables.training.lora import merged_state
+from trainables.training.ranks import Ranks
+from trainables.training.settings import TrainSettings
+from trainables.training.spec import RunResult, RunSpec, Watcher
+from trainables.training.weights import Weights, read_weights
+
+
+def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
+    settings = parse(TrainSettings, level.train, "train.")
+    return RunSpec(
+        task, settings, objective, level.seed, snapshot_step=level.snapshot_step, score_only=bool(level.source)
+    )
+
+
+def train_level(spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks, watcher: Watcher) -> RunResult:
+    """`folder` holds a subfolder for each level, by key. The level's parent must have ended."""
+    return train(spec, fold, folder / level.key, ranks, watcher, LevelPruner(spec, level, fold, folder, ranks))
+
+
+def level_weights(folder: Location, level: Level) -> Weights:
+    result = Checkpoints(folder / level.key).read_result()
+    if result is None or result.weights is None:
+        raise FileNotFoundError(f"The pruning level {folder / level.key} has no weights.")
+    return read_weights(folder / level.key / result.weights)
+
+
+class LevelPruner:
+    """Makes the level's starting model and masks from its parent's, and cuts on during a gradual run."""
+
+    def __init__(self, spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks) -> None:
+        self.task, self.settings, self.level = spec.task, spec.train, level
+        self.fold, self.folder, self.device = fold, folder, ranks.device
+        self.cuts: list[Surgery] = []
+        self.names: list[str] = []
+        self.groups: list[PruneGroup] = []
+        self.teacher: nn.Module | None = None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"cuts": self.cuts}
+
+    def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
+        level = self.level
+        if level.parent is None and level.source is None:
+            model, pruned = starting_model(self.task, state, self.settings, level.seed)
+            return model, masks_of(model.state_dict(), pruned)
+        parent = (
+            level_weights(self.folder, level.parent) if level.parent else read_weights(Location(level.source or ""))
+        )
+        model, kept = self.cut_model(self._model(state, parent), parent, state)
+        if level.start == "rewind":
+            rewind = self.folder / level.dense.key / "rewind.safetensors"
+            if not rewind.exists():
+                raise SettingError(f"The dense run ended before pruning.rewind_step={level.dense.snapshot_step}.")
+            model = self._model(state, read_weights(rewind))
+        elif level.start == "fresh":
+            model, _ = starting_model(self.task, state, self.settings, derive(level.seed, Purpose.PRUNE, level.number))
+        if level.start != "trained":
+            replay_cuts(model, self.cuts)
+        if level.distill:
+            dense = level_weights(self.folder, level.dense)
+            self.teacher = self._model(state, dense).to(self.device).eval().requires_grad_(False)
+        return model, kept
+
+    def _model(self, state: Any, weights: Weights) -> nn.Module:
+        model = fresh_model(self.task, state, self.settings, self.level.seed)
+        replay_cuts(model, weights.facts.get("cuts", []))
+        load_exactly(model, weights, self.level.source or "The previous level")
+        return model
+
+    def cut_model(self, model: nn.Module, parent: Weights, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
+        level, cut = self.level, self.level.cut
+        self.cuts = list(parent.facts.get("cuts", []))
+        kept = parent.masks or masks_of(parent.tensors, parent.facts.get("pruned", []))
+        if cut is None:
+            return model, kept
+        if cut.structure == "channels":
+            place = Placement(double=self.settings.precision == "fp64")
+            batch = next(dataclasses.replace(self.fold.sample(2), place=place).batches(2))
+            uncut = fresh_model(self.task, state, self.settings, level.seed)
+            random = generator(level.seed, Purpose.PRUNE, level.number)
+            self.cuts += ChannelCutter(self.task, batch, uncut, cut, random).remove(model, level.sparsity)
+            return model, masks_of(model.state_dict(), kept)
+        self.groups = list(self.task.prune_groups(model))
+        if cut.structure == "groups" and not self.groups:
+            raise SettingError(
+                f"pruning.structure=groups needs {type(self.task).__name__} to have prune_groups(model)."
+            )
+        self.names = [] if cut.structure == "groups" else criteria.maskable(model, cut, self.task.copies(model))
+        return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
+
+    def masks_at(self, sparsity: float, model: nn.Module, kept: Mapping[str, Tensor], step: int) -> dict[str, Tensor]:
+        cut, weights = self.level.cut, merged_state(model)
+        assert cut is not None
+        random = generator(self.level.seed, Purpose.PRUNE, self.level.number, step)
+        if cut.structure == "groups":
+            return {**kept, **criteria.group_masks(weights, kept, sparsity, self.groups, cut, random)}
+        choose = criteria.block_masks if cut.structure == "blocks" else criteria.magnitude_masks
+        return {**kept, **choose({name: weights[name] for name in self.names}, kept, sparsity, cut, random)}
+
+    def _cuts_due(self, step: int, total: int) -> int:
+        """How many of a gradual run's cuts come before this update."""
+        assert self.level.gradual is not None
+        start, end, count = self.level.gradual
+        first, last = round(start * total), min(total - 1, round(end * total))
+        return count if step >= last else max(0, (step - first) * count // max(1, last - first))
+
+    def before_update(self, step: int, total: int, model: nn.Module, masks: Masks) -> None:
+        if self.level.gradual and (due := self._cuts_due(step, total)) > (step and self._cuts_due(step - 1, total)):
+            # The cubic schedule of Zhu and Gupta (2017): fast while there is much to spare.
+            sparsity = self.level.sparsity * (1 - (1 - due / self.level.gradual[2]) ** 3)
+            masks.set(self.masks_at(sparsity, model, masks.kept, step))
+
+    def settled(self, step: int, total: int) -> bool:
+        return not self.level.gradual or (step > 0 and self._cuts_due(step - 1, total) == self.level.gradual[2])
+
+    @property
+    def penalties(self) -> Callable[[nn.Module, Any], Mapping[str, Tensor]] | None:
+        return self._distillation if self.level.distill else None
+
+    def _distillation(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        assert self.level.distill is not None and self.teacher is not None
+        weight, temperature = self.level.distill
+        with torch.no_grad():
+            taught = predict_pair(self.task, self.teacher, batch)[0]
+        own = predict_pair(self.task, model, batch)[0]
+        if not (isinstance(own, Tensor) and own.is_floating_point()) or (
+            torch.is_grad_enabled() and not own.requires_grad
+        ):
+            raise SettingError("pruning.distill needs the task's predict to return one differentiable tensor.")
+        if temperature is None:
+            return {"distill": weight * nn.functional.mse_loss(own, taught)}
+        own, taught = ((logits / temperature).log_softmax(-1) for logits in (own, taught))
+        return {"distill": weight * temperature**2 * (taught.exp() * (taught - own)).sum(-1).mean()}
