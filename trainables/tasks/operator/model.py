@@ -27,11 +27,12 @@ class SpectralMix(nn.Module):
         with torch.autocast(field.device.type, enabled=False):
             spectrum = torch.fft.rfft(field.to(self.weight.dtype), dim=2)[:, :, :modes]
             spectrum = torch.fft.fft(spectrum, dim=1)
-            low = torch.cat([spectrum[:, :modes], spectrum[:, -modes:]], dim=1)
-            low = low.permute(1, 2, 0, 3).contiguous()  # (2 * modes, modes, batch, channels)
+            # Indexed, since torch-pruning cannot trace a concatenation of spectra.
+            rows = torch.arange(2 * modes, device=field.device)
+            rows = rows + (rows >= modes) * (height - 2 * modes)
+            low = spectrum.permute(1, 2, 0, 3).index_select(0, rows)  # (2 * modes, modes, batch, channels)
             mixed = (low @ torch.view_as_complex(self.weight)).permute(2, 0, 1, 3)
-            gap = mixed.new_zeros(mixed.shape[0], height - 2 * modes, *mixed.shape[2:])
-            spectrum = torch.cat([mixed[:, :modes], gap, mixed[:, modes:]], dim=1)
+            spectrum = torch.zeros_like(spectrum).index_copy(1, rows, mixed)
             return torch.fft.irfft(torch.fft.ifft(spectrum, dim=1), n=width, dim=2)
 
 

@@ -55,7 +55,7 @@ def _draw(x: Tensor, y: Tensor, predicted: Tensor, title: str) -> Any:
         reference, guess = y[index, ..., channel], predicted[index, ..., channel]
         shared = {"vmin": float(reference.min()), "vmax": float(reference.max())}
         reach = float((guess - reference).abs().max())
-        panels = {
+        panels: dict[str, tuple[Tensor, dict[str, Any]]] = {
             "input, channel 0": (x[index, ..., 0], {"cmap": "gray"}),
             f"reference, channel {channel}": (reference, shared),
             "prediction": (guess, shared),

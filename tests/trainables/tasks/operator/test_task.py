@@ -76,6 +76,18 @@ def test_training_beats_the_mean_field_on_both_grids_and_the_report_shows_it(fil
     assert {"fields_val", "fields_test", "fields_other"} < set(report)
 
 
+def test_a_blow_up_is_rolled_back_and_training_goes_on(files):
+    class Sabotaged(Operator):
+        def after_update(self, model, progress):
+            super().after_update(model, progress)
+            if progress.step == 13:
+                model.head.bias.fill_(torch.nan)
+
+    train = {"steps": 40, "val_steps": 5, "batch_size": 8, "lr": 1e-2, "rollback": 3}
+    result = trainables.fit(Sabotaged(**files, **SMALL), train)
+    assert result.metrics["train/rollbacks"] == 1
+
+
 def test_bf16_gives_nearly_the_same_score(files):
     task = Operator(**files, **SMALL)
     full, half = (trainables.fit(task, {"steps": 3, "precision": name}).score for name in ("fp32", "bf16"))
