@@ -26,8 +26,8 @@ def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -
 def _has_trajectories(x: Tensor, y: Tensor, shapes: str) -> bool:
     if x.ndim < 4 or x.shape[:2] != y.shape[:2]:
         return False
-    # Axes of equal length could as well be time and the first axis of a field. Fewer points in X mean samples.
-    if x.ndim == 4 and (y.ndim != 4 or x.shape[2] != y.shape[2]):
+    # The shared second axis could be a field's first. That is unlikely unless X is square or on the same grid as Y.
+    if x.ndim == 4 and x.shape[1] != x.shape[2] and x.shape[2:3] != y.shape[2:3]:
         return True
     raise SettingError(
         f"{shapes} The first axis could be trajectories or time. Say which with task.trajectories=true or false."

@@ -1,14 +1,14 @@
 """The three architectures. Each maps (batch, time, *x_shape) to (batch, time, *y_shape), variables last."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from trainables.tasks.reconstruct.scalers import Scaler
 
-CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONVOLUTIONS: dict[int, Callable[..., nn.Module]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
 COARSE_SIDE = 4
 
@@ -44,7 +44,7 @@ class TimeAttention(nn.Module):
 
 def _frame_head(inputs: int, width: int, y_shape: Sequence[int]) -> nn.Module:
     return nn.Sequential(
-        nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, math.prod(y_shape)), nn.Unflatten(2, tuple(y_shape))
+        nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, math.prod(y_shape)), nn.Unflatten(2, (-1, *y_shape[1:]))
     )
 
 

@@ -24,6 +24,9 @@ def reconstruct_report(model: Callable[[Tensor], Tensor], data: Mapping[str, Any
         guesses = {method: guess(x.flatten(0, 1)).reshape(y.shape) for method, guess in baselines.items()}
         for method, guess in {"model": predicted, **guesses}.items():
             rows.append({"data": source, "set": name, "method": method, **frame_errors(guess, y, weights)})
+        if y[0, 0, ..., 0].numel() == 1:
+            once = list({key: index for index, key in enumerate(_frame_keys(x, y))}.values())
+            y, predicted = (frames.flatten(0, 1)[None, once] for frames in (y, predicted))
         figures[f"output_{name}"] = _draw(y, predicted, f"{source}: {name} set")
     return {"errors": pd.DataFrame(rows), **figures}
 
@@ -39,12 +42,18 @@ def _baselines(train: Any) -> dict[str, Callable[[Tensor], Tensor]]:
 
 def _distinct_frames(part: Any) -> tuple[Tensor, Tensor]:
     """Overlapping windows repeat frames, and a leave-one-out error would take the copies for new evidence."""
-    xs, ys = zip(*((x.cpu(), y.cpu()) for x, _, y in part.batches(BATCH_SIZE)), strict=True)
-    x, y = torch.cat(xs).flatten(0, 1), torch.cat(ys).flatten(0, 1)
-    first: dict[int, int] = {}
-    for index, (inputs, targets) in enumerate(zip(x.numpy(), y.numpy(), strict=True)):
-        first.setdefault(hash((inputs.tobytes(), targets.tobytes())), index)
-    return x[list(first.values())], y[list(first.values())]
+    frames: dict[int, tuple[Tensor, Tensor]] = {}
+    for x, _, y in part.batches(BATCH_SIZE):
+        x, y = x.cpu(), y.cpu()
+        for key, inputs, targets in zip(_frame_keys(x, y), x.flatten(0, 1), y.flatten(0, 1), strict=True):
+            frames[key] = inputs.clone(), targets.clone()
+    xs, ys = zip(*frames.values(), strict=True)
+    return torch.stack(xs), torch.stack(ys)
+
+
+def _frame_keys(x: Tensor, y: Tensor) -> list[int]:
+    pairs = zip(x.flatten(0, 1).numpy(), y.flatten(0, 1).numpy(), strict=True)
+    return [hash((inputs.tobytes(), targets.tobytes())) for inputs, targets in pairs]
 
 
 def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
@@ -60,12 +69,12 @@ def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
         if single:
             axes[0].plot(reference.flatten()[:300], label="reference")
             axes[0].plot(guess.flatten()[:300], label="output")
-            axes[0].set(title=f"variable {variable}", xlabel="frames, window after window")
+            axes[0].set(title=f"variable {variable}", xlabel="frame of this set")
             axes[0].legend()
         else:
             _draw_fields(axes[:3], reference[typical], guess[typical], variable)
         drawn = torch.randint(reference.numel(), (SCATTER_POINTS,), generator=torch.Generator().manual_seed(0)).unique()
-        axes[-1].scatter(reference.flatten()[drawn], guess.flatten()[drawn], s=4, alpha=0.4, linewidths=0)
+        axes[-1].scatter(reference.flatten()[drawn], guess.flatten()[drawn], s=12, alpha=0.4, linewidths=0)
         axes[-1].axline((float(reference.mean()),) * 2, slope=1, color="black", linewidth=0.8)
         axes[-1].set(title="all windows", xlabel="reference", ylabel="output")
     return figure
@@ -78,7 +87,7 @@ def _draw_fields(axes: Any, reference: Tensor, guess: Tensor, variable: int) -> 
         reference, guess = reference[len(reference) // 2], guess[len(guess) // 2]
     shared = {"vmin": float(reference.min()), "vmax": float(reference.max())}
     reach = float((guess - reference).abs().max())
-    panels = {
+    panels: dict[str, tuple[Tensor, dict[str, Any]]] = {
         f"reference, variable {variable}": (reference, shared),
         "output": (guess, shared),
         "error": (guess - reference, {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}),

@@ -78,6 +78,11 @@ class Reconstruct(Task):
     def data(self) -> Rows:
         x, y = read_frames(self.path, self.x_key, self.y_key, self.trajectories) if self.path else synthetic_frames()
         whole = self.split == "trajectories" if self.split else len(x) >= ENOUGH_TRAJECTORIES
+        if whole and self.val_fraction != Reconstruct.val_fraction:
+            raise SettingError(
+                f"task.val_fraction={self.val_fraction} only applies to a split in time, and this one holds out whole "
+                "trajectories. Set folds.val_fraction instead."
+            )
         split = split_by_trajectory if whole else split_by_time
         return split(x, y, self.window, self.overlap, self.val_fraction, self.test_fraction)
 
@@ -86,8 +91,8 @@ class Reconstruct(Task):
         frames = windows.covered(chosen)
         if shared := int((frames & windows.covered(set(range(len(windows))) - chosen)).sum()):
             raise SettingError(
-                f"The folds.* settings put {shared} frames into both training and held-out windows. Drop folds.split, "
-                "and use task.split, task.val_fraction and task.test_fraction, which keep frames apart."
+                f"The folds.* settings put {shared} frames into both training and held-out windows. Drop folds.split "
+                "and folds.test_fraction, and use task.split and task.test_fraction, which keep frames apart."
             )
         return {
             "x_shape": list(windows.x.shape[2:]),

@@ -31,6 +31,7 @@ def test_every_layout_gets_trajectory_time_and_variable_axes(tmp_path, x, y, tra
     ("x", "y", "trajectories", "message"),
     [
         ((5, 9, 4, 2), (5, 9, 4, 1), None, "task.trajectories=true or false"),
+        ((9, 8, 8, 2), (9, 8, 8, 8, 1), None, "task.trajectories=true or false"),
         ((9, 4, 2), (8, 16, 1), None, "same time"),
         ((5, 9, 4, 2), (5, 8, 16, 1), True, "same trajectories and time"),
         ((9,), (9,), None, "end with variables"),

@@ -95,6 +95,11 @@ def test_the_fractions_are_shares_of_all_trajectories():
     assert [len(data[name]) for name in ("train", "val", "test")] == [195, 45, 60]
 
 
+def test_whole_trajectories_leave_the_validation_share_to_the_folds():
+    with pytest.raises(SettingError, match=r"Set folds\.val_fraction"):
+        Reconstruct(val_fraction=0.3).data()
+
+
 def test_training_beats_ridge_per_frame_and_the_report_shows_it():
     task = Reconstruct(architecture="lstm", width=32, depth=1)
     result = trainables.fit(task, {"epochs": 15, "lr": 1e-2}, objective={"metric": "val/mse"})
