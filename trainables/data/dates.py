@@ -53,6 +53,16 @@ def to_dates(cells: pd.Series, source: Source, date_order: str | None) -> pd.Ser
     return stamps.dt.tz_localize(None).dt.as_unit("us")
 
 
+def from_day_numbers(numbers: pd.Series) -> pd.Series | None:
+    """Timestamps, if a column that is called a date holds a spreadsheet's day numbers for 1954 to 2064."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(numbers.name))
+    # Sales to date are an amount.
+    called_a_date = re.search(r"(?<!\bto )\b(date|datetime|timestamp|datum)\b", " ".join(words).lower())
+    if not (called_a_date and numbers.min() > 20_000 and numbers.max() < 60_000):
+        return None
+    return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s").dt.as_unit("us")
+
+
 def _day_first(cells: pd.Series, source: Source, date_order: str | None) -> bool:
     if date_order:
         return date_order == "day_first"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from trainables.data.cells import Source, present
-from trainables.data.dates import CLOCK, to_dates
+from trainables.data.dates import CLOCK, from_day_numbers, to_dates
 from trainables.data.tables import Cells, DateOrder, Decimal, column_key, find_column, open_table
 from trainables.errors import SettingError
 
@@ -47,6 +47,9 @@ def read_series(
         raise SettingError(f"The columns {wanted} of {path} name one twice. Give each once.")
     times, used = _times(cells, time, wanted)
     values = pd.DataFrame({name: cells.numbers(name) for name in wanted or _series_names(cells, used)}, dtype="float64")
+    if cells.frame.shape[1] == 1 and values.index.diff().dropna().min() == 1:
+        # In a file of one column, a missing value is an empty line.
+        values = values.reindex(range(values.index[0], values.index[-1] + 1))
     if times is not None:
         times = _in_order(times, values, source)
         values = values.loc[times.index]
@@ -114,9 +117,7 @@ def _from_numbers(numbers: pd.Series) -> pd.Series:
     if low > 1600_00_00 and high < 2200_00_00:
         stamps = pd.to_datetime(numbers.astype("str").str.removesuffix(".0"), format="%Y%m%d", errors="coerce")
         return stamps if stamps.count() == numbers.count() else numbers
-    if "dat" in column_key(numbers.name) and low > 10_000 and high < 80_000:
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s").dt.as_unit("us")
-    return numbers
+    return numbers if (stamps := from_day_numbers(numbers)) is None else stamps
 
 
 def _in_order(times: pd.Series, values: pd.DataFrame, source: Source) -> pd.Series:

@@ -14,7 +14,7 @@ from typing import Literal
 import pandas as pd
 
 from trainables.data.cells import Readings, Source, mostly, present, read_numbers, to_numbers, to_text
-from trainables.data.dates import DATE, to_dates
+from trainables.data.dates import DATE, from_day_numbers, to_dates
 from trainables.data.grids import decode, text_grid, tidy, workbook_grid
 from trainables.data.layout import cut_table
 from trainables.errors import SettingError, nearest
@@ -22,6 +22,7 @@ from trainables.errors import SettingError, nearest
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day_first", "month_first"]
 YES_OR_NO = ("true", "false", "yes", "no")
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def read_table(
@@ -100,7 +101,13 @@ class Cells:
         return "dates" if odd.empty or mostly(cells, odd) else "text"
 
     def infer(self, name: str) -> pd.Series:
-        return {"numbers": self.numbers, "dates": self.dates, "text": self.text}[self.kind(name)](name)
+        column = {"numbers": self.numbers, "dates": self.dates, "text": self.text}[self.kind(name)](name)
+        if column.dtype.kind in "if" and (stamps := from_day_numbers(column)) is not None:
+            self.source.warn(
+                f"has a spreadsheet's day numbers in column {name!r}. They are read as dates, from {stamps.min()}."
+            )
+            return stamps
+        return column
 
     def numbers(self, name: str) -> pd.Series:
         """The column as floats, or as integers if all are whole and none is missing."""
@@ -130,12 +137,17 @@ class Cells:
 
     def text(self, name: str) -> pd.Series:
         column = to_text(self.frame[name].astype("str"))
-        spellings: dict[str, list[str]] = {}
-        for value in column.value_counts().index:
-            spellings.setdefault(value.casefold().rstrip("."), []).append(value)
-        if set(spellings) <= set(YES_OR_NO):
-            return column.replace({other: alike[0] for alike in spellings.values() for other in alike[1:]})
-        if alike := next((alike for alike in spellings.values() if len(alike) > 1), None):
+        values = column.value_counts().index
+        looks = values.str.normalize("NFKC").str.translate(TYPOGRAPHY)
+        if set(looks.str.lower()) <= set(YES_OR_NO):
+            looks = looks.str.lower()
+        if looks.has_duplicates:
+            # Spellings that differ only in typography take the commonest one's.
+            column = column.map(pd.Series(values, values).groupby(looks.to_numpy()).transform("first"))
+            values, looks = values[~looks.duplicated()], looks.unique()
+        loose = looks.str.casefold().str.rstrip(".")
+        if loose.has_duplicates:
+            alike = list(values[loose == loose[loose.duplicated()][0]])
             self.source.warn(
                 f"has {alike} in column {name!r}, which count as different. If they are not, spell them alike."
             )

@@ -18,7 +18,7 @@ def confusion_figure(labels: Tensor, guesses: Tensor, classes: Sequence[str]) ->
     shares = table / table.sum(1, keepdim=True).clamp_min(1)
     figure = Figure(figsize=(5.5, 5), layout="constrained")
     axes = figure.subplots()
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true", title="Validation rows by class")
     if count <= MOST_LABELLED:
         names = [name[:24] for name in classes]
@@ -38,7 +38,7 @@ def scatter_figure(targets: Tensor, predictions: Tensor, name: str) -> Any:
 
     figure = Figure(figsize=(5, 5), layout="constrained")
     axes = figure.subplots()
-    axes.scatter(targets, predictions, s=10, alpha=0.5, linewidths=0, rasterized=True)
+    axes.scatter(targets.numpy(), predictions.float().numpy(), s=10, alpha=0.5, linewidths=0, rasterized=True)
     axes.axline((float(targets.mean()),) * 2, slope=1, color="grey", linewidth=1)
     axes.set_title(f"{name}, validation rows", parse_math=False)
     axes.set(xlabel="true", ylabel="predicted")

@@ -1,0 +1,256 @@
+import csv
+import gzip
+import io
+import subprocess
+import sys
+import warnings
+from datetime import datetime
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainables import SettingError, read_table
+from trainables.data.tables import find_column
+
+CLEAN = "city,day,price\nOrléans,2024-01-31,1234.5\nRome,2024-02-01,-2.25\nRome,2024-02-02,\nOslo,2024-02-03,7\n"
+EXPECTED = {
+    "city": ["Orléans", "Rome", "Rome", "Oslo"],
+    "day": pd.to_datetime(["2024-01-31", "2024-02-01", "2024-02-02", "2024-02-03"]),
+    "price": [1234.5, -2.25, np.nan, 7],
+}
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        (tmp_path / "t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / "t.csv", **options)
+
+    return read
+
+
+def assert_clean(table):
+    pd.testing.assert_frame_equal(table, pd.DataFrame(EXPECTED))
+
+
+def column(*cells, separator="\t"):
+    return f"key{separator}x\n" + "".join(f"{index}{separator}{cell}\n" for index, cell in enumerate(cells))
+
+
+SAME = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "decomposed accent": CLEAN.replace("é", "e\u0301"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "accountant's minus": CLEAN.replace("-2.25", "(2.25)"),
+    "pipes": CLEAN.replace(",", "|"),
+    "stray spaces": CLEAN.replace(",", " , "),
+    "space after a quote": CLEAN.replace("Oslo,", '"Oslo" ,'),
+    "blank rows": CLEAN.replace("\n", "\n\n") + ",,\n",
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "joined files": CLEAN.replace("Oslo", "city,day,price\nOslo"),
+    "spreadsheet error": CLEAN.replace("02,\n", "02,#DIV/0!\n"),
+    "dash for missing": CLEAN.replace("02,\n", "02,-\n"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_other_ways_to_save_give_the_clean_result(read, name):
+    assert_clean(read(SAME[name]))
+
+
+@pytest.mark.parametrize(
+    ("content", "finding"),
+    [
+        (CLEAN.encode("cp1252"), "Windows-1252.*Orléans"),
+        ("Sales, 2024\n\n" + CLEAN, "from line 3"),
+        ("# made by: me, today, here\n" + CLEAN, "from line 2"),
+        ("Where,,Amounts\n" + CLEAN, "from line 2"),
+        (CLEAN.replace("price\n", "price\n,,EUR\n"), "units.*line 2"),
+        (CLEAN + "Total,,1239.25\n", "totals.*line 6"),
+        (CLEAN + "\nSource: the till\n", "notes from line 7"),
+        (CLEAN.replace("02,\n", "02\n"), "too few cells, first on line 4"),
+        (CLEAN.replace("1234.5", "$1234.5").replace("-2", "-$2").replace(",7", ",$7"), r"'\$' beside"),
+    ],
+)
+def test_what_is_left_out_is_named(read, content, finding):
+    with pytest.warns(UserWarning, match=finding):
+        assert_clean(read(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("a,b\n", "no rows"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "line 3: 3 cells under 2"),
+        ('a,b\n1,"two\n3,4\n', "line 2: a quote"),
+        ("a,a\n1,2\n", "two columns called 'a'"),
+        (column(*range(20), "about 3"), "line 22, column 'x': 'about 3' is not a number"),
+        (column("1.5", "2.5", "3,5"), "line 4.*does not fit"),
+        (column("1.234", "2.345", separator=";"), "'1.234'.*thousands mark"),
+        (column("1,234", "12"), "'1,234'.*thousands mark"),
+        (column("01/02/2024", "03/02/2024"), "day or the month first"),
+        (column("13/02/2024", "02/13/2024"), "Use one order"),
+        (column("2024-02-30", "2024-02-01"), "not in the calendar"),
+        (column("2024-02-01T10:00Z", "2024-02-01T11:00"), "no time zone"),
+        (b"\xd0\xcf\x11\xe0abc", "Save it as plain xlsx"),
+        (b"PK\x03\x04abc", "no readable xlsx"),
+        (bytes(range(1, 128)), "not a text file"),
+    ],
+)
+def test_ambiguous_or_broken_files_are_refused_with_the_cause(read, content, message):
+    with pytest.raises(SettingError, match=message):
+        read(content)
+
+
+def test_options_settle_what_is_ambiguous(read):
+    assert list(read(column("1.234", "2", separator=";"), decimal="comma")["x"]) == [1234, 2]
+    assert read(column("01/02/2024"), date_order="month_first")["x"][0] == datetime(2024, 1, 2)
+    assert read(column("Тула").encode("cp1251"), encoding="cp1251")["x"][0] == "Тула"
+    assert list(read(column(1, 2), text=["X "])["x"]) == ["1", "2"]
+    assert list(read(column("01/02/2024"), skip=["x"])) == ["key"]
+    with pytest.raises(SettingError, match=r"set task\.date_order="):
+        read(column("01/02/2024"), option_prefix="task.")
+    with pytest.raises(SettingError, match="no workbook"):
+        read(CLEAN, sheet="a")
+
+
+def test_other_columns_settle_the_decimal_mark(read):
+    assert list(read("a;b\n1.234;0,5\n2.000;1,25\n")["a"]) == [1234, 2000]
+    assert list(read("a;b\n1.234;0.5\n2.000;1.25\n")["a"]) == [1.234, 2]
+
+
+def test_one_column_with_decimal_commas_is_not_split(read):
+    assert read("load\n1,5\n2,25\n3,0\n").to_dict("list") == {"load": [1.5, 2.25, 3]}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "2024-01-31 14:05",
+        "2024-01-31T15:05:00+01:00",
+        "2024/1/31 14:05:00",
+        "31/01/2024 14:05",
+        "1/31/24 2:05 PM",
+        "31.01.2024, 14:05",
+        "31-Jan-24 14:05",
+        "January 31st, 2024 2:05pm",
+        "Wed, 31 Jan 2024 14:05:00 GMT",
+    ],
+)
+def test_usual_spellings_of_a_time(read, spelling):
+    assert read(column(spelling))["x"][0] == datetime(2024, 1, 31, 14, 5)
+
+
+def test_day_numbers_are_dates_only_under_that_name(read):
+    with pytest.warns(UserWarning, match="day numbers in column 'start_date'"):
+        table = read("start_date,sales_to_date\n45322,45322\n")
+    assert list(table.iloc[0]) == [datetime(2024, 1, 31), 45322]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("007", "12", "1e5"),
+        ("1e5", "abc", "12"),
+        ("<script>", "=1+1", "a;b"),
+        ("NA", "DE", "FR"),
+        ("None", "Some", "-"),
+        ("1.2.10", "1.3.11", "2.1.12"),
+        ("12345678901234567", "12345678901234568"),
+        ("1", "2", "3", "4+") * 5,
+    ],
+)
+def test_categories_stay_text(read, cells):
+    assert tuple(read(column(*cells, separator=","))["x"]) == cells
+
+
+def test_typography_is_merged_and_letter_case_is_named(read):
+    assert set(read(column("it's", "it's", "it\u2019s"))["x"]) == {"it's"}
+    assert set(read(column("Yes", "Yes", "YES", "no"))["x"]) == {"Yes", "no"}
+    with pytest.warns(UserWarning, match="'Aa', 'aa'"):
+        assert set(read(column("Aa", "Aa", "aa"))["x"]) == {"Aa", "aa"}
+
+
+def test_a_first_row_of_data_is_not_lost_as_a_header(read):
+    with pytest.warns(UserWarning, match="no row of column names"):
+        assert list(read("5.1,setosa\n4.9,setosa\n7.0,other\n")["column_1"]) == [5.1, 4.9, 7.0]
+    assert list(read("400,410,label\n0.1,0.2,a\n0.3,0.4,b\n")) == ["400", "410", "label"]
+
+
+def test_a_first_row_with_gaps_is_not_taken_for_units(read):
+    assert len(read("name,a,b\nx,NA,NA\ny,1,2\nz,3,4\n")) == 3
+
+
+def test_row_names_without_a_header_cell_do_not_shift_columns(read):
+    assert list(read('"a","b"\n"1",5,6\n"2",7,8\n"3",9,9\n')["a"]) == [5, 7, 9]
+    assert list(read(",a\n0,5\n1,7\n")["a"]) == [5, 7]
+
+
+def test_workbook_skips_notes_and_keeps_stored_numbers(read):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    page = book.create_sheet("Data")
+    for row in ([], [None, "day", "x", "code"], [None, datetime(2024, 1, 2), 1.234, "007"], [None, None, 2, "8"]):
+        page.append(row)
+    book.save(saved := io.BytesIO())
+    table = read(saved.getvalue(), by_line=True)
+    assert list(table.loc[3]) == [datetime(2024, 1, 2), 1.234, "007"]
+    with pytest.raises(SettingError, match="Did you mean 'Data'"):
+        read(saved.getvalue(), sheet="Date")
+
+
+def test_parquet_gives_the_clean_result(read):
+    assert_clean(read(pd.DataFrame(EXPECTED).astype({"city": "category"}).to_parquet()))
+
+
+def test_a_missing_file_is_refused_with_its_nearest_neighbour(tmp_path):
+    (tmp_path / "sales.csv").touch()
+    with pytest.raises(SettingError, match=r"Did you mean 'sales\.csv'"):
+        read_table(tmp_path / "sale.csv")
+
+
+def test_columns_are_found_by_a_users_spelling():
+    assert find_column(["Unit Price", "n"], " unit_price") == "Unit Price"
+    assert find_column(["a", "A"], "A") == "A"
+    with pytest.raises(SettingError, match="Did you mean 'price'"):
+        find_column(["price", "n"], "prize")
+    with pytest.raises(SettingError, match="several"):
+        find_column(["ab", "AB"], "Ab")
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    rows=st.lists(
+        st.tuples(st.text('ab,;"|\t\n=<', max_size=6).map("w{}w".format), st.floats(-1e9, 1e9), st.integers(-99, 99)),
+        min_size=2,
+        max_size=8,
+    ),
+    separator=st.sampled_from(",;\t|"),
+    decimal=st.sampled_from(["point", "comma"]),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator, decimal):
+    path = tmp_path_factory.getbasetemp() / "round_trip.csv"
+    with path.open("w", newline="") as file:
+        spelt = [(text, repr(x).replace(".", "," if decimal == "comma" else "."), n) for text, x, n in rows]
+        csv.writer(file, delimiter=separator).writerows([("text", "x", "n"), *spelt])
+    with warnings.catch_warnings(action="ignore"):
+        assert list(read_table(path, decimal=decimal).itertuples(index=False, name=None)) == rows
+
+
+def test_reading_does_not_import_torch():
+    code = "import sys, trainables.data.series, trainables.tasks.variants.files; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,178 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn import metrics
+
+from benchmarks.tabular import write_generated_table
+from trainables import SettingError, check_task, fit, load_model, read_table
+from trainables.tasks.scores import plain_scores
+from trainables.tasks.tabular import Tabular
+
+LABELS = ["<script>", "=1+1", "a;b"]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def table():
+    random = np.random.default_rng(0)
+    x, code = random.normal(size=150).round(4), random.choice(["007", "1e5", "abc"], 150)
+    label = np.where(code == "1e5", LABELS[0], np.where(x > 0, LABELS[1], LABELS[2]))
+    amount = (5000 + 300 * x + 500 * (code == "007") + random.normal(size=150)).round(2)
+    return pd.DataFrame({"x": x, "code": code, "label": label, "amount": amount})
+
+
+@pytest.fixture
+def task_on(tmp_path):
+    def task_on(table, target="label", **settings):
+        table.to_csv(tmp_path / "t.csv", index=False)
+        return Tabular(path=tmp_path / "t.csv", target=target, **settings)
+
+    return task_on
+
+
+def predictions(task, model, state, table):
+    with torch.no_grad():
+        return pd.DataFrame(task.outputs(task.predict(model, task.inputs(table, state)), state))
+
+
+def test_contract_holds(table, task_on):
+    check_task(Tabular())
+    check_task(task_on(table, "amount", scaling="robust"))
+    check_task(task_on(table, features=("code",), class_weights="balanced"))
+
+
+def test_new_files_get_the_original_labels_without_the_training_data(table, task_on, tmp_path):
+    task = task_on(table, " LABEL", ignore=("amount",))
+    run = fit(task, {"epochs": 15, "lr": 1e-2})
+    run.save(tmp_path / "w.safetensors")
+    task.path.unlink()
+    (tmp_path / "new.csv").write_text("Code,X\n1e5,2\n1e5,\n")  # alone, this code reads as a number
+    model = load_model(task, tmp_path / "w.safetensors")
+    assert list(predictions(task, model, run.state, read_table(tmp_path / "new.csv"))["prediction"]) == LABELS[:1] * 2
+    found = predictions(task, model, run.state, pd.DataFrame({"x": [2, -2], "code": ["007", "ABC"]}))
+    assert list(found["prediction"]) == LABELS[1:]
+    np.testing.assert_allclose(found[[f"probability_{label}" for label in LABELS]].sum(axis=1), 1)
+    with pytest.warns(UserWarning, match="absent in training.*'new'"):
+        predictions(task, model, run.state, pd.DataFrame({"x": [0], "code": ["new"]}))
+    with pytest.raises(SettingError, match="held numbers in training"):
+        task.inputs(pd.DataFrame({"x": ["high"], "code": ["007"]}), run.state)
+
+
+def test_regression_scores_are_in_the_datas_units(table, task_on):
+    task = task_on(table, "amount", dropout=0.0)
+    run = fit(task, {"epochs": 15, "lr": 1e-2})
+    held = table.iloc[run.data["val"].indices]
+    predicted = predictions(task, run.model, run.state, held)["prediction"]
+    # The model works in 32 bits, on values near 5,000.
+    assert run.metrics["val/rmse"] == pytest.approx(metrics.root_mean_squared_error(held.amount, predicted), rel=1e-3)
+    assert run.metrics["val/r2"] == pytest.approx(metrics.r2_score(held.amount, predicted), rel=1e-4)
+    assert run.metrics["val/r2"] > 0.95
+
+
+def test_scores_equal_scikit_learns():
+    logits, targets = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)), torch.arange(50) % 7 % 3
+    assert plain_scores(logits, targets) == pytest.approx(
+        {
+            "auroc": metrics.roc_auc_score(targets, logits.double().softmax(1), multi_class="ovr"),
+            "accuracy": metrics.accuracy_score(targets, logits.argmax(1)),
+            "balanced_accuracy": metrics.balanced_accuracy_score(targets, logits.argmax(1)),
+        }
+    )
+    assert math.isnan(plain_scores(logits, torch.zeros(50).long())["auroc"])
+
+
+def test_scalers_vocabularies_and_weights_see_only_training_rows(task_on):
+    table = pd.DataFrame(
+        {
+            "x": [1, 3, 1, 3, 100, None, 100, 100],
+            "code": list("aabbcccc"),
+            "label": list("nnnyyyny"),
+            "part": ["Train"] * 4 + ["dev"] * 2 + ["test"] * 2,
+        }
+    )
+    state = fit(task_on(table, split="part", class_weights="balanced"), {"steps": 1}).state
+    assert (state["centres"], state["scales"], state["gappy"]) == ([2], [1], [])
+    assert state["vocabularies"] == [["a", "b"]]
+    assert state["class_weights"] == pytest.approx([4 / 6, 4 / 2])
+
+
+def test_groups_and_times_choose_the_split(table, task_on):
+    table["shop"], table["day"] = np.arange(150) % 15, pd.date_range("2024-01-01", periods=150)[::-1]
+    parts = fit(task_on(table, group="shop"), {"steps": 1}).data
+    assert sum(table.shop[part.indices].nunique() for part in parts.values()) == 15
+    with pytest.warns(UserWarning, match="not in order of 'day'"):
+        days = {
+            name: table.day[part.indices] for name, part in fit(task_on(table, time="day"), {"steps": 1}).data.items()
+        }
+    assert days["train"].max() < days["val"].min() <= days["val"].max() < days["test"].min()
+
+
+@pytest.mark.parametrize(
+    ("target", "make", "finding"),
+    [
+        ("label", lambda table: np.arange(150) + 7, "looks like an ID"),
+        ("label", lambda table: [f"u{n}" for n in range(150)], "looks like an ID"),
+        ("label", lambda table: table.label.map(LABELS.index), "copy of the target"),
+        ("amount", lambda table: np.log(table.amount), "copy of the target"),
+        ("label", lambda table: 1, "constant"),
+    ],
+)
+def test_misleading_columns_are_named_and_left_out(table, task_on, target, make, finding):
+    with pytest.warns(UserWarning, match=f"'extra' .*{finding}"):
+        layout = task_on(table.assign(extra=make(table)), target).data().dataset.layout
+    assert "extra" not in layout["numbers"] + layout["text"]
+
+
+def test_a_listed_feature_is_kept(table, task_on):
+    with pytest.warns(UserWarning, match="is kept"):
+        assert task_on(table.assign(n=range(150)), features=("n",)).data().dataset.layout["numbers"] == ["n"]
+
+
+@pytest.mark.parametrize(("label", "finding"), [("typo", r"only one row.*'typo' \(line 5\)"), (None, "line 5")])
+def test_a_class_of_one_row_or_no_label_is_named(table, task_on, label, finding):
+    table.loc[3, "label"] = label
+    with pytest.warns(UserWarning, match=finding):
+        dataset = task_on(table).data().dataset
+    assert (len(dataset), dataset.layout["classes"]) == (149, LABELS)
+
+
+def test_the_kind_is_inferred_and_can_be_set(table, task_on):
+    table["stars"] = np.arange(150) % 3 + 9
+    with pytest.warns(UserWarning, match="taken as classes"):
+        assert task_on(table, "stars").data().dataset.layout["classes"] == ["9", "10", "11"]
+    assert task_on(table, "stars", kind="regression").data().dataset.layout["classes"] is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"target": None}, "Set task.target.*x, code"),
+        ({"target": "lable"}, "Did you mean 'label'"),
+        ({"kind": "regression"}, "is not a number"),
+        ({"target": "amount", "kind": "classification"}, "too many for classes"),
+        ({"target": "amount", "class_weights": "balanced"}, "no effect"),
+        ({"features": ("x", "label")}, "cannot also be a feature"),
+        ({"group": "code", "time": "x"}, "Set one"),
+        ({"split": "code"}, "line 2.*Write train, val or test"),
+        ({"time": "code"}, "dates or numbers"),
+        ({"depth": 0}, "at least 1"),
+    ],
+)
+def test_bad_settings_are_refused(table, task_on, settings, message):
+    with pytest.raises(SettingError, match=message):
+        fit(task_on(table, **settings), {"steps": 1})
+
+
+def test_network_beats_logistic_regression_on_a_nonlinear_rule_and_exports(tmp_path):
+    write_generated_table(tmp_path / "g.csv", seed=1, rows=1000)
+    task = Tabular(path=tmp_path / "g.csv", target="churn", ignore=("customer_id",))
+    run = fit(task, {"epochs": 15, "lr": 1e-2, "batch_size": 64})
+    with torch.no_grad():
+        auroc = task.report(run.model, run.data)["baselines"].set_index(["set", "model"])["auroc"]
+    assert auroc["val", "network"] == pytest.approx(run.metrics["val/auroc"])
+    assert auroc["test", "network"] > auroc["test", "logistic regression"] + 0.1 > 0.6
+    inputs = tuple(next(run.data["val"].batches(64))[:2])
+    torch.testing.assert_close(torch.export.export(run.model, inputs).module()(*inputs), run.model(*inputs))
