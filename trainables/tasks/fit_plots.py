@@ -22,7 +22,7 @@ def confusion_figure(labels: Tensor, guesses: Tensor, classes: Sequence[str]) ->
     axes.set(xlabel="predicted", ylabel="true", title="Validation rows by class")
     if count <= MOST_LABELLED:
         names = [name[:24] for name in classes]
-        slant = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 40 else {}
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 40 else {}
         # A label with dollar signs is not a formula.
         axes.set_xticks(range(count), names, parse_math=False, **slant)
         axes.set_yticks(range(count), names, parse_math=False)

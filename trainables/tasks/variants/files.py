@@ -32,7 +32,7 @@ def read_variants(
         )
         unwanted = {protein.name.casefold() for protein in proteins if only and protein not in only}
         files = [file for file in files if _stem(file).casefold() not in unwanted]
-    tables, variants = [], []
+    tables, variants = [], list[tuple[Protein, Mutations]]()
     for file in files:
         table = read_table(file, by_line=True)
         table = table.rename(columns={find_column(table, name, file): name for name in columns})
