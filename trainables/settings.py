@@ -1,7 +1,7 @@
 """The base of every group of settings, and how values are checked against one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -54,7 +54,7 @@ def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return kind.model_validate(_without_nulls(values, kind))
     except ValidationError as error:
-        raise SettingError(explain(error, kind, prefix)) from None
+        raise SettingError(explain(error, dotted_fields(kind, prefix), prefix)) from None
 
 
 def _without_nulls(values: Mapping[str, Any], kind: type[BaseModel]) -> dict[str, Any]:
@@ -83,12 +83,13 @@ def dotted_fields(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def explain(error: ValidationError, kind: type[BaseModel], prefix: str) -> str:
+def explain(error: ValidationError, known: Collection[str], prefix: str) -> str:
     """One sentence for the first thing that pydantic refused."""
     first = error.errors()[0]
-    known = dotted_fields(kind, prefix)
     path = prefix + ".".join(str(part) for part in first["loc"])
-    if first["type"] == "extra_forbidden":
+    path = re.sub(r"^objective\.\d+", "objective", path)
+    known = [*known, "objective.metric", "objective.mode"] if "objective" in known else known
+    if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         value = first["input"]
         while isinstance(value, Mapping) and value:
             name, value = next(iter(value.items()))
@@ -97,7 +98,7 @@ def explain(error: ValidationError, kind: type[BaseModel], prefix: str) -> str:
     if first["type"] == "missing":
         return f"{path} has no default. Give it a value: {path}=..."
     message = first["msg"].removeprefix("Value error, ")
-    key = next((key for key in known if f"{path}.".startswith(f"{key}.")), None)
+    key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=None)
     if key is None and isinstance(first["input"], Mapping):
         return message
     return f"{key or path}={first['input']!r} is refused: {message[0].lower()}{message[1:].rstrip('.')}."

@@ -65,7 +65,7 @@ class ChannelCutter:
         names = [name for name, m in model.named_modules() if isinstance(m, ROOTS) and not inside(f"{name}.", copies)]
         allowed = set(select(names, self.cut.include, "pruning.include") if self.cut.include else names)
         allowed -= set(select(names, self.cut.exclude, "pruning.exclude"))
-        shapes = self._shapes(model.eval())
+        shapes, cause = self._shapes(model.eval()), ""
         cuts, broken, done, shrunken = [], [], set(), False
         for name in (name for name in names if name in allowed and name not in done):
             try:
@@ -81,18 +81,17 @@ class ChannelCutter:
                 self._shapes(trial)
             except SettingError:
                 raise
-            except Exception:
+            except Exception as error:
+                cause = cause or f"{type(error).__name__}: {error}".splitlines()[0][:120]
                 broken.append(name)
                 continue
             replay_cuts(model, [surgery])
             cuts.append(surgery)
         if not cuts and not shrunken:
-            cause = f"cutting {', '.join(broken[:5])} breaks the model" if broken else "no hidden layer would lose one"
+            cause = f"cutting {', '.join(broken[:5])} failed ({cause})" if broken else "no hidden layer would lose one"
             raise SettingError(f"No channel can be removed at sparsity {sparsity:g}: {cause}. Try pruning=imp instead.")
         if broken:
-            warnings.warn(
-                f"These layers stay whole, as cutting them breaks the model: {', '.join(broken)}.", stacklevel=1
-            )
+            warnings.warn(f"The layers {', '.join(broken)} stay whole, as cutting them failed ({cause}).", stacklevel=1)
         return cuts
 
     @torch.no_grad()

@@ -23,7 +23,10 @@ def maskable(model: nn.Module, cut: Cut, copies: Iterable[str]) -> list[str]:
         names = select(matrices, cut.include, "pruning.include")
     else:
         layers = set(layer_weights(model, LAYERS, copies))
-        names = [name for name in matrices if name in layers] or matrices
+        # Left whole: lookup tables, norms, and bare parameters of one row, such as class tokens and positions.
+        tables = set(layer_weights(model, (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm), copies))
+        others = {name for name in matrices if name not in tables and len(model.get_parameter(name)) > 1}
+        names = [name for name in matrices if name in layers | others] or matrices
     excluded = set(select(names, cut.exclude, "pruning.exclude"))
     names = [name for name in names if name not in excluded]
     if cut.structure == "blocks":

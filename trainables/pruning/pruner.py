@@ -33,7 +33,7 @@ from trainables.training.weights import Weights, read_weights
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
     settings = parse(TrainSettings, level.train, "train.")
     return RunSpec(
-        task, settings, objective, level.seed, snapshot_step=level.snapshot_step, score_only=bool(level.source)
+        task, settings, objective, level.seed, snapshot_step=level.snapshot_step, last_step=0 if level.source else None
     )
 
 

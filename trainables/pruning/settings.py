@@ -43,7 +43,7 @@ class PruningSettings(Settings):
     criterion: Literal["global", "layer", "lamp"] = Field("global", description="How magnitudes are compared.")
     block: str = Field("2:4", description="N:M keeps N of every M neighbouring inputs.")
     include: Several[str] = Field(
-        (), description="Name patterns to prune; linear, conv and attention weights if unset."
+        (), description="Name patterns to prune; if unset, all matrices and kernels but embeddings."
     )
     exclude: Several[str] = Field((), description="Name patterns to leave whole.")
     floor: Float = Field(0.0, ge=0, lt=1, description="Share that every layer keeps. It always keeps one weight.")

@@ -73,7 +73,7 @@ class _Loop:
         self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, watcher.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
         self.per_epoch = setup.feed.steps_per_epoch
-        self.last = 0 if spec.score_only else setup.schedule.total
+        self.last = setup.schedule.total if spec.last_step is None else min(spec.last_step, setup.schedule.total)
         if spec.refit:
             self.last = min(self.last, round(spec.refit.epochs * self.per_epoch))
         self.energy = EnergyMeter(ranks, find_counters(ranks.device))
@@ -126,7 +126,7 @@ class _Loop:
             waited += time.perf_counter() - asked
             if setup.pruner:
                 setup.pruner.before_update(step, schedule.total, setup.model, setup.masks)
-            if spec.refit:
+            if spec.refit and schedule.plateau:
                 self._repeat_plateau_cuts(step)
             if settings.amsgrad_epoch is not None and step >= settings.amsgrad_epoch * self.per_epoch:
                 switch_to_amsgrad(optimizer)

@@ -53,8 +53,8 @@ class RunSpec:
     refit: Refit | None = None
     snapshot_step: int | None = None
     """Keep the weights of this step as `rewind.safetensors`."""
-    score_only: bool = False
-    """Validate the starting weights, and make no update."""
+    last_step: int | None = None
+    """End here, while the schedules still span the full run. With 0, the starting weights are only scored."""
 
 
 @dataclass(frozen=True)

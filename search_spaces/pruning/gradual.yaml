@@ -1,0 +1,2 @@
+# Many small cuts within one run.
+schedule: gradual

@@ -1,0 +1,3 @@
+# One cut, then fine-tuning.
+schedule: oneshot
+after: finetune

@@ -1,0 +1,119 @@
+"""Sweeps from Python."""
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from search_spaces import SpaceError
+from sweeps.config.load import load_config
+from sweeps.config.overrides import Override, parse_overrides
+from sweeps.config.tasks import build_task, import_task
+from sweeps.driver import run_sweep
+from sweeps.record.folder import SweepFolder
+from trainables.errors import SettingError
+from trainables.storage import Location
+from trainables.task import Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Result:
+    """A sweep's folder, read on demand. `code` is where the task's module is, if it has moved since."""
+
+    folder: str
+    code: str | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        if (summary := SweepFolder(Location(self.folder)).read_summary()) is None:
+            raise SettingError(f"{self.folder} has no winner yet. Run its command to the end.")
+        return summary
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """`trials.csv`, with the searched values as they were given."""
+        trials = {trial.number: trial for trial in SweepFolder(Location(self.folder)).read_trials()}
+        table = self._table("trials.csv")
+        for key in SweepFolder(Location(self.folder)).require_manifest()["search"].keys() & set(table.columns):
+            table[key] = [trials[number].values.get(key) for number in table["trial"]]
+        return table
+
+    @property
+    def pruning(self) -> "pd.DataFrame":
+        """`pruning.csv`."""
+        return self._table("pruning.csv")
+
+    @property
+    def model(self) -> "nn.Module":
+        """The winner, as the task's own class, in eval mode on the CPU."""
+        return self._model("best", "model.safetensors")
+
+    @property
+    def pruned_model(self) -> "nn.Module":
+        """The chosen pruning level, likewise, also if it has lost channels."""
+        return self._model("pruned", "model.sparse.safetensors")
+
+    def _table(self, name: str) -> "pd.DataFrame":
+        import pandas as pd
+
+        if not (Location(self.folder) / name).exists():
+            raise SettingError(f"{self.folder} has no {name}.")
+        return pd.read_csv(io.BytesIO((Location(self.folder) / name).read()), float_precision="round_trip")
+
+    def _model(self, part: str, name: str) -> "nn.Module":
+        from trainables.training.single import load_model
+
+        folder = Location(self.folder) / part
+        return load_model(exported_task(folder, self.code), (folder / name).uri)
+
+
+def exported_task(folder: Location, code: str | None = None) -> Task:
+    """The task of a `best/` or `pruned/` folder."""
+    if (exported := (folder / "export.json").read_json()) is None:
+        raise SettingError(f"There is no model in {folder} yet. Run the sweep to its end.")
+    return build_task(import_task(exported["task"]["_target_"], code or exported["code"]), exported["task"])
+
+
+def sweep(space: str | os.PathLike[str], *overrides: str | Mapping[str, Any], **settings: Any) -> Result:
+    """Do what `python -m sweeps.run` does.
+
+    Overrides are words as on the command line, mappings by dotted key, or keywords: `sweep("pfn", "train.lr=1e-3",
+    {"task.width": 64}, trials=8)`. Raises `trainables.SettingError` for bad input, and `SweepError` if there is no
+    winner. A Ray that this process has already started is used, and left running.
+    """
+    parsed = [Override("space", os.fspath(space))]
+    for given in (*overrides, settings):
+        parsed += (
+            parse_overrides([given]) if isinstance(given, str) else [Override(k, _plain(v)) for k, v in given.items()]
+        )
+    try:
+        config = load_config(parsed)
+        if config.settings.debug:
+            raise SettingError(
+                "debug=true is for the command. From Python, use trainables.check_task or trainables.fit."
+            )
+        return Result(run_sweep(config).root.uri)
+    except SpaceError as error:
+        raise SettingError(str(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.item() if hasattr(value, "item") else value
+
+
+def load(folder: str | os.PathLike[str], code: str | os.PathLike[str] | None = None) -> Result:
+    """Open a sweep that was run earlier, or is running. Asking for a model imports the task's module."""
+    uri = os.fspath(folder)
+    location = Location(uri if "://" in uri else os.path.abspath(uri))
+    SweepFolder(location).require_manifest()
+    return Result(location.uri, code and os.path.abspath(code))

@@ -1,0 +1,25 @@
+"""Starting Ray, the Tune adapter and the TorchTrainer slots: the only importers of Ray."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sweeps.cluster.pool import RayPool
+    from sweeps.config.settings import SweepSettings
+    from sweeps.record.folder import SweepFolder
+
+
+@contextlib.contextmanager
+def open_pool(settings: "SweepSettings", folder: "SweepFolder") -> Iterator["RayPool"]:
+    """Ray reads some of its environment on import, so nothing here imports it before `connected` has set that."""
+    from sweeps.cluster.runtime import connected
+
+    with connected(settings) as runtime:
+        from sweeps.cluster.pool import RayPool
+
+        pool = RayPool(settings, folder, runtime)
+        try:
+            yield pool
+        finally:
+            pool.wait()

@@ -1,0 +1,151 @@
+"""What each of a slot's workers runs: job after job, inside one `TorchTrainer.fit()`."""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+import ray.train
+import torch
+
+from sweeps.cluster.slot import SlotSpec
+from sweeps.cluster.watchdog import Watchdog
+from sweeps.jobs import Event, Job, Outcome
+from sweeps.record.secrets import hide
+from sweeps.work.bench import Bench
+from trainables.storage import Location
+from trainables.training.ranks import Ranks
+from trainables.training.spec import Report, Watcher
+
+LOG_BYTES = 5 * 2**20
+
+
+class _Outbox:
+    """Reports go out in batches, about once a second. Only a pause waits for the driver."""
+
+    def __init__(self, mailbox: Any, slot: int) -> None:
+        self._mailbox, self._slot = mailbox, slot
+        self._lock = threading.Lock()
+        self._reports: list[Report] = []
+        self.token = -1
+        self.sent_any = False
+
+    def report(self, reports: Sequence[Report]) -> None:
+        with self._lock:
+            self._reports += reports
+        if not self.sent_any:
+            self.flush()
+
+    def _events(self, *last: Event) -> list[bytes]:
+        reports, self._reports = self._reports, []
+        return [pickle.dumps(event) for event in (*[("reports", reports)] * bool(reports), *last)]
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._reports:
+                self.sent_any = True
+                self._mailbox.write.remote(self._slot, self.token, self._events())
+
+    def go_on(self) -> bool:
+        with self._lock:
+            verdict = self._mailbox.ask.remote(self._slot, self.token, self._events(("pause", None)))
+        return ray.get(verdict)
+
+    def end(self, outcome: Outcome) -> None:
+        with self._lock:
+            self._mailbox.write.remote(self._slot, self.token, self._events(("end", outcome)), True)
+
+
+def serve(spec: SlotSpec) -> None:
+    """Returns when the mailbox is closed or dead, or has had no job for a while."""
+    context = ray.train.get_context()
+    ranks = Ranks(context.get_world_rank(), context.get_world_size(), _device(spec))
+    torch.set_num_threads(spec.cpus)
+    with contextlib.suppress(OSError):
+        os.chdir(spec.directory)
+    group = None
+    if ranks.size > 1:
+        from sweeps.cluster.group import Group
+
+        group = Group(ranks, spec.local)
+    bench, outbox = Bench(ranks), _Outbox(spec.mailbox, spec.number)
+    watchdog = Watchdog(spec.mailbox, spec.number, spec.timeout_s, outbox.flush)
+    watcher = Watcher(report=outbox.report, go_on=outbox.go_on, pulse=watchdog.pulse)
+    while True:
+        taken = _take(spec) if ranks.leads else None
+        if (taken := group.share(taken) if group else taken) is None:
+            return
+        outbox.token, job = taken[0], pickle.loads(taken[1])
+        with _logging(spec, ranks.rank, job), watchdog.watching():
+            outcome = bench.run(job, watcher)
+        if group:
+            outcome = _settle(group, outcome, outbox)
+        if ranks.leads:
+            outbox.end(outcome)
+
+
+def _device(spec: SlotSpec) -> torch.device:
+    if not spec.gpus:
+        return torch.device("cpu")
+    from ray.train.torch import get_device
+
+    # Ray also schedules on logical GPUs, where torch has none to use.
+    if (device := get_device() if torch.cuda.is_available() else torch.device("cpu")).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _take(spec: SlotSpec) -> tuple[int, bytes] | None:
+    try:
+        return ray.get(spec.mailbox.take.remote(spec.number, spec.idle_s))
+    except ray.exceptions.RayActorError:
+        return None
+
+
+def _settle(group: Any, outcome: Outcome, outbox: _Outbox) -> Outcome:
+    try:
+        return group.settle(outcome)
+    except RuntimeError:
+        # A failure that the peers never confirmed is either this rank's own, or just the echo of a peer's death.
+        if outcome.failure and not any(
+            word in outcome.failure.message.lower() for word in ("gloo", "nccl", "connection")
+        ):
+            outbox.end(outcome)
+            time.sleep(1)
+        raise
+
+
+@contextlib.contextmanager
+def _logging(spec: SlotSpec, rank: int, job: Job) -> Iterator[None]:
+    """What the task prints goes to `logs/` in the sweep's folder, where that is a disk, and else to Ray's own logs."""
+    if not spec.logs or not Location(spec.logs).local or not os.path.isdir(spec.logs):
+        yield
+        return
+    path = os.path.join(spec.logs, f"slot-{spec.number}-rank-{rank}.log")
+    with contextlib.suppress(OSError):
+        if os.path.getsize(path) > LOG_BYTES:
+            os.replace(path, f"{path}.old")
+    log = _Log(path, f"--- {job.label}\n")
+    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):  # type: ignore[type-var]
+        yield
+
+
+class _Log:
+    """A stream that creates its file only if something is printed, and never fails a trial."""
+
+    def __init__(self, path: str, heading: str) -> None:
+        self._path, self._heading = path, heading
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
+            file.write(self._heading + hide(text))
+            self._heading = ""
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.__stderr__, name)

@@ -1,0 +1,1 @@
+"""From a space file and overrides to checked settings."""

@@ -1,0 +1,187 @@
+"""A space, the spaces that it builds on and the overrides, merged into one unchecked tree."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sweeps.config import keys
+from sweeps.config.overrides import Override
+from sweeps.config.yaml_text import read_yaml
+from trainables.errors import SettingError, nearest
+
+SHORTHANDS = {"stopping": "rule", "pruning": "preset", "objective": "metric"}
+SUFFIXES = (".yaml", ".yml")
+
+
+def built_in_spaces(folder: str = "") -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(str(files("search_spaces"))) / folder).glob("*.yaml"))}
+
+
+@dataclass
+class Composed:
+    """`origins` gives, for each key, the folder that its paths are relative to. `typed` holds command-line text."""
+
+    path: Path
+    tree: dict[str, Any] = field(default_factory=dict)
+    search: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Path] = field(default_factory=dict)
+    search_origins: dict[str, Path] = field(default_factory=dict)
+    typed: dict[str, str] = field(default_factory=dict)
+    preset_keys: set[str] = field(default_factory=set)
+    overridden: set[str] = field(default_factory=set)
+
+
+def find_space(name: str, folder: Path, besides: Path | None = None) -> Path:
+    """A file, with or without its suffix, or else a built-in space."""
+    given = folder / os.path.expanduser(name)
+    for path in (given, *(Path(f"{given}{suffix}") for suffix in SUFFIXES)):
+        if os.path.isfile(path) and path.resolve() != besides and (path.suffix or os.sep in name):
+            return path.resolve()
+    known = built_in_spaces()
+    if name in known:
+        return known[name]
+    beside = [str(Path(name).with_name(path.name)) for suffix in SUFFIXES for path in given.parent.glob(f"*{suffix}")]
+    raise SettingError(f"space={name} is neither a file nor a built-in space. {nearest(name, [*known, *beside])}")
+
+
+def compose(overrides: Sequence[Override]) -> Composed:
+    names = [override for override in overrides if override.key == "space"]
+    if not names or names[-1].value is None or names[-1].is_range:
+        raise SettingError(f"Name a space: space=FILE.yaml, or one of {', '.join(built_in_spaces())}.")
+    composed = Composed(find_space(names[-1].text or str(names[-1].value), Path.cwd()))
+    composed.tree = _merge(_layers(composed.path, composed, ()))
+    composed.search = {key: boxed[0] for key, boxed in composed.tree.pop("search", {}).items() if boxed[0] is not None}
+    rest = [override for override in overrides if override.key != "space"]
+    for override in rest:
+        _apply(override, composed, [other.key for other in rest])
+    _drop_unreachable(composed, {override.key for override in rest})
+    _apply_preset(composed)
+    return composed
+
+
+def _layers(path: Path, composed: Composed, within: tuple[Path, ...]) -> list[dict[str, Any]]:
+    """The file's content and that of its `defaults`, in the order of merging."""
+    if path in within or len(within) > 8:
+        raise SettingError(f"The defaults of {path} form a circle, or are nested more than 8 deep.")
+    content = read_yaml(path)
+    defaults = content.pop("defaults", None) or []
+    if not isinstance(defaults, list) or len(defaults) > 8 or not all(isinstance(name, str) for name in defaults):
+        raise SettingError(f"{path}: `defaults` must list up to 8 spaces by name, such as [pfn, _self_].")
+    layers = []
+    for name in defaults if "_self_" in defaults else [*defaults, "_self_"]:
+        if name == "_self_":
+            layers.append(_own_layer(content, path, composed))
+        else:
+            layers += _layers(find_space(name, path.parent, besides=path), composed, (*within, path))
+    return layers
+
+
+def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[str, Any]:
+    search, layer = content.pop("search", None) or {}, {}  # type: ignore[var-annotated]
+    if not isinstance(search, dict):
+        raise SettingError(f"{path}: `search` must map settings to ranges, such as `train.lr: [1e-3, 1e-2]`.")
+    if "hydra" in content:
+        raise SettingError("hydra is not a setting. `results` and `name` decide where a sweep goes.")
+    for key, value in content.items():
+        if value is not None or key not in ("task", "train", *SHORTHANDS):
+            keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
+    composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
+    # In a list, a range or an objective replaces an inherited one whole, instead of merging with it.
+    if isinstance(layer.get("objective"), dict):
+        layer["objective"] = [layer["objective"]]
+    layer["search"] = {key: [value] for key, value in _ranges(search).items()}
+    composed.search_origins |= dict.fromkeys(layer["search"], path.parent)
+    return layer
+
+
+def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Ranges by dotted key, also if they were written nested, as `train: {lr: [...]}`."""
+    found = {}
+    for name, value in search.items():
+        key = prefix + name
+        is_group = key in ("task", "train", "pruning", "pruning.train") or f"{key}." in keys.NAMED_ENTRIES
+        found.update(_ranges(value, f"{key}.") if is_group and isinstance(value, dict) else {key: value})
+    return found
+
+
+def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    store, names = ConfigStore.instance(), [f"sweeps_layer_{index}" for index in range(len(layers))]
+    try:
+        for name, layer in zip(names, layers, strict=True):
+            store.store(name, layer)
+        store.store("sweeps_space", {"defaults": [*names, "_self_"]})
+        inside_app = GlobalHydra.instance().is_initialized()
+        with contextlib.nullcontext() if inside_app else hydra.initialize(version_base="1.3"):
+            return OmegaConf.to_container(hydra.compose("sweeps_space"))  # type: ignore[return-value]
+    except (HydraException, OmegaConfBaseException) as error:
+        raise SettingError(f"The space cannot be composed: {' '.join(str(error).split()[:40])}") from None
+
+
+def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
+    key, value, tree = override.key, override.value, composed.tree
+    if key in SHORTHANDS and isinstance(value, str):
+        key = f"{key}.{SHORTHANDS[key]}"
+        if value == "none":
+            tree.pop(override.key, None)  # the space's settings for it go too
+            composed.search = {k: v for k, v in composed.search.items() if not k.startswith(f"{override.key}.")}
+    if override.is_range or key.startswith("search."):
+        key = key.removeprefix("search.")
+        before = composed.search.pop(key, None)
+        if value is not None:
+            condition = {"when": before["when"]} if isinstance(before, dict) and "when" in before else {}
+            composed.search[key] = condition | ({"choices": value} if isinstance(value, list) else value)
+            composed.search_origins[key] = Path.cwd()
+        return
+    if key.startswith("objective.") and isinstance(tree.get("objective"), list) and len(tree["objective"]) == 1:
+        tree["objective"] = tree["objective"][0]
+    if key == "objective.metric" and "objective.mode" not in all_keys:
+        keys.drop(tree, "objective.mode")  # that was the direction of another metric
+    merges = isinstance(value, dict) and key != "objective" and "_target_" not in value
+    for leaf, item in (keys.flatten(value, f"{key}.") if merges else {key: value}).items():
+        keys.put(tree, leaf, item)
+        composed.search.pop(leaf, None)
+        composed.origins[leaf] = Path.cwd()
+        composed.overridden.add(leaf)
+    if override.text is not None:
+        composed.typed[key] = override.text
+
+
+def _drop_unreachable(composed: Composed, changed: set[str]) -> None:
+    """Pinning `train.optimizer=adamw` also removes the range, and the value, of a momentum that waits for SGD."""
+    for key, written in list(composed.search.items()):
+        when = written.get("when") if isinstance(written, dict) else None
+        for name in changed & set(when) if isinstance(when, dict) else ():
+            offered = composed.search.get(name, {"choices": [keys.get(composed.tree, name)]})
+            if not isinstance(offered, dict) or "choices" not in offered:
+                continue
+            allowed = when[name] if isinstance(when[name], list) else [when[name]]  # type: ignore[index]
+            when[name] = [value for value in allowed if value in offered["choices"]]  # type: ignore[index]
+            if not when[name] and key not in changed:  # type: ignore[index]
+                del composed.search[key]
+                keys.drop(composed.tree, key)
+                return _drop_unreachable(composed, changed | {key})
+
+
+def _apply_preset(composed: Composed) -> None:
+    if any(key.startswith("pruning.") for key in composed.search) and not keys.get(composed.tree, "pruning.preset"):
+        keys.put(composed.tree, "pruning.preset", "imp")
+    preset, known = keys.get(composed.tree, "pruning.preset") or "none", built_in_spaces("pruning")
+    if preset == "none":
+        return
+    if not isinstance(preset, str) or preset not in known:
+        raise SettingError(f"pruning={preset} is not a preset. {nearest(str(preset), [*known, 'none'])}")
+    for key, value in keys.flatten(read_yaml(known[preset]), "pruning.").items():
+        if keys.get(composed.tree, key, keys.MISSING) is keys.MISSING:
+            keys.put(composed.tree, key, value)
+            composed.preset_keys.add(key)

@@ -1,0 +1,181 @@
+"""Checking a composed space as a whole. Platform keys are checked first, since importing the task takes seconds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from search_spaces import Space
+from sweeps.config import keys
+from sweeps.config.compose import compose
+from sweeps.config.overrides import Override
+from sweeps.config.recipes import Recipe, Template
+from sweeps.config.settings import SweepSettings
+from sweeps.config.tasks import import_task
+from trainables.errors import SettingError
+from trainables.settings import idle_message, parse, refuse_idle
+
+FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
+DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A sweep's checked settings. `baseline` holds trial 0's values of the searched keys."""
+
+    settings: SweepSettings
+    template: Template
+    space: Space
+    baseline: dict[str, Any]
+    code: str
+
+    @property
+    def space_name(self) -> str:
+        return self.template.composed.path.stem
+
+    @property
+    def searches_pruning(self) -> bool:
+        return any(key.startswith("pruning.") for key in self.space.keys)
+
+    def recipe(self, values: Mapping[str, Any]) -> Recipe:
+        """A trial from before a key was searched has the baseline's value for it."""
+        return self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+
+    @cached_property
+    def _all_baseline(self) -> dict[str, Any]:
+        return _own_values(self.template, self.space)
+
+    def feasible(self, values: Mapping[str, Any]) -> bool:
+        try:
+            self.recipe(values)
+        except SettingError:
+            return False
+        return True
+
+
+def load_config(overrides: Sequence[Override]) -> Config:
+    composed = compose(overrides)
+    template = Template(composed)
+    _check_platform_keys(template)
+    target = keys.get(composed.tree, "task._target_")
+    beside = composed.origins.get("task._target_", composed.path.parent)
+    code = keys.get(composed.tree, "code")
+    code = os.path.normpath(composed.origins["code"] / os.path.expanduser(code)) if code else str(beside)
+    template.know_task(import_task(target, code, fresh=True))
+    settings = _settings(template.resolve({}, paths=True))
+    space = Space(composed.search, settings.constraints, template.kind_of, template.value_of)
+    own = _own_values(template, space)
+    config = Config(_settings(template.resolve(own, paths=True)), template, space, space.active(own), code)
+    if broken := space.violated(config.baseline):
+        raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
+    _check_recipes(config)
+    _check_combination(config)
+    return config
+
+
+def _settings(tree: dict[str, Any]) -> SweepSettings:
+    values = {key: value for key, value in tree.items() if key != "task"}
+    return parse(
+        SweepSettings,
+        {"results": os.path.abspath("results")} | {k: v for k, v in values.items() if v is not None or k != "results"},
+    )
+
+
+def _check_platform_keys(template: Template) -> None:
+    composed = template.composed
+    if not isinstance(composed.tree.get("task", {}), dict):
+        raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")
+    plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
+    tree: dict[str, Any] = {}
+    for key, value in plain.items():
+        keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
+    settings = _settings(tree)
+    for key in composed.search:
+        template.kind_of(key)
+        section, _, name = key.partition(".")
+        if section not in ("task", "train", "pruning") or (section == "pruning" and name in FIXED_PRUNING):
+            raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
+    for prefix in ("", "folds", "stopping", "tracking"):
+        refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
+
+
+def _own_values(template: Template, space: Space) -> dict[str, Any]:
+    """The space's own value of every searched key. A required field that has none takes the middle of its range."""
+    values: dict[str, Any] = {}
+    for key in space.keys:
+        unset = keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
+        if unset and key.startswith(keys.NAMED_ENTRIES):
+            values[key] = 1.0
+        else:
+            values[key] = space.middle(key) if unset else template.value_of(key, values)
+        if isinstance(values[key], list) and len(values[key]) == 1 and values[key][0] in (space.choices(key) or ()):
+            values[key] = values[key][0]
+    return values
+
+
+def _check_recipes(config: Config) -> None:
+    """Try the baseline and the corners of the space, so that a bad range or an ignored setting is refused now."""
+    baseline = config.recipe(config.baseline)
+    recipes, errors = [baseline], {}
+    examples = [values for values in config.space.examples() if not config.space.violated(values)]
+    for index, values in enumerate(examples):
+        try:
+            recipes.append(config.recipe(values))
+        except SettingError as error:
+            errors[index] = error
+    # A combination that the task refuses is just never tried. A value that is wrong on its own is a mistake.
+    for index, error in errors.items():
+        blamed = [key for key, value in examples[index].items() if str(error).startswith(f"{key}={value!r} is refused")]
+        if blamed or "Give its range a `when`" in str(error) or len(errors) == len(examples):
+            raise SettingError(f"In the search: {error}")
+    composed = config.template.composed
+    for key, need in baseline.idle.items():
+        if key not in composed.preset_keys and all(key in recipe.idle for recipe in recipes):
+            raise SettingError(idle_message(key, need))
+    weights = {repr(recipe.train.get("loss_weights")) for recipe in recipes}
+    if len(weights) > 1 and (total := [o.metric for o in config.settings.objective if o.metric.endswith("/loss")]):
+        raise SettingError(
+            f"train.loss_weights is searched while {total[0]}, their weighted total, ranks the trials, so the smallest "
+            "weights would win. Rank on one term or on a score: objective.metric=val/NAME."
+        )
+    for key, value in baseline.flat().items():
+        for path in value if isinstance(value, list) else [value]:
+            is_input = str(path).lower().endswith(DATA_SUFFIXES) or not key.startswith("task.")
+            if (
+                config.template.holds_paths(key)
+                and path
+                and is_input
+                and "://" not in path
+                and not os.path.exists(path)
+            ):
+                raise SettingError(f"{key}={path} does not exist.")
+
+
+def _check_combination(config: Config) -> None:
+    settings, pruning = config.settings, config.settings.pruning
+    several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
+    joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"
+    skipped = pruning.checkpoint and "a search, which pruning.checkpoint skips"
+    asked = config.template.composed.overridden
+    needs = {
+        "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
+        "finalists": settings.given("finalists") and settings.finalists and (several or joint),
+        "budget.epochs": settings.budget.epochs and joint,
+        "pruning.controls": pruning.controls and joint,
+        "pruning.seeds": pruning.seeds > 1 and joint,
+        "pruning.stop_early": pruning.stop_early and joint,
+        "folds.count": settings.folds.count > 1 and (joint or skipped),
+        "pruning.checkpoint": pruning.checkpoint and joint,
+    } | {key: key in asked and skipped for key in ("trials", "budget.hours", "sampler")}
+    for key, need in needs.items():
+        if need:
+            raise SettingError(idle_message(key, str(need)))
+    if joint and len(pruning.schedule) > 1:
+        raise SettingError(
+            "A trial has one pruning.schedule. To compare several, search it: pruning.schedule=choice(...)."
+        )
+    if settings.workers > settings.train.batch_size and "train.batch_size" not in config.space.keys:
+        raise SettingError(f"workers={settings.workers} exceeds train.batch_size={settings.train.batch_size}.")
+    if settings.gpus and settings.gpus < 1 and settings.workers > 1:
+        raise SettingError(f"gpus={settings.gpus} needs workers=1: the ranks of one trial cannot share a GPU.")

@@ -1,0 +1,83 @@
+"""`key=value` words, in Hydra's override grammar."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString, RangeSweep
+from hydra.errors import HydraException
+
+from trainables.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Override:
+    """A plain `value`, or a range in the language of `search:`. `text` is the value as typed, if it was unquoted."""
+
+    key: str
+    value: Any
+    is_range: bool = False
+    text: str | None = None
+
+
+def parse_overrides(words: Sequence[str]) -> list[Override]:
+    parser = OverridesParser.create()
+    return [_parse(parser, word) for word in words]
+
+
+def _parse(parser: OverridesParser, word: str) -> Override:
+    key, equals, text = word.partition("=")
+    if key.startswith("~"):
+        return Override(key[1:], None)
+    key = key.lstrip("+").strip()
+    if not equals or not key or key.startswith("-"):
+        raise SettingError(f"{word!r} is not of the form key=value. See --help.")
+    try:
+        value = parser.parse_overrides([f"key={text}"])[0].value()
+    except (HydraException, RecursionError) as error:
+        if re.match(r"[\[{]|(choice|interval|range|tag)\(", text):
+            raise SettingError(f"{word[:200]} cannot be read: {str(error).splitlines()[0][-200:]}") from None
+        return Override(key, text, text=text)  # a path or name with accents, brackets or `=`
+    if isinstance(value, ChoiceSweep):
+        if value.simple_form:
+            raise SettingError(
+                f"{word} is ambiguous. Write {key}='choice({text})' to search, {key}='[{text}]' for a list, "
+                f"or {key}=\"'{text}'\" for text."
+            )
+        return Override(key, _plain(list(value.list)), is_range=True)
+    if isinstance(value, IntervalSweep):
+        low, high = (int(end) if float(end).is_integer() else end for end in (value.start, value.end))
+        return Override(key, {"low": low, "high": high} | ({"log": True} if "log" in value.tags else {}), is_range=True)
+    if isinstance(value, RangeSweep):
+        if not value.step or abs((value.stop - value.start) / value.step) > 10_000:  # type: ignore[operator]
+            raise SettingError(f"{word} has too many values. Use interval(low, high).")
+        return Override(key, list(value.range()), is_range=True)
+    return Override(key, _plain(value), text=text if isinstance(value, bool | int | float) else None)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, QuotedString):
+        return value.text
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def as_word(key: str, value: Any) -> str:
+    """The override that sets a key to this value."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, str):
+            bare = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII)
+            if bare and value.lower() not in ("null", "true", "false", "inf", "nan"):
+                return value
+            return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(text, value))}]"
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{name}:{text(item)}" for name, item in value.items()) + "}"
+        return "null" if value is None else str(value).lower()
+
+    return f"{key}={text(value)}"

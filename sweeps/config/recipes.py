@@ -1,0 +1,159 @@
+"""A trial's recipe: the space's settings with its searched values filled in, resolved and checked."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sweeps.config import keys
+from sweeps.config.compose import Composed
+from sweeps.config.settings import SweepSettings
+from sweeps.config.tasks import build_task, plain_types, task_fields
+from trainables.errors import SettingError, nearest
+from trainables.pruning.levels import level_training
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import dotted_fields, idle_message, parse
+from trainables.task import Task
+from trainables.training.settings import TrainSettings
+
+SECTIONS = ("task", "train", "pruning")
+PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
+OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Plain JSON, so that it can travel to a worker. `idle` holds the given keys that were left out, with their need."""
+
+    task: dict[str, Any]
+    train: dict[str, Any]
+    pruning: dict[str, Any]
+    idle: dict[str, str] = field(default_factory=dict)
+
+    def flat(self) -> dict[str, Any]:
+        sections = {name: getattr(self, name) for name in SECTIONS}
+        return keys.flatten({name: section for name, section in sections.items() if section})
+
+
+class Template:
+    """The composed tree, with the types of its keys. It knows the task's keys once `task_class` is set."""
+
+    def __init__(self, composed: Composed) -> None:
+        self.composed = composed
+        self.fields = dotted_fields(SweepSettings) | dotted_fields(TrainSettings, "pruning.train.")
+        self.task_class: type[Task] | None = None
+        self._defaults = {
+            key: field.default for key, field in self.fields.items() if not key.startswith("pruning.train.")
+        }
+
+    def know_task(self, kind: type[Task]) -> None:
+        self.task_class = kind
+        self.fields |= task_fields(kind)
+        self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
+
+    def kind_of(self, key: str) -> Literal["int", "float", "other"] | None:
+        if key.startswith(keys.NAMED_ENTRIES):
+            return "float"
+        if key not in self.fields:
+            nested = key.startswith("task.") and ".".join(key.split(".")[:2]) in self.fields
+            if nested or key.startswith(OPEN_KEYS) or (key.startswith("task.") and self.task_class is None):
+                return None
+            raise SettingError(f"{key} is not a setting. {nearest(key, self.fields)}")
+        allowed = plain_types(self.fields[key].annotation)
+        return None if Any in allowed else "float" if float in allowed else "int" if int in allowed else "other"
+
+    def holds_paths(self, key: str) -> bool:
+        return key in PATH_KEYS or (key in self.fields and Path in plain_types(self.fields[key].annotation, items=True))
+
+    def default(self, key: str) -> Any:
+        return _as_json(self._defaults.get(key, keys.MISSING))
+
+    def value_of(self, key: str, values: Mapping[str, Any]) -> Any:
+        if key in values:
+            return values[key]
+        value = keys.get(self.composed.tree, key)
+        if _interpolates(value):
+            value = keys.get(self.resolve(values), key)
+        default = self.default(key)
+        return value if value is not None or default is keys.MISSING else default
+
+    def resolve(self, values: Mapping[str, Any], paths: bool = False) -> dict[str, Any]:
+        """The whole tree for these searched values, with interpolations followed and, with `paths`, paths absolute."""
+        composed = self.composed
+        tree = copy.deepcopy(composed.tree)
+        for key, text in composed.typed.items():
+            if key in self.fields and plain_types(self.fields[key].annotation) <= {str, Path}:
+                keys.put(tree, key, text)  # name=1e3 is a name
+        for key, value in values.items():
+            keys.put(tree, key, copy.deepcopy(value))
+        if _interpolates(tree):
+            tree = self._interpolate(tree)
+        for key, value in keys.flatten(tree).items() if paths else ():
+            if value is not None and self.holds_paths(key):
+                searched = key in values and values[key] != keys.get(composed.tree, key)
+                origin = (composed.search_origins if searched else composed.origins).get(key, Path.cwd())
+                keys.put(tree, key, _absolute(value, origin))
+        return tree
+
+    def _interpolate(self, tree: dict[str, Any]) -> dict[str, Any]:
+        flat, full = keys.flatten(tree), copy.deepcopy(tree)
+        text = repr(tree)
+        for key in self._defaults:
+            if key in text and key not in flat and self.default(key) is not keys.MISSING:
+                keys.put(full, key, self.default(key))
+        try:
+            config = OmegaConf.create(full)
+            for key in (key for key, value in flat.items() if _interpolates(value)):
+                node: Any = config
+                for part in keys.path_of(key):
+                    node = node[part]
+                keys.put(tree, key, OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node)
+        except (OmegaConfBaseException, RecursionError) as error:
+            raise SettingError(f"An interpolation cannot be followed: {' '.join(str(error).split()[:16])}") from None
+        return tree
+
+    def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
+        """`values` are the active ones among the `searched` keys. The others take no value at all."""
+        assert self.task_class is not None
+        tree = self.resolve(values, paths=True)
+        for key in searched:
+            if key not in values and self.default(key) is not keys.MISSING:
+                keys.drop(tree, key)
+        task, train, pruning = (
+            {k: v for k, v in (tree.get(name) or {}).items() if v is not None or name == "task"} for name in SECTIONS
+        )
+        build_task(self.task_class, task)
+        idle = {f"train.{name}": need for name, need in parse(TrainSettings, train, "train.").idle().items()}
+        train = {name: value for name, value in train.items() if f"train.{name}" not in idle}
+        settings = parse(PruningSettings, pruning, "pruning.")
+        idle |= {f"pruning.{name}": need for name, need in settings.idle().items()}
+        pruning = {name: value for name, value in pruning.items() if f"pruning.{name}" not in idle}
+        if settings.on:
+            level_training(train, settings)
+        for key, need in idle.items():
+            if key in values and values[key] != self.default(key):
+                raise SettingError(idle_message(key, need).partition(" Change")[0] + " Give its range a `when`.")
+        return Recipe(task, train, pruning, idle)
+
+
+def _interpolates(value: Any) -> bool:
+    return "${" in repr(value)
+
+
+def _absolute(value: Any, origin: Path) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item, origin) for item in value]
+    if isinstance(value, dict | bool) or "://" in str(value):
+        return value
+    return os.path.normpath(origin / os.path.expanduser(str(value)))
+
+
+def _as_json(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return value if value is keys.MISSING else to_jsonable_python(value, fallback=repr)

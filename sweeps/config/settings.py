@@ -1,0 +1,99 @@
+"""The settings of a sweep, apart from the task's own."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from sweeps.search.stopping_settings import StoppingSettings
+from trainables.data.settings import FoldSettings
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import Float, Int, Objective, Settings, Several
+from trainables.training.settings import TrainSettings
+
+DEFAULT_TRIALS = 20
+
+
+class Budget(Settings):
+    epochs: Float | None = Field(None, gt=0, description="Cap on the epochs of all trials together.")
+    hours: Float | None = Field(
+        None, gt=0, description="Cap on the wall time of search and confirmation, over resumes."
+    )
+
+
+class Keep(Settings):
+    best: Int = Field(5, ge=1, description="Complete trials whose weights are kept, beside the finalists and baseline.")
+    stopped: Int = Field(10, ge=0, description="Stopped trials whose checkpoints are kept, for a later extension.")
+
+
+class Tracking(Settings):
+    uri: str | None = Field(
+        None, description="MLflow's store; `sqlite:///<results>/mlflow.db` if unset, `none` for off."
+    )
+    experiment: str | None = Field(None, description="The MLflow experiment; the space's name if unset.")
+
+    def idle_reasons(self) -> dict[str, str | bool]:
+        return {"experiment": self.uri == "none" and "a tracking.uri"}
+
+
+class Cluster(Settings):
+    address: str | None = Field(None, description="A running Ray to join. If unset, `RAY_ADDRESS` or an embedded Ray.")
+    idle_minutes: Float = Field(2, gt=0, description="A slot with no work for this long gives its resources back.")
+
+
+class SweepSettings(Settings):
+    """One sweep. `train` and `pruning` hold the baseline's values."""
+
+    format: Literal[1] = Field(1, description="The version of the space's format.")
+    description: str = Field("", description="One line about the space, for `--help`.")
+    code: str | None = Field(None, description="The folder that holds the task's module; the space's own if unset.")
+    objective: Several[Objective] = Field(
+        (Objective(),), min_length=1, description="`{metric, mode}`, or a list of them. The first picks checkpoints."
+    )
+    constraints: Several[str] = Field((), description="Conditions that every trial must meet.")
+
+    trials: Int | None = Field(None, ge=1, description="Configurations started, in all; 20 if there is no budget.")
+    budget: Budget = Budget()
+    sampler: Literal["tpe", "random", "qmc", "gp", "grid"] = Field("tpe", description="How values are suggested.")
+    warm_start: str | None = Field(None, description="An earlier sweep's folder, for the sampler to learn from.")
+    stopping: StoppingSettings = StoppingSettings()
+    finalists: Int = Field(2, ge=0, description="Leaders that are rerun on fresh seeds, with the baseline; 0 skips it.")
+    finalist_seeds: Int | None = Field(None, ge=2, description="Seeds for each; 2 to 10 by the search's cost if unset.")
+    seed: Int = Field(0, ge=0, description="Seed of the sampler and of every trial's training.")
+    folds: FoldSettings = FoldSettings()
+
+    results: str = Field("results", description="Where sweeps go: a folder, or a URI such as `s3://bucket/path`.")
+    name: str | None = Field(
+        None, description="The sweep's folder; the space's name and a hash of the problem if unset."
+    )
+    accept_changes: bool = Field(False, description="Carry on a sweep although its data, code or settings changed.")
+    keep: Keep = Keep()
+    tracking: Tracking = Tracking()
+
+    slots: Int | None = Field(None, ge=1, description="Trials at once; as many as fit if unset.")
+    workers: Int = Field(1, ge=1, description="DDP processes per trial.")
+    cpus: Int = Field(1, ge=1, description="Cores, and torch threads, per worker.")
+    gpus: Float | None = Field(None, ge=0, le=1, description="GPUs per worker, or a fraction; 1 where there are any.")
+    cluster: Cluster = Cluster()
+    retries: Int = Field(3, ge=0, description="Restarts of a trial whose worker keeps dying without progress.")
+    timeout_minutes: Float = Field(30, gt=0, description="A trial that makes no update for this long counts as hung.")
+    debug: bool = Field(False, description="Train the baseline briefly in this process, with no Ray and no record.")
+
+    train: TrainSettings = TrainSettings()
+    pruning: PruningSettings = PruningSettings()
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str | None) -> str | None:
+        if name is not None and (name.strip(". ") == "" or set(name) & set("/\\?\0") or len(name.encode()) > 200):
+            raise ValueError("Input should be the name of one folder; `results` sets where it goes")
+        return name
+
+    @property
+    def trial_limit(self) -> int | None:
+        return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
+
+    def idle_reasons(self) -> dict[str, str | bool]:
+        return {
+            "finalist_seeds": not self.finalists and "finalists above 0",
+            "warm_start": self.sampler not in ("tpe", "gp") and "a sampler that learns: sampler=tpe or gp",
+        }

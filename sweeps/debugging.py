@@ -1,0 +1,42 @@
+"""`debug=true`: one short trial in this process, where breakpoints work and exceptions come straight out."""
+
+import tempfile
+
+from sweeps.config.load import Config
+from sweeps.config.tasks import build_task
+from sweeps.errors import SweepError
+from trainables.data.parts import load_data
+from trainables.settings import parse
+from trainables.storage import Location
+from trainables.training.loop import train
+from trainables.training.preflight import preflight
+from trainables.training.ranks import Ranks
+from trainables.training.reports import make_report
+from trainables.training.settings import TrainSettings
+from trainables.training.single import fitted
+from trainables.training.spec import RunSpec, Watcher
+
+UPDATES = 20
+
+
+def debug(config: Config) -> None:
+    """The baseline's first updates under its real schedule, a validation, and the task's report."""
+    assert config.template.task_class is not None
+    settings, recipe = config.settings, config.recipe(config.baseline)
+    task = build_task(config.template.task_class, recipe.task)
+    fold, ranks = load_data(task, settings.folds).fold(0), Ranks.current("cpu" if settings.gpus == 0 else None)
+    spec = RunSpec(task, parse(TrainSettings, recipe.train), settings.objective[0], settings.seed, last_step=UPDATES)
+    found = preflight(spec, fold, ranks)
+    for note in found.notes:
+        print(f"Note: {note}")
+    with tempfile.TemporaryDirectory() as folder:
+        result = train(spec, fold, Location(folder), ranks, Watcher())
+        print(f"After {result.history[-1]['step']} updates of the baseline, on {ranks.device}:")
+        for name, value in (result.history[-1]["metrics"] | found.counts).items():
+            print(f"  {name:<32} {value:.6g}")
+        if result.state == "diverged":
+            raise SweepError(f"The baseline diverged: {result.reason}.")
+        items = make_report(fitted(spec, fold, Location(folder), ranks, result)._evaluator, fold, with_test=False)
+    if items:
+        print(f"The task's report holds: {', '.join(items)}.")
+    print("Nothing was recorded. Drop debug=true to run the sweep.")

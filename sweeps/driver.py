@@ -1,0 +1,166 @@
+"""One command's life: open the folder, run the stages on some pool of slots, and leave everything consistent."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from sweeps.config.identity import sweep_name
+from sweeps.config.load import Config
+from sweeps.config.settings import SweepSettings
+from sweeps.errors import SweepError
+from sweeps.record.folder import SweepFolder
+from sweeps.record.ledger import Ledger
+from sweeps.record.lock import exclusive
+from sweeps.record.manifest import open_manifest
+from sweeps.record.mirroring import mirroring, tracking_uri
+from sweeps.record.secrets import hide
+from sweeps.record.spaces import sweep_space
+from sweeps.search.context import Context, Status
+from sweeps.search.dispatch import Dispatcher
+from sweeps.search.sampler import Sampler
+from sweeps.search.stages import sweep_stages
+from sweeps.search.trials import earlier_entries
+from sweeps.terminal import closing_lines, showing
+from trainables.errors import SettingError
+from trainables.storage import Location, StorageError
+
+
+class Pool(Protocol):
+    """Somewhere to run jobs."""
+
+    slots: int
+
+    def drive(self, dispatcher: Dispatcher) -> None:
+        """Run jobs until the dispatcher is finished, calling its `tick` often."""
+
+
+OpenPool = Callable[[SweepSettings, SweepFolder], contextlib.AbstractContextManager[Pool]]
+
+
+def _ray_pool(settings: SweepSettings, folder: SweepFolder) -> contextlib.AbstractContextManager[Pool]:
+    from sweeps.cluster import open_pool
+
+    return open_pool(settings, folder)
+
+
+def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
+    """Run or carry on the sweep, print its outcome, and return its folder."""
+    settings, name = config.settings, sweep_name(config)
+    Sampler(config.space, settings.sampler, settings.seed, config.feasible)  # these two refuse bad input, early
+    earlier_entries(config)
+    folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
+    with exclusive(folder.root), _signals_interrupt() as check_signals:
+        context = Context(config, _open_ledger(folder, config, name), Status())
+        goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
+        known = f", carrying on from {len(context.ledger.trials)} trials" * bool(context.ledger.trials)
+        print(f"Sweep {name}: {goal}{known}.", flush=True)
+        # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
+        with mirroring(context.ledger, uri), contextlib.ExitStack() as later, _closing(context.ledger):
+            with showing(context) as refresh:
+
+                def tick() -> None:
+                    check_signals()
+                    context.ledger.flush()
+                    refresh()
+
+                context.status.begin("starting Ray")
+                tick()
+                _run_stages(context, later.enter_context(open_pool(settings, folder)), tick)
+    print("\n".join(closing_lines(folder, context.ledger.summary, uri)), flush=True)
+    return folder
+
+
+def _run_stages(context: Context, pool: Pool, tick: Callable[[], None]) -> None:
+    context.slots = pool.slots
+    context.status.begin(f"checking one batch in the first slot of {pool.slots}")
+    with contextlib.closing(sweep_stages(context)) as stages:  # type: ignore[type-var]
+        pool.drive(Dispatcher(stages, pool.slots, context.config.settings.retries, context.status.note, tick))
+
+
+def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
+    """Read the folder, and repair what a command that was killed left behind."""
+    stored = folder.read_manifest()
+    trials = folder.read_trials() if stored else []
+    has_results = any(trial.score is not None for trial in trials) or bool(folder.experiment_names())
+    changes = len(stored["changes"]) if stored else 0
+    manifest = open_manifest(folder, config, name, has_results)
+    changed = stored is not None and any(stored[key] != manifest[key] for key in ("problem", "fingerprints"))
+    if changed and not has_results:
+        # Nothing was worth keeping, as after a bug that has now been mended.
+        (folder / "trials").delete()
+        trials, manifest["id"], manifest["seconds"] = [], f"{manifest['id'][:16]}{time.time_ns():x}", 0.0
+    ledger = Ledger(folder, manifest, trials)
+    try:
+        ledger.save_manifest()
+    except StorageError as error:
+        raise SettingError(f"{hide(str(error))} Choose another results=.") from None
+    (folder / "config.yaml").write(sweep_space(config))
+    # Failures get another try once their cause may be gone.
+    retries = len(manifest["changes"]) > changes or not any(trial.state == "complete" for trial in trials)
+    for trial in trials:
+        if trial.state == "running" or (retries and trial.state == "failed"):
+            trial.state, trial.reason, trial.interrupted, trial.final = "paused", "interrupted", True, False
+            trial.traceback = ""
+            ledger.save_trial(trial)
+    return ledger
+
+
+@contextlib.contextmanager
+def _closing(ledger: Ledger) -> Iterator[None]:
+    """However the command ends, no trial is left running."""
+    state = "failed"
+    try:
+        yield
+        state = "finished"
+    except _Interrupted:
+        state = "interrupted"
+        raise SweepError("Interrupted. Nothing is lost: the same command carries on.") from None
+    finally:
+        with contextlib.suppress(*[StorageError] * (state != "finished")):
+            for trial in ledger.trials.values():
+                if trial.state == "running":
+                    trial.state, trial.reason, trial.interrupted, trial.ended = (
+                        "paused",
+                        "interrupted",
+                        True,
+                        time.time(),
+                    )
+                    ledger.save_trial(trial)
+            ledger.manifest["state"] = state
+            ledger.flush(now=True)
+            ledger.changed("end")
+
+
+class _Interrupted(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[Callable[[], None]]:
+    """A signal is acted on at the next tick, between two writes. A second Ctrl-C does not wait."""
+    received: list[int] = []
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    numbers = tuple(number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)  # as under nohup
+
+    def handle(number: int, _: Any) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    def check() -> None:
+        if received:
+            raise _Interrupted
+        if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is not handle:
+            signal.signal(signal.SIGTERM, handle)  # ray.init installs its own
+
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield check
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,26 @@
+"""How a command ends."""
+
+import sys
+from collections.abc import Callable
+
+from search_spaces import SpaceError
+from trainables.errors import SettingError
+from trainables.storage import StorageError
+
+
+class SweepError(RuntimeError):
+    """The sweep ended without a winner, for a reason other than bad input. The same command carries on."""
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command: 0 for success, 2 for bad input, 1 otherwise. An expected failure is one message."""
+    try:
+        return command() or 0
+    except (SettingError, SpaceError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except (SweepError, StorageError) as error:
+        print(error, file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+    return 1

@@ -1,0 +1,174 @@
+"""A sweep from its first batch to its pruned model. Each stage skips what the folder already holds."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from sweeps.errors import SweepError
+from sweeps.record.folder import FORMAT
+from sweeps.record.manifest import accept
+from sweeps.record.secrets import hide
+from sweeps.record.trial import Trial
+from sweeps.search.context import Context
+from sweeps.search.dispatch import Stage, each
+from sweeps.search.experiment import Experiment
+from sweeps.search.finalists import Finalists
+from sweeps.search.joint import JointSearch
+from sweeps.search.journal import journal_bytes
+from sweeps.search.levels import dense_level
+from sweeps.search.pareto import pareto_front
+from sweeps.search.search import Search
+from sweeps.search.trials import Trials
+from sweeps.search.winner import export_stages, needed
+from trainables.errors import SettingError, nearest
+from trainables.pruning.levels import plan_chains
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import parse
+
+PRUNING_METRICS = ("sparsity", "nonzeros", "bytes", "latency_ms")
+
+
+def sweep_stages(context: Context) -> Iterator[Stage]:
+    config, ledger = context.config, context.ledger
+    pruning = config.settings.pruning
+    yield from _check(context)
+    ledger.summary = {"format": FORMAT, "name": ledger.manifest["name"], "objective": ledger.manifest["objective"]}
+    if pruning.checkpoint:
+        ledger.summary = ledger.summary | {"best": None} | (context.folder.read_summary() or {})
+        yield from Experiment(context, config.recipe(config.baseline), None, pruning.checkpoint).stages()
+        ledger.save_summary()
+        return
+    trials = Trials(context)
+    confirms = config.settings.finalists > 0 and len(config.settings.objective) == 1 and not config.searches_pruning
+    search = JointSearch(context, trials) if config.searches_pruning else Search(context, trials, confirms)
+    context.status.begin("searching")
+    try:
+        yield search.next_order
+        search.finish()
+    finally:
+        _write_journal(context, trials)
+    winner, confirmation = _leader(context), None
+    if confirms:
+        finalists = Finalists(context, sum(entry.progress for entry in trials.entries.values()))
+        if finalists.seeds:
+            context.status.begin(
+                f"confirming {len(finalists.candidates)} trials on {len(finalists.seeds)} fresh seeds", 0
+            )
+        yield each(finalists.orders())
+        if confirmation := finalists.verdict():
+            winner = ledger.trials[confirmation["finalists"][0]["trial"]]
+    joint = search if isinstance(search, JointSearch) else None
+    yield from export_stages(context, winner, joint and joint.levels.weights(joint.chain(winner).levels[-1]))
+    earlier = context.folder.read_summary() or {}
+    ledger.summary |= _summary(context, winner, confirmation)
+    if earlier.get("pruning") and earlier["pruning"]["trial"] == winner.number:
+        ledger.summary["pruning"] = earlier["pruning"]
+    else:
+        for name in ("pruned", "pruning.png", *["pruning.csv"] * (not joint)):
+            (context.folder / name).delete()  # copies of an earlier winner's experiment, which keeps its own
+    ledger.save_summary()
+    if joint:
+        yield from joint.export_stages(winner)
+    elif pruning.on:
+        best = context.folder / "best"
+        source = (best / "fold-0" if config.settings.folds.count > 1 else best) / "model.safetensors"
+        yield from Experiment(context, config.recipe(winner.values), winner.number, source.uri).stages()
+    ledger.save_summary()
+
+
+def _check(context: Context) -> Iterator[Stage]:
+    config, manifest = context.config, context.ledger.manifest
+    recipe, level = config.recipe(config.baseline), None
+    if config.settings.pruning.on:
+        root = dense_level(context, recipe, None)
+        level = plan_chains(root, parse(PruningSettings, recipe.pruning))[0].levels[-1]
+    marker = (context.folder / "sweep.json").uri, manifest["id"]
+    arguments = {"train": recipe.train, "seed": config.settings.seed, "marker": marker, "level": level}
+    facts = context.facts
+    yield each([needed(context.job("check", "the first batch", recipe, arguments), facts)])
+    _check_metrics(context, facts["metrics"])
+    rows, splits = facts.pop("rows"), facts.pop("splits")
+    baseline = context.baseline()
+    if manifest.get("rows", rows) != rows and baseline and any(t.scores for t in context.ledger.trials.values()):
+        accept(manifest, ["the rows that the task's data() returns have changed"], config, context.folder)
+    manifest |= {"rows": rows, "facts": facts}
+    context.ledger.save_manifest()
+    if splits:
+        (context.folder / "splits.npz").write(splits)
+    for text in facts["notes"]:
+        context.status.note(text)
+    counts = facts["counts"]
+    context.status.lines.append(
+        f"The baseline has {counts['parameters']:,} parameters, of which {counts['trainable_parameters']:,} train, "
+        f"and {facts['epoch_examples']:,} examples an epoch."
+    )
+
+
+def _check_metrics(context: Context, reported: list[str]) -> None:
+    config = context.config
+    known = [*reported, *(PRUNING_METRICS if config.searches_pruning else ())]
+    watched = (
+        {"train.plateau_metric": config.settings.train.plateau_metric} if config.settings.train.plateau_metric else {}
+    )
+    for key, metric in [*(("objective.metric", one.metric) for one in config.settings.objective), *watched.items()]:
+        if metric == "joules" and metric not in known:
+            raise SettingError(
+                "objective.metric=joules is not measured here: no Cray, RAPL or NVML counter can be read."
+            )
+        if metric in PRUNING_METRICS and metric not in known:
+            raise SettingError(f"{key}={metric} is measured on pruning levels. Search a pruning.* key to use it.")
+        if metric not in known:
+            raise SettingError(f"{key}={metric} is not reported. {nearest(metric, known)}")
+    if "/" not in context.objective.metric:
+        raise SettingError(
+            f"The first objective picks checkpoints, so {context.objective.metric} must come after a score."
+        )
+
+
+def _write_journal(context: Context, trials: Trials) -> None:
+    signs = [int(objective.cost(1)) for objective in context.config.settings.objective]
+    entries = [trials.entries[number] for number in sorted(trials.entries)]
+    for entry in entries:
+        entry.state = context.ledger.trials[entry.number].state
+    content = journal_bytes(context.config.space, entries, signs, context.ledger.manifest["name"])
+    (context.folder / "optuna.journal").write(content, durable=False)
+
+
+def _leader(context: Context) -> Trial:
+    if ranking := context.ranking():
+        several = len(context.config.settings.objective) > 1
+        return context.ledger.trials[pareto_front(context)[0]] if several else ranking[0]
+    trials = list(context.ledger.trials.values())
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())
+    first = trials[0] if trials else None
+    cause = f"Trial {first.number}: {first.reason}." if first else "budget.hours was spent before the first one."
+    raise SweepError(
+        f"{first.traceback if first else ''}\nNo trial completed ({counts or 'none started'}). {cause}".lstrip()
+    )
+
+
+def _summary(context: Context, winner: Trial, confirmation: dict[str, Any] | None) -> dict[str, Any]:
+    config, exported = context.config, (context.folder / "best" / "export.json").read_json()
+    confirmed = {one["trial"]: one["mean"] for one in confirmation["finalists"]} if confirmation else {}
+
+    def described(trial: Trial) -> dict[str, Any]:
+        figures = {"trial": trial.number, "score": trial.score, "confirmed_score": confirmed.get(trial.number)}
+        return figures | {"state": trial.state, "score_std": trial.spread, "searched": hide(trial.values)}
+
+    best = described(winner) | {
+        "test_score": exported["test"].get("test/" + context.objective.metric.rpartition("/")[2]),
+        "settings": hide(config.recipe(winner.values).flat() | winner.values),
+        "metrics": winner.metrics(),
+        "test_metrics": exported["test"],
+        "test_of_fold_average": exported.get("test_of_fold_average"),
+    }
+    baseline = context.baseline()
+    return {
+        "best": best,
+        "baseline": baseline and described(baseline),
+        "confirmation": confirmation,
+        "pareto": pareto_front(context) if len(config.settings.objective) > 1 else None,
+        "counts": dict(Counter(trial.state for trial in context.ledger.trials.values())),
+        "notes": context.status.notes,
+        "pruning": None,
+    }

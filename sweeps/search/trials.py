@@ -1,0 +1,121 @@
+"""The trials of a sweep: starting them, and recording how they end."""
+
+import time
+from collections import Counter
+
+from sweeps.config.load import Config
+from sweeps.errors import SweepError
+from sweeps.jobs import Failure
+from sweeps.record.folder import SweepFolder
+from sweeps.record.trial import Trial
+from sweeps.search.context import Context
+from sweeps.search.entry import Entry, State
+from sweeps.search.progress import Scale
+from sweeps.search.sampler import Sampler
+from trainables.errors import SettingError
+from trainables.settings import Objective, parse
+from trainables.storage import Location
+from trainables.training.settings import TrainSettings
+
+SAME_FAILURES = 3
+"""This many trials failing alike, the baseline among them, while none has completed, are taken for a bug."""
+SAME_FAILURES_WITHOUT_BASELINE = 10
+
+
+class Trials:
+    """Keeps each trial's record and its entry, which is how the sampler and the stopping rule see it, in step."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.config = context, context.config
+        settings = self.config.settings
+        self.scale = Scale(context.facts, settings.folds.count)
+        self.sampler = Sampler(self.config.space, settings.sampler, settings.seed, self.config.feasible)
+        self.earlier = earlier_entries(self.config)
+        self.entries: dict[int, Entry] = {}
+        self.used_up = False
+        self._failures: Counter[str] = Counter()
+        self._baseline_failure: str | None = None
+        for trial in context.ledger.trials.values():
+            self.refresh(trial)
+
+    def refresh(self, trial: Trial) -> Entry:
+        if trial.number not in self.entries:
+            entry = Entry(trial.number, trial.values, protected=trial.values == self.config.baseline)
+            if trial.state not in ("complete", "diverged") and not self.config.feasible(trial.values):
+                trial.state, trial.final, trial.interrupted = "stopped", True, False  # the space has changed under it
+            elif any(key in ("train.epochs", "train.steps", "train.batch_size") for key in trial.values) or (
+                "${" in repr(self.config.template.composed.tree.get("train"))
+            ):
+                entry.length = self._length(trial)
+            self.entries[trial.number] = entry
+        self.scale.update(self.entries[trial.number], trial, self.config.settings.objective)
+        return self.entries[trial.number]
+
+    def _length(self, trial: Trial) -> float:
+        if not self.config.feasible(trial.values):
+            return 1.0
+        return self.scale.length(parse(TrainSettings, self.config.recipe(trial.values).train))
+
+    def start(self) -> Trial | None:
+        """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
+        number = max(self.entries, default=-1) + 1
+        values = self.config.baseline if self.context.baseline() is None else None
+        if values is None and (values := self.sampler.suggest(number, [*self.earlier, *self.entries.values()])) is None:
+            self.used_up = True
+            if self.config.space.keys:
+                self.context.status.note(f"The space is used up: it has no point beyond these {len(self.entries)}.")
+            return None
+        trial = Trial(number, values)
+        self.set_state(trial, "running")
+        return trial
+
+    def set_state(self, trial: Trial, state: State, reason: str = "", interrupted: bool = False) -> None:
+        trial.state, trial.reason, trial.interrupted = state, reason, interrupted
+        trial.ended = None if state == "running" else time.time()
+        self.refresh(trial)
+        self.context.ledger.save_trial(trial)
+        if state != "running":
+            score = "" if trial.score is None else f", {self.context.objective.metric} {trial.score:.5g}"
+            why = f": {reason}" if state in ("failed", "diverged") or (trial.final and state == "stopped") else ""
+            self.context.status.lines.append(f"trial {trial.number} {state} at epoch {trial.epochs:.4g}{score}{why}")
+
+    def end(self, trial: Trial, state: State, reason: str) -> None:
+        trial.final = True
+        self.set_state(trial, state, reason)
+
+    def fail(self, trial: Trial, failure: Failure) -> None:
+        trial.traceback = failure.traceback
+        self.end(trial, "failed", ("out of memory: " if failure.kind == "memory" else "") + failure.message)
+        if failure.kind == "memory":
+            return
+        # The last frame says where it failed. The message may hold a trial's own numbers.
+        frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]
+        cause = frames[-1] if frames else failure.message
+        self._failures[cause] += 1
+        if self.entries[trial.number].protected:
+            self._baseline_failure = cause
+        limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
+        if self._failures[cause] >= limit and not self.context.ranking():
+            if failure.kind == "setting":
+                raise SettingError(failure.message)
+            count = self._failures[cause]
+            raise SweepError(f"{failure.traceback}\n{count} trials failed alike, and none completed: {failure.message}")
+
+
+def earlier_entries(config: Config) -> list[Entry]:
+    """The trials of the sweep that `warm_start` names, under negative numbers."""
+    if config.settings.warm_start is None:
+        return []
+    folder = SweepFolder(Location(config.settings.warm_start))
+    manifest = folder.require_manifest()
+    if not set(manifest["search"]) & set(config.space.keys):
+        raise SettingError(f"warm_start={folder.root} would have no effect: it searched none of this sweep's keys.")
+    objectives = tuple(Objective(**objective) for objective in manifest["objective"])
+    if len(objectives) != len(config.settings.objective):
+        raise SettingError(f"warm_start={folder.root} has {len(objectives)} objectives, unlike this sweep.")
+    entries = []
+    for trial in folder.read_trials() if "facts" in manifest else ():
+        entry = Entry(-1 - trial.number, config.baseline | trial.values)
+        Scale(manifest["facts"], manifest["folds"]).update(entry, trial, objectives)
+        entries += [entry] * (trial.state != "running")
+    return entries

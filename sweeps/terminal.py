@@ -1,0 +1,151 @@
+"""What a running sweep shows: a live table on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import csv
+import io
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from sweeps.record.folder import SweepFolder
+from sweeps.record.secrets import hide
+from sweeps.record.verdict import pruning_verdict, search_verdict, settings_text
+from sweeps.search.context import Context
+
+ROWS = 10
+COLOURS = {"running": "cyan", "complete": "green", "failed": "red", "diverged": "red"}
+QUIET_SECONDS = 30
+"""When piped, a line of progress comes at least this often."""
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 90
+        else f"{seconds / 60:.0f} min"
+        if seconds < 5400
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+@contextlib.contextmanager
+def showing(context: Context) -> Iterator[Callable[[], None]]:
+    """Yields a function to call often. It draws only when something is due."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    live = Live(console=console, auto_refresh=False, transient=True) if sys.stdout.isatty() else None
+    drawn = time.monotonic()
+
+    def refresh() -> None:
+        nonlocal drawn
+        lines, context.status.lines = context.status.lines, []
+        if live is None:
+            if lines or time.monotonic() - drawn > QUIET_SECONDS:
+                for line in lines or [_headline(context)]:
+                    print(f"{line}  [{_headline(context)}]" if line.startswith("trial ") else line, flush=True)
+                drawn = time.monotonic()
+            return
+        for line in (line for line in lines if not line.endswith(" ...")):
+            if not line.startswith("trial ") or " failed " in line:  # the table shows the rest
+                console.print(line, soft_wrap=True)
+        if lines or time.monotonic() - drawn > 0.5:
+            live.update(_panel(context), refresh=True)
+            drawn = time.monotonic()
+
+    with live or contextlib.nullcontext():
+        try:
+            yield refresh
+        finally:
+            refresh()
+
+
+def _headline(context: Context) -> str:
+    status, limit = context.status, context.config.settings.trial_limit
+    parts = [status.stage]
+    if status.stage == "searching":
+        parts.append(f"{len(context.ledger.trials)}{f' of {limit}' if limit else ''} started")
+    if ranking := context.ranking():
+        parts.append(f"leader: trial {ranking[0].number} at {ranking[0].score:.5g}")
+    if (left := status.seconds_left()) is not None:
+        parts.append(f"about {duration(left)} left")
+    return ", ".join(parts)
+
+
+def _panel(context: Context) -> Group:
+    trials = list(context.ledger.trials.values())
+    running = [trial for trial in trials if trial.state == "running"]
+    recent = sorted((t for t in trials if t.state not in ("running", "complete")), key=lambda t: -(t.ended or 0))
+    table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
+    for name in ("trial", "state", "epochs", context.objective.metric):
+        table.add_column(Text(name), justify="left" if name == "state" else "right", no_wrap=True)
+    table.add_column("settings", no_wrap=True, ratio=1)
+    for trial in [*context.ranking()[:3], *running, *recent][:ROWS]:
+        short = {key.rpartition(".")[2]: value for key, value in hide(trial.values).items()}
+        score = "" if trial.score is None else f"{trial.score:.5g}"
+        state = Text(trial.state, COLOURS.get(trial.state, "dim"))
+        table.add_row(str(trial.number), state, f"{trial.epochs:.4g}", score, Text(settings_text(short)))
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())
+    done = context.status.done
+    bar = ProgressBar(total=None if done is None else 1, completed=done or 0, width=50)
+    heading = Text(_headline(context)[0].upper() + _headline(context)[1:], "bold")
+    return Group(heading, bar, Text(""), *([table, Text(counts, "dim")] if trials else []))
+
+
+def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: str | None) -> list[str]:
+    lines = ["", *_small_tables(folder), *search_verdict(summary)]
+    if best := summary["best"]:
+        lines += [f"Its settings: {settings_text(best['searched'])}"] * bool(best["searched"])
+        joules = best["metrics"].get("joules")
+        counts = ", ".join(f"{count} {state}" for state, count in summary["counts"].items())
+        lines.append(
+            f"Trials: {counts}. The winner's energy: {'not measured' if joules is None else f'{joules:.4g} J'}."
+        )
+    lines += [*pruning_verdict(summary), "", f"Folder: {hide(folder.root.uri)}"]
+    if tracking_uri is not None and tracking_uri.startswith("http"):
+        lines.append(f"MLflow: {hide(tracking_uri)}")
+    elif tracking_uri is not None:
+        lines.append(
+            f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={hide(tracking_uri)}')}"
+        )
+    return lines
+
+
+def _python() -> str:
+    """This interpreter, as short as it can be typed."""
+    if shutil.which("python") == sys.executable:
+        return "python"
+    relative = os.path.relpath(sys.executable)
+    return sys.executable if relative.startswith("..") else relative
+
+
+def _small_tables(folder: SweepFolder) -> Iterator[str]:
+    """The tables of the task's report that fit on a screen, such as its baselines."""
+    exported = (folder / "best" / "export.json").read_json() or {"report": {}}
+    for name, title in exported["report"].items():
+        if not name.endswith(".csv"):
+            continue
+        rows = [
+            list(map(_cell, row))
+            for row in csv.reader(io.StringIO((folder / "best" / "report" / name).read().decode()))
+        ]
+        if 1 < len(rows) <= 13 and len(rows[0]) <= 9:
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            yield title[0].upper() + title[1:]
+            yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            yield ""
+
+
+def _cell(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        return f"{float(text):.4g}" if "." in text else text
+    return text

@@ -1,0 +1,23 @@
+import os
+
+# Before anything imports Ray or MLflow: the tests stay on this machine, with or without a network.
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_ENABLE_AUTO_CONNECT="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One embedded Ray with two CPUs for a whole module. `sweeps.sweep` uses it and leaves it running."""
+    from sweeps.cluster.runtime import connected, environment
+    from sweeps.config.settings import SweepSettings
+
+    with environment({"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}), connected(SweepSettings()) as runtime:
+        yield runtime

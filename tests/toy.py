@@ -1,0 +1,86 @@
+"""A user's task: a small classifier, with switches for the ways in which trials go wrong."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from trainables import Rows, Task
+
+
+class Net(nn.Module):
+    def __init__(self, width, dropout=0.0):
+        super().__init__()
+        self.hidden, self.drop, self.head = nn.Linear(8, width), nn.Dropout(dropout), nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.head(self.drop(self.hidden(x).relu()))
+
+
+@dataclass(frozen=True)
+class Toy(Task):
+    rows: int = 200
+    width: int = 16
+    heads: int = 1
+    dropout: float = 0.0
+    label: str = ""
+    step_seconds: float = 0.0
+    fault: str = "none"  # nan, bug, memory, die, hang or worsen, from `fault_step` on, for widths from `fault_width`
+    fault_step: int = 2
+    fault_width: int = 0
+    fault_rank: int = 0
+    once: str = ""  # a file; with it, the fault happens only until that exists
+    trace: str = ""  # a file that gets a line for each load of the data and each first update
+
+    data_fields = ("rows", "trace")
+
+    def note(self, what):
+        if self.trace:
+            ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+            with open(self.trace, "a") as file:
+                file.write(f"{what} {os.getpid()} {ranks}\n")
+
+    def data(self):
+        self.note("data")
+        x = torch.randn(self.rows, 8)
+        y = (x[:, 0] * x[:, 1] + x[:, 2] > 0).long()
+        return Rows(TensorDataset(x, y), labels=y, test=0.2)
+
+    def model(self, state):
+        return Net(self.width, self.dropout)
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    def score(self, predictions, targets):
+        return {"accuracy": (predictions.argmax(1) == targets).float().mean()}
+
+    def after_update(self, model, progress):
+        time.sleep(self.step_seconds)
+        if progress.step == 1:
+            self.note("train")
+        if self.fault == "none" or progress.step < self.fault_step or self.width < self.fault_width:
+            return
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() != self.fault_rank:
+            return
+        if self.once:
+            if os.path.exists(self.once):
+                return
+            open(self.once, "w").close()
+        match self.fault:
+            case "nan":
+                model.head.weight.fill_(float("nan"))
+            case "worsen":
+                model.head.bias[0] += 1
+            case "bug":
+                raise IndexError("the user's own bug")
+            case "memory":
+                torch.empty(2**60)
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                time.sleep(3600)
