@@ -11,6 +11,8 @@ from sweeps.search.entry import Entry
 ROUNDING = 1e-9
 OVERSHOOT = 1.25
 """A first validation that comes this far past a mark still counts as being at it: batches do not end on marks."""
+LOOK_BACK = 0.6
+"""A trial's latest gain is measured from this share of its progress."""
 MAX_LEVELS = 6
 BROKEN = ("diverged", "failed")
 
@@ -29,19 +31,36 @@ def cost_at(curve: Sequence[tuple[float, float]], mark: float) -> float | None:
     return earlier + (cost - earlier) * (mark - before) / (progress - before)
 
 
+def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[float], mark: float) -> np.ndarray:
+    """Scores that order trials at a mark: the best, the best if its latest gain were to repeat, the second best...
+
+    By cost alone, trials that have levelled off would keep out those that are about to pass them.
+    """
+    now = np.array(costs)
+    earlier = [cost_at(curve, LOOK_BACK * mark) for curve in curves]
+    ahead = 2 * now - np.array(
+        [cost if before is None else before for cost, before in zip(costs, earlier, strict=True)]
+    )
+    return np.minimum(np.searchsorted(np.sort(now), now), np.searchsorted(np.sort(ahead), ahead) + 0.5)
+
+
 def standings(entries: Sequence[Entry]) -> np.ndarray:
     """Each entry's rank from 0 (best) to 1: 1 if it broke, and NaN if nothing is known yet.
 
     All are ranked where most of them stopped first. Those that went further then swap their ranks among themselves, by
-    their costs there. So later evidence overrules earlier, and no trial gains merely by having trained longer.
+    their promise there. So later evidence overrules earlier, and no trial gains merely by having trained longer.
     """
     ranks = np.full(len(entries), np.nan)
     sound = [(index, entry) for index, entry in enumerate(entries) if entry.state not in BROKEN]
     ends = Counter(entry.curve[-1][0] for _, entry in sound if entry.curve and entry.state in ("paused", "stopped"))
     racing = sound
-    for mark in sorted(mark for mark, _ in ends.most_common(MAX_LEVELS)):
+    for level, mark in enumerate(sorted(mark for mark, _ in ends.most_common(MAX_LEVELS))):
         racing = [pair for pair in racing if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
-        _rerank(ranks, {index: cost for index, entry in racing if (cost := cost_at(entry.curve, mark)) is not None})
+        costs = {index: cost for index, entry in racing if (cost := cost_at(entry.curve, mark)) is not None}
+        if level:
+            scores = by_promise([entries[index].curve for index in costs], list(costs.values()), mark)
+            costs = dict(zip(costs, scores.tolist(), strict=True))
+        _rerank(ranks, costs)
     _rerank(ranks, {index: entry.costs[0] for index, entry in sound if entry.costs})
     ranks[[entry.state in BROKEN for entry in entries]] = 1.0
     return ranks

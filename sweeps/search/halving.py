@@ -1,22 +1,26 @@
-"""Successive halving (Jamieson and Talwalkar, 2016), planned afresh at each decision around what is left to spend."""
+"""Successive halving, planned afresh at each decision around what is left to spend."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
-from sweeps.search.curves import BROKEN, ROUNDING
+from sweeps.search.curves import BROKEN, ROUNDING, by_promise
 from sweeps.search.entry import Entry
 from sweeps.search.rungs import Field
 
 SHARE = 0.3
 """Without a budget, the plan spends this share of what training every trial fully would cost."""
 STEEPNESS = 1.0
-"""The share of trials that reaches progress p is (first rung / p) ** steepness. At 1, all rounds cost about the same."""
+"""The share of trials that reaches progress p is (first rung / p) ** steepness. At 1, all rounds cost alike."""
 STEEPEST = 16.0
 WAVE = 100
-"""Promotions catch up after this many trials, which bounds the paused ones and shows the sampler longer curves."""
+"""Promotions catch up after at most this many trials, which bounds the paused ones."""
+SMALLEST_WAVE = 25
+"""They also catch up after each third of a sweep, unless that is too few to choose from, so that the sampler sees
+longer curves in time."""
 
 
 class Halving:
@@ -24,7 +28,7 @@ class Halving:
 
     def __init__(self, field: Field, budget: float | None, trials: int | None, must_complete: int, slots: int) -> None:
         self._field, self._capped = field, budget is not None
-        self._wave = max(WAVE, 2 * slots)
+        self._wave, self._smallest_wave = max(WAVE, 2 * slots), max(SMALLEST_WAVE, 2 * slots)
         self._must_complete = must_complete
         promised = sum(max(field.next_stop(entry) - entry.progress, 0) for entry in field.running)
         self._left = (math.inf if budget is None else budget) - field.spent - promised + ROUNDING
@@ -33,6 +37,7 @@ class Halving:
         self._prices = [end - rung for rung, end in zip(field.rungs, ends, strict=True)]
         self._shares = [field.rungs[0] / end for end in (*field.rungs[1:], 1.0)]
         self._started = field.started - field.protected
+        self._unjudged = sum(not entry.protected for entry in field.unjudged)
         self._contested = self._contests()
         self._planned = self._left if budget is not None else SHARE * (trials or 0) - field.spent - promised
         self._steepness, self.total = STEEPNESS, self._started
@@ -66,7 +71,7 @@ class Halving:
         for rung in range(len(field.rungs)):
             if field.waiting[rung] and self._due(rung):
                 needed = field.alive[rung] < self._must_complete
-                hopeful = field.waiting[rung] if needed else self._hopeful(rung)
+                hopeful = self._hopeful(rung) or (field.waiting[rung] if needed else [])
                 if hopeful and self._affords(hopeful[0][2], field.next_stop(hopeful[0][2])):
                     return hopeful[0][2]
         if self.total > self._started:
@@ -89,7 +94,7 @@ class Halving:
     def _contests(self) -> list[bool]:
         """For each rung, whether a trial that may be the best has yet to pass it. Such a trial is owed a seat."""
         field, contested = self._field, []
-        open_ = any(not entry.protected for entry in field.unjudged)
+        open_ = self._unjudged > 0
         for rung, waiting in enumerate(field.waiting):
             open_ = open_ or field.heading[rung] > 0
             if waiting and not open_:
@@ -101,12 +106,12 @@ class Halving:
     def _fewest(self, room: float) -> int:
         """The trials needed for enough of them to complete."""
         field = self._field
-        sound = field.alive[0] + field.heading[0] + len(field.waiting[0]) + len(field.unjudged)
+        sound = field.alive[0] + field.heading[0] + len(field.waiting[0]) + self._unjudged
         return self._started + int(min(room, max(self._must_complete - sound, 0)))
 
     def _seats(self, total: int, steepness: float) -> list[int]:
         field, seats = self._field, []
-        coming = total - self._started + sum(not entry.protected for entry in field.unjudged)
+        coming = total - self._started + self._unjudged
         for rung, share in enumerate(self._shares):
             wanted = max(
                 int(total * share**steepness + 0.5) - field.beyond[rung],
@@ -120,7 +125,7 @@ class Halving:
 
     def _price(self, total: int, steepness: float) -> float:
         seats = self._seats(total, steepness)
-        return (total - self._started) * self._first + sum(map(math.prod, zip(seats, self._prices, strict=True)))
+        return (total - self._started) * self._first + sum(map(operator.mul, seats, self._prices))
 
     def _coming(self, rung: int) -> int:
         return self._field.heading[rung] + (self.seats[rung - 1] if rung else self.total - self._started)
@@ -136,23 +141,25 @@ class Halving:
         arrived = field.beyond[rung] + len(field.waiting[rung])
         share = arrived / (arrived + self._coming(rung))
         if self.total > self._started:
-            share = min(share, self._started // self._wave * self._wave / self.total)
+            wave = min(max(math.ceil(self.total / 3), self._smallest_wave), self._wave)
+            share = min(share, self._started // wave * wave / self.total)
         return field.beyond[rung] + 1 <= (field.beyond[rung] + self.seats[rung]) * share + ROUNDING
 
     def _hopeful(self, rung: int) -> list[tuple[float, int, Entry]]:
-        """The paused trials that few enough of their own or a later wave have beaten. The others only fall further."""
+        """The paused trials that few of their own or a later wave have beaten, in the order in which they go on."""
         field = self._field
+        rows = sorted(row for row in field.results[rung] if row[2].state not in BROKEN)
+        if rung:  # at the first rung, a steep fall mostly means a bad start
+            scores = by_promise([row[2].curve for row in rows], [row[0] for row in rows], field.rungs[rung])
+            rows = [rows[index] for index in np.argsort(scores, kind="stable")]
         quota = field.beyond[rung] + self.seats[rung]
-        limit = math.ceil(1.5 * quota * min(1, self._wave / max(self.total, 1))) + self._must_complete + 2
-        if len(field.results[rung]) <= limit:
-            return field.waiting[rung]
-        ranked = [number for _, number, entry in sorted(field.results[rung]) if entry.state not in BROKEN]
-        numbers = np.array(ranked, int)
-        waves, kept = numbers // self._wave, set()
+        limit = math.ceil(quota * min(1, 1.2 * self._wave / max(self.total, 1))) + self._must_complete + 2
+        waves, kept = np.array([row[1] for row in rows], int) // self._wave, np.zeros(len(rows), bool)
         for wave in range(waves.max(initial=0) + 1):
             best = np.flatnonzero(waves >= wave)[:limit]
-            kept.update(numbers[best[waves[best] == wave]].tolist())
-        return [row for row in field.waiting[rung] if row[1] in kept]
+            kept[best[waves[best] == wave]] = True
+        paused = {row[1] for row in field.waiting[rung]}
+        return [rows[index] for index in np.flatnonzero(kept) if rows[index][1] in paused]
 
     def _salvage(self) -> Entry | None:
         """When no whole plan fits any more, finish the most advanced leader that can still be finished."""

@@ -13,8 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces import Space
 from search_spaces.ranges import Choices
-
-CANDIDATES = 24
+from sweeps.search.parzen import tpe_sampler
 
 
 class _View(optuna.storages.InMemoryStorage):
@@ -52,7 +51,7 @@ class Learner:
         optuna.logging.set_verbosity(level)
 
     def propose(self, positions: Sequence[Sequence[float]], ranks: np.ndarray, seed: int) -> list[float]:
-        """A promising position, given each trial's position and rank. A rank of NaN marks a running trial."""
+        """A promising position, given each trial's position and rank, best first. NaN marks a running trial."""
         if self._name == "gp":  # a Gaussian process expects roughly normal values
             quantile = NormalDist().inv_cdf
             ranks = np.array([rank if np.isnan(rank) else quantile(0.005 + 0.99 * rank) for rank in ranks])
@@ -69,7 +68,7 @@ class Learner:
     def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         if self._name == "gp":
             return optuna.samplers.GPSampler(seed=seed, n_startup_trials=1)
-        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, n_ei_candidates=CANDIDATES, multivariate=True)
+        return tpe_sampler(seed)
 
     def _trial(self, number: int, position: Sequence[float] | None, rank: float) -> FrozenTrial:
         params: dict[str, Any] = dict(zip(self._distributions, position, strict=True)) if position else {}

@@ -10,8 +10,9 @@ import numpy as np
 
 from search_spaces import Space, SpaceError
 from search_spaces.ranges import Choices, plain
-from sweeps.search.curves import standings
+from sweeps.search.curves import BROKEN
 from sweeps.search.entry import Entry
+from sweeps.search.evidence import fold, rank, risk, window
 
 if TYPE_CHECKING:
     from sweeps.search.learner import Learner
@@ -20,13 +21,16 @@ SAMPLERS = ("tpe", "random", "qmc", "gp", "grid")
 
 STARTUP = 6
 """Results needed before a model is fitted."""
-WINDOW = 64
-"""Trials that the model sees, which keeps a suggestion's cost flat."""
+RISKY = 0.3
+"""A position with a greater chance than this of breaking its trial is passed over."""
+GOLDEN = 0.6180339887
+"""Multiples of this spread evenly between 0 and 1, so that exploring trials are spread evenly among the others."""
 NEARBY = 0.15
 """How far the first trials stray from the user's own values, as a share of each range."""
 FAR_OUTSIDE = 0.25
 """An earlier trial further outside a range than this share of it says nothing about the range."""
 MAX_DRAWS, MAX_CHECKS, MAX_WALK, MAX_SHUFFLED = 50_000, 3_000, 200_000, 20_000
+_SPREADS = np.linspace(0, 0.6, 40)[:, None]
 
 
 class _Known(NamedTuple):
@@ -104,30 +108,45 @@ class Sampler:
             yield self._sobol(number)
         if self._name not in ("tpe", "gp"):
             return
-        ranks = _ranks(entries, chance)
-        placed = np.array([each.position is not None for each in known], bool)
-        if np.count_nonzero(placed & ~np.isnan(ranks)) < STARTUP or not np.any(placed & (ranks < 1)):
-            yield self._opening(number, entries, chance)
-            return
-        shown = _window(np.flatnonzero(placed), ranks, chance)
-        positions = [known[index].position or [] for index in shown]
-        best = np.array(self._learner.propose(positions, ranks[shown], int(chance.integers(2**31))))
+        ranks = rank(entries, chance)
+        placed = np.flatnonzero([each.position is not None for each in known])
+        results = np.count_nonzero(ranks[placed] < 1)
+        shown = window(placed, ranks, chance)
+        positions, ranks = [known[index].position or [] for index in shown], ranks[shown]
+        if results < STARTUP or 1 - number * GOLDEN % 1 < self._exploration(entries, results):
+            best = self._opening(number, entries, chance)
+        else:
+            best = np.array(self._learner.propose(positions, ranks, int(chance.integers(2**31))))
         # If that point is taken or forbidden, look ever further around it.
-        for spread in np.linspace(0, 0.5, 25):
-            yield _fold(best + spread * chance.standard_normal(len(best)))
+        candidates = fold(best + _SPREADS * chance.standard_normal((len(_SPREADS), len(best))))
+        if np.any(ranks == 1) and results:
+            risks = risk(candidates, np.array(positions)[ranks == 1], np.array(positions)[ranks < 1])
+            candidates = candidates[np.argsort(np.maximum(risks, RISKY), kind="stable")]
+        yield from candidates.tolist()
 
-    def _opening(self, number: int, entries: Sequence[Entry], chance: np.random.Generator) -> list[float]:
-        """Before there is anything to learn from: a Latin hypercube, with trials 1 and 4 near the user's values."""
+    def _exploration(self, entries: Sequence[Entry], results: int) -> float:
+        """The share of trials that ignore the model.
+
+        Partial curves flatter fast starters, and a model that follows them alone crowds out the slow ones that end
+        better. So the share is half while most curves are partial, and more while they are few.
+        """
+        if self._name == "gp":  # it weighs its own uncertainty
+            return 0.0
+        caution = 1 - 0.5 * min(sum(entry.state == "complete" for entry in entries) / results, 1)
+        return max(2 * STARTUP * caution / results, 0.5 * caution**2)
+
+    def _opening(self, number: int, entries: Sequence[Entry], chance: np.random.Generator) -> np.ndarray:
+        """A position that owes nothing to results: Latin hypercubes, with trials 1 and 4 near the user's values."""
         size = len(self._space.keys)
         block, row = divmod(number, STARTUP)
         strata = np.random.default_rng([self._seed, 1, block]).random((STARTUP, size)).argsort(axis=0)
         position = (strata[row] + chance.random(size)) / STARTUP
         own = next((entry for entry in entries if entry.protected and entry.number >= 0), None)
-        if own is not None and number % 3 == 1 and own.state not in ("diverged", "failed"):
+        if own is not None and number in (1, 4) and own.state not in BROKEN:
             for index, place in enumerate(self._space.positions(own.values)):
                 if place is not None:
                     position[index] = min(max(place, 0), 1) + NEARBY * chance.standard_normal()
-        return _fold(position)
+        return fold(position)
 
     def _sobol(self, number: int) -> list[float]:
         from scipy.stats import qmc
@@ -168,47 +187,6 @@ class Sampler:
         points = list(islice(self._space.grid(), MAX_SHUFFLED))
         order = np.random.default_rng([self._seed, 4]).permutation(len(points))
         return [(points[index], _identity(points[index])) for index in order]
-
-
-def _ranks(entries: Sequence[Entry], chance: np.random.Generator) -> np.ndarray:
-    """From 0 (best) to 1. Another sweep's trials are ranked among themselves, as their costs need not compare."""
-    ranks = np.empty(len(entries))
-    objectives = max((len(entry.costs) for entry in entries if entry.costs), default=1)
-    weights = chance.dirichlet(np.ones(objectives))
-    for foreign in (False, True):
-        indices = [index for index, entry in enumerate(entries) if (entry.number < 0) == foreign]
-        if group := [entries[index] for index in indices]:
-            ranks[indices] = standings(group) if objectives == 1 else _blend(group, weights)
-    return ranks
-
-
-def _blend(entries: Sequence[Entry], weights: np.ndarray) -> np.ndarray:
-    """Several objectives as one, under weights that change with each suggestion (ParEGO; Knowles, 2006)."""
-    first = standings(entries)
-    ranks = np.ones((len(entries), len(weights)))  # (entry, objective); only a complete trial has all objectives
-    ranks[:, 0] = first
-    done = [index for index, entry in enumerate(entries) if len(entry.costs or ()) == len(weights)]
-    if done:
-        costs = np.array([entries[index].costs for index in done])
-        for column in range(1, len(weights)):
-            ranks[done, column] = np.searchsorted(np.sort(costs[:, column]), costs[:, column]) / len(done)
-    blended = 0.9 * (ranks * weights).max(axis=1) + 0.09 * (ranks @ weights)
-    return np.where(first == 1, 1.0, blended)
-
-
-def _window(indices: np.ndarray, ranks: np.ndarray, chance: np.random.Generator) -> np.ndarray:
-    """The best trials, the latest and a sample of the rest, in their own order."""
-    if len(indices) <= WINDOW:
-        return indices
-    priority = chance.random(len(indices))
-    priority[-WINDOW // 4 :] = -1
-    priority[np.argsort(ranks[indices], kind="stable")[: WINDOW // 8]] = -2
-    return indices[np.sort(np.argsort(priority, kind="stable")[:WINDOW])]
-
-
-def _fold(position: np.ndarray) -> list[float]:
-    """Mirror a position back into the unit cube."""
-    return (1 - np.abs(1 - np.abs(position) % 2)).tolist()
 
 
 def _identity(value: Any) -> Hashable:

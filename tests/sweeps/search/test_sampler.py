@@ -1,0 +1,205 @@
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from search_spaces import Space, SpaceError
+from sweeps.search.entry import Entry
+from sweeps.search.parzen import Density
+from sweeps.search.sampler import SAMPLERS, Sampler
+
+UNIT = {"low": 0.0, "high": 1.0}
+PLANE = {"x": UNIT, "y": UNIT}
+MIXED = {
+    "lr": {"low": 1e-4, "high": 1.0, "log": True},
+    "end": {"low": "lr", "high": 2.0},
+    "width": {"low": 4, "high": 64},
+    "heads": [2, 3, 4],
+    "optimizer": ["adam", "sgd"],
+    "momentum": {"low": 0.5, "high": 0.9, "when": {"optimizer": "sgd"}},
+    "sizes": [[1, 2], None, {"a": 1}],
+}
+
+
+def make(search, name="tpe", seed=0, constraints=(), feasible=lambda values: True):
+    return Sampler(Space(search, constraints, lambda key: None, lambda key, values: values[key]), name, seed, feasible)
+
+
+def complete(number, values, *costs):
+    return Entry(number, values, "complete", 1.0, [(1.0, costs[0])], costs)
+
+
+def bowl(number, values):
+    return complete(number, values, math.hypot(values["x"] - 0.8, values["y"] - 0.2))
+
+
+def search(sampler, count, outcome, entries=()):
+    entries = list(entries)
+    for number in range(sum(entry.number >= 0 for entry in entries), count):
+        if (values := sampler.suggest(number, entries)) is None:
+            break
+        entries.append(outcome(number, values))
+    return entries
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.sampled_from(["tpe", "random", "qmc"]), st.integers(-5, 2**70))
+def test_suggestions_are_new_plain_feasible_and_within_bounds(name, seed):
+    sampler = make(MIXED, name, seed, ["width % heads == 0"], lambda values: values["lr"] < 0.5)
+    points = [entry.values for entry in search(sampler, 25, lambda n, values: complete(n, values, -values["lr"]))]
+    assert len({json.dumps(values) for values in points}) == 25
+    for values in points:
+        assert json.loads(json.dumps(values)) == values and type(values["width"]) is int
+        assert 1e-4 <= values["lr"] < 0.5 and values["lr"] <= values["end"] <= 2 and 4 <= values["width"] <= 64
+        assert values["width"] % values["heads"] == 0
+        assert ("momentum" in values) == (values["optimizer"] == "sgd")
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_finite_space_is_used_up_exactly(name):
+    space = {"a": [1, 2, 3], "b": {"choices": [[0], [1], None], "when": {"a": [2, 3]}}, "c": {"low": 1.0, "high": 1.0}}
+    sampler = make(space, name, feasible=lambda values: values != {"a": 3, "b": None, "c": 1})
+    baseline = complete(0, {"a": 2, "b": (1,), "c": 1}, 0.0)
+    entries = search(sampler, 20, lambda n, values: complete(n, values, values["a"]), [baseline])
+    found = sorted(str([entry.values["a"], entry.values.get("b", "-")]) for entry in entries[1:])
+    assert found == ["[1, '-']", "[2, None]", "[2, [0]]", "[3, [0]]", "[3, [1]]"]
+
+
+def test_an_empty_search_has_one_point():
+    assert [entry.values for entry in search(make({}), 3, lambda n, values: complete(n, values, 0.0))] == [{}]
+
+
+def test_grid_refuses_a_continuous_range():
+    with pytest.raises(SpaceError, match="values of x"):
+        make(PLANE, "grid")
+
+
+@pytest.mark.parametrize("space", [PLANE, {"x": [0, 1]}])
+def test_a_space_without_a_feasible_point_is_an_error(space):
+    with pytest.raises(SpaceError, match="x > 2"):
+        make(space, constraints=["x > 2"]).suggest(0, [])
+    with pytest.raises(SpaceError, match="checks on the settings"):
+        make(space, feasible=lambda values: False).suggest(0, [])
+
+
+@pytest.mark.parametrize("name", ["tpe", "random", "qmc"])
+def test_a_suggestion_depends_only_on_seed_number_and_entries(name):
+    entries = search(make(PLANE, name), 15, bowl)
+    assert all(make(PLANE, name).suggest(n, entries[:n]) == entries[n].values for n in (0, 3, 14))
+    assert make(PLANE, name, seed=1).suggest(14, entries[:14]) != entries[14].values
+
+
+def test_qmc_fills_every_stratum():
+    entries = search(make(PLANE, "qmc"), 16, bowl)
+    assert sorted(int(entry.values["x"] * 16) for entry in entries) == list(range(16))
+
+
+def distances(entries):
+    return [bowl(0, entry.values).costs[0] for entry in entries]
+
+
+def test_tpe_learns_from_partial_curves_alone():
+    def paused(number, values):
+        return Entry(number, values, "paused", 0.1, [(0.1, bowl(number, values).costs[0])])
+
+    # Half of the trials explore. Of uniform draws, 13% lie within 0.2 of the optimum.
+    late = np.array([distances(search(make(PLANE, seed=seed), 50, paused)[25:]) for seed in range(3)])
+    assert np.mean(late < 0.2) > 0.4 and np.mean(late > 0.5) > 0.15
+
+
+def test_gp_closes_in_on_the_optimum():
+    assert min(distances(search(make(PLANE, "gp"), 14, bowl))) < 0.1
+
+
+def test_a_region_that_fails_is_avoided():
+    def outcome(number, values):
+        return Entry(number, values, "failed") if values["x"] > 0.4 else complete(number, values, values["y"])
+
+    late = [entry for seed in range(4) for entry in search(make(PLANE, seed=seed), 40, outcome)[15:]]
+    assert np.mean([entry.state == "failed" for entry in late]) < 0.2  # 0.6 at random
+
+
+def test_a_sweep_in_which_everything_fails_goes_on_exploring():
+    entries = search(make(PLANE), 24, lambda n, values: Entry(n, values, "failed"))
+    assert {(entry.values["x"] > 0.5, entry.values["y"] > 0.5) for entry in entries[8:]} == {
+        (x, y) for x in (False, True) for y in (False, True)
+    }
+
+
+def test_running_trials_push_suggestions_elsewhere():
+    ends = [complete(n, {"x": x}, -abs(x - 0.5)) for n, x in enumerate(np.linspace(0.02, 0.98, 20).tolist())]
+    for side in (0.0, 1.0):
+        busy = [Entry(20 + n, {"x": abs(side - 0.01 * n)}) for n in range(10)]
+        drawn = [make({"x": UNIT}, seed=seed).suggest(30, ends + busy)["x"] for seed in range(10)]
+        assert np.mean([abs(x - side) > 0.5 for x in drawn]) >= 0.8
+
+
+def test_the_search_starts_near_the_users_values():
+    own = Entry(0, {"x": 0.9, "y": 0.1}, protected=True)
+    drawn = [make(PLANE, seed=seed).suggest(1, [own]) for seed in range(30)]
+    assert np.mean([math.hypot(values["x"] - 0.9, values["y"] - 0.1) for values in drawn]) < 0.25
+
+
+def test_another_sweep_informs_and_may_be_repeated():
+    points = np.random.default_rng(0).random((40, 2)).tolist()
+    earlier = [bowl(-1 - n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)]
+    assert np.mean(distances(Entry(0, make(PLANE, seed=seed).suggest(0, earlier)) for seed in range(10))) < 0.25
+    assert make({"x": [1]}).suggest(0, [complete(-1, {"x": 1}, 0.0)]) == {"x": 1}
+
+
+def test_entries_from_other_ranges_do_no_harm():
+    odd = [
+        {"lr": 0},
+        {"lr": None, "end": 1},
+        {"lr": 50.0, "end": 3},
+        {"optimizer": "lion"},
+        {"heads": 9, "gone": 1},
+        {},
+    ]
+    entries = [complete(n, values, -1.0) for n, values in enumerate(odd)]
+    entries[1].protected = True
+    added = search(make(MIXED), 25, lambda n, values: complete(n, values, values["lr"]), entries)[6:]
+    assert len(added) == 19 and all(1e-4 <= entry.values["lr"] <= 1 for entry in added)
+
+
+def test_several_objectives_spread_along_the_front():
+    def outcome(number, values):
+        return complete(number, values, values["x"] + values["y"], 1 - values["x"] + values["y"])
+
+    late = [entry.values for seed in range(3) for entry in search(make(PLANE, seed=seed), 50, outcome)[20:]]
+    assert np.mean([values["y"] for values in late]) < 0.25
+    assert np.mean([values["x"] < 0.35 for values in late]) > 0.15 < np.mean([values["x"] > 0.65 for values in late])
+
+
+def test_a_suggestion_stays_quick_among_thousands():
+    points = np.random.default_rng(0).random((2000, 2)).tolist()
+    entries, sampler = [bowl(n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)], make(PLANE)
+    sampler.suggest(2000, entries)
+    start = time.thread_time()
+    for number in range(2001, 2011):
+        sampler.suggest(number, entries)
+    assert (time.thread_time() - start) / 10 < 0.03  # several times the usual cost, for slow machines
+
+
+def test_tpe_uses_our_density_and_it_integrates_to_one(monkeypatch):
+    fitted, fit = [], Density.__init__
+    monkeypatch.setattr(Density, "__init__", lambda self, *given: (fit(self, *given), fitted.append(self))[0])
+    space = {"x": UNIT, "kind": ["a", "b", "c"]}
+    entries = search(make(space), 40, lambda n, values: complete(n, values, values["x"] + (values["kind"] != "b")))
+    assert np.mean([entry.values["kind"] == "b" for entry in entries[20:]]) > 0.6
+    xs, kinds = np.meshgrid((np.arange(500) + 0.5) / 500, np.arange(3.0))
+    for density in fitted[-2:]:
+        assert np.exp(density.log_pdf({"x": xs.ravel(), "kind": kinds.ravel()})).mean() == pytest.approx(1, abs=1e-3)
+
+
+def test_failures_are_traced_to_their_key_among_many_while_curves_are_partial():
+    def outcome(number, values):
+        return Entry(number, values, *(["failed"] if values["a"] > 0.5 else ["paused", 0.1, [(0.1, -values["a"])]]))
+
+    space = dict.fromkeys("abcdef", UNIT)
+    late = [entry for seed in range(6) for entry in search(make(space, seed=seed), 40, outcome)[15:]]
+    assert np.mean([entry.state == "failed" for entry in late]) < 0.25  # 0.5 at random, and costs pull towards it
