@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from sweeps.config.identity import sweep_name
 from sweeps.config.load import Config
-from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
 from sweeps.record.folder import SweepFolder
 from sweeps.record.ledger import Ledger
@@ -37,13 +36,13 @@ class Pool(Protocol):
         """Run jobs until the dispatcher is finished, calling its `tick` often."""
 
 
-OpenPool = Callable[[SweepSettings, SweepFolder], contextlib.AbstractContextManager[Pool]]
+OpenPool = Callable[[Config, SweepFolder], contextlib.AbstractContextManager[Pool]]
 
 
-def _ray_pool(settings: SweepSettings, folder: SweepFolder) -> contextlib.AbstractContextManager[Pool]:
+def _ray_pool(config: Config, folder: SweepFolder) -> contextlib.AbstractContextManager[Pool]:
     from sweeps.cluster import open_pool
 
-    return open_pool(settings, folder)
+    return open_pool(config, folder)
 
 
 def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
@@ -68,7 +67,7 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
 
                 context.status.begin("starting Ray")
                 tick()
-                _run_stages(context, later.enter_context(open_pool(settings, folder)), tick)
+                _run_stages(context, later.enter_context(open_pool(config, folder)), tick)
     print("\n".join(closing_lines(folder, context.ledger.summary, uri)), flush=True)
     return folder
 

@@ -17,7 +17,6 @@ import pytest
 def shared_ray():
     """One embedded Ray with two CPUs for a whole module. `sweeps.sweep` uses it and leaves it running."""
     from sweeps.cluster.runtime import connected, environment
-    from sweeps.config.settings import SweepSettings
 
-    with environment({"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}), connected(SweepSettings()) as runtime:
+    with environment({"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}), connected() as runtime:
         yield runtime

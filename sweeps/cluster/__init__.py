@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sweeps.cluster.pool import RayPool
-    from sweeps.config.settings import SweepSettings
+    from sweeps.config.load import Config
     from sweeps.record.folder import SweepFolder
 
 
 @contextlib.contextmanager
-def open_pool(settings: "SweepSettings", folder: "SweepFolder") -> Iterator["RayPool"]:
+def open_pool(config: "Config", folder: "SweepFolder") -> Iterator["RayPool"]:
     """Ray reads some of its environment on import, so nothing here imports it before `connected` has set that."""
     from sweeps.cluster.runtime import connected
 
-    with connected(settings) as runtime:
+    with connected(config) as runtime:
         from sweeps.cluster.pool import RayPool
 
-        pool = RayPool(settings, folder, runtime)
+        pool = RayPool(config.settings, folder, runtime)
         try:
             yield pool
         finally:

@@ -15,9 +15,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from sweeps.config.load import Config
 from sweeps.config.settings import SweepSettings
-from sweeps.errors import SweepError
-from sweeps.record.secrets import hide
 from trainables.errors import SettingError
 
 ALWAYS = {
@@ -68,7 +67,8 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connected(settings: SweepSettings) -> Iterator[Runtime]:
+def connected(config: Config | None = None) -> Iterator[Runtime]:
+    settings = config.settings if config else SweepSettings()
     running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     address = settings.cluster.address or os.environ.get("RAY_ADDRESS")
     embedded = not running and address in (None, "", "local")
@@ -83,7 +83,12 @@ def connected(settings: SweepSettings) -> Iterator[Runtime]:
         stack.enter_context(_quiet_logs())
         if not running:
             stack.callback(ray.shutdown)
-            _start(settings, scratch) if embedded else _join(str(address))
+            if embedded:
+                _start(scratch)
+            else:
+                from sweeps.cluster.joining import join
+
+                join(str(address), config)
         yield Runtime(embedded, ray.util.get_node_ip_address() == "127.0.0.1", scratch)
 
 
@@ -97,7 +102,7 @@ def _embedded_environment() -> dict[str, str]:
     return EMBEDDED | sockets | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
 
 
-def _start(settings: SweepSettings, scratch: str) -> None:
+def _start(scratch: str) -> None:
     import ray
 
     from sweeps.cluster.private import lean_head
@@ -113,29 +118,6 @@ def _start(settings: SweepSettings, scratch: str) -> None:
             object_store_memory=100 * 2**20,  # only messages pass through it
             _temp_dir=temporary,
         )
-
-
-def _join(address: str) -> None:
-    import ray
-
-    if address.startswith(("http", "ray://")):
-        raise SettingError(
-            f"cluster.address={hide(address)} is not a head node's HOST:PORT. "
-            f"To run on a cluster from outside it: python -m sweeps.submit address=http://HOST:8265 space=..."
-        )
-    host, _, port = address.rpartition(":")
-    try:
-        if port.isdigit():
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()  # Ray would retry for minutes
-        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
-    except OSError as error:
-        raise SettingError(f"There is no Ray at cluster.address={address}: {error}.") from None
-    except ray.exceptions.AuthenticationError:
-        raise SettingError(
-            f"The Ray at {address} needs its token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
-        ) from None
-    except ray.exceptions.RayError as error:
-        raise SweepError(f"Cannot join the Ray at {address}: {error}") from None
 
 
 @contextlib.contextmanager

@@ -1,0 +1,32 @@
+"""Joining a running Ray."""
+
+import logging
+import socket
+
+import ray
+
+from sweeps.config.load import Config
+from sweeps.errors import SweepError
+from sweeps.record.secrets import hide
+from trainables.errors import SettingError
+
+
+def join(address: str, config: Config | None) -> None:
+    if address.startswith(("http", "ray://")):
+        raise SettingError(
+            f"cluster.address={hide(address)} is not a head node's HOST:PORT. "
+            f"To run on a cluster from outside it: python -m sweeps.submit address=http://HOST:8265 space=..."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit():
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()  # Ray would retry for minutes
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+    except OSError as error:
+        raise SettingError(f"There is no Ray at cluster.address={address}: {error}.") from None
+    except ray.exceptions.AuthenticationError:
+        raise SettingError(
+            f"The Ray at {address} needs its token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise SweepError(f"Cannot join the Ray at {address}: {error}") from None
