@@ -31,7 +31,10 @@ class Space:
                 kind_of(name)
         self._sources = {name: self._followed(name) for each in self._dimensions.values() for name in each.names}
         self.keys: tuple[str, ...] = self._in_order()
+        self._live: list[str] = []  # pinning a setting may switch others off for the whole sweep
         for key in self.keys:
+            self._live += [] if self._switched_off(key) else [key]
+        for key in self._live:
             self._check_condition(key)
         for example in self.examples():
             self.violated(example)  # raises now for a constraint that cannot be worked out
@@ -69,13 +72,15 @@ class Space:
 
     def continuous(self) -> list[str]:
         """The keys whose values cannot be listed. A space without any is finite."""
-        ranges = {key: self.written(key) for key in self.keys}
+        ranges = {key: self.written(key) for key in self._live}
         return [k for k, r in ranges.items() if not isinstance(r, Choices) and r.step is None and r.low != r.high]
 
     def middle(self, key: str) -> Any:
         """The centre of an interval, or the first choice."""
         found = self.written(key)
         if isinstance(found, Bounds):
+            if key not in self._live:
+                return self._value_of(key, {})
             centre = self.point([0.0 if self.choices(other) else 0.5 for other in self.keys]) or {}
             return next(point[key] for point in (centre, *self.examples()) if key in point)
         return found.at(0.0 if isinstance(found, Choices) else 0.5)
@@ -114,7 +119,7 @@ class Space:
         """Points that between them hold every choice and both ends of every range, constraints ignored."""
         chance = random.Random(0)
         found = [self.point([position] * len(self.keys)) for position in (0.5, 0.0, 1.0)]
-        for key in self.keys:
+        for key in self._live:
             count = len(self.choices(key) or ())
             for position in [(index + 0.5) / count for index in range(count)] or (0.0, 1.0):
                 found.append(self._example(key, position, chance))
@@ -133,9 +138,9 @@ class Space:
             point = self.point([wanted.get(name, other) for name, other in zip(self.keys, others, strict=True)])
             if point is not None and key in point:
                 return point
-        raise SpaceError(self._why_no_example(key))
+        raise SpaceError(self._why_no_example(key, wanted))
 
-    def _why_no_example(self, key: str) -> str:
+    def _why_no_example(self, key: str, wanted: Mapping[str, float]) -> str:
         values: dict[str, Any] = {}
         for other in self.keys:
             if not self._is_active(other, values):
@@ -144,8 +149,16 @@ class Space:
                 names = self._dimensions[other].names
                 ends = ", ".join(f"{name}={self._value(name, values)!r}" for name in names)
                 return f"search.{other} is empty with {ends}. Change its bounds or that setting."
-            values[other] = found.at(0.5)
+            values[other] = found.at(wanted.get(other, 0.5))
         return f"search.{key} is never active: nothing meets when={self._dimensions[key].when}. Change the condition."
+
+    def _switched_off(self, key: str) -> bool:
+        return any(
+            name not in self._live
+            if name in self._dimensions
+            else not self._sources[name] and plain(self._value_of(name, {})) not in allowed
+            for name, allowed in self._dimensions[key].when.items()
+        )
 
     def _check_condition(self, key: str) -> None:
         for name, allowed in self._dimensions[key].when.items():

@@ -110,7 +110,7 @@ class Sampler:
             return
         ranks = rank(entries, chance)
         placed = np.flatnonzero([each.position is not None for each in known])
-        results = np.count_nonzero(ranks[placed] < 1)
+        results = int(np.count_nonzero(ranks[placed] < 1))
         shown = window(placed, ranks, chance)
         positions, ranks = [known[index].position or [] for index in shown], ranks[shown]
         if results < STARTUP or 1 - number * GOLDEN % 1 < self._exploration(entries, results):

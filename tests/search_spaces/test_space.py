@@ -58,6 +58,13 @@ def test_a_condition_may_name_a_fixed_setting():
     assert make({"lr": {"choices": [1, 2], "when": {"optimizer": ["adam", "sgd"]}}}).active({"lr": 2}) == {"lr": 2}
 
 
+def test_pinning_a_setting_switches_off_the_ranges_that_wait_for_another_value():
+    search = {"lr": {"low": 0, "high": 1, "when": {"nesterov": True}}, "depth": [1, 2]}
+    space = make(search | {key: MIXED[key] for key in ("momentum", "nesterov")})
+    assert list(space.grid()) == [{"depth": 1}, {"depth": 2}] == sorted(space.examples(), key=str)
+    assert space.continuous() == []
+
+
 def test_the_settings_type_decides_between_integer_and_float():
     search = {"lr": {"low": 1, "high": 4}, "width": {"low": 1.0, "high": 4.0}, "free": {"low": 1, "high": 4}}
     assert [type(value) for value in make(search).point([0.4] * 3).values()] == [float, int, int]
@@ -123,7 +130,8 @@ def test_every_position_gives_values_within_bounds_and_back(positions):
         ({"optimizer": {"low": 0, "high": 1}}, "not a number"),
         ({"lr": {"low": "optimizer", "high": 1}}, "not a number"),
         ({"lr": {"low": "clip", "high": 1}}, "empty with clip=None"),
-        ({"lr": {"low": "decay", "high": 1}, "decay": [2, 3]}, "search.lr is empty with decay=3"),
+        ({"lr": {"low": "decay", "high": 1}, "decay": [2, 3]}, "search.lr is empty with decay=2"),
+        ({"lr": {"low": "decay", "high": 1}, "decay": {"low": 0, "high": 2}}, "empty with decay=2"),
         ({"lr": {"low": "decay", "high": 1}, "decay": {"low": 0, "high": "lr"}}, "depend on each other"),
         ({"width": {"low": 1, "high": "twice_width"}}, "depend on each other"),
         ({"lr": {"choices": [1], "when": {"optimizer": "sdg"}}, "optimizer": ["sgd"]}, "'sdg'"),
