@@ -2,55 +2,94 @@
 
 import io
 from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
-
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from trainables.pruning.settings import PruningSettings
 
 STYLES = {"none": ("-", "o", ""), "random": (":", "x", ", random mask"), "reinit": ("--", "s", ", re-initialised")}
+X_LABEL = "non-zero parameters left"
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One schedule and control, level by level. `left` is in percent, and `scores` holds each seed's."""
+
+    schedule: str
+    control: str
+    left: list[float]
+    scores: list[list[float]]
+
+    @property
+    def label(self) -> str:
+        return self.schedule + STYLES[self.control][2]
+
+
+def curves(record: dict[str, Any]) -> list[Curve]:
+    rows = [row for row in record["rows"] if row["state"] == "complete"]
+    dense = {(row["trial"], row["seed"]): row["nonzeros"] for row in rows if row["level"] == 0}
+    lines: dict[tuple[Any, ...], dict[int, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        lines[row["trial"], row["schedule"], row["control"]][row["level"]].append(row)
+    found = []
+    for (_, schedule, control), by_number in lines.items():
+        levels = [by_number[number] for number in sorted(by_number)]
+        left = [fmean(_percent(row["nonzeros"], dense[row["trial"], row["seed"]]) for row in one) for one in levels]
+        found.append(Curve(schedule, control, left, [[row["score"] for row in one] for one in levels]))
+    return found
+
+
+def _percent(nonzeros: int, dense: int) -> float:
+    return 100 * max(1, nonzeros) / max(1, dense)  # the axis is logarithmic
+
+
+def tolerance_edge(record: dict[str, Any], objective: dict[str, str]) -> float | None:
+    """The worst score that still counts as no loss. A search over pruning settings has none."""
+    dense = {row["seed"]: row["score"] for row in record["rows"] if row["level"] == 0 and row["state"] == "complete"}
+    if not dense or record["name"] == "search":
+        return None
+    score = fmean(dense.values())
+    allowance = PruningSettings(**record["settings"]).allowance(score)
+    return score + (allowance if objective["mode"] == "min" else -allowance)
+
+
+def chosen_point(record: dict[str, Any]) -> tuple[float, float] | None:
+    chosen = record["chosen"] or {}
+    return (_percent(chosen["nonzeros"], chosen["dense_nonzeros"]), chosen["score"]) if "score" in chosen else None
+
+
+def score_label(objective: dict[str, str]) -> str:
+    return f"{objective['metric']} ({'lower' if objective['mode'] == 'min' else 'higher'} is better)"
 
 
 def pruning_png(record: dict[str, Any], objective: dict[str, str]) -> bytes:
-    rows = [row for row in record["rows"] if row["state"] == "complete"]
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
-    axes = figure.subplots()
-    dense = {(row["trial"], row["seed"]): row for row in rows if row["level"] == 0}
-    lines: dict[tuple[Any, ...], dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        left = 100 * row["nonzeros"] / dense[row["trial"], row["seed"]]["nonzeros"]
-        lines[row["trial"], row["schedule"], row["control"]][row["level"]].append((left, row["score"]))
-    schedules, labelled = sorted({row["schedule"] for row in rows}), set()
-    for (_, schedule, control), levels in lines.items():
-        points = [np.array(levels[level]) for level in sorted(levels)]  # each (seed, 2)
-        left, colour = [point[:, 0].mean() for point in points], f"C{schedules.index(schedule)}"
-        line, marker, suffix = STYLES[control]
-        label = None if (schedule, control) in labelled else schedule + suffix
-        labelled.add((schedule, control))
-        axes.plot(left, [p[:, 1].mean() for p in points], line, marker=marker, ms=4, color=colour, label=label)
-        axes.fill_between(
-            left, *([end(p[:, 1]) for p in points] for end in (np.min, np.max)), color=colour, alpha=0.15, lw=0
-        )
-    if dense and record["name"] != "search":
-        score = float(np.mean([row["score"] for row in dense.values()]))
-        allowance = PruningSettings(**record["settings"]).allowance(score)
-        edge = score + (allowance if objective["mode"] == "min" else -allowance)
+    axes, lines = figure.subplots(), curves(record)
+    schedules, labelled = sorted({curve.schedule for curve in lines}), set()
+    for curve in lines:
+        colour, (line, marker, _) = f"C{schedules.index(curve.schedule)}", STYLES[curve.control]
+        label = None if curve.label in labelled else curve.label
+        labelled.add(curve.label)
+        means, lows, highs = ([pick(seeds) for seeds in curve.scores] for pick in (fmean, min, max))
+        axes.plot(curve.left, means, line, marker=marker, ms=4, color=colour, label=label)
+        axes.fill_between(curve.left, lows, highs, color=colour, alpha=0.15, lw=0)
+    if (edge := tolerance_edge(record, objective)) is not None:
         axes.axhline(edge, color="grey", lw=1, label="edge of the tolerance")
-    if (chosen := record["chosen"]) and "score" in chosen:
-        left = 100 * chosen["nonzeros"] / chosen["dense_nonzeros"]
-        axes.plot(left, chosen["score"], "*", ms=15, mfc="gold", mec="black", label="chosen")
-    better = "lower" if objective["mode"] == "min" else "higher"
-    axes.set(xscale="log", xlabel="non-zero parameters left", ylabel=f"{objective['metric']} ({better} is better)")
-    axes.yaxis.label.set_parse_math(False)
+    if point := chosen_point(record):
+        axes.plot(*point, "*", ms=15, mfc="gold", mec="black", label="chosen")
+    axes.set(xscale="log", xlabel=X_LABEL)
+    axes.set_ylabel(score_label(objective), parse_math=False)
     narrow = axes.get_xlim()[0] > 30
     axes.xaxis.set_major_locator(LogLocator(subs=range(1, 10) if narrow else (1, 2, 3, 5), numticks=20))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}%"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.invert_xaxis()
     axes.grid(alpha=0.25)
-    seeds = len({row["seed"] for row in rows})
+    seeds = len({row["seed"] for row in record["rows"]})
     axes.legend(title=f"mean and range of {seeds} seeds" if seeds > 1 else None, fontsize=9)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120)

@@ -9,6 +9,11 @@ def _short(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
+def value_text(value: Any) -> str:
+    """Text as it is, and anything else as an override would spell it, with floats cut to four digits."""
+    return value if isinstance(value, str) and value else as_word("", _short(value))[1:]
+
+
 def settings_text(values: dict[str, Any]) -> str:
     return " ".join(as_word(key, _short(value)) for key, value in values.items())
 

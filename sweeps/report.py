@@ -1,0 +1,46 @@
+"""python -m sweeps.report FOLDER [tracking.uri=...]
+
+Rebuilds a sweep's report.html and its MLflow mirror from its folder, also while the sweep runs. The mirror goes to the
+store that the sweep used, unless tracking.uri names another or is `none`.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from sweeps.errors import exit_status
+from trainables.errors import SettingError
+
+
+def main(words: Sequence[str]) -> int:
+    from sweeps.record.folder import SweepFolder
+    from sweeps.record.mirroring import rebuild_mirror
+    from sweeps.record.report import write_report
+    from sweeps.record.secrets import HIDDEN, hide
+    from trainables.storage import Location
+
+    if not words or {"-h", "--help"} & set(words):
+        print(__doc__)
+        return 0 if words else 2
+    given = [word.partition("=")[2].strip("'\"") for word in words if word.startswith("tracking.uri=")]
+    places = [word for word in words if not word.startswith("tracking.uri=")]
+    if len(places) != 1:
+        raise SettingError(f"Give one sweep's folder and at most tracking.uri=..., not {hide(' '.join(words))}.")
+    root = Location(places[0])
+    folder = SweepFolder(Location(os.path.abspath(os.path.expanduser(root.uri))) if root.local else root)
+    manifest = folder.require_manifest()
+    write_report(folder)
+    print(f"Report: {hide((folder / 'report.html').uri)}", flush=True)
+    uri = given[-1] if given else manifest["settings"].get("tracking.uri")
+    if uri and HIDDEN in uri:
+        raise SettingError(
+            f"The password of tracking.uri={uri} is not saved. Give the URI again, or tracking.uri=none."
+        )
+    if uri != "none":
+        rebuild_mirror(folder, uri)
+        print("MLflow is up to date.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: main(sys.argv[1:])))
