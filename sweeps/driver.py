@@ -130,7 +130,19 @@ def _closing(ledger: Ledger) -> Iterator[None]:
                     ledger.save_trial(trial)
             ledger.manifest["state"] = state
             ledger.flush(now=True)
+            _write_report(ledger.folder)
             ledger.changed("end")
+
+
+def _write_report(folder: SweepFolder) -> None:
+    """The results stand without their report, so its failure is only a note."""
+    try:
+        from sweeps.record.report import write_report
+
+        (folder / "report.html").delete()
+        write_report(folder)
+    except Exception as error:
+        print(f"Note: report.html was not written ({type(error).__name__}: {hide(str(error))}).", flush=True)
 
 
 class _Interrupted(Exception):

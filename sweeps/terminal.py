@@ -110,7 +110,9 @@ def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: st
         lines.append(
             f"Trials: {counts}. The winner's energy: {'not measured' if joules is None else f'{joules:.4g} J'}."
         )
-    lines += [*pruning_verdict(summary), "", f"Folder: {hide(folder.root.uri)}"]
+    lines += [*pruning_verdict(summary), *_advice_lines(folder), "", f"Folder: {hide(folder.root.uri)}"]
+    if (folder / "report.html").exists():
+        lines.append(f"Report: {hide((folder / 'report.html').uri)}")
     if tracking_uri is not None and tracking_uri.startswith("http"):
         lines.append(f"MLflow: {hide(tracking_uri)}")
     elif tracking_uri is not None:
@@ -118,6 +120,17 @@ def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: st
             f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={hide(tracking_uri)}')}"
         )
     return lines
+
+
+def _advice_lines(folder: SweepFolder) -> list[str]:
+    from sweeps.record.advice import advise
+    from sweeps.record.snapshot import Snapshot
+
+    try:
+        lines = [line for one in advise(Snapshot.read(folder)) for line in (f"- {one.text}", f"    {one.overrides}")]
+    except Exception as error:  # the results stand without it
+        return [f"Note: there is no advice ({type(error).__name__}: {hide(str(error))})."]
+    return ["", "Advice, with overrides to add to this command:", *lines] if lines else []
 
 
 def _python() -> str:

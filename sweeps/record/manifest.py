@@ -12,6 +12,7 @@ from typing import Any
 from sweeps.config import identity, keys
 from sweeps.config.load import Config
 from sweeps.record.folder import FORMAT, SweepFolder
+from sweeps.record.room import room
 from sweeps.record.secrets import hide
 from trainables.errors import SettingError
 
@@ -54,6 +55,7 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
         "objective": [objective.model_dump() for objective in settings.objective],
         "folds": settings.folds.count,
         "search": hide({key: config.template.composed.search[key] for key in config.space.keys}),
+        "room": room(config),
         "settings": hide({key: value for key, value in fixed.items() if key not in config.space.keys}),
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
         "git_commit": _git_commit(config.code),
