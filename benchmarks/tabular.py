@@ -3,10 +3,25 @@
 python benchmarks/tabular.py
 """
 
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import torch
+from omegaconf import OmegaConf
+from sklearn.datasets import load_breast_cancer
+
+from trainables import fit, load_model, read_table
+from trainables.tasks.tabular import Tabular
 
 
 def write_generated_table(path: Path, seed: int, rows: int = 2000) -> None:
@@ -32,3 +47,57 @@ def write_generated_table(path: Path, seed: int, rows: int = 2000) -> None:
     for name in ("usage_gb", "age", "region"):
         table[name] = table[name].mask(random.random(rows) < 0.05)
     table.to_csv(path, index=False)
+
+
+def write_breast_cancer(path: Path) -> None:
+    load_breast_cancer(as_frame=True).frame.to_csv(path, index=False)
+
+
+def compare(path: Path, target: str, fresh: Path | None = None) -> None:
+    """Run the default sweep, and print its winner beside trial 0's settings and the report's baselines."""
+    folder, started = path.with_suffix(""), time.perf_counter()
+    settings = [f"task.path={path}", f"task.target={target}", f"results={folder.parent}", f"name={folder.name}"]
+    subprocess.run([sys.executable, "-m", "sweeps.run", "space=tabular", *settings], check=True)
+    best = json.loads((folder / "summary.json").read_text())["best"]
+    print(f"\n{path.name}: trial {best['trial']} wins, in {time.perf_counter() - started:.0f} s")
+
+    task = Tabular(path=path, target=target)
+    chosen = {name: best["settings"][f"task.{name}"] for name in ("width", "depth", "dropout", "scaling")}
+    winner = load_model(replace(task, **chosen), folder)
+    # A sweep scores only its winner on the test rows, so trial 0 is trained again here, on the same split.
+    first = fit(task, dict(OmegaConf.load(str(files("search_spaces") / "tabular.yaml")).train))
+    parts = {name: first.data[name] for name in ("val", "test")}
+    if fresh:
+        table = read_table(fresh)
+        batch = (
+            *task.inputs(table, first.state),
+            torch.tensor(table[target].map(first.state["classes"].index).to_list()),
+        )
+        parts["fresh"] = SimpleNamespace(batches=lambda size: [batch])
+    for name, part in parts.items():
+        with torch.no_grad():
+            ours, theirs = (
+                task.report(model, {"train": first.data["train"], "test": part})["baselines"]
+                for model in (winner, first.model)
+            )
+        rows = pd.concat([ours.replace({"network": "winner"}), theirs[:1].assign(model="trial 0")]).assign(set=name)
+        print(rows.sort_values("auroc", ascending=False).round(4).to_string(index=False), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=["breast_cancer", "generated"])
+    only = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as temporary:
+        if only != "generated":
+            write_breast_cancer(cancer := Path(temporary, "breast_cancer.csv"))
+            compare(cancer, "target")
+        if only != "breast_cancer":
+            write_generated_table(generated := Path(temporary, "generated.csv"), seed=0)
+            # The table's own 400 test rows are too few to tell two good networks apart.
+            write_generated_table(fresh := Path(temporary, "fresh.csv"), seed=1, rows=50_000)
+            compare(generated, "churn", fresh)
+
+
+if __name__ == "__main__":
+    main()
