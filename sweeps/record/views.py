@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from sweeps.record.folder import SweepFolder
@@ -29,7 +30,7 @@ STATUSES = {
 
 @dataclass
 class RunView:
-    """`curve` only grows, at its end if `ordered`. `figures` are single values. `artifacts=None` changes none."""
+    """Each of `curves` only grows, at its end if `ordered`. `figures` are single values. No `artifacts` keeps them."""
 
     key: str
     name: str
@@ -39,7 +40,7 @@ class RunView:
     parent: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, Any] = field(default_factory=dict)
-    curve: list[Point] = field(default_factory=list)
+    curves: list[list[Point]] = field(default_factory=list)
     figures: dict[str, float | None] = field(default_factory=dict)
     artifacts: dict[str, Location] | None = None
     ordered: bool = True
@@ -49,6 +50,7 @@ class RunView:
         return STATUSES.get(self.state, "KILLED")
 
 
+@lru_cache(maxsize=4096)
 def safe_key(name: str) -> str:
     """A name that MLflow takes. One that had to change gets a suffix, so that `acc@1` and `acc_1` stay apart."""
     cleaned = "/".join(re.sub(r"[^\w .-]|^\.+", "_", part) or "_" for part in name.split("/"))[:240]
@@ -57,6 +59,7 @@ def safe_key(name: str) -> str:
 
 def safe_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.replace("\0", "\\0")  # PostgreSQL stores no NUL
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
@@ -72,11 +75,13 @@ def _files(folder: Location, prefix: str) -> dict[str, Location]:
     return {f"{prefix}/{name}": folder / name for name in folder.files() if not name.endswith(".partial")}
 
 
-def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any]) -> RunView:
-    view = RunView("sweep", manifest["name"], manifest["state"], manifest["created"], params=manifest["settings"])
+def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any], summary: dict[str, Any] | None) -> RunView:
+    """It lasts as long as its commands ran, without the gaps between them."""
+    started = manifest["created"]
+    view = RunView("sweep", manifest["name"], manifest["state"], started, started + manifest["seconds"])
+    view.params = manifest["settings"]
     view.tags = {"folder": hide(folder.root.uri), "objective": manifest["objective"], "search": manifest["search"]}
     view.tags |= {"versions": manifest["versions"], "mlflow.source.git.commit": manifest["git_commit"]}
-    summary = folder.read_summary()
     if summary and (best := summary["best"]):
         view.tags |= {"best_trial": best["trial"]} | {f"best.{key}": value for key, value in best["searched"].items()}
         view.tags["mlflow.note.content"] = "\n\n".join([*search_verdict(summary), *pruning_verdict(summary)])
@@ -84,10 +89,27 @@ def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any]) -> RunView:
         view.figures["baseline_score"] = summary["baseline"] and summary["baseline"]["score"]
     if manifest["state"] != "running":
         names = ("summary.json", "trials.csv", "config.yaml", "report.html")
-        view.artifacts = {name: folder / name for name in names if (folder / name).exists()} | _files(
-            folder / "best", "best"
-        )
+        view.artifacts = {name: folder / name for name in names if (folder / name).exists()}
+        view.artifacts |= _files(folder / "best", "best")
     return view
+
+
+def honoured(summary: Mapping[str, Any] | None) -> dict[int, float | None]:
+    """The winner and the finalists, with their confirmed scores."""
+    if not summary or not summary["best"]:
+        return {}
+    finalists = summary["confirmation"]["finalists"] if summary["confirmation"] else []
+    return {summary["best"]["trial"]: None} | {one["trial"]: one["mean"] for one in finalists}
+
+
+def checkpoints(folder: SweepFolder, trial: Trial) -> dict[str, Location]:
+    """Where a complete trial's weights are, if they have been kept."""
+    files = {}
+    for fold, run in enumerate(trial.runs if trial.state == "complete" else ()):
+        if run.result and run.result.get("weights"):
+            prefix = f"fold-{fold}/" * (len(trial.runs) > 1)
+            files[f"checkpoint/{prefix}model.safetensors"] = folder.run(trial.number, fold) / run.result["weights"]
+    return files
 
 
 def trial_view(
@@ -95,34 +117,34 @@ def trial_view(
 ) -> RunView:
     """A trial's parameters are its searched settings alone: the constants are on the parent.
 
-    With a `summary`, the sweep has ended, and the weights that the folder has kept become artifacts.
+    Once the command has ended, the weights that the folder has kept become artifacts.
     """
-    view = RunView(f"trials/{trial.number}", f"trial {trial.number}", trial.state, trial.started, trial.ended, "sweep")
-    view.params, view.tags = hide(trial.values), {"trial": trial.number, "reason": trial.reason}
-    folded = manifest["folds"] > 1
-    for fold, run in enumerate(trial.runs):
-        view.curve += _curve(run.history, f"fold-{fold}/" if folded else "")
-    if trial.state != "running":
+    over, folded = manifest["state"] != "running", manifest["folds"] > 1
+    state, reason = ("paused", "interrupted") if over and trial.state == "running" else (trial.state, trial.reason)
+    view = RunView(f"trials/{trial.number}", f"trial {trial.number}", state, trial.started, trial.ended, "sweep")
+    view.params = hide(trial.values)
+    view.tags = {"trial": trial.number, "reason": hide(reason), "traceback": hide(trial.traceback)[-MAX_TEXT:]}
+    view.curves = [_curve(run.history, f"fold-{fold}/" * folded) for fold, run in enumerate(trial.runs)]
+    if state not in ("running", "paused"):
         # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.
-        score = "score" if trial.state == "complete" else "partial_score"
+        score = "score" if state == "complete" else "partial_score"
         view.figures = {score: trial.score, "score_std": trial.spread, "epochs": trial.epochs, "seconds": trial.seconds}
         view.figures |= {name: value for name, value in trial.metrics().items() if "/" not in name}
-    if trial.traceback:
-        view.tags["traceback"] = trial.traceback[-MAX_TEXT:]
-    if summary and summary["best"]:
-        view.tags["winner"] = summary["best"]["trial"] == trial.number
-        finalists = (summary["confirmation"] or {"finalists": []})["finalists"]
-        view.figures["confirmed_score"] = next((one["mean"] for one in finalists if one["trial"] == trial.number), None)
-        runs = enumerate(trial.runs if trial.state == "complete" else ())
-        files = {f"fold-{n}/" * folded: folder.run(trial.number, n) / (run.result or {})["weights"] for n, run in runs}
-        view.artifacts = {
-            f"checkpoint/{prefix}model.safetensors": file for prefix, file in files.items() if file.exists()
-        }
+    if over:
+        view.artifacts = {name: file for name, file in checkpoints(folder, trial).items() if file.exists()}
+        view.figures["confirmed_score"] = honoured(summary).get(trial.number)
+        if summary and summary["best"] and summary["best"]["trial"] == trial.number:
+            view.tags["winner"] = True
     return view
 
 
-def experiment_views(folder: SweepFolder, manifest: Mapping[str, Any], record: Mapping[str, Any]) -> Iterator[RunView]:
-    """A parent with a child for each level. On the parent, each chain is a series whose step is the sparsity in 0.01%."""
+def experiment_views(
+    folder: SweepFolder, manifest: Mapping[str, Any], record: Mapping[str, Any], done: Container[str]
+) -> Iterator[RunView]:
+    """A parent with a child for each level that is not `done`.
+
+    On the parent, each chain is a series whose step is the sparsity in 0.01%.
+    """
     key, place = f"pruning/{record['name']}", folder / "pruning" / record["name"]
     state = manifest["state"] if record["state"] == "running" else record["state"]
     parent = RunView(key, f"{manifest['name']} pruning {record['name']}", state, record["started"], ordered=False)
@@ -132,7 +154,9 @@ def experiment_views(folder: SweepFolder, manifest: Mapping[str, Any], record: M
     if record["state"] == "finished":
         parent.figures = {name: value for name, value in record["chosen"].items() if isinstance(value, int | float)}
         parent.artifacts = _files(place / "pruned", "pruned") | {n: place / n for n in ("pruning.csv", "pruning.png")}
-    children, stamp = {}, int(record["started"] * 1000)
+    # A point that is sent again is dropped only if its time is the same, whichever command sends it.
+    children, stamp = {}, int(manifest["created"] * 1000)
+    parent.curves = [points := list[Point]()]
     for row in record["rows"]:
         chain = (
             f"trial-{row['trial']}"
@@ -140,8 +164,8 @@ def experiment_views(folder: SweepFolder, manifest: Mapping[str, Any], record: M
             else f"{row['schedule']}/{row['control']}/seed-{row['seed']}"
         )
         if row["state"] == "complete":
-            parent.curve.append((f"score_by_sparsity/{chain}", row["score"], stamp, round(row["sparsity"] * 10_000)))
-        if row["key"] not in children:
+            points.append((f"score_by_sparsity/{chain}", row["score"], stamp, round(row["sparsity"] * 10_000)))
+        if row["key"] not in children and f"{key}/{row['key']}" not in done:
             children[row["key"]] = _level_view(folder, key, row, state)
     yield from (parent, *children.values())
 
@@ -152,11 +176,11 @@ def _level_view(folder: SweepFolder, parent: str, row: Mapping[str, Any], experi
     name = f"level {row['level']} {schedule}{f' {control}' * (control != 'none')} seed {row['seed']}"
     state = row["state"] if row["state"] != "running" or experiment_state == "running" else "paused"
     view = RunView(
-        f"{parent}/{row['key']}", name, state, stored["started"], parent=parent, curve=_curve(stored["history"])
+        f"{parent}/{row['key']}", name, state, stored["started"], parent=parent, curves=[_curve(stored["history"])]
     )
     view.params = {"schedule": schedule, "control": control, "seed": row["seed"], "level": row["level"]}
     view.tags = {"reason": stored["result"] and stored["result"]["reason"]}
     if state == "complete":
         view.figures = {name: row[name] for name in ("score", "sparsity", "nonzeros", "bytes", "latency_ms")}
-        view.ended = stored["history"][-1]["time"]
+        view.ended = stored["history"][-1]["time"] if stored["history"] else None
     return view

@@ -1,0 +1,112 @@
+"""python -m sweeps.predict FOLDER input=FILE output=FILE [key=value ...]
+
+Applies a sweep's model to a table, and writes its cells with the predictions beside them.
+input       a CSV, TSV, xlsx or Parquet file
+output      a .csv, .xlsx or .parquet file
+model       best (default) or pruned
+code        the folder with the task's module (default: the code that the model was trained with)
+batch_size  rows at a time (default: 256)
+sheet, encoding, decimal (point or comma), date_order (day_first or month_first): for an input that is ambiguous
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sweeps.config.words import read_words
+from sweeps.errors import exit_status
+from sweeps.record.folder import SweepFolder
+from sweeps.record.model_code import code_folder
+from sweeps.record.model_package import WEIGHTS
+from sweeps.record.secrets import hide
+from sweeps.record.table_files import WRITERS, original_cells, with_predictions
+from trainables.errors import SettingError
+from trainables.storage import Location
+from trainables.task import overrides
+
+if TYPE_CHECKING:
+    from sweeps.record.predictor import Predictor
+
+READER_OPTIONS = ("sheet", "encoding", "decimal", "date_order")
+
+
+def main(words: Sequence[str]) -> int:
+    if not words or {"-h", "--help"} & set(words):
+        print(__doc__)
+        return 0 if words else 2
+    keys = ("input", "output", "model", "code", "batch_size", *READER_OPTIONS)
+    if words[0].partition("=")[0] in keys and "=" in words[0]:
+        raise SettingError("The first word must be the sweep's folder. See --help.")
+    given = read_words(words[1:], keys)
+    source, target = _files(given)
+    if not (size := given.get("batch_size", "256")).isdecimal() or not int(size):
+        raise SettingError(f"batch_size={size} must be a whole number from 1 on.")
+    folder, exported = _exported(words[0], part := given.get("model", "best"))
+    predictor = _predictor(folder / WEIGHTS[part], folder, exported, given.get("code"))
+    options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        predictions = predictor.table(_read(source, exported, options), int(size))
+        table = with_predictions(original_cells(source, options), predictions)
+    for text in dict.fromkeys(str(warning.message) for warning in caught or ()):
+        print(f"Note: {text}", file=sys.stderr)
+    Location(str(target)).write(WRITERS[target.suffix.lower()](table))
+    print(f"Wrote {len(table):,} rows to {target}, with {', '.join(table.columns[-predictions.shape[1] :][:10])}.")
+    return 0
+
+
+def _files(given: dict[str, str]) -> tuple[Path, Path]:
+    if missing := [key for key in ("input", "output") if key not in given]:
+        raise SettingError(f"Give {missing[0]}=FILE. See --help.")
+    source, target = (Path(given[key]).expanduser() for key in ("input", "output"))
+    if source.exists() and target.exists() and source.samefile(target):
+        raise SettingError(f"output={target} is the input, which is never overwritten. Choose another name.")
+    if target.suffix.lower() not in WRITERS or target.is_dir() or "://" in given["output"]:
+        raise SettingError(f"output={hide(given['output'])} must be a local file ending in {', '.join(WRITERS)}.")
+    return source, target
+
+
+def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
+    if part not in WEIGHTS:
+        raise SettingError(f"model={part} must be best or pruned.")
+    sweep = SweepFolder(Location(os.path.expanduser(place)))
+    sweep.require_manifest()
+    if (exported := (sweep / part / "export.json").read_json()) is None:
+        how = "with pruning=imp" if part == "pruned" else "to its end"
+        raise SettingError(f"{hide(place)} has no {part} model. Run the sweep {how}.")
+    return sweep / part, exported
+
+
+def _predictor(weights: Location, folder: Location, exported: dict[str, Any], code: str | None) -> "Predictor":
+    from sweeps.config.tasks import build_task, import_task
+
+    target = exported["task"]["_target_"]
+    if code is None:
+        code = code_folder(folder / "code", exported["code"])
+    elif target.startswith("trainables.tasks."):
+        raise SettingError(f"code={code} has no effect: {target} is built in. Leave it out.")
+    task = build_task(import_task(target, os.path.abspath(os.path.expanduser(code)), fresh=True), exported["task"])
+    if not overrides(task, "inputs"):
+        raise SettingError(
+            f"{target} has no method inputs(self, table, state), which turns a table into a batch. "
+            "Add it, and give code= the folder that holds the module."
+        )
+    from sweeps.record.predictor import Predictor
+
+    return Predictor(task, weights)
+
+
+def _read(source: Path, exported: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Where the model names its columns, they are read as in training, and the others are not looked at."""
+    from trainables import read_table
+
+    kinds = exported.get("interface", {}).get("columns") or {}
+    columns = [name for names in kinds.values() for name in names]
+    text, numbers = kinds.get("text", ()), kinds.get("numbers", ())
+    return read_table(source, columns=columns, text=text, numbers=numbers, by_line=True, option_prefix="", **options)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: main(sys.argv[1:])))

@@ -1,0 +1,65 @@
+"""An exported model as an MLflow pyfunc folder. The model is not loaded, so this needs neither torch nor the task."""
+
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from trainables.storage import Location
+
+WEIGHTS = {"best": "model.safetensors", "pruned": "model.sparse.safetensors"}
+LOADER = "sweep_and_prune_loader"
+
+
+def save_package(source: Location, part: str, exported: dict[str, Any], path: str, model_id: str, run: str) -> None:
+    """The model carries the task's code and this project's, which is on no package index."""
+    from mlflow import pyfunc
+    from mlflow.models import Model
+
+    data, code = Location(path) / "data", Path(path, "code")
+    (data / "model.safetensors").write((source / WEIGHTS[part]).read(), durable=False)
+    (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")})
+    for name in (source / "code").files():
+        if name.endswith(".py"):
+            (data / "code" / name).write((source / "code" / name).read(), durable=False)
+    _zip_platform(Path(path, "data", "platform.zip"))
+    code.mkdir()
+    shutil.copyfile(Path(__file__).with_name("model_loader.py"), code / f"{LOADER}.py")
+    model = Model(run_id=run, model_id=model_id, signature=_signature(exported["interface"]))
+    pyfunc.add_to_model(model, LOADER, data="data", code="code", python_env="python_env.yaml")
+    model.save(os.path.join(path, "MLmodel"))
+    environment = {"python": platform.python_version(), "build_dependencies": ["pip"]}
+    Path(path, "python_env.yaml").write_text(json.dumps(environment | {"dependencies": ["-r requirements.txt"]}))
+    Path(path, "requirements.txt").write_text("".join(f"{line}\n" for line in exported["interface"]["requirements"]))
+
+
+def _zip_platform(file: Path) -> None:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for package in ("trainables", "search_spaces", "sweeps"):
+            spec = importlib.util.find_spec(package)
+            assert spec is not None and spec.origin is not None
+            root = Path(spec.origin).parent
+            for module in root.rglob("*.py"):
+                archive.write(module, module.relative_to(root.parent))
+
+
+def _signature(interface: dict[str, Any]) -> Any:
+    import numpy as np
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, Schema, TensorSpec
+    from mlflow.types.schema import AnyType
+
+    def tensors(specs: list[dict[str, Any]]) -> Any:
+        named = len(specs) > 1
+        return Schema([TensorSpec(np.dtype(s["dtype"]), s["shape"], s["name"] if named else None) for s in specs])
+
+    if interface["kind"] == "tensors":
+        return ModelSignature(tensors(interface["inputs"]), tensors(interface["outputs"]))
+    # MLflow would refuse whole numbers for `double`, and numeric codes for `string`. The task checks its own cells.
+    inputs = [ColSpec(AnyType(), name) for names in interface["columns"].values() for name in names]
+    outputs = [ColSpec(kind or AnyType(), name) for name, kind in interface["outputs"].items()]
+    return ModelSignature(Schema(inputs) if inputs else None, Schema(outputs))
