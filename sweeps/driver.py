@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 from sweeps.config.identity import sweep_name
 from sweeps.config.load import Config
+from sweeps.config.uploads import refuse_temporary
 from sweeps.errors import SweepError
 from sweeps.record.folder import SweepFolder
 from sweeps.record.ledger import Ledger
 from sweeps.record.lock import exclusive
 from sweeps.record.manifest import open_manifest
-from sweeps.record.mirroring import mirroring, tracking_uri
+from sweeps.record.mirroring import check_store, mirroring, tracking_uri
 from sweeps.record.secrets import hide
 from sweeps.record.spaces import sweep_space
 from sweeps.search.context import Context, Status
@@ -51,8 +52,11 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
     Sampler(config.space, settings.sampler, settings.seed, config.feasible)  # these two refuse bad input, early
     earlier_entries(config)
     folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
-    with exclusive(folder.root), _signals_interrupt() as check_signals:
+    refuse_temporary(settings.results, uri)
+    with exclusive(folder.root) as may_write, _signals_interrupt() as check_signals:
+        check_store(uri)
         context = Context(config, _open_ledger(folder, config, name), Status())
+        context.ledger.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
         known = f", carrying on from {len(context.ledger.trials)} trials" * bool(context.ledger.trials)
         print(f"Sweep {name}: {goal}{known}.", flush=True)

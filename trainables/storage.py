@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,7 +15,7 @@ PARTIAL = ".partial"
 
 
 class StorageError(OSError):
-    """A write failed, as on a full disk. That is no fault of the trial, which can resume once there is room."""
+    """The disk is full, or the store does not answer. That is no fault of the trial, which can resume later."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Location:
     uri: str
 
     def __str__(self) -> str:
-        return self.uri
+        """Without the password, if the URI holds one."""
+        return self.uri if self.local else re.sub(r"(://[^/:@]*:)[^?]*@", r"\1***@", self.uri)
 
     def __truediv__(self, name: str) -> "Location":
         if self.local:
@@ -39,18 +42,27 @@ class Location:
     def name(self) -> str:
         return os.path.basename((self.uri if self.local else self.uri.partition("?")[0]).rstrip("/"))
 
-    def _remote(self) -> tuple[Any, str]:
+    @contextlib.contextmanager
+    def _remote(self) -> Iterator[tuple[Any, str]]:
+        """The store, and the path in it."""
         base, mark, options = self.uri.partition("?")
         scheme, _, path = base.partition("://")
         host, _, rest = path.partition("/")
-        filesystem, root = _filesystem(f"{scheme}://{host}/{mark}{options}")
-        return filesystem, f"{root.rstrip('/')}/{rest}".rstrip("/")
+        try:
+            filesystem, root = _filesystem(f"{scheme}://{host}/{mark}{options}")
+            yield filesystem, f"{root.rstrip('/')}/{rest}".rstrip("/")
+        except FileNotFoundError:
+            raise
+        except (OSError, ValueError, NotImplementedError) as error:
+            # pyarrow may quote the URI.
+            reason = re.sub(r"://\S*@", "://***@", str(error)).rstrip(". ")
+            raise StorageError(f"Cannot use {str(self).partition('?')[0]}: {reason}.") from None
 
     def _kind(self) -> str:
         if self.local:
             return "Directory" if os.path.isdir(self.uri) else "File" if os.path.exists(self.uri) else "NotFound"
-        filesystem, path = self._remote()
-        return filesystem.get_file_info(path).type.name
+        with self._remote() as (filesystem, path):
+            return filesystem.get_file_info(path).type.name
 
     def exists(self) -> bool:
         return self._kind() != "NotFound"
@@ -62,22 +74,22 @@ class Location:
         if self.local:
             with open(self.uri, "rb") as file:
                 return file.read()
-        filesystem, path = self._remote()
-        with filesystem.open_input_stream(path, compression=None) as file:
+        with self._remote() as (filesystem, path), filesystem.open_input_stream(path, compression=None) as file:
             return file.read()
 
     def write(self, content: bytes | str, durable: bool = True) -> None:
         """Replace the file in one step. Only files that can be rebuilt should pass `durable=False`."""
         try:
             self._write(content.encode() if isinstance(content, str) else content, durable)
+        except StorageError:
+            raise
         except OSError as error:
-            raise StorageError(f"Cannot write {self.uri.partition('?')[0]}: {error.strerror or error}.") from error
+            raise StorageError(f"Cannot write {str(self).partition('?')[0]}: {error.strerror or error}.") from error
 
     def _write(self, content: bytes, durable: bool) -> None:
         if not self.local:
             # An object store shows an object only once its upload is complete.
-            filesystem, path = self._remote()
-            with filesystem.open_output_stream(path, compression=None) as file:
+            with self._remote() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
                 file.write(content)
             return
         os.makedirs(os.path.dirname(self.uri) or ".", exist_ok=True)
@@ -113,7 +125,8 @@ class Location:
     def files(self) -> dict[str, int]:
         """The size in bytes of every file below a folder, by relative path."""
         if not self.local:
-            start = len(self._remote()[1]) + 1
+            with self._remote() as (_, root):
+                start = len(root) + 1
             return {info.path[start:]: info.size for info in self._listing(recursive=True) if info.is_file}
         sizes = {}
         for folder, _, names in os.walk(self.uri):
@@ -125,8 +138,8 @@ class Location:
     def _listing(self, recursive: bool) -> list[Any]:
         from pyarrow.fs import FileSelector
 
-        filesystem, path = self._remote()
-        return filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+        with self._remote() as (filesystem, path):
+            return filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
 
     def delete(self) -> None:
         """Remove a file or a whole folder, if it is there."""
@@ -135,12 +148,14 @@ class Location:
             if self.local:
                 (shutil.rmtree if folder else os.remove)(self.uri)
             else:
-                filesystem, path = self._remote()
-                (filesystem.delete_dir if folder else filesystem.delete_file)(path)
+                with self._remote() as (filesystem, path):
+                    (filesystem.delete_dir if folder else filesystem.delete_file)(path)
 
 
 @lru_cache(maxsize=16)
 def _filesystem(root: str) -> tuple[Any, str]:
+    # Without other credentials, the AWS SDK would ask a cloud metadata address, on any machine.
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     from pyarrow.fs import FileSystem
 
     return FileSystem.from_uri(root)

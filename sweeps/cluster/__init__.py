@@ -18,7 +18,7 @@ def open_pool(config: "Config", folder: "SweepFolder") -> Iterator["RayPool"]:
     with connected(config) as runtime:
         from sweeps.cluster.pool import RayPool
 
-        pool = RayPool(config.settings, folder, runtime)
+        pool = RayPool(config, folder, runtime)
         try:
             yield pool
         finally:

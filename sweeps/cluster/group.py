@@ -5,11 +5,13 @@ which fails theirs; all swap outcomes through the store; and they start a new gr
 """
 
 import gc
+import os
 import pickle
 import socket
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray
 
 # Both pin whichever group exists when they are first imported, and its sockets would then never close.
@@ -30,7 +32,12 @@ class Group:
     def __init__(self, ranks: Ranks, local: bool) -> None:
         self.ranks = ranks
         self._jobs = 0
-        self.store = self._open_store("127.0.0.1" if local else ray.util.get_node_ip_address())
+        host = "127.0.0.1" if local else ray.util.get_node_ip_address()
+        # Gloo would go by the host's name, which often stands for a loopback address.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(one.address == host for one in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        self.store = self._open_store(host)
         self._form()
 
     def _open_store(self, host: str) -> Any:

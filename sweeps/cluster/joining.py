@@ -5,13 +5,14 @@ import socket
 
 import ray
 
-from sweeps.config.load import Config
+from sweeps.cluster.jobs import STOP_SECONDS
+from sweeps.cluster.private import lengthen_job_stop
 from sweeps.errors import SweepError
 from sweeps.record.secrets import hide
 from trainables.errors import SettingError
 
 
-def join(address: str, config: Config | None) -> None:
+def join(address: str) -> None:
     if address.startswith(("http", "ray://")):
         raise SettingError(
             f"cluster.address={hide(address)} is not a head node's HOST:PORT. "
@@ -26,7 +27,11 @@ def join(address: str, config: Config | None) -> None:
         raise SettingError(f"There is no Ray at cluster.address={address}: {error}.") from None
     except ray.exceptions.AuthenticationError:
         raise SettingError(
-            f"The Ray at {address} needs its token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
+            f"The Ray at {address} needs its own token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH, "
+            "or RAY_AUTH_MODE=disabled if it was started without one."
         ) from None
     except ray.exceptions.RayError as error:
         raise SweepError(f"Cannot join the Ray at {address}: {error}") from None
+    except (RuntimeError, ValueError) as error:  # another release of Ray or Python, or no node on this machine
+        raise SettingError(f"Cannot join the Ray at cluster.address={address}: {error}") from None
+    lengthen_job_stop(STOP_SECONDS)

@@ -13,10 +13,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from sweeps.cluster.cargo import load_cargo
 from sweeps.cluster.mailbox import Mailbox
 from sweeps.cluster.runtime import Runtime
 from sweeps.cluster.slot import SlotSpec, run_slot
 from sweeps.cluster.tuning import Relay, run_tuner
+from sweeps.config.load import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
 from sweeps.record.folder import SweepFolder
@@ -28,16 +30,16 @@ RESTARTS = 5
 WIND_DOWN_SECONDS = 30
 
 
+def workers_on(node: Mapping[str, float], cpus: int, gpus: float) -> int:
+    by_gpu = int(node.get("GPU", 0)) * int(1 / gpus + 1e-9) if gpus else math.inf
+    return int(min(node.get("CPU", 0) // cpus, by_gpu))
+
+
 def fit_slots(settings: SweepSettings, nodes: Sequence[Mapping[str, float]]) -> tuple[int, float]:
     """How many slots to run on nodes with these resources, and each worker's GPUs."""
     total = {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}
     gpus = float(total["GPU"] > 0) if settings.gpus is None else settings.gpus
-
-    def workers_on(node: Mapping[str, float]) -> int:
-        by_gpu = int(node.get("GPU", 0)) * int(1 / gpus + 1e-9) if gpus else math.inf
-        return int(min(node.get("CPU", 0) // settings.cpus, by_gpu))
-
-    fitting = sum(map(workers_on, nodes)) // settings.workers
+    fitting = sum(workers_on(node, settings.cpus, gpus) for node in nodes) // settings.workers
     if (settings.slots or 1) > fitting:
         workers = (settings.slots or 1) * settings.workers
         asked = f"workers={settings.workers}" + f" in slots={settings.slots}" * bool(settings.slots)
@@ -57,15 +59,20 @@ class _MailboxDied(Exception):
 class RayPool:
     """A slot's trainer starts when there is a job for it. So the first batch is checked before the others start."""
 
-    def __init__(self, settings: SweepSettings, folder: SweepFolder, runtime: Runtime) -> None:
-        self._settings, self._runtime = settings, runtime
-        self.slots, self._gpus = fit_slots(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    def __init__(self, config: Config, folder: SweepFolder, runtime: Runtime) -> None:
+        self._settings, self._runtime = config.settings, runtime
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        self.slots, self._gpus = fit_slots(config.settings, [node["Resources"] for node in nodes])
+        able = [node for node in nodes if workers_on(node["Resources"], config.settings.cpus, self._gpus)]
+        self._cargo, self._notes = (None, []) if runtime.local else load_cargo(config, folder.root, able)
         self._logs = (folder / "logs").uri if folder.root.local else ""
         self._running: tuple[Any, list[threading.Thread]] | None = None
         if self._logs:
             os.makedirs(self._logs, exist_ok=True)
 
     def drive(self, dispatcher: Dispatcher) -> None:
+        for text in self._notes:
+            dispatcher.note(text)
         for _ in range(RESTARTS):
             try:
                 return self._drive_once(dispatcher)
@@ -115,6 +122,7 @@ class RayPool:
             idle_s=settings.cluster.idle_minutes * 60,
             directory=os.getcwd(),
             logs=self._logs,
+            cargo=self._cargo,
         )
 
     def _keep_slot(self, spec: SlotSpec, name: str, errors: list[Exception]) -> None:

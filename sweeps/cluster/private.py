@@ -1,10 +1,14 @@
 """Everything that touches Ray's private interfaces. tests/sweeps/cluster/test_private.py fails if Ray changes one."""
 
 import contextlib
+import json
+import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import ray
 from ray._private import node, ray_constants
 
 UNUSED_CALLBACKS = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
@@ -24,6 +28,37 @@ def lean_head() -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def lengthen_job_stop(seconds: int) -> None:
+    """Give this Ray job longer than 3 s between `ray job stop` and SIGKILL, unless its submitter chose a time.
+
+    The job's supervisor reads that time from its own environment, when the stop arrives.
+    """
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {}).get("job_submission_id")
+    if job is None or "RAY_JOB_STOP_WAIT_TIME_S" in os.environ:
+        return
+
+    def lengthen(_: Any) -> None:
+        import os
+
+        os.environ["RAY_JOB_STOP_WAIT_TIME_S"] = str(seconds)
+
+    with contextlib.suppress(ValueError):
+        supervisor = ray.get_actor(f"_ray_internal_job_actor_{job}", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
+        supervisor.__ray_call__.remote(lengthen)
+
+
+def job_client(address: str) -> Any:
+    """Ray's own client has no timeout, and logs each upload."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, *arguments: Any, **options: Any) -> Any:
+            return super()._do_request(method, *arguments, timeout=30 if method == "GET" else 300, **options)
+
+    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+    return Client(address)
 
 
 def without_helper_actors(trainer: Any) -> Any:

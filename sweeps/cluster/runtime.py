@@ -88,8 +88,14 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
             else:
                 from sweeps.cluster.joining import join
 
-                join(str(address), config)
+                join(str(address))
         yield Runtime(embedded, ray.util.get_node_ip_address() == "127.0.0.1", scratch)
+
+
+def token_environment() -> dict[str, str]:
+    """Without a token, Ray would refuse to try even a cluster that asks for none."""
+    given = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    return {} if given or os.path.exists(os.path.expanduser("~/.ray/auth_token")) else {"RAY_AUTH_MODE": "disabled"}
 
 
 _TOKEN = secrets.token_hex(32)

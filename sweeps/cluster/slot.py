@@ -23,6 +23,7 @@ class SlotSpec:
     idle_s: float
     directory: str
     logs: str
+    cargo: Any = None
 
 
 class _Backend(Backend):

@@ -6,13 +6,14 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray
 import ray.train
 import torch
 
+from sweeps.cluster.cargo import unloading
 from sweeps.cluster.slot import SlotSpec
 from sweeps.cluster.watchdog import Watchdog
 from sweeps.jobs import Event, Job, Outcome
@@ -63,6 +64,11 @@ class _Outbox:
 
 def serve(spec: SlotSpec) -> None:
     """Returns when the mailbox is closed or dead, or has had no job for a while."""
+    with unloading(spec.cargo) as localise:
+        _serve(spec, localise)
+
+
+def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     context = ray.train.get_context()
     ranks = Ranks(context.get_world_rank(), context.get_world_size(), _device(spec))
     torch.set_num_threads(spec.cpus)
@@ -73,7 +79,7 @@ def serve(spec: SlotSpec) -> None:
         from sweeps.cluster.group import Group
 
         group = Group(ranks, spec.local)
-    bench, outbox = Bench(ranks), _Outbox(spec.mailbox, spec.number)
+    bench, outbox = Bench(ranks, localise), _Outbox(spec.mailbox, spec.number)
     watchdog = Watchdog(spec.mailbox, spec.number, spec.timeout_s, outbox.flush)
     watcher = Watcher(report=outbox.report, go_on=outbox.go_on, pulse=watchdog.pulse)
     while True:

@@ -10,6 +10,7 @@ from typing import Any
 
 from sweeps.config import keys
 from sweeps.config.load import Config
+from sweeps.config.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
 WHOLE_BYTES = 256 * 2**20
@@ -52,7 +53,10 @@ def _portable(value: Any, home: Path) -> Any:
     """A path beside the space stays the same when both move, as they do in a Ray job."""
     if isinstance(value, list):
         return [_portable(item, home) for item in value]
-    return Path(value).relative_to(home).as_posix() if value and Path(value).is_relative_to(home) else value
+    value, home = as_submitted(value), Path(as_submitted(str(home)))
+    if value and Path(value).is_relative_to(home):
+        return Path(value).relative_to(home).as_posix()
+    return value and JOB_FOLDER.sub("<job>", value)
 
 
 def sweep_name(config: Config) -> str:

@@ -13,6 +13,7 @@ from sweeps.config.overrides import Override
 from sweeps.config.recipes import Recipe, Template
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_task
+from sweeps.config.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
 
@@ -57,11 +58,11 @@ class Config:
 def load_config(overrides: Sequence[Override]) -> Config:
     composed = compose(overrides)
     template = Template(composed)
-    _check_platform_keys(template)
+    check_platform_keys(template)
     target = keys.get(composed.tree, "task._target_")
     beside = composed.origins.get("task._target_", composed.path.parent)
     code = keys.get(composed.tree, "code")
-    code = os.path.normpath(composed.origins["code"] / os.path.expanduser(code)) if code else str(beside)
+    code = located(os.path.normpath(composed.origins["code"] / os.path.expanduser(code))) if code else str(beside)
     template.know_task(import_task(target, code, fresh=True))
     settings = _settings(template.resolve({}, paths=True))
     space = Space(composed.search, settings.constraints, template.kind_of, template.value_of)
@@ -82,7 +83,7 @@ def _settings(tree: dict[str, Any]) -> SweepSettings:
     )
 
 
-def _check_platform_keys(template: Template) -> None:
+def check_platform_keys(template: Template) -> None:
     composed = template.composed
     if not isinstance(composed.tree.get("task", {}), dict):
         raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")

@@ -14,6 +14,7 @@ from sweeps.config import keys
 from sweeps.config.compose import Composed
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, plain_types, task_fields
+from sweeps.config.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings
@@ -97,7 +98,7 @@ class Template:
             if value is not None and self.holds_paths(key):
                 searched = key in values and values[key] != keys.get(composed.tree, key)
                 origin = (composed.search_origins if searched else composed.origins).get(key, Path.cwd())
-                keys.put(tree, key, _absolute(value, origin))
+                keys.put(tree, key, _absolute(value, origin, is_input=key != "results"))
         return tree
 
     def _interpolate(self, tree: dict[str, Any]) -> dict[str, Any]:
@@ -145,12 +146,13 @@ def _interpolates(value: Any) -> bool:
     return "${" in repr(value)
 
 
-def _absolute(value: Any, origin: Path) -> Any:
+def _absolute(value: Any, origin: Path, is_input: bool = True) -> Any:
     if isinstance(value, list):
         return [_absolute(item, origin) for item in value]
     if isinstance(value, dict | bool) or "://" in str(value):
         return value
-    return os.path.normpath(origin / os.path.expanduser(str(value)))
+    path = os.path.normpath(origin / os.path.expanduser(str(value)))
+    return located(path) if is_input else path
 
 
 def _as_json(value: Any) -> Any:

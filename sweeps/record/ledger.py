@@ -21,6 +21,7 @@ class Ledger:
         self.folder, self.manifest = folder, manifest
         self.trials = {trial.number: trial for trial in trials}
         self.changed: Callable[[str], None] = lambda name: None
+        self.may_write: Callable[[], None] = lambda: None  # raises once another driver has the folder
         self.summary: dict[str, Any] = {}
         self._waiting: dict[str, Callable[[], None]] = {}
         self._rows: dict[int, str] = {}
@@ -42,6 +43,7 @@ class Ledger:
     def save(self, name: str, write: Callable[[], None], now: bool = True) -> None:
         if now:
             self._waiting.pop(name, None)
+            self.may_write()
             write()
             self.changed(name)
         else:
@@ -60,6 +62,7 @@ class Ledger:
     def flush(self, now: bool = False) -> None:
         if not now and time.monotonic() - self._flushed < FLUSH_SECONDS:
             return
+        self.may_write()
         for name, write in list(self._waiting.items()):
             self.save(name, write)
         if self._table_is_stale:

@@ -4,17 +4,23 @@ import contextlib
 import fcntl
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from sweeps.record.lease import leased
 from trainables.errors import SettingError
 from trainables.storage import Location
 
 
 @contextlib.contextmanager
-def exclusive(folder: Location) -> Iterator[None]:
-    """The system releases the lock when its process dies, however it dies."""
+def exclusive(folder: Location) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises once the folder is no longer this process's.
+
+    On a disk that never happens, and the system releases the lock when its process dies, however it dies.
+    """
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
     if not folder.local:
-        yield
+        with leased(folder, holder) as check:
+            yield check
         return
     try:
         os.makedirs(folder.uri, exist_ok=True)
@@ -28,6 +34,6 @@ def exclusive(folder: Location) -> Iterator[None]:
             file.seek(0)
             raise SettingError(f"{folder} is in use by {file.read()}. Wait for it, or choose another name=.") from None
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.write(holder)
         file.flush()
-        yield
+        yield lambda: None

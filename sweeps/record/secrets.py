@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sweeps.config.uploads import as_submitted
+
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"(^|[._-])(password|passwd|secret|api_?key|access_?key|(api|auth|access|hf|hub)_?token)$", re.I
@@ -13,7 +15,10 @@ _QUERY = re.compile(r"([?&][\w-]*(?:password|secret|token|signature|key)=)[^&\s]
 
 
 def hide(value: Any, key: str = "") -> Any:
-    """The value without passwords in URIs, and hidden whole if its key names a secret."""
+    """The value without passwords in URIs, and hidden whole if its key names a secret.
+
+    Everything that is written down passes through here, so a Ray job's temporary paths also become the submitter's.
+    """
     if isinstance(value, Mapping):
         return {name: hide(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -22,4 +27,4 @@ def hide(value: Any, key: str = "") -> Any:
         return value
     if (_SECRET_NAME.search(key) or key.rpartition(".")[2] == "token") and not value.startswith("${"):
         return HIDDEN
-    return _QUERY.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(rf"\1{HIDDEN}@", value))
+    return _QUERY.sub(rf"\1{HIDDEN}", _CREDENTIALS.sub(rf"\1{HIDDEN}@", as_submitted(value)))

@@ -46,7 +46,7 @@ def export_stages(context: Context, trial: Trial, weights: Location | None = Non
     yield each([needed(context.job("export", "saving the winner", recipe, arguments), exported)])
     (best / "space.yaml").write(trial_space(context.config, trial.values))
     (best / "export.json").write_json(
-        mark | exported | {"code": context.config.code, "task": hide(recipe.task)}, indent=2
+        mark | exported | {"code": hide(context.config.code), "task": hide(recipe.task)}, indent=2
     )
     context.folder.run(trial.number, None).delete()
 

@@ -6,7 +6,7 @@ import gc
 import os
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,10 +41,10 @@ CACHED_DATA = 2
 
 
 class Bench:
-    """One rank's workplace."""
+    """One rank's workplace. `localise` replaces the driver's paths in a job with this machine's."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Ranks, localise: Callable[[Job], Job] = lambda job: job) -> None:
+        self.ranks, self._localise = ranks, localise
         self._data: dict[str, Data] = {}
 
     def perform(self, job: Job, watcher: Watcher) -> Any:
@@ -60,6 +60,10 @@ class Bench:
 
     def run(self, job: Job, watcher: Watcher) -> Outcome:
         """Do the job. Its exception travels as a result, so that the slot survives."""
+        try:
+            job = self._localise(job)
+        except OSError as error:
+            return Outcome(failure=Failure("storage", str(error)))
         with _noted_warnings(job.context["code"]) as notes:
             try:
                 outcome = Outcome(self.perform(job, watcher), notes=notes)

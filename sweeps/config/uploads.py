@@ -1,0 +1,52 @@
+"""Paths inside a Ray job, whose files are unpacked into a temporary folder with a new name for each upload.
+
+`sweeps.submit` puts each file below `uploaded/`, at its absolute path. A path then means the uploaded copy if there
+is one, and otherwise itself, on the cluster's disk. Records name the submitter's paths, so that they outlast the job.
+"""
+
+import json
+import os
+import re
+from functools import lru_cache
+from typing import Any
+
+from trainables.errors import SettingError
+
+UPLOADED = "uploaded"
+SUBMISSION = "submission.json"
+JOB_FOLDER = re.compile(r"^/.*/runtime_resources/working_dir_files/[^/]+")
+_UPLOADED_FOLDER = re.compile(rf"{JOB_FOLDER.pattern}/{UPLOADED}(?=/)")
+
+
+def as_submitted(value: Any) -> Any:
+    """The submitter's path, if the value is that of an uploaded copy."""
+    return _UPLOADED_FOLDER.sub("", value) if isinstance(value, str) else value
+
+
+def located(path: str) -> str:
+    """Where this process finds an absolute path."""
+    if (root := _UPLOADED_FOLDER.match(os.getcwd() + os.sep)) is None:
+        return path
+    path = as_submitted(path)
+    whole = not any(os.path.commonpath([path, left]) == left for left in _left_behind(root[0]))
+    return root[0] + path if whole and os.path.exists(root[0] + path) else path
+
+
+@lru_cache(maxsize=1)
+def _left_behind(root: str) -> list[str]:
+    """A folder that was too large may still appear in the upload, in part: as the parent of the code, say."""
+    with open(os.path.join(os.path.dirname(root), SUBMISSION), encoding="utf-8") as file:
+        return json.load(file)["left"]
+
+
+def refuse_temporary(results: str, tracking_uri: str | None) -> None:
+    if JOB_FOLDER.match(results):
+        raise SettingError(
+            "results would land in the Ray job's temporary folder, and be deleted with it. "
+            "Set results= to s3://BUCKET/PATH, or to the absolute path of a folder that all nodes share."
+        )
+    if tracking_uri and JOB_FOLDER.match(tracking_uri.removeprefix("sqlite:///")):
+        raise SettingError(
+            "MLflow's database would land in the Ray job's temporary folder, and be deleted with it. "
+            "Set tracking.uri= to a server, to sqlite:////ABSOLUTE/FILE, or to none."
+        )

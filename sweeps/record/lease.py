@@ -1,0 +1,98 @@
+"""One driver per sweep in an object store, which has no locks.
+
+A driver keeps a file of its own in `driver.lock/` and rewrites it every few seconds. A file that stays the same while
+a newcomer watches belongs to a dead driver, so no two clocks are compared. Each side writes before it reads, so of
+two that race, at least one sees the other and gives way. That needs a store whose listings are up to date, as S3's are.
+"""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+from trainables.errors import SettingError
+from trainables.storage import Location, StorageError
+
+EXPIRY_SECONDS = 10.0
+RENEWALS = 5
+"""Within that time."""
+
+
+class Lease:
+    def __init__(self, folder: Location, holder: str) -> None:
+        self._folder, self._holder = folder, holder
+        self._files = folder / "driver.lock"
+        self._own = self._files / uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._renewed = 0.0
+        self._lost = False
+
+    def _others(self) -> dict[str, bytes]:
+        found = {}
+        for name in set(self._files.names()) - {self._own.name}:
+            with contextlib.suppress(FileNotFoundError):
+                found[name] = (self._files / name).read()
+        return found
+
+    def _write(self) -> None:
+        self._own.write(f"{self._holder}\n{uuid.uuid4().hex}")
+
+    def _unchanged(self, seen: dict[str, bytes]) -> dict[str, bytes]:
+        now = self._others()
+        if alive := [content for name, content in now.items() if seen.get(name) != content]:
+            holder = alive[0].decode().partition("\n")[0]
+            raise SettingError(f"{self._folder} is in use by {holder}. Wait for it, or choose another name=.")
+        return now
+
+    def acquire(self) -> None:
+        seen, deadline = self._others(), time.monotonic() + EXPIRY_SECONDS
+        while seen and time.monotonic() < deadline:
+            time.sleep(EXPIRY_SECONDS / RENEWALS / 4)
+            seen = self._unchanged(seen)
+        self._renewed = time.time()
+        self._write()
+        for name in self._unchanged(seen):
+            (self._files / name).delete()
+
+    def renew(self) -> None:
+        with self._lock:
+            started = time.time()
+            self._lost = self._lost or not self._own.exists()
+            if not self._lost:
+                self._write()
+                self._lost, self._renewed = bool(self._others()), started
+
+    def check(self) -> None:
+        """Raises unless this driver may write. The wall clock also counts the time that a machine was asleep."""
+        if self._lost or abs(time.time() - self._renewed) > EXPIRY_SECONDS / 2:
+            self.renew()
+        if self._lost:
+            raise StorageError(
+                f"Another driver took over {self._folder} while this one was stalled, so it has stopped."
+            )
+
+    def release(self) -> None:
+        with self._lock, contextlib.suppress(StorageError):
+            self._lost = True
+            self._own.delete()
+
+
+@contextlib.contextmanager
+def leased(folder: Location, holder: str) -> Iterator[Callable[[], None]]:
+    lease, over = Lease(folder, holder), threading.Event()
+
+    def keep() -> None:
+        while not over.wait(EXPIRY_SECONDS / RENEWALS):
+            with contextlib.suppress(StorageError):  # `check` tries again, and raises
+                lease.renew()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(lease.release)
+        try:
+            lease.acquire()
+        except StorageError as error:
+            raise SettingError(f"{error} Check results=, and the store's credentials.") from None
+        stack.callback(over.set)
+        threading.Thread(target=keep, daemon=True, name="lease").start()
+        yield lease.check
