@@ -175,7 +175,10 @@ class _Loop:
 
     def _measure(self, extras: bool) -> dict[str, float]:
         self.ranks.share_buffers(self.setup.model)
-        metrics = self.tally.metrics(self.settings.loss_weights)
+        schedule, last_update = self.setup.schedule, max(0, self.at.step - 1)
+        metrics = self.tally.metrics(self.settings.loss_weights) | {"train/lr": schedule.rate(last_update)}
+        if self.settings.weight_decay_end is not None:
+            metrics["train/weight_decay"] = schedule.weight_decay(last_update)
         for name in ["val"] * ("val" in self.fold.sets) + self.fold.extras * extras:
             metrics |= self.evaluator.metrics(name, self.fold.sets[name])
         if alias := self.fold.val_alias:
@@ -262,9 +265,6 @@ class _Loop:
         at, schedule = self.at, self.setup.schedule
         self._count_cost()
         metrics = metrics | self.timing.take() | {"speed/peak_memory_mb": self.memory.peak_mb()}
-        metrics["train/lr"] = schedule.rate(max(0, at.step - 1))
-        if self.settings.weight_decay_end is not None:
-            metrics["train/weight_decay"] = schedule.weight_decay(max(0, at.step - 1))
         if self.settings.diagnostics:
             metrics |= diagnostics.statistics(self.setup.model)
         place = {"step": at.step, "epoch": at.step / self.per_epoch, "examples": self.setup.feed.examples(at.step)}

@@ -1,0 +1,86 @@
+import math
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from tests.trainables.small import Small, run, series
+from trainables.settings import Objective
+from trainables.training.schedules import Schedule
+from trainables.training.settings import TrainSettings
+
+STEPS_PER_EPOCH = 5
+
+
+def ours(**settings):
+    schedule = Schedule(TrainSettings(lr=0.1, epochs=20, **settings), Objective(), STEPS_PER_EPOCH)
+    return [schedule.rate(step) for step in range(100)]
+
+
+def torchs(make):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    scheduler, rates = make(optimizer), []
+    for _ in range(100):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return pytest.approx(rates, rel=1e-9)
+
+
+def test_cosine_after_a_warm_up_matches_torch():
+    def make(optimizer):
+        parts = [
+            lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10),
+            lr_scheduler.CosineAnnealingLR(optimizer, 90, 0.002),
+        ]
+        return lr_scheduler.SequentialLR(optimizer, parts, [10])
+
+    assert ours(schedule="cosine", warmup_epochs=2, min_lr=0.002) == torchs(make)
+
+
+def test_constant_after_a_warm_up_matches_torch():
+    assert ours(warmup_steps=7, warmup_start=0.5) == torchs(
+        lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.5, total_iters=7)
+    )
+
+
+def test_exponential_matches_torch():
+    assert ours(schedule="exponential", decay_rate=0.8, decay_steps=10) == torchs(
+        lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8**0.1)
+    )
+
+
+def test_restarts_match_torch():
+    assert ours(schedule="restarts", restart_epochs=3, min_lr=0.01) == torchs(
+        lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 15, eta_min=0.01)
+    )
+
+
+def test_decaying_restarts_match_their_formula():
+    formula = [0.001 + (0.1 * 0.96 ** (e // 9) - 0.001) * (1 + math.cos(math.pi * (e % 9) / 9)) / 2 for e in range(20)]
+    assert ours(schedule="restarts", restart_decay=0.96, min_lr=0.001)[::STEPS_PER_EPOCH] == pytest.approx(formula)
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("val/loss", "min"), ("val/accuracy", "max")])
+def test_plateau_matches_torch_on_a_metric_of_its_own(tmp_path, metric, mode):
+    settings = {
+        "epochs": 25,
+        "lr": 0.5,
+        "schedule": "plateau",
+        "plateau_patience": 1,
+        "plateau_factor": 0.8,
+        "min_lr": 0.2,
+    }
+    result = run(
+        Small(),
+        settings | {"plateau_metric": metric, "plateau_mode": mode},
+        tmp_path,
+        objective={"metric": "train/loss"},
+    )
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    scheduler, rates = lr_scheduler.ReduceLROnPlateau(optimizer, mode, factor=0.8, patience=1, min_lr=0.2), []
+    for value in series(result, metric):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step(value)
+    assert series(result, "train/lr") == rates
+    assert rates[-1] == 0.2
