@@ -1,6 +1,5 @@
 """Is the winner real? The statistics of reruns on shared seeds."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,31 +24,30 @@ class Estimate:
 def compare(costs: Mapping[int, Sequence[float]]) -> list[Estimate]:
     """Each trial's costs on the same two or more seeds, lower being better. Returns estimates, the winner's first.
 
-    Trials are compared with Tukey's test on a two-way layout, so whatever a seed does to all of them cancels, and
-    picking the best of several is allowed for. An interval describes one trial's mean over seeds.
+    Each trial is compared with the winner by a paired t-test, so whatever a seed does to both cancels. The level is
+    shared among all pairs (Bonferroni), since any of them could have come out as winner and loser. Pooling the noise,
+    as Tukey's test does, would be sharper, but claims up to four times too often when one trial is much the noisiest.
+    An interval describes one trial's mean over seeds.
     """
     from scipy import stats
 
-    table = np.array(list(costs.values()))  # (trial, seed)
+    table = np.array(list(costs.values()), dtype=float)  # (trial, seed)
     trials, seeds = table.shape
     means = table.mean(axis=1)
     margins = stats.t.ppf((1 + LEVEL) / 2, seeds - 1) * table.std(axis=1, ddof=1) / math.sqrt(seeds)
-    least = math.inf
-    if trials > 1:
-        freedom = (trials - 1) * (seeds - 1)
-        residuals = table - means[:, None] - table.mean(axis=0) + table.mean()
-        least = _tukey(trials, freedom) * math.sqrt((residuals**2).sum() / freedom / seeds)
+    gaps = table - table[means.argmin()]
+    # A score that moves in steps, like an accuracy, often repeats a gap exactly. Rounding two scores adds this noise.
+    errors = np.sqrt((gaps.var(axis=1, ddof=1) + _step(table) ** 2 / 6) / seeds)
+    critical = stats.t.ppf(1 - (1 - LEVEL) / max(2, trials * (trials - 1)), seeds - 1)
+    behind = gaps.mean(axis=1) > critical * errors
     estimates = [
-        Estimate(
-            trial, float(mean), float(mean - margin), float(mean + margin), bool(mean - means.min() > least + 1e-12)
-        )
-        for trial, mean, margin in zip(costs, means, margins, strict=True)
+        Estimate(trial, float(mean), float(mean - margin), float(mean + margin), bool(worse))
+        for trial, mean, margin, worse in zip(costs, means, margins, behind, strict=True)
     ]
     return sorted(estimates, key=lambda estimate: estimate.mean)
 
 
-@functools.cache
-def _tukey(trials: int, freedom: int) -> float:
-    from scipy import stats
-
-    return float(stats.studentized_range.ppf(LEVEL, trials, freedom))
+def _step(table: np.ndarray) -> float:
+    """The smallest difference between two costs that is more than float32's rounding."""
+    steps, rounding = np.diff(np.sort(table, axis=None)), 1e-6 * float(np.abs(table).max())
+    return float(min(steps[steps > rounding], default=rounding))
