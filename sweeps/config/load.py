@@ -90,6 +90,8 @@ def check_platform_keys(template: Template) -> None:
     plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
     tree: dict[str, Any] = {}
     for key, value in plain.items():
+        if value == "???":  # Hydra's mark for a value that must be given
+            raise SettingError(f"This space needs a value for {key}. Add {key}=... to the command.")
         keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
     settings = _settings(tree)
     for key in composed.search:
