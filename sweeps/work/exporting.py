@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sweeps.record.model_interface import describe
 from sweeps.work.workpiece import Workpiece
 from trainables.csv_text import table_csv
 from trainables.data.batches import map_leaves
@@ -44,6 +45,10 @@ def _test_and_report(piece: Workpiece, evaluator: Evaluator, fold: int, folder: 
         return found | {"report": {}}
 
 
+def _interface(piece: Workpiece, folder: Location, weights: str) -> dict[str, Any]:
+    return {"interface": describe(piece.task, folder, weights, piece.data.fold(0), piece.watcher.pulse)}
+
+
 def export_best(piece: Workpiece, train: dict[str, Any], folds: list[str], refit: str | None, folder: str) -> Any:
     """`folds` are the weight files of the trial's folds. With several, `refit` is the one trained on all rows."""
     if not piece.ranks.leads:
@@ -53,11 +58,12 @@ def export_best(piece: Workpiece, train: dict[str, Any], folds: list[str], refit
         weights, evaluator = _open(piece, train, folds[0])
         if refit is None:
             (best / "model.safetensors").write(weights.to_bytes())
-            return _test_and_report(piece, evaluator, 0, best)
+            return _test_and_report(piece, evaluator, 0, best) | _interface(piece, best, "model.safetensors")
         # The report shows validation rows, which the refit has trained on, so it is made from the first fold.
         found = _test_and_report(piece, evaluator, 0, best) | _export_folds(piece, train, folds, best)
         weights, evaluator = _open(piece, train, refit)
         (best / "model.safetensors").write(weights.to_bytes())
+        found |= _interface(piece, best, "model.safetensors")
         test = piece.data.fold(None).sets.get("test")
         return found | {"test": evaluator.metrics("test", test) if test else {}}
 
@@ -113,7 +119,7 @@ def export_pruned(piece: Workpiece, train: dict[str, Any], pruned: str, dense: s
         (target / "model.sparse.safetensors").write(weights.to_bytes(compact=True))
         batch = example_batch(evaluator, fold)
         dense_ms, pruned_ms = latencies_ms(evaluator, [reference.model, evaluator.model], batch, seconds=1.0)
-        found = _test_and_report(piece, evaluator, 0, target)
+        found = _test_and_report(piece, evaluator, 0, target) | _interface(piece, target, "model.sparse.safetensors")
         found["dense_test"] = reference.metrics("test", fold.sets["test"]) if "test" in fold.sets else {}
         try:
             on_cpu = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
