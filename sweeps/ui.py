@@ -29,9 +29,11 @@ def main(words: Sequence[str]) -> None:
     if not is_database(uri):
         print(f"That is a server already. Open {hide(uri)}")
         return
-    if (path := database_file(uri)) and not path.is_file():
-        raise SettingError(f"There is no {path}. Give results= or tracking.uri= as the sweep had them.")
+    if (path := database_file(uri)) and not path.parent.is_dir():
+        raise SettingError(f"There is no folder {path.parent}. Give results= or tracking.uri= as the sweep had them.")
     check_store(uri)
+    if path and not path.exists():
+        print(f"Note: No sweep has written to {path} yet, so MLflow starts empty.", file=sys.stderr)
     from sweeps.record.ui_server import serve
 
     with _listener(given.get("port")) as listener, contextlib.suppress(KeyboardInterrupt):
