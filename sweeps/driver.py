@@ -61,7 +61,7 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
         known = f", carrying on from {len(context.ledger.trials)} trials" * bool(context.ledger.trials)
         print(f"Sweep {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
-        with mirroring(context.ledger, uri), contextlib.ExitStack() as later, _closing(context.ledger):
+        with _mirroring_past_sigterm(context.ledger, uri), contextlib.ExitStack() as later, _closing(context.ledger):
             with showing(context) as refresh:
 
                 def tick() -> None:
@@ -147,6 +147,18 @@ def _write_report(folder: SweepFolder) -> None:
         write_report(folder)
     except Exception as error:
         print(f"Note: report.html was not written ({type(error).__name__}: {hide(str(error))}).", flush=True)
+
+
+@contextlib.contextmanager
+def _mirroring_past_sigterm(ledger: Ledger, uri: str | None) -> Iterator[None]:
+    """`ray job stop` and Slurm signal every process. The mirror inherits this mask, and so lives to close the runs."""
+    with contextlib.ExitStack() as stack:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            stack.enter_context(mirroring(ledger, uri))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        yield
 
 
 class _Interrupted(Exception):
