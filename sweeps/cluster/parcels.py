@@ -71,7 +71,7 @@ def _ray_ignore(folder: str) -> Callable[[str], bool]:
 
 
 def plan_parcels(code: str | None, paths: Iterable[str], limit_bytes: int) -> tuple[list[Parcel], list[str]]:
-    """The parcels, and notes on what stays. Modules come first, then named paths, then the rest of the code's folder."""
+    """The parcels, and notes on what stays. Modules come first, then named paths, then the code's other files."""
     taken: dict[str, int] = {}
     ignored = _ray_ignore(code) if code else lambda path: False
     modules = (

@@ -51,8 +51,9 @@ def prepare(words: Sequence[str]) -> Submission:
         "words": [{"half": halves[index][0]} if index in halves else word for index, word in enumerate(words)],
         "left": [parcel.path for parcel in parcels if parcel.files is None],
     }
-    # A Ray that was started from an environment that is not activated has another `python` on its PATH.
-    python = f'"$(python -c "import sweeps" 2>/dev/null && echo python || echo {shlex.quote(sys.executable)})"'
+    # This interpreter if the cluster has it too: a Ray that was started without activating it has another `python`.
+    own = shlex.quote(sys.executable)
+    python = f'"$({own} -c "import sweeps" 2>/dev/null && echo {own} || echo python)"'
     entrypoint = " ".join([f"exec {python} -m sweeps.cluster.submission", *(half for _, half in halves.values())])
     return Submission(composed.path.stem, pack(parcels, {SUBMISSION: json.dumps(described)}), entrypoint, notes)
 
