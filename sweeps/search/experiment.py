@@ -68,7 +68,8 @@ def export_level(
         "dense_score": dense["score"],
         "test_score": exported["test"].get(test),
         "dense_test_score": exported["dense_test"].get(test),
-        "layers": own["layers"],
+        # Against the dense sizes, since a layer that lost channels holds no zeros.
+        "layers": {name: [left, dense["layers"][name][1]] for name, (left, _) in own["layers"].items()},
     }
     record["state"] = "finished"
     write_experiment(context.ledger, record)
