@@ -140,7 +140,8 @@ def test_awkward_metric_names_stay_apart_and_a_long_setting_is_cut(tmp_path):
     space, uri = write_space(tmp_path, trials=1, task={"label": "x" * 10_000}), new_store(tmp_path)
     code = (tmp_path / "toy.py").read_text()
     (tmp_path / "toy.py").write_text(code.replace('{"accuracy":', '{"acc@1": 1, "acc_1": 2, "time(s)": 3, "accuracy":'))
-    assert mirror_inline(folder := sweep_inline(space), uri) == 0
+    folder = sweep_inline(space)
+    assert mirror_inline(folder, uri) == 0
     runs = runs_of(uri, folder)
     odd = [name for name in runs["trials/0"].data.metrics if name.startswith(("val/acc_", "val/time"))]
     assert sorted([value for _, value in series(uri, runs["trials/0"], name)] for name in odd) == [

@@ -93,7 +93,8 @@ def test_only_a_better_comparable_sweep_takes_the_alias(tmp_path, capsys):
     space, uri, scores = write_space(tmp_path, trials=1), new_store(tmp_path), {}
 
     def holder_after(name, *words):
-        assert mirror_inline(folder := sweep_inline(space, f"name={name}", *words), uri) == 0
+        folder = sweep_inline(space, f"name={name}", *words)
+        assert mirror_inline(folder, uri) == 0
         scores[name] = read_json(folder / "summary.json")["best"]["score"]
         return holders(uri)["best"]
 
@@ -143,11 +144,13 @@ def test_a_table_model_is_served_with_its_original_labels(tmp_path):
     table = pd.DataFrame({"size": size, "shop": np.resize(["north", "south"], 300)})
     table.assign(label=np.where(size > 50, "groß", "=small")).to_csv(tmp_path / "t.csv", index=False)
     words = [f"task.path={tmp_path / 't.csv'}", "task.target=label", "trials=1", "finalists=0", "train.epochs=15"]
-    assert mirror_inline(sweep_inline("tabular", *words, results=tmp_path), uri := new_store(tmp_path)) == 0
+    uri = new_store(tmp_path)
+    assert mirror_inline(sweep_inline("tabular", *words, results=tmp_path), uri) == 0
     rows = [{"shop": "north", "size": 97, "id": 1}, {"shop": None, "size": 2, "id": 2}]
     model = load(uri, "models:/tabular@best")
     assert model.metadata.get_input_schema().input_names() == ["size", "shop"]
-    assert list((local := model.predict(pd.DataFrame(rows)))["prediction"]) == ["groß", "=small"]
+    local = model.predict(pd.DataFrame(rows))
+    assert list(local["prediction"]) == ["groß", "=small"]
     assert len(model.predict(pd.DataFrame({"size": [np.nan, 0.5], "shop": "south"}))) == 2
     port, path = free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"MLFLOW_TRACKING_URI": uri, "PATH": path, "PYTHONPATH": ""}
