@@ -16,6 +16,7 @@ from trainables.pruning.masks import Masks
 from trainables.seeds import seed_all
 from trainables.task import Task
 from trainables.training.precision import autocast
+from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.tally import Tally
@@ -61,6 +62,7 @@ class Updater:
         self.scaler = torch.amp.GradScaler(ranks.device.type) if scaled else None
         # Off the CPU, asking whether a gradient is finite would wait for the device. Fused kernels decide there.
         self.decides_on_device = ranks.device.type != "cpu" and bool(optimizer.defaults.get("fused"))
+        self.step = QuickStep(optimizer)
         self.layout: dict[str, Term] | None = None
         self.weighted: list[str] = []
         self.ddp = None
@@ -179,7 +181,7 @@ class Updater:
             optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
         elif math.isfinite(norm.item()):
-            optimizer.step()
+            self.step(every_gradient=len(gradients) == len(self.parameters))
         self.tally.end_update(norm)
 
     @torch.no_grad()

@@ -26,7 +26,7 @@ MASK = "mask:"
 
 @dataclass(frozen=True)
 class Weights:
-    """Tensors, and facts about them. docs/formats.md lists the facts."""
+    """Tensors, and facts about them. results/README.md lists the facts."""
 
     tensors: dict[str, Tensor]
     facts: dict[str, Any] = field(default_factory=dict)
