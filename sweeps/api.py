@@ -64,7 +64,7 @@ class Result:
 
         if not (Location(self.folder) / name).exists():
             raise SettingError(f"{self.folder} has no {name}.")
-        return pd.read_csv(io.BytesIO((Location(self.folder) / name).read()), float_precision="round_trip")
+        return pd.read_csv(io.BytesIO((Location(self.folder) / name).read()))
 
     def _model(self, part: str, name: str) -> "nn.Module":
         from trainables.training.single import load_model

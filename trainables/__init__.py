@@ -12,13 +12,14 @@ from trainables.task import Mean, Metric, Progress, PruneGroup, Rows, Stream, Ta
 if TYPE_CHECKING:
     from trainables.contract import check_task
     from trainables.data.series import read_series
-    from trainables.data.tables import read_table
+    from trainables.data.tables import find_column, read_table
     from trainables.training.ema import update_ema
     from trainables.training.single import fit, load_model
     from trainables.training.weights import load_sparse
 
 _LAZY = {
     "check_task": "trainables.contract",
+    "find_column": "trainables.data.tables",
     "fit": "trainables.training.single",
     "load_model": "trainables.training.single",
     "load_sparse": "trainables.training.weights",
@@ -37,6 +38,7 @@ __all__ = [
     "Stream",
     "Task",
     "check_task",
+    "find_column",
     "fit",
     "load_model",
     "load_sparse",

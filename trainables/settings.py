@@ -15,14 +15,14 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else (value,)
+def listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else (value,)
 
 
 T = TypeVar("T")
 Int = Annotated[int, BeforeValidator(_no_bool)]
 Float = Annotated[float, BeforeValidator(_no_bool)]
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Several = Annotated[tuple[T, ...], BeforeValidator(listed)]
 """A list, for which a single value may stand."""
 
 

@@ -4,6 +4,7 @@ Ray's documented recipe, a trainer inside every trial, pays for new processes an
 controller loads this module too, so it must not import torch.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,8 @@ class _ReportLoss(UserCallback):
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         text = " ".join(str(error) for error in worker_exceptions.values()).lower()
         reason = "its worker was killed for using too much memory" if "low on memory" in text else "its worker died"
+        if detail := re.search(r"worker exit detail: (.{20,160}?)\.( |$)", text):
+            reason += f" ({detail[1]})"
         self.spec.mailbox.lost.remote(self.spec.number, reason)
 
 

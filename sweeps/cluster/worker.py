@@ -1,9 +1,9 @@
 """What each of a slot's workers runs: job after job, inside one `TorchTrainer.fit()`."""
 
 import contextlib
+import faulthandler
 import os
 import pickle
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,6 @@ from sweeps.cluster.watchdog import Watchdog
 from sweeps.jobs import Event, Job, Outcome
 from sweeps.record.secrets import hide
 from sweeps.work.bench import Bench
-from trainables.storage import Location
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Report, Watcher
 
@@ -79,6 +78,7 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
         from sweeps.cluster.group import Group
 
         group = Group(ranks, spec.local)
+    log = _open_log(spec, ranks.rank)
     bench, outbox = Bench(ranks, localise), _Outbox(spec.mailbox, spec.number)
     watchdog = Watchdog(spec.mailbox, spec.number, spec.timeout_s, outbox.flush)
     watcher = Watcher(report=outbox.report, go_on=outbox.go_on, pulse=watchdog.pulse)
@@ -87,7 +87,7 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
         if (taken := group.share(taken) if group else taken) is None:
             return
         outbox.token, job = taken[0], pickle.loads(taken[1])
-        with _logging(spec, ranks.rank, job), watchdog.watching():
+        with log.capturing(job) if log else contextlib.nullcontext(), watchdog.watching():
             outcome = bench.run(job, watcher)
         if group:
             outcome = _settle(group, outcome, outbox)
@@ -126,32 +126,38 @@ def _settle(group: Any, outcome: Outcome, outbox: _Outbox) -> Outcome:
         raise
 
 
-@contextlib.contextmanager
-def _logging(spec: SlotSpec, rank: int, job: Job) -> Iterator[None]:
-    """What the task prints goes to `logs/` in the sweep's folder, where that is a disk, and else to Ray's own logs."""
-    if not spec.logs or not Location(spec.logs).local or not os.path.isdir(spec.logs):
-        yield
-        return
-    path = os.path.join(spec.logs, f"slot-{spec.number}-rank-{rank}.log")
-    with contextlib.suppress(OSError):
-        if os.path.getsize(path) > LOG_BYTES:
-            os.replace(path, f"{path}.old")
-    log = _Log(path, f"--- {job.label}\n")
-    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):  # type: ignore[type-var]
-        yield
-
-
 class _Log:
-    """A stream that creates its file only if something is printed, and never fails a trial."""
+    """What the task prints, and the stack of a crash, go to `logs/` in the sweep's folder. It never fails a trial."""
 
-    def __init__(self, path: str, heading: str) -> None:
-        self._path, self._heading = path, heading
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "a", encoding="utf-8", errors="replace", buffering=1)  # noqa: SIM115
+        self._heading = ""
+        faulthandler.enable(self._file)
+
+    @contextlib.contextmanager
+    def capturing(self, job: Job) -> Iterator[None]:
+        self._heading = f"--- {job.label}\n"
+        with contextlib.redirect_stdout(self), contextlib.redirect_stderr(self):
+            yield
 
     def write(self, text: str) -> int:
-        with contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
-            file.write(self._heading + hide(text))
+        with contextlib.suppress(OSError):
+            if self._heading and self._file.tell() > LOG_BYTES:
+                self._file.truncate(0)
+            self._file.write(self._heading + hide(text))
             self._heading = ""
         return len(text)
 
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.flush()
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(sys.__stderr__, name)
+        return getattr(self._file, name)
+
+
+def _open_log(spec: SlotSpec, rank: int) -> _Log | None:
+    """Without a folder on a disk, output stays in Ray's own logs."""
+    with contextlib.suppress(OSError):
+        return _Log(os.path.join(spec.logs, f"slot-{spec.number}-rank-{rank}.log")) if spec.logs else None
+    return None

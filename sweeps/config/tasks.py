@@ -12,25 +12,26 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from trainables.errors import SettingError, nearest
-from trainables.settings import Float, Int, explain
+from trainables.settings import Float, Int, explain, listed
 from trainables.task import Task
 
 
 def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
-    """`code` is searched first. `fresh` reads a module there again, since it may have been edited or be another's."""
+    """`code` is searched first. `fresh` reads a module there again, since it may have been edited."""
     module_name, _, name = str(target).replace(":", ".").rpartition(".")
     if not module_name or not isinstance(target, str):
         raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")
     top = module_name.partition(".")[0]
-    if importlib.machinery.PathFinder.find_spec(top, [code]) and top != "trainables":
+    if (spec := importlib.machinery.PathFinder.find_spec(top, [code])) and top != "trainables":
         if top in sys.stdlib_module_names or top in ("sweeps", "search_spaces", "torch", "ray"):
             raise SettingError(f"The task's module is named {top}, like one that is already in use. Rename it.")
         if code not in sys.path[:1]:
             sys.path[:] = [code, *(entry for entry in sys.path if entry != code)]
-        if fresh:
+        loaded = getattr(sys.modules.get(top), "__spec__", spec)
+        if fresh or getattr(loaded, "origin", None) != spec.origin:
             _forget(top)
     try:
         module = importlib.import_module(module_name)
@@ -68,6 +69,8 @@ def task_schema(kind: type[Task]) -> type[BaseModel]:
         if field.init:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             hint = {int: Int, float: Float}.get(hints[field.name], hints[field.name])
+            if plain_types(hint) in ({tuple}, {list}):
+                hint = Annotated[hint, BeforeValidator(listed)]
             # An alias leaves users free to name a field `copy`, `json` or `model_config`.
             fields[f"field_{field.name}"] = (
                 hint,

@@ -74,7 +74,7 @@ def _decode(content: bytes) -> str:
         except UnicodeDecodeError:
             text = content.decode("cp1252")
     # Text pasted from a web page is indented with no-break spaces, which YAML would take for part of a name.
-    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0", lambda found: " " * len(found[0]), text).rstrip("\x1a")
+    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0+|\xa0+(?=#)", lambda found: " " * len(found[0]), text).rstrip("\x1a")
 
 
 def _check_size(text: str, path: Path) -> None:

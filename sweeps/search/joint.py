@@ -13,6 +13,8 @@ from sweeps.search.context import Context
 from sweeps.search.dispatch import Order, Stage
 from sweeps.search.experiment import export_level, level_row
 from sweeps.search.levels import Levels, dense_level
+from sweeps.search.pareto import pareto_front
+from sweeps.search.tidying import clear_run
 from sweeps.search.trials import Trials
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
@@ -28,6 +30,25 @@ class JointSearch:
         earlier = context.folder.read_experiment("search") or {"started": time.time()}
         self.record = {"name": "search", "trial": None, "settings": {}, "started": earlier["started"]}
         self.record |= {"state": "running", "rows": [], "chosen": None}
+        self._cleared: set[str] = set()
+        for trial in self._open:
+            self._recover(trial)
+
+    def _recover(self, trial: Trial) -> None:
+        for level in self.chain(trial).levels:
+            self.levels.recover(level)
+            self._cleared.discard(level.key)
+
+    def _tidy(self) -> None:
+        """Only the leaders, the Pareto front and the trials under way keep their levels' weights."""
+        context = self.context
+        leaders = context.ranking()[: context.config.settings.keep.best]
+        wanted = {trial.number for trial in (*leaders, *self._open)} | set(pareto_front(context))
+        keys = {number: {level.key for level in chain.levels} for number, chain in self._chains.items()}
+        kept = set().union(*(keys[number] for number in wanted & keys.keys()))
+        for key in set().union(*keys.values()) - kept - self._cleared:
+            clear_run(context.folder.levels / key)
+            self._cleared.add(key)
 
     def chain(self, trial: Trial) -> Chain:
         if trial.number not in self._chains:
@@ -47,6 +68,7 @@ class JointSearch:
             if (new := self.trials.start()) is None:
                 return None
             self._open.append(new)
+            self._recover(new)
         return None
 
     def _advance(self, trial: Trial) -> Level | None:
@@ -62,6 +84,7 @@ class JointSearch:
         if limit := self.context.config.settings.trial_limit:
             self.context.status.done = (len(self.trials.entries) - len(self._open)) / limit
         self._save()
+        self._tidy()
         return None
 
     def _order(self, trial: Trial, level: Level) -> Order:

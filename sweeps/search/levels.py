@@ -44,6 +44,11 @@ class Levels:
     def weights(self, level: Level) -> Location:
         return self.context.folder.levels / level.key / (self.run(level).result or {})["weights"]
 
+    def recover(self, level: Level) -> None:
+        """A level whose weights were cleaned away counts as not yet trained."""
+        if self.run(level).complete and not self.weights(level).exists():
+            self.run(level).result = None
+
     def ready(self, level: Level) -> bool:
         waits = level.parent is not None and not self.run(level.parent).complete
         return not waits and level.key not in self.running and self.run(level).result is None

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    """By the number of ranks, what each rank saw. One rank runs without accumulation; more ranks with two micro-batches."""
+    """By the number of ranks, what each rank saw. Only several ranks use accumulation."""
     found = {1: [ddp_cases.observe(tmp_path_factory.mktemp("one"), accumulation=1)]}
     for size in (2, 3):
         folder = tmp_path_factory.mktemp(f"ranks{size}")

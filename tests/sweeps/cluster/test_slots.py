@@ -1,0 +1,151 @@
+"""Sweeps on real Ray: Tune, TorchTrainer slots, gloo DDP, and the ways in which their processes die."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import sweeps
+from tests import toy
+from tests.support import curve, read_csv, write_space
+from trainables import SettingError, fit
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
+
+
+def sweep(space, *words):
+    return space.parent / sweeps.sweep(space, f"results={space.parent}", "tracking.uri=none", *words).folder
+
+
+def traced(space, what):
+    """The (process, ranks) of each load of the data, or each first update."""
+    lines = [line.split() for line in space.with_name("trace").read_text().splitlines()]
+    return [(int(pid), int(ranks)) for kind, pid, ranks in lines if kind == what]
+
+
+def assert_curves_are_undisturbed(folder, tolerance=0.0, **task):
+    for row in read_csv(folder / "trials.csv"):
+        if row["state"] in ("complete", "stopped"):
+            straight = fit(toy.Toy(width=int(row["task.width"]), **task), {"epochs": 9, "lr": float(row["train.lr"])})
+            expected = [report["metrics"]["val/loss"] for report in straight.history][: int(row["epochs"])]
+            assert curve(folder, int(row["trial"])) == pytest.approx(expected, rel=0, abs=tolerance)
+
+
+def assert_nothing_stays_held():
+    import ray
+
+    deadline = time.monotonic() + 20
+    while ray.available_resources().get("CPU") != 2 and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert ray.available_resources().get("CPU") == 2
+
+
+def own_actors(name):
+    """The process ids of this Ray's live actors of one class."""
+    from ray._private.state import actors
+
+    return [actor["Pid"] for actor in actors(actor_state_name="ALIVE").values() if name in actor["ActorClassName"]]
+
+
+def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_path, monkeypatch):
+    from ray.train.torch import TorchTrainer
+
+    fits, original = [], TorchTrainer.fit
+    monkeypatch.setattr(TorchTrainer, "fit", lambda self: fits.append(self) or original(self))
+    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "step_seconds": 0.05})
+    proxies, done = set(), threading.Event()
+
+    def count_proxies():
+        while not done.wait(0.3):
+            proxies.update(own_actors("Proxy"))
+
+    threading.Thread(target=count_proxies, daemon=True).start()
+    folder = sweep(space, "trials=20", "pruning=oneshot")
+    done.set()
+    assert len(fits) == len(proxies) == 2
+    assert sorted(traced(space, "data")) == sorted(set(traced(space, "train")))
+    assert len(traced(space, "train")) == 1 + 20 + 1  # the first batch, the trials and the pruning level
+    assert 8 <= sum(row["state"] == "stopped" for row in read_csv(folder / "trials.csv")) < 20
+    assert_curves_are_undisturbed(folder, dropout=0.2)
+    assert (folder / "pruned/model.safetensors").exists()
+    assert_nothing_stays_held()
+
+
+def test_two_workers_run_real_ddp_and_their_slot_survives_an_exception_on_one_rank(tmp_path):
+    task = {"trace": str(tmp_path / "trace"), "fault": "bug", "fault_width": 32, "fault_rank": 1}
+    space = write_space(tmp_path, task=task, search={"task.width": [8, 16, 32], "train.lr": [0.003, 0.03]})
+    folder = sweep(space, "workers=2", "pruning=gradual")
+    rows = read_csv(folder / "trials.csv")
+    assert {row["reason"] for row in rows if row["task.width"] == "32"} == {"IndexError: the user's own bug"}
+    assert sum(row["state"] == "failed" for row in rows) == 2
+    assert [ranks for _, ranks in set(traced(space, "train"))] == [2, 2]
+    assert_curves_are_undisturbed(folder, tolerance=1e-5)  # fp32 sums in another order
+    assert_nothing_stays_held()
+
+
+def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(tmp_path):
+    with pytest.raises(SettingError, match="workers=3 needs 3 CPUs, but this machine has 2 CPUs"):
+        sweep(write_space(tmp_path), "workers=3")
+
+
+def test_a_killed_rank_costs_nothing_but_time(tmp_path):
+    task = {"fault": "die", "fault_step": 10, "fault_rank": 1, "once": str(tmp_path / "once")}
+    folder = sweep(write_space(tmp_path, task=task), "workers=2", "trials=2")
+    assert (tmp_path / "once").exists()
+    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 2
+    assert_curves_are_undisturbed(folder, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("die", "its worker died"), ("hang", "it hung for timeout_minutes=0.1 in after_update, at toy.py line")],
+)
+def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path, fault, reason):
+    task = {"fault": fault, "width": 32, "fault_width": 32, "trace": str(tmp_path / "trace")}
+    space = write_space(tmp_path, task=task, search={"task.width": [16, 32]})
+    rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.1") / "trials.csv")
+    assert [row["state"] for row in rows] == ["failed", "complete"]
+    assert rows[0]["reason"].startswith(reason)
+    assert len(traced(space, "train")) == 1 + 2 + 1
+
+
+def test_a_killed_proxy_and_then_a_killed_mailbox_lose_nothing(tmp_path):
+    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "step_seconds": 0.1})
+    killed = []
+
+    def kill_in_turn():
+        for updates, name in ((2, "Proxy"), (4, "Mailbox")):
+            while not (tmp_path / "trace").exists() or len(traced(space, "train")) < updates or not own_actors(name):
+                time.sleep(0.1)
+            time.sleep(1)
+            os.kill(own_actors(name)[0], signal.SIGKILL)
+            killed.append(name)
+
+    threading.Thread(target=kill_in_turn, daemon=True).start()
+    folder = sweep(space, "slots=1", "trials=4", "stopping=none")
+    assert killed == ["Proxy", "Mailbox"]
+    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 4
+    assert len(traced(space, "train")) == 1 + 4  # none began again
+    assert_curves_are_undisturbed(folder)
+    assert_nothing_stays_held()
+
+
+def test_an_idle_slot_gives_its_resources_back(tmp_path):
+    import ray
+
+    task = {"trace": str(tmp_path / "trace"), "step_seconds": 0.25}
+    space = write_space(tmp_path, task=task, search={"task.step_seconds": [0.0, 0.25]}, train={"epochs": 25})
+    free, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.2):
+            if (tmp_path / "trace").exists() and len(traced(space, "data")) == 2:
+                free.append(ray.available_resources().get("CPU", 0))
+
+    threading.Thread(target=watch, daemon=True).start()
+    sweep(space, "cluster.idle_minutes=0.02", "stopping=none")
+    done.set()
+    assert free[0] == 0
+    assert free.count(1) > 5
