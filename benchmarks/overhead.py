@@ -1,0 +1,97 @@
+"""The cost of a trial, beside hand-written glue: python benchmarks/overhead.py [NAME ...]
+
+60 trials of a small MLP on two cores. Start-up is the time from the command to its first report. The steady rate is
+taken from the end of the first third of the trials until the last has ended and, where MLflow is on, has been closed
+there. Run it without a network: the peers start a stock Ray.
+"""
+
+import contextlib
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent.resolve()
+ARRANGEMENTS = {
+    "bare": ("two bare processes (the limit)", 60),
+    "ours": ("this project, with MLflow, report and registry", 60),
+    "optuna_mlflow": ("two Optuna + MLflow processes", 60),
+    "tune_mlflow": ("Tune with reuse_actors and Ray's MLflow callback", 60),
+    "tune_alone": ("Tune with reuse_actors, no MLflow", 60),
+    "trainer_per_trial": ("a TorchTrainer in every Tune trial, as documented", 6),
+}
+SPACE = {
+    "code": str(HERE),
+    "task": {"_target_": "mlp.Mlp"},
+    "train": {"epochs": 10, "batch_size": 32, "val_batch_size": 512},
+    "search": {"train.lr": {"low": 1e-4, "high": 1e-2, "log": True}},
+    "stopping": "none",
+    "finalists": 0,
+    "results": ".",
+    "name": "sweep",
+}
+
+
+def closed_in_mlflow(folder: Path) -> int:
+    query = "SELECT count(*) FROM runs WHERE status = 'FINISHED' AND name != 'sweep'"
+    with contextlib.suppress(sqlite3.Error):
+        with contextlib.closing(sqlite3.connect(f"file:{folder}/mlflow.db?mode=ro", uri=True, timeout=0)) as connection:
+            return connection.execute(query).fetchone()[0]
+    return 0
+
+
+def times(name: str, folder: Path) -> tuple[list[float], list[float]]:
+    """When each trial first reported, and when it ended."""
+    if name != "ours":
+        first, last = ([float(line) for line in (folder / file).read_text().split()] for file in ("reports", "ends"))
+        return first, last
+    trials = [json.loads(path.read_text()) for path in folder.glob("sweep/trials/*/trial.json")]
+    return [trial["runs"][0]["history"][0]["time"] for trial in trials], [trial["ended"] for trial in trials]
+
+
+def measure(name: str, trials: int, folder: Path) -> tuple[float, float, float]:
+    (folder / "space.yaml").write_text(json.dumps(SPACE | {"trials": trials}))
+    words = (
+        ["-m", "sweeps.run", "space=space.yaml"]
+        if name == "ours"
+        else [HERE / "overhead_peers.py", name, folder, trials]
+    )
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, (HERE, HERE.parent)))
+    started, mirrored = time.time(), None
+    with open(folder / "log", "w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, words)], cwd=folder, env=environment, stdout=log, stderr=log
+        )
+        while process.poll() is None:
+            time.sleep(0.1)
+            mirrored = mirrored or (time.time() if closed_in_mlflow(folder) == trials else None)
+    total = time.time() - started
+    if process.returncode:
+        raise SystemExit((folder / "log").read_text()[-3000:])
+    reports, ends = times(name, folder)
+    if len(ends) != trials or ((folder / "mlflow.db").exists() and mirrored is None):
+        raise SystemExit(f"{name} finished {len(ends)} of {trials} trials, or did not close them all in MLflow.")
+    skipped = trials // 3
+    steady = (max(*ends, mirrored or 0) - sorted(ends)[skipped - 1]) / (trials - skipped)
+    return min(reports) - started, steady, total
+
+
+def main(names: list[str]) -> None:
+    print("| Arrangement | Trials | First report, s | Steady, s per trial | Against the first row | Whole command, s |")
+    print("|---|---|---|---|---|---|")
+    limit = None
+    for name in names or ARRANGEMENTS:
+        title, trials = ARRANGEMENTS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            first, steady, total = measure(name, trials, Path(folder))
+        limit = limit or steady
+        print(f"| {title} | {trials} | {first:.1f} | {steady:.3f} | {steady / limit:.2f}x | {total:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
