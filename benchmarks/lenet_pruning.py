@@ -56,9 +56,8 @@ def ours(folder: str) -> None:
 def peer(folder: str) -> None:
     runs = [_peer_run(folder, seed) for seed in SEEDS]
     for level in (0, 7, 9, 11):
-        print(
-            f"peer, {0.7**level:.1%} left after {10 * (level + 1)} epochs in all: {percent([run[level] for run in runs])}"
-        )
+        accuracy = percent([run[level] for run in runs])
+        print(f"peer, {0.7**level:.1%} left after {10 * (level + 1)} epochs in all: {accuracy}")
 
 
 def _peer_run(folder: str, seed: int) -> list[float]:
@@ -93,9 +92,8 @@ def channels(folder: str) -> None:
     slow, fast = latencies_ms(evaluator, [dense.fitted.model, pruned.fitted.model], batch, seconds=5)
     for name, level, latency in (("dense", dense, slow), ("60% of channels removed", pruned, fast)):
         size = level.figures["nonzeros"]
-        print(
-            f"CNN, {name}: test {tested(level):.2%}, {size:,} parameters, {latency:.2f} ms for 128 images, {slow / latency:.1f}x"
-        )
+        speed = f"{latency:.2f} ms for 128 images, {slow / latency:.1f}x"
+        print(f"CNN, {name}: test {tested(level):.2%}, {size:,} parameters, {speed}")
 
 
 def masks(folder: str) -> None:

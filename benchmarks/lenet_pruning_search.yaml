@@ -8,7 +8,7 @@ pruning:
   gradual_end: 0.6
   gradual_cuts: 100
   train: {epochs: 40, lr: 3e-3, weight_decay: 0.05}
-trials: 7
+trials: 4
 search:
   pruning.criterion: [global, lamp]
   pruning.gradual_end: {low: 0.4, high: 0.85}

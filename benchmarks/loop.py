@@ -37,9 +37,7 @@ def main() -> None:
     for index, clock in enumerate(("wall", "processor")):
         bare, ours = (1000 * statistics.median(pair[side][index] for pair in pairs) / steps for side in (0, 1))
         low, middle, high = statistics.quantiles([pair[1][index] / pair[0][index] for pair in pairs], n=4)
-        print(
-            f"{clock:>9} time per update: bare {bare:.3f} ms, ours {ours:.3f} ms, {middle:.3f}x ({low:.3f} to {high:.3f})"
-        )
+        print(f"{clock:>9} per update: bare {bare:.3f} ms, ours {ours:.3f} ms, {middle:.3f}x ({low:.3f} to {high:.3f})")
 
 
 if __name__ == "__main__":

@@ -38,9 +38,9 @@ SPACE = {
 
 def closed_in_mlflow(folder: Path) -> int:
     query = "SELECT count(*) FROM runs WHERE status = 'FINISHED' AND name != 'sweep'"
-    with contextlib.suppress(sqlite3.Error):
-        with contextlib.closing(sqlite3.connect(f"file:{folder}/mlflow.db?mode=ro", uri=True, timeout=0)) as connection:
-            return connection.execute(query).fetchone()[0]
+    uri = f"file:{folder}/mlflow.db?mode=ro"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+        return connection.execute(query).fetchone()[0]
     return 0
 
 

@@ -116,4 +116,4 @@ def load(folder: str | os.PathLike[str], code: str | os.PathLike[str] | None = N
     uri = os.fspath(folder)
     location = Location(uri if "://" in uri else os.path.abspath(uri))
     SweepFolder(location).require_manifest()
-    return Result(location.uri, code and os.path.abspath(code))
+    return Result(location.uri, os.path.abspath(code) if code else None)

@@ -2,10 +2,9 @@
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from sweeps.config.identity import sweep_name
 from sweeps.config.load import Config
@@ -23,6 +22,7 @@ from sweeps.search.dispatch import Dispatcher
 from sweeps.search.sampler import Sampler
 from sweeps.search.stages import sweep_stages
 from sweeps.search.trials import earlier_entries
+from sweeps.signals import Interrupted, signals_interrupt
 from sweeps.terminal import closing_lines, showing
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
@@ -53,7 +53,7 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
     earlier_entries(config)
     folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
     refuse_temporary(settings.results, uri)
-    with exclusive(folder.root) as may_write, _signals_interrupt() as check_signals:
+    with exclusive(folder.root) as may_write, signals_interrupt() as check_signals:
         check_store(uri)
         context = Context(config, _open_ledger(folder, config, name), Status())
         context.ledger.may_write = may_write
@@ -61,17 +61,21 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
         known = f", carrying on from {len(context.ledger.trials)} trials" * bool(context.ledger.trials)
         print(f"Sweep {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
-        with _mirroring_past_sigterm(context.ledger, uri), contextlib.ExitStack() as later, _closing(context.ledger):
-            with showing(context) as refresh:
+        with (
+            _mirroring_past_sigterm(context.ledger, uri),
+            contextlib.ExitStack() as later,
+            _closing(context.ledger),
+            showing(context) as refresh,
+        ):
 
-                def tick() -> None:
-                    check_signals()
-                    context.ledger.flush()
-                    refresh()
+            def tick() -> None:
+                check_signals()
+                context.ledger.flush()
+                refresh()
 
-                context.status.begin("starting Ray")
-                tick()
-                _run_stages(context, later.enter_context(open_pool(config, folder)), tick)
+            context.status.begin("starting Ray")
+            tick()
+            _run_stages(context, later.enter_context(open_pool(config, folder)), tick)
     print("\n".join(closing_lines(folder, context.ledger.summary, uri)), flush=True)
     return folder
 
@@ -105,8 +109,7 @@ def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
     retries = len(manifest["changes"]) > changes or not any(trial.state == "complete" for trial in trials)
     for trial in trials:
         if trial.state == "running" or (retries and trial.state == "failed"):
-            trial.state, trial.reason, trial.interrupted, trial.final = "paused", "interrupted", True, False
-            trial.traceback = ""
+            trial.interrupt()
             ledger.save_trial(trial)
     return ledger
 
@@ -118,19 +121,14 @@ def _closing(ledger: Ledger) -> Iterator[None]:
     try:
         yield
         state = "finished"
-    except _Interrupted:
+    except Interrupted:
         state = "interrupted"
         raise SweepError("Interrupted. Nothing is lost: the same command carries on.") from None
     finally:
         with contextlib.suppress(*[StorageError] * (state != "finished")):
             for trial in ledger.trials.values():
                 if trial.state == "running":
-                    trial.state, trial.reason, trial.interrupted, trial.ended = (
-                        "paused",
-                        "interrupted",
-                        True,
-                        time.time(),
-                    )
+                    trial.interrupt()
                     ledger.save_trial(trial)
             ledger.manifest["state"] = state
             ledger.flush(now=True)
@@ -159,35 +157,3 @@ def _mirroring_past_sigterm(ledger: Ledger, uri: str | None) -> Iterator[None]:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         yield
-
-
-class _Interrupted(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _signals_interrupt() -> Iterator[Callable[[], None]]:
-    """A signal is acted on at the next tick, between two writes. A second Ctrl-C does not wait."""
-    received: list[int] = []
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    )
-    numbers = tuple(number for number in numbers if signal.getsignal(number) != signal.SIG_IGN)  # as under nohup
-
-    def handle(number: int, _: Any) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    def check() -> None:
-        if received:
-            raise _Interrupted
-        if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is not handle:
-            signal.signal(signal.SIGTERM, handle)  # ray.init installs its own
-
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield check
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

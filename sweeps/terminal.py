@@ -98,7 +98,7 @@ def _panel(context: Context) -> Group:
     done = context.status.done
     bar = ProgressBar(total=None if done is None else 1, completed=done or 0, width=50)
     heading = Text(_headline(context)[0].upper() + _headline(context)[1:], "bold")
-    return Group(heading, bar, Text(""), *([table, Text(counts, "dim")] if trials else []))
+    return Group(heading, bar, Text(""), table, Text(counts, "dim")) if trials else Group(heading, bar)
 
 
 def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: str | None) -> list[str]:

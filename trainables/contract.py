@@ -42,7 +42,7 @@ def check_task(task: Task, train: Mapping[str, Any] | None = None) -> None:
     The task must be a frozen dataclass with honest `data_fields`; train repeatably; resume exactly; give the score
     again from its saved weights; and make its report.
     """
-    if not (isinstance(task, Task) and dataclasses.is_dataclass(task) and task.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+    if not (isinstance(task, Task) and dataclasses.is_dataclass(task) and task.__dataclass_params__.frozen):
         raise SettingError(f"{type(task).__name__} must subclass Task and be a @dataclass(frozen=True).")
     settings = {"batch_size": 8, **(train or {}), "epochs": None, "steps": STEPS, "val_steps": STEPS}
     spec, fold = read_arguments(task, settings, None, None, 0, 0)

@@ -76,7 +76,7 @@ def group_of(kind: type[BaseModel], name: Any) -> type[BaseModel] | None:
 
 def dotted_fields(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     """Every leaf field of a group, by dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, field in kind.model_fields.items():
         inner = group_of(kind, name)
         found.update(dotted_fields(inner, f"{prefix}{name}.") if inner else {prefix + name: field})

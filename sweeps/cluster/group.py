@@ -42,7 +42,8 @@ class Group:
 
     def _open_store(self, host: str) -> Any:
         if not self.ranks.leads:
-            return dist.TCPStore(*broadcast_from_rank_zero(None), timeout=FOREVER)
+            host, port = broadcast_from_rank_zero(None)
+            return dist.TCPStore(host, port, timeout=FOREVER)
         # Left to itself, the store listens on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]

@@ -23,7 +23,7 @@ class _Thread:
     verdict: bool | None = None
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000)
+@ray.remote(num_cpus=0, max_concurrency=100_000)  # type: ignore[call-overload]
 class Mailbox:
     """A job is known by its token. Only the slot that holds a token can write under it."""
 

@@ -20,6 +20,7 @@ class Proxy(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        events, ended = ray.get(self._mailbox.read.remote(self._token, self._seen, POLL_SECONDS))
+        answer: Any = ray.get(self._mailbox.read.remote(self._token, self._seen, POLL_SECONDS))
+        events, ended = answer
         self._seen += len(events)
         return {"events": events, "done": ended}

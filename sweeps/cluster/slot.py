@@ -79,7 +79,7 @@ def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
             name=name,
             storage_path=storage,
             failure_config=FailureConfig(max_failures=-1),
-            callbacks=[_ReportLoss(spec)],
+            callbacks=[_ReportLoss(spec)],  # type: ignore[list-item]
         ),
     )
     without_helper_actors(trainer).fit()

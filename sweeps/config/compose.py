@@ -88,7 +88,8 @@ def _layers(path: Path, composed: Composed, within: tuple[Path, ...]) -> list[di
 
 
 def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[str, Any]:
-    search, layer = content.pop("search", None) or {}, {}  # type: ignore[var-annotated]
+    search = content.pop("search", None) or {}
+    layer: dict[str, Any] = {}
     if not isinstance(search, dict):
         raise SettingError(f"{path}: `search` must map settings to ranges, such as `train.lr: [1e-3, 1e-2]`.")
     if "hydra" in content:

@@ -126,12 +126,12 @@ def _check_recipes(config: Config) -> None:
         try:
             recipes.append(config.recipe(values))
         except SettingError as error:
-            errors[index] = error
+            errors[index] = str(error)
     # A combination that the task refuses is just never tried. A value that is wrong on its own is a mistake.
-    for index, error in errors.items():
-        blamed = [key for key, value in examples[index].items() if str(error).startswith(f"{key}={value!r} is refused")]
-        if blamed or "Give its range a `when`" in str(error) or len(errors) == len(examples):
-            raise SettingError(f"In the search: {error}")
+    for index, text in errors.items():
+        blamed = [key for key, value in examples[index].items() if text.startswith(f"{key}={value!r} is refused")]
+        if blamed or "Give its range a `when`" in text or len(errors) == len(examples):
+            raise SettingError(f"In the search: {text}")
     composed = config.template.composed
     for key, need in baseline.idle.items():
         if key not in composed.preset_keys and all(key in recipe.idle for recipe in recipes):

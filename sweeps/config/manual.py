@@ -16,7 +16,8 @@ from trainables.settings import dotted_fields
 USAGE = """usage: python -m sweeps.run space=NAME_OR_PATH [key=value ...]
 
 Searches the space's ranges, confirms the winner and, with pruning=imp, prunes it. The same command resumes.
-A plain value pins a searched key; 'key=choice(a,b)', 'key=interval(0,1)' or 'key=tag(log,interval(1e-5,1))' sets a range.
+A plain value pins a searched key; 'key=choice(a,b)', 'key=interval(0,1)' or 'key=tag(log,interval(1e-5,1))'
+sets its range.
 Add space=NAME to --help for that task's own settings."""
 
 
@@ -41,8 +42,8 @@ def settings_page() -> str:
     """docs/settings.md. `make docs` writes it, and a test compares the two."""
     lines = [
         "# Settings\n",
-        "Each goes in a space file or on the command line, and `null` restores its default. A setting that cannot take",
-        "effect in its combination is refused. `train.*`, most `pruning.*` and the task's own `task.*` can be searched.",
+        "Each goes in a space or on the command line, and `null` restores its default. A setting that cannot take",
+        "effect in its combination is refused. `train.*`, most `pruning.*` and `task.*` can be searched.",
         "`stopping=NAME`, `pruning=NAME` and `objective=NAME` are short for the rule, the preset and the metric.",
     ]
     sections = {"The sweep": "", "Splits": "folds.", "Training": "train.", "Pruning": "pruning."}

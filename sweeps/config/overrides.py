@@ -35,7 +35,7 @@ def _parse(parser: OverridesParser, word: str) -> Override:
     if not equals or not key or key.startswith("-"):
         raise SettingError(f"{word!r} is not of the form key=value. See --help.")
     try:
-        value = parser.parse_overrides([f"key={text}"])[0].value()
+        value: Any = parser.parse_overrides([f"key={text}"])[0].value()
     except (HydraException, RecursionError) as error:
         if re.match(r"[\[{]|(choice|interval|range|tag)\(", text):
             raise SettingError(f"{word[:200]} cannot be read: {str(error).splitlines()[0][-200:]}") from None
@@ -48,7 +48,7 @@ def _parse(parser: OverridesParser, word: str) -> Override:
             )
         return Override(key, _plain(list(value.list)), is_range=True)
     if isinstance(value, IntervalSweep):
-        low, high = (int(end) if float(end).is_integer() else end for end in (value.start, value.end))
+        low, high = (int(end) if end % 1 == 0 else end for end in (value.start or 0, value.end or 0))
         return Override(key, {"low": low, "high": high} | ({"log": True} if "log" in value.tags else {}), is_range=True)
     if isinstance(value, RangeSweep):
         if not value.step or abs((value.stop - value.start) / value.step) > 10_000:  # type: ignore[operator]

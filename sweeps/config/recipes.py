@@ -29,7 +29,7 @@ OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
 
 @dataclass(frozen=True)
 class Recipe:
-    """Plain JSON, so that it can travel to a worker. `idle` holds the given keys that were left out, with their need."""
+    """Plain JSON, to travel to a worker. `idle` holds the given keys that were left out, with their need."""
 
     task: dict[str, Any]
     train: dict[str, Any]

@@ -58,7 +58,7 @@ def _forget(top: str) -> None:
 
 
 @lru_cache(maxsize=32)
-def task_schema(kind: type[Task]) -> type[BaseModel]:
+def task_schema(kind: Any) -> type[BaseModel]:
     """A pydantic model of the task's fields."""
     try:
         hints = typing.get_type_hints(kind)
@@ -80,12 +80,12 @@ def task_schema(kind: type[Task]) -> type[BaseModel]:
     return create_model(kind.__name__, __config__=config, **fields)
 
 
-def task_fields(kind: type[Task]) -> dict[str, Any]:
+def task_fields(kind: type) -> dict[str, Any]:
     """Pydantic's description of each field, by dotted key."""
     return {f"task.{field.alias}": field for field in task_schema(kind).model_fields.values()}
 
 
-def build_task(kind: type[Task], values: Mapping[str, Any]) -> Task:
+def build_task(kind: type, values: Mapping[str, Any]) -> Task:
     schema = task_schema(kind)
     try:
         checked = schema.model_validate({name: value for name, value in values.items() if name != "_target_"})

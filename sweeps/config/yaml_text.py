@@ -79,7 +79,8 @@ def _decode(content: bytes) -> str:
 
 def _check_size(text: str, path: Path) -> None:
     """Count values as they will be once aliases are expanded, before anything is built."""
-    count, anchors = 0, {}
+    count = 0
+    anchors: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.AliasEvent):

@@ -22,9 +22,9 @@ PACKAGES = ("sweep-and-prune", "torch", "ray", "optuna", "mlflow", "hydra-core",
 def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> dict[str, Any]:
     """The stored manifest brought up to date, or a new one. A sweep with results refuses a change."""
     stored = folder.read_manifest()
-    if stored is None and (foreign := set(folder.root.names()) - {"driver.lock", "logs"}):
-        if not all(name.endswith(".partial") for name in foreign):
-            raise SettingError(f"{folder.root} holds other files, such as {min(foreign)}. Choose another name=.")
+    foreign = [] if stored else [file for file in folder.root.names() if not file.endswith((".lock", ".partial"))]
+    if foreign:
+        raise SettingError(f"{folder.root} holds other files, such as {foreign[0]}. Choose another name=.")
     manifest = stored or {
         "format": FORMAT,
         "id": uuid.uuid4().hex,

@@ -57,6 +57,6 @@ def sweep_space(config: Config) -> str:
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     """`best/space.yaml`: one trial on its own."""
     recipe = config.recipe(values)
-    tree = _shared(config) | {"task": recipe.task, "train": recipe.train, "trials": 1}
+    tree: dict[str, Any] = _shared(config) | {"task": recipe.task, "train": recipe.train, "trials": 1}
     tree["objective"] = tree["objective"][:1]
     return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))

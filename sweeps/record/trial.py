@@ -87,9 +87,15 @@ class Trial:
             for name in names
         }
 
+    def interrupt(self) -> None:
+        """Leave it for the next command to go on with."""
+        self.state, self.reason, self.traceback = "paused", "interrupted", ""
+        self.interrupted, self.final, self.ended = True, False, time.time()
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"runs": [vars(run) for run in self.runs]}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Trial":
-        return cls(**stored | {"runs": [Run(**run) for run in stored["runs"]]})
+        runs = [Run(**run) for run in stored["runs"]]
+        return cls(**{name: value for name, value in stored.items() if name != "runs"}, runs=runs)

@@ -85,7 +85,7 @@ class Experiment:
         self.levels = Levels(context)
         self.chains = plan_chains(dense_level(context, recipe, source), self.settings)
         described = self.settings.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint"})
-        name = f"{self.settings.preset}-{digest([described, self.chains[0].levels[0].identity, recipe.train | {'init_from': 0}], 8)}"
+        name = f"{self.settings.preset}-{digest([described, self.chains[0].levels[0].key], 8)}"
         earlier = context.folder.read_experiment(name) or {"started": time.time()}
         self.record = {"name": name, "trial": trial, "settings": described, "started": earlier["started"]}
         self.record |= {"state": "running", "rows": [], "chosen": None}

@@ -58,7 +58,7 @@ def sweep_stages(context: Context) -> Iterator[Stage]:
         if confirmation := finalists.verdict():
             winner = ledger.trials[confirmation["finalists"][0]["trial"]]
     joint = search if isinstance(search, JointSearch) else None
-    yield from export_stages(context, winner, joint and joint.levels.weights(joint.chain(winner).levels[-1]))
+    yield from export_stages(context, winner, joint.levels.weights(joint.chain(winner).levels[-1]) if joint else None)
     earlier = context.folder.read_summary() or {}
     ledger.summary |= _summary(context, winner, confirmation)
     if earlier.get("pruning") and earlier["pruning"]["trial"] == winner.number:

@@ -1,5 +1,6 @@
 """The export stage: the winner's weights, its test score and the task's report."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -78,7 +79,7 @@ def _refit(trial: Trial) -> dict[str, Any]:
     epochs = statistics.fmean(lengths)
     history = trial.runs[min(range(len(lengths)), key=lambda fold: abs(lengths[fold] - epochs))].history
     # A report gives the rate of the updates before it.
-    pairs = zip(history, history[1:], strict=False)
+    pairs = itertools.pairwise(history)
     return {
         "epochs": epochs,
         "rates": [(before["epoch"], now["metrics"]["train/lr"]) for before, now in pairs if before["warm"]],

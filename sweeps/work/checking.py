@@ -7,10 +7,9 @@ import tempfile
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from sweeps.work.workpiece import Workpiece
-from trainables.data.batches import map_leaves
+from trainables.data.batches import tensors_in
 from trainables.data.parts import Data, RowPart
 from trainables.errors import SettingError
 from trainables.pruning.levels import Level
@@ -61,12 +60,9 @@ def _rows_fingerprint(data: Data) -> str | None:
     hasher = hashlib.sha256(repr((len(part.dataset), len(part))).encode())
     seed_all(0)
     for batch in part.batches(4096 if part.plain_tensors else 8):
-        map_leaves(batch, lambda leaf: isinstance(leaf, Tensor) and hasher.update(_tensor_hash(leaf)))
+        for tensor in tensors_in(batch):
+            hasher.update(fingerprint({"": tensor.to_dense()}).encode())
     return hasher.hexdigest()[:16]
-
-
-def _tensor_hash(tensor: Tensor) -> bytes:
-    return fingerprint({"": tensor.to_dense()}).encode()
 
 
 def _splits_file(data: Data) -> bytes | None:

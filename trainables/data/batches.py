@@ -29,6 +29,12 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch)
 
 
+def tensors_in(batch: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+    map_leaves(batch, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Puts a batch on the model's device, in double precision if the model is."""

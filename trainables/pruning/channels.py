@@ -15,7 +15,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainables.data.batches import map_leaves
+from trainables.data.batches import tensors_in
 from trainables.errors import SettingError, import_extra
 from trainables.pruning.criteria import keep_highest
 from trainables.pruning.levels import Cut
@@ -35,12 +35,6 @@ class _Attached(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in (Tensor.detach, torch.detach) else func(*args, **(kwargs or {}))
-
-
-def _leaves(values: Any) -> list[Tensor]:
-    found: list[Any] = []
-    map_leaves(values, found.append)
-    return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
 def _width(module: nn.Module) -> int:
@@ -96,7 +90,7 @@ class ChannelCutter:
 
     @torch.no_grad()
     def _predictions(self, model: nn.Module) -> list[Tensor]:
-        return _leaves(predict_pair(self.task, model, self.batch)[0])
+        return tensors_in(predict_pair(self.task, model, self.batch)[0])
 
     def _shapes(self, model: nn.Module) -> list[torch.Size]:
         self.task.loss(model, self.batch)
@@ -111,7 +105,7 @@ class ChannelCutter:
 
         def predictions(model: nn.Module, _: Any) -> list[Tensor]:
             with _Attached():
-                return _leaves(predict_pair(self.task, model, self.batch)[0])
+                return tensors_in(predict_pair(self.task, model, self.batch)[0])
 
         copies = self.task.copies(model)
         for name, parameter in model.named_parameters():

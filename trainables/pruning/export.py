@@ -37,7 +37,7 @@ def exported_bytes(task: Task, model: nn.Module, batch: Any) -> bytes:
     module, (args, kwargs) = (model, calls[0]) if calls else (_Predictor(task, model).eval(), ((batch,), {}))
     # Two arguments that are one tensor would be exported as one input.
     args, kwargs = map_leaves((args, kwargs), lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
-    shapes = ShapesCollection()
+    shapes: Any = ShapesCollection()
 
     def free(leaf: Any) -> None:
         if isinstance(leaf, Tensor) and leaf.ndim:

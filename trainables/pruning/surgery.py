@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 Surgery = dict[str, dict[str, Any]]
-"""`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps a name, like fc.in_features, to a value."""
+"""`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps names like fc.in_features to values."""
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -54,13 +54,14 @@ def number_elements(model: nn.Module) -> None:
 
 def observed_surgery(whole: nn.Module, numbered: nn.Module, copies: Mapping[str, str]) -> Surgery:
     """What was done to a numbered copy of `whole`, extended to the modules that trail the changed ones."""
-    before, tensors = named_tensors(whole), {}
+    before = named_tensors(whole)
+    tensors: dict[str, Any] = {}
     for name, tensor in named_tensors(numbered).items():
         shape = before[name].shape
         for dimension in (dimension for dimension, size in enumerate(shape) if tensor.shape[dimension] != size):
             along = tensor.detach().movedim(dimension, 0).reshape(tensor.shape[dimension], -1)[:, 0].long()
             kept = torch.unravel_index(along, shape)[dimension].tolist()
-            tensors.setdefault(name, []).append([dimension, kept])  # type: ignore[var-annotated]
+            tensors.setdefault(name, []).append([dimension, kept])
     old = sizes(whole)
     surgery = {"tensors": tensors, "attributes": {n: size for n, size in sizes(numbered).items() if size != old.get(n)}}
     for changes in surgery.values():

@@ -68,7 +68,7 @@ def _weights_and_gradients(model: nn.Module) -> dict[str, Tensor]:
 
 def statistics(model: nn.Module) -> dict[str, float]:
     """Of each trainable parameter, and of its gradient in the last update."""
-    found = {}
+    found: dict[str, float] = {}
     for name, values in _weights_and_gradients(model).items():
         figures = torch.stack([values.mean(), values.std(correction=0), values.abs().max()]).tolist()
         found.update(zip((f"{name}/mean", f"{name}/std", f"{name}/max"), figures, strict=True))

@@ -42,7 +42,7 @@ class Adapter(nn.Module):
         return merged if self.mask is None else merged * self.mask
 
 
-def layer_weights(model: nn.Module, kinds: tuple[type, ...], skip: Iterable[str]) -> list[str]:
+def layer_weights(model: nn.Module, kinds: tuple[type[nn.Module], ...], skip: Iterable[str]) -> list[str]:
     """The names of the matrices and kernels of these kinds of layer, outside the modules to skip."""
     names = [
         f"{path}.{name}".lstrip(".")

@@ -15,7 +15,7 @@ class QuickStep:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._kernel = {Adam: torch._fused_adam_, AdamW: torch._fused_adamw_}.get(type(optimizer))  # type: ignore[arg-type]
+        self._kernel = {Adam: torch._fused_adam_, AdamW: torch._fused_adamw_}.get(type(optimizer))
         self._state: Any = None
         self._groups: list[tuple[dict[str, Any], list[Any], list[Any], list[Any]]] = []
 

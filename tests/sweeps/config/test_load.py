@@ -95,7 +95,14 @@ def test_a_space_builds_on_another_and_each_files_paths_are_relative_to_it(tmp_p
     assert configure("../b/mine.yml", "train.init_from=w.pt").settings.train.init_from == str(tmp_path / "cwd/w.pt")
 
 
-TYPED = "task:\n  _target_: toy.Toy\n  label: no\ntrain: {lr: 1e-3, compile: no, epochs: 010}  # café\nsearch:\n  train:\n    clip: [1e0, 2]\n"
+TYPED = """task:
+  _target_: toy.Toy
+  label: no
+train: {lr: 1e-3, compile: no, epochs: 010}  # café
+search:
+  train:
+    clip: [1e0, 2]
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
