@@ -5,9 +5,11 @@ store that the sweep used, unless tracking.uri names another or is `none`.
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 
+from sweeps.config.words import read_words
 from sweeps.errors import exit_status
 from trainables.errors import SettingError
 
@@ -16,26 +18,22 @@ def main(words: Sequence[str]) -> int:
     from sweeps.record.folder import SweepFolder
     from sweeps.record.mirroring import rebuild_mirror
     from sweeps.record.report import write_report
-    from sweeps.record.secrets import HIDDEN, hide
+    from sweeps.record.secrets import hide
     from trainables.storage import Location
 
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
-    given = [word.partition("=")[2].strip("'\"") for word in words if word.startswith("tracking.uri=")]
-    places = [word for word in words if not word.startswith("tracking.uri=")]
+    places = [word for word in words if not re.match(r"[\w.]+=", word) or os.path.isdir(word)]
+    given = read_words([word for word in words if word not in places], ["tracking.uri"])
     if len(places) != 1:
-        raise SettingError(f"Give one sweep's folder and at most tracking.uri=..., not {hide(' '.join(words))}.")
+        raise SettingError("Name one sweep's folder: python -m sweeps.report FOLDER [tracking.uri=...]")
     root = Location(places[0])
     folder = SweepFolder(Location(os.path.abspath(os.path.expanduser(root.uri))) if root.local else root)
     manifest = folder.require_manifest()
     write_report(folder)
     print(f"Report: {hide((folder / 'report.html').uri)}", flush=True)
-    uri = given[-1] if given else manifest["settings"].get("tracking.uri")
-    if uri and HIDDEN in uri:
-        raise SettingError(
-            f"The password of tracking.uri={uri} is not saved. Give the URI again, or tracking.uri=none."
-        )
+    uri = given.get("tracking.uri") or manifest["settings"].get("tracking.uri")
     if uri != "none":
         rebuild_mirror(folder, uri)
         print("MLflow is up to date.")

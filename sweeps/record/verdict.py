@@ -76,9 +76,11 @@ def pruning_verdict(summary: dict[str, Any]) -> list[str]:
         lines.append(
             f"On the test set, scored once: {chosen['test_score']:.5g}, against {chosen['dense_test_score']:.5g} dense."
         )
+    ratio = chosen["dense_bytes"] / chosen["bytes"]
+    size = f"{ratio:.1f}x smaller" if ratio >= 1.05 else f"against {chosen['dense_bytes']:,} dense"
     lines.append(
         f"Non-zeros {chosen['nonzeros']:,} of {chosen['dense_nonzeros']:,}; file {chosen['bytes']:,} bytes, "
-        f"{chosen['dense_bytes'] / chosen['bytes']:.1f}x smaller; latency {chosen['latency_ms']:.3g} ms against "
+        f"{size}; latency {chosen['latency_ms']:.3g} ms against "
         f"{chosen['dense_latency_ms']:.3g} ms, a speed-up of {chosen['speed_up']:.1f}x."
     )
     return lines

@@ -97,10 +97,10 @@ def progress(snapshot: Snapshot) -> Chart | None:
             best += [(x, best[-1][1]), (x, score)] if best else [(x, score)]
     y = _score_scale(snapshot, [score for _, score, _ in scored], [score for _, score in best])
     chart = Chart(Scale(0, 1.03 * spent / unit or 1, f"{name} of training, over all trials"), y)
-    chart.add("line", [*best, (spent / unit, best[-1][1])] if best else [], "best", legend="best complete trial so far")
     for x, score, trial in sorted(scored, key=lambda row: _role(snapshot, row[2]) in ("winner", "baseline")):
         role = _role(snapshot, trial)
         chart.add("dots", [(x, score)], role, _title(trial), _legend(role))
+    chart.add("line", [*best, (spent / unit, best[-1][1])] if best else [], "best", legend="best complete so far")
     return chart
 
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 import shlex
 
@@ -156,7 +157,7 @@ def test_the_printed_advice_carries_a_real_sweep_on_and_away_from_its_failures(t
     folder = sweep_inline(space, "trials=16", "sampler=qmc")
     lines = capsys.readouterr().out.splitlines()
     assert f"Report: {folder / 'report.html'}" in lines
-    overrides = next(after for line, after in zip(lines, lines[1:], strict=False) if "failed or diverged" in line)
+    overrides = next(after for line, after in itertools.pairwise(lines) if "failed or diverged" in line)
     assert sweep_inline(space, "sampler=qmc", *shlex.split(overrides)) == folder
     later = read_csv(folder / "trials.csv")[16:]
     assert len(later) == 10 and all(int(row["task.width"]) < 28 and row["state"] != "diverged" for row in later)
