@@ -60,6 +60,8 @@ class Mirror:
             self.manifest, self.summary = self.folder.require_manifest(), self.folder.read_summary()
         if abandoned and self.manifest["state"] == "running":
             self.manifest["state"] = "interrupted"
+        if "sweep" in names and "sweep" not in self.runs:
+            self.client.set_experiment_tag(self.experiment, *views.table_view(self.manifest))
         found = [view for name in names for view in self._views(name)]
         with self.store.together() if found else contextlib.nullcontext():
             for view in found:

@@ -1,15 +1,14 @@
 """MLflow's own server, as one process on loopback, without its job runner, telemetry or model catalogue."""
 
-import json
 import os
 import socket
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
 from sweeps.record.client import open_client
 from sweeps.record.store import database_file
-from sweeps.record.views import safe_key
 
 
 def latest_runs(client: Any) -> str:
@@ -18,24 +17,8 @@ def latest_runs(client: Any) -> str:
     query, order = "tags.`sweep.key` = 'sweep'", ["attributes.start_time DESC"]
     if not (found := experiments and client.search_runs(experiments, query, max_results=1, order_by=order)):
         return ""
-    tags = found[0].data.tags
-    columns = ["metrics.`score`", "metrics.`epochs`", "tags.`state`"]
-    columns += [f"params.`{safe_key(key)}`" for key in _parsed(tags.get("search")) or ()]
-    objective = (_parsed(tags.get("objective")) or [{"mode": "min"}])[0]
-    view = {
-        "searchFilter": f"tags.`sweep.id` = '{tags['sweep.id']}'",
-        "orderByKey": "metrics.`score`",
-        "orderByAsc": str(objective["mode"] == "min").lower(),
-        "selectedColumns": ",".join(columns),
-    }
-    return f"#/experiments/{found[0].info.experiment_id}/runs?{urlencode(view)}"
-
-
-def _parsed(text: str | None) -> Any:
-    try:
-        return json.loads(text or "null")
-    except ValueError:  # a very long tag is cut short
-        return None
+    view = f"viewStateShareKey={found[0].data.tags['sweep.id']}&workflowType=machine_learning"
+    return f"#/experiments/{found[0].info.experiment_id}/runs?{view}"
 
 
 def serve(uri: str, listener: socket.socket) -> None:
@@ -50,6 +33,9 @@ def serve(uri: str, listener: socket.socket) -> None:
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     )
     page = latest_runs(open_client(uri))
+    warnings.simplefilter("ignore")  # MLflow's deprecations, about which its user can do nothing
+    # Handlers try to import the optional login plugin, which is not in use, and others trip over it half imported.
+    sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
     import uvicorn
     from mlflow.server.fastapi_app import app
 

@@ -94,6 +94,26 @@ def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any], summary: dict[s
     return view
 
 
+def table_view(manifest: Mapping[str, Any]) -> tuple[str, str]:
+    """The experiment tag in which MLflow's UI keeps a shared view: the trials alone, best first, in few columns."""
+    settings = [f"params.`{safe_key(key)}`" for key in manifest["search"]]
+    while len(json.dumps(settings)) > 4000:  # the tag holds 5,000 characters
+        settings.pop()
+    view = {
+        "searchFilter": f"tags.`sweep.id` = '{manifest['id']}' AND tags.`sweep.key` LIKE 'trials/%'",
+        "orderByKey": "metrics.`score`",
+        "orderByAsc": manifest["objective"][0]["mode"] == "min",
+        "selectedColumns": [
+            "metrics.`score`",
+            "metrics.`confirmed_score`",
+            "metrics.`epochs`",
+            *settings,
+            "tags.`state`",
+        ],
+    }
+    return f"mlflow.sharedViewState.{manifest['id']}", json.dumps(view)
+
+
 def honoured(summary: Mapping[str, Any] | None) -> dict[int, float | None]:
     """The winner and the finalists, with their confirmed scores."""
     if not summary or not summary["best"]:
