@@ -44,6 +44,8 @@ class SplitLinear(nn.Module):
 
     def broadcast(self) -> Tensor:
         """The inputs that are still sent. Pruning only zeroes weights, so those tell: no other device uses the rest."""
+        if self.devices == 1:
+            return torch.zeros_like(self.linear.weight[0], dtype=torch.bool)
         return (self.linear.weight.detach().abs() * self.remote()).amax(0) != 0
 
     def forward(self, features: Tensor, message_loss: float = 0.0) -> Tensor:

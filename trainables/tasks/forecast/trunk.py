@@ -45,9 +45,9 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(sizes.dropout)
 
     def forward(self, tokens: Tensor, message_loss: float) -> Tensor:
-        # Each is (batch, heads, tokens, head size).
-        queries, keys, values = self.qkv(tokens, message_loss).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, is_causal=self.causal)
+        # (3, batch, heads, tokens, head size). Indexed, because Torch-Pruning's graph search does not end on an unbind.
+        qkv = self.qkv(tokens, message_loss).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=self.causal)
         tokens = tokens + self.dropout(self.out(mixed.transpose(1, 2).flatten(2), message_loss))
         return tokens + self.dropout(self.down(self.up(tokens, message_loss).relu(), message_loss))
 
@@ -119,6 +119,4 @@ class SplitTask(Task):
         return self.repeats if message_loss and not training else 1
 
     def prune_groups(self, model: Any) -> list[PruneGroup]:
-        if self.devices == 1:
-            raise SettingError("task.devices=1 has no links to prune. Use more, or another pruning.structure.")
         return link_groups(model)

@@ -95,6 +95,16 @@ def test_pruning_leaves_each_device_its_share_of_links_and_the_traffic_of_the_co
     assert traffic(dataclasses.replace(ramp, control_sparsity=0.8).model({})) == 28
 
 
+@pytest.mark.timeout(60)
+def test_channels_are_removed_on_one_device_and_refused_on_several(ramp):
+    pruning = {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5}
+    with pytest.warns(UserWarning, match="stay whole"):
+        _, last = prune(dataclasses.replace(ramp, devices=1), {"steps": 1}, pruning)
+    assert last.fitted.model.trunk.blocks[0].up.linear.out_features == 20
+    with pytest.raises(SettingError, match="No channel can be removed"):
+        list(prune(ramp, {"steps": 1}, pruning))
+
+
 def test_the_report_holds_baselines_and_the_robustness_curve(ramp):
     result = fit(ramp, {"steps": 2}, objective={"metric": "val/mse_last"})
     with torch.no_grad():
