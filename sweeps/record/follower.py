@@ -24,7 +24,9 @@ from sweeps.record.store import database_file
 from trainables.storage import Location
 
 PATIENCE_SECONDS = 60
-"""How long a store may fail before the mirror gives up, once the sweep has ended."""
+"""How long a server may fail before the mirror gives up, once the sweep has ended."""
+SHORT_PATIENCE_SECONDS = 10
+"""Likewise for a file, whose faults seldom pass, and for a rebuild."""
 STALL_SECONDS = 300
 """Likewise, how long one write may take. It may be the upload of a large model."""
 GATHER_SECONDS = 2.0
@@ -71,6 +73,7 @@ class Follower:
 
     def follow(self) -> int:
         told = False
+        patience = SHORT_PATIENCE_SECONDS if self.once or database_file(self.uri) else PATIENCE_SECONDS
         while True:
             try:
                 with self._turn():
@@ -83,7 +86,7 @@ class Follower:
                 self.mirror, self.failing_since = None, self.failing_since or time.monotonic()
                 waited = time.monotonic() - self.failing_since
                 refused = getattr(error, "error_code", "") in ("UNAUTHENTICATED", "PERMISSION_DENIED")
-                if self.over.is_set() and (refused or waited > (10 if self.once else PATIENCE_SECONDS)):
+                if self.over.is_set() and (refused or waited > patience):
                     note(f"MLflow cannot be written ({_reason(error)}). It was not brought up to date.")
                     return 1
                 if waited > 10 and not told:

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from sweeps.record.batch_layout import assembler, flatten
-from sweeps.record.model_code import requirements, task_sources
+from sweeps.record.model_code import PLATFORM, requirements, task_sources
 from sweeps.record.predictor import COLUMN_KINDS, Predictor, named_arrays
 from trainables.data.batches import map_leaves
 from trainables.data.parts import Fold
 from trainables.storage import Location, StorageError
 from trainables.task import Task, overrides
 
-ROWS = 3
+ROWS = 7
+"""Few, and unlikely to be the length of another axis."""
 MLFLOW_TYPES = {"float32": "float", "float64": "double", "int32": "integer", "int64": "long", "bool": "boolean"}
 Arrays = dict[str, np.ndarray]
 
@@ -33,6 +34,8 @@ def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Call
             batch = next(iter(fold.sets.get("val", fold.train).batches(ROWS)))
             batch = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
             found = _table(predictor, batch) if overrides(task, "inputs") else _tensors(predictor, batch, pulse)
+        imported |= {type(layer).__module__.partition(".")[0] for layer in predictor.model.modules()}
+        imported -= {*PLATFORM, *(name.partition("/")[0].removesuffix(".py") for name in sources)}
         fields = None if task.data_fields is None else list(task.data_fields)
         return found | {"requirements": requirements(imported), "data_fields": fields}
     except StorageError:
