@@ -16,12 +16,14 @@ from trainables.errors import SettingError, nearest
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.loop import train as run_loop
+from trainables.training.precision import torch_flags
 from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
+from trainables.training.rebuild import rebuild
 from trainables.training.reports import make_report, save_report
 from trainables.training.single import fitted, read_arguments
 from trainables.training.spec import RunSpec, Watcher
-from trainables.training.weights import read_weights
+from trainables.training.weights import Weights, read_weights
 
 STEPS = 3
 
@@ -94,10 +96,17 @@ def _check_runs(spec: RunSpec, fold: Fold, ranks: Ranks, folder: Location) -> No
         raise SettingError(f"A resumed run of {name} differs in {differing}. Keep what training changes in buffers.")
     best = fitted(spec, fold, folder / "straight", ranks, result)
     if "val" in fold.sets:
-        again = best._evaluator.metrics("val", fold.sets["val"])["val/loss"]
+        # Built on another seed, as the user's own code will build it.
+        model = rebuild(spec.task, Weights(best._weights.tensors, best._weights.facts | {"seed": 1}), name)
+        with torch_flags(spec.train, ranks.device):
+            evaluator = dataclasses.replace(best._evaluator, model=model)
+            again = evaluator.metrics("val", fold.sets["val"])["val/loss"]
         # Merging adapters changes the order of additions.
         if not math.isclose(again, best.score, rel_tol=1e-5, abs_tol=1e-8):
-            raise SettingError(f"{name} scored {best.score} in training, and {again} from its saved weights.")
+            raise SettingError(
+                f"{name} scored {best.score} in training, and {again} from its saved weights. "
+                "Keep every random tensor of the model in a parameter or a persistent buffer."
+            )
     save_report(make_report(best._evaluator, fold), folder / "report")
 
 

@@ -2,30 +2,46 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from trainables.errors import SettingError
 
 
+def _entries(batch: Any) -> Mapping[str, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+
+
+def _like(batch: Any, items: Any) -> Any:
+    """A container of the batch's own type, with other items."""
+    if isinstance(batch, tuple | list):
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        return items
+    changed = copy.copy(batch)
+    for key, item in items.items():
+        if isinstance(changed, MutableMapping):
+            changed[key] = item
+        else:
+            object.__setattr__(changed, key, item)
+    return changed
+
+
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild tuples, lists, dicts and dataclasses around changed leaves."""
-    if isinstance(batch, Tensor):
+    """Rebuild tuples, lists, dicts and dataclasses around changed leaves. A `PackedSequence` is a leaf."""
+    if isinstance(batch, Tensor | PackedSequence):
         return change(batch)
     if isinstance(batch, tuple | list):
-        items = [map_leaves(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, Mapping) and not hasattr(batch, "to"):
-        return {key: map_leaves(item, change) for key, item in batch.items()}
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        changed = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(changed, field.name, map_leaves(getattr(batch, field.name), change))
-        return changed
+        return _like(batch, [map_leaves(item, change) for item in batch])
+    if isinstance(batch, Mapping) or dataclasses.is_dataclass(type(batch)):
+        return _like(batch, {key: map_leaves(item, change) for key, item in _entries(batch).items()})
     return change(batch)
 
 
@@ -52,28 +68,41 @@ class Placement:
         return leaf.double() if self.double and leaf.is_floating_point() else leaf
 
 
-def slice_rows(batch: Any, rows: int, start: int, stop: int) -> Any:
-    """Rows `start:stop` of a batch of `rows`. A tensor whose first dimension is not `rows` is shared by all of them."""
+def row_layout(small: Any, large: Any, sizes: tuple[int, int]) -> Any:
+    """From a stream's batches of two sizes: True where an item has one entry per row, False where the rows share it."""
+    if isinstance(small, Mapping) or dataclasses.is_dataclass(type(small)):
+        return {key: row_layout(item, _entries(large)[key], sizes) for key, item in _entries(small).items()}
+    if isinstance(small, str) or not hasattr(small, "__len__") or getattr(small, "ndim", 1) == 0:
+        return False
+    if isinstance(small, tuple | list) and len(small) == len(large):
+        return [row_layout(*pair, sizes) for pair in zip(small, large, strict=True)]
+    return (len(small), len(large)) == sizes
+
+
+def slice_rows(batch: Any, layout: Any, rows: int, start: int, stop: int) -> Any:
+    """Rows `start:stop` of a batch of `rows`."""
     if stop - start == rows:
         return batch
-    cuts = 0
-
-    def cut(leaf: Any) -> Any:
-        nonlocal cuts
-        if isinstance(leaf, str | Mapping) or not hasattr(leaf, "__len__") or getattr(leaf, "ndim", 1) == 0:
-            return leaf
-        if len(leaf) != rows:
-            return leaf
-        cuts += 1
-        return leaf[start:stop]
-
-    part = map_leaves(batch, cut)
-    if not cuts:
+    if not _has_rows(layout):
         raise SettingError(
             f"A stream's batch must be split over workers or micro-batches, but nothing in it has {rows} rows. "
-            "Return tensors with the rows first, in a tuple, dict or dataclass."
+            "Return tensors or lists with the rows first, in a tuple, dict or dataclass."
         )
-    return part
+    return _sliced(batch, layout, slice(start, stop))
+
+
+def _has_rows(layout: Any) -> bool:
+    if isinstance(layout, bool):
+        return layout
+    return any(map(_has_rows, layout.values() if isinstance(layout, dict) else layout))
+
+
+def _sliced(batch: Any, layout: Any, rows: slice) -> Any:
+    if isinstance(layout, bool):
+        return batch[rows] if layout else batch
+    if isinstance(layout, list):
+        return _like(batch, [_sliced(item, inner, rows) for item, inner in zip(batch, layout, strict=True)])
+    return _like(batch, {key: _sliced(item, layout[key], rows) for key, item in _entries(batch).items()})
 
 
 def to_host(values: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from trainables.data.batches import slice_rows
-from trainables.data.parts import Fold
+from trainables.data.parts import Fold, stream_layout
 from trainables.errors import SettingError
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.task import Stream
@@ -36,6 +36,7 @@ class Feed(Dataset):
         if settings.batch_groups and fold.groups is None:
             raise SettingError("train.batch_groups needs the task's data to be Rows(..., groups=...).")
         if isinstance(self.source, Stream):
+            self.layout = stream_layout(self.source)
             self.steps_per_epoch = self.source.steps_per_epoch
             self.epoch_rows = self.steps_per_epoch * settings.batch_size
             return
@@ -63,7 +64,7 @@ class Feed(Dataset):
             # Every rank draws the whole batch, so that the split cannot change what is drawn.
             seed_all(derive(self.seed, Purpose.DRAW, step))
             whole = self.source.sample(rows, generator(self.seed, Purpose.FETCH, step))
-            batches = [slice_rows(whole, rows, start, stop) for start, stop in spans]
+            batches = [slice_rows(whole, self.layout, rows, start, stop) for start, stop in spans]
         else:
             if not self.source.plain_tensors:
                 seed_all(derive(self.seed, Purpose.FETCH, step, self.rank))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from trainables.data.batches import Placement, map_leaves, slice_rows
+from trainables.data.batches import Placement, map_leaves, row_layout, slice_rows
 from trainables.data.settings import FoldSettings
 from trainables.data.splits import Splits, split_rows
 from trainables.errors import SettingError
@@ -72,6 +72,7 @@ class DrawnPart:
 
     draws: list[Any]
     rows: int
+    layout: Any
     place: Placement = field(default_factory=Placement)
     indices: None = None
 
@@ -85,7 +86,7 @@ class DrawnPart:
     def batch(self, start: int, stop: int) -> Any:
         index, offset = divmod(start, DRAW_SIZE)
         drawn = min(DRAW_SIZE, self.rows - index * DRAW_SIZE)
-        batch = slice_rows(self.draws[index], drawn, offset, offset + stop - start)
+        batch = slice_rows(self.draws[index], self.layout, drawn, offset, offset + stop - start)
         # A loss may work in place, and these rows serve every later trial.
         return self.place(map_leaves(batch, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf))
 
@@ -214,6 +215,13 @@ def _stream_sets(stream: Stream, named: dict[str, Any], settings: FoldSettings) 
     }
 
 
+def stream_layout(stream: Stream) -> Any:
+    sizes = (4, 8)
+    small, large = (stream.sample(size, generator(Purpose.DRAW)) for size in sizes)
+    return row_layout(small, large, sizes)
+
+
 def _draw(stream: Stream, rows: int, seed: int, name: str) -> DrawnPart:
     source = generator(seed, Purpose.DRAW, zlib.crc32(name.encode()))
-    return DrawnPart([stream.sample(min(DRAW_SIZE, rows - done), source) for done in range(0, rows, DRAW_SIZE)], rows)
+    draws = [stream.sample(min(DRAW_SIZE, rows - done), source) for done in range(0, rows, DRAW_SIZE)]
+    return DrawnPart(draws, rows, stream_layout(stream))

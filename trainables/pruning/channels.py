@@ -4,10 +4,13 @@ Only its graph and its importance are used, since its pruners keep state between
 copy first: one that changes the predictions' shape or breaks the loss is left out and named.
 """
 
+import contextlib
 import copy
+import itertools
 import math
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +29,7 @@ from trainables.training.patterns import inside, matches, select
 from trainables.training.terms import read_terms
 
 ROOTS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+CALLS_PER_CHANNEL = 300
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 HEAD_WIDTHS = ("all_head_size", "attn_dim", "inner_dim")
 
@@ -35,6 +39,23 @@ class _Attached(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in (Tensor.detach, torch.detach) else func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _bounded(calls: int) -> Iterator[None]:
+    """Torch-Pruning loops for ever on some splits of a tensor. Calls are counted, so that all ranks give up alike."""
+    left = itertools.count(calls, -1)
+
+    def count(*_: Any) -> None:
+        if next(left) < 0:
+            raise RecursionError("torch-pruning found no end to this layer's dependencies")
+
+    before = sys.getprofile()
+    sys.setprofile(count)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
 
 
 def _width(module: nn.Module) -> int:
@@ -53,8 +74,8 @@ class ChannelCutter:
     cut: Cut
     generator: Generator
 
-    def remove(self, model: nn.Module, sparsity: float) -> list[Surgery]:
-        """Shrink the model in place, and return what was done."""
+    def remove(self, model: nn.Module, sparsity: float) -> tuple[list[Surgery], float]:
+        """Shrink the model in place. Returns what was done, and the share of hidden channels that is now gone."""
         copies = self.task.copies(model)
         names = [name for name, m in model.named_modules() if isinstance(m, ROOTS) and not inside(f"{name}.", copies)]
         allowed = set(select(names, self.cut.include, "pruning.include") if self.cut.include else names)
@@ -71,7 +92,8 @@ class ChannelCutter:
                 trial = copy.deepcopy(model)
                 replay_cuts(trial, [surgery])
                 if [leaf.shape for leaf in self._predictions(trial)] != shapes:
-                    continue  # an output layer
+                    allowed -= members  # an output layer
+                    continue
                 self._shapes(trial)
             except SettingError:
                 raise
@@ -86,7 +108,8 @@ class ChannelCutter:
             raise SettingError(f"No channel can be removed at sparsity {sparsity:g}: {cause}. Try pruning=imp instead.")
         if broken:
             warnings.warn(f"The layers {', '.join(broken)} stay whole, as cutting them failed ({cause}).", stacklevel=1)
-        return cuts
+        left, whole = (sum(_width(one.get_submodule(name)) for name in allowed) for one in (model, self.uncut))
+        return cuts, 1 - left / whole
 
     @torch.no_grad()
     def _predictions(self, model: nn.Module) -> list[Tensor]:
@@ -125,7 +148,8 @@ class ChannelCutter:
         if root not in graph.module2node:
             return None, {name}
         handler, width = graph.get_pruner_of_module(root).prune_out_channels, _width(root)
-        group = graph.get_pruning_group(root, handler, list(range(width)))
+        with _bounded(CALLS_PER_CHANNEL * width * len(graph.module2node)):
+            group = graph.get_pruning_group(root, handler, list(range(width)))
         outs = {dep.target.module for dep, _ in group if graph.is_out_channel_pruning_fn(dep.handler)}
         ins = {dep.target.module for dep, _ in group if graph.is_in_channel_pruning_fn(dep.handler)}
         members = {path for path, module in work.named_modules() if module in outs and isinstance(module, ROOTS)}

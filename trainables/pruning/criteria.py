@@ -97,12 +97,22 @@ def block_masks(weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, gene
     return masks
 
 
+def _units(group: PruneGroup) -> int:
+    return max(int(units.max()) for units in group.units.values()) + 1
+
+
+def share_of_units(groups: Sequence[PruneGroup], sparsity: float) -> float:
+    """The share that really goes, after rounding and each group's `keep`."""
+    left = sum(min(_units(group), max(group.keep, _left(_units(group), sparsity))) for group in groups)
+    return 1 - left / sum(map(_units, groups))
+
+
 def group_masks(
     weights: Tensors, kept: Tensors, sparsity: float, groups: Sequence[PruneGroup], cut: Cut, generator: Generator
 ) -> dict[str, Tensor]:
     masks: dict[str, Tensor] = {}
     for group in groups:
-        size = max(int(units.max()) for units in group.units.values()) + 1
+        size = _units(group)
         scores, alive = torch.zeros(size, dtype=torch.float64), torch.ones(size, dtype=torch.bool)
         for name, units in group.units.items():
             if name not in weights or weights[name].shape != units.shape:

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from trainables.errors import SettingError
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
@@ -88,6 +89,8 @@ def sparsities(settings: PruningSettings, schedule: str) -> list[float]:
 
 def level_training(train: dict[str, Any], settings: PruningSettings) -> dict[str, Any]:
     """The `train.*` values after a cut."""
+    if settings.train.keys() & {"init_from", "init_skip"}:
+        raise SettingError("pruning.train.init_from would have no effect: a level starts from the one before it.")
     values = dict(train)
     for exclusive in (("epochs", "steps"), ("warmup_epochs", "warmup_steps")):
         if settings.train.keys() & set(exclusive):
@@ -141,9 +144,10 @@ def _reinit(level: Level, settings: PruningSettings) -> Level:
     """The level's mask on fresh weights, at the full rate, for as long as the level's own weights have trained."""
     train = level_training(level.dense.train, settings.model_copy(update={"after": "fresh"}))
     if level.start == "trained":
-        unit = "steps" if train.get("steps") else "epochs"
-        own = train.get(unit) or DEFAULT_EPOCHS
-        dense = level.dense.train
-        before = dense.get(unit) or (DEFAULT_EPOCHS if unit == "epochs" and not dense.get("steps") else own)
-        train = {**train, "epochs": None, "steps": None, unit: before + own * level.number}
+        units = {"steps" if one.get("steps") else "epochs" for one in (level.dense.train, train)}
+        if len(units) > 1 or any(one.get("steps") and one.get("epochs") for one in (level.dense.train, train)):
+            raise SettingError("The reinit control adds up runs, so give all of them in epochs, or all in steps.")
+        unit = units.pop()
+        before, own = (one.get(unit) or DEFAULT_EPOCHS for one in (level.dense.train, train))
+        train = {**train, unit: before + own * level.number}
     return replace(level, parent=level, train=train, cut=None, start="fresh", gradual=None)

@@ -32,7 +32,8 @@ class Masks:
         self._factors: list[Tensor] = []
         if not kept:
             return
-        parameters = {plain_name(name): weight for name, weight in self._model.named_parameters(remove_duplicate=False)}
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        parameters |= {plain_name(name): weight for name, weight in parameters.items()}
         adapted = adapters(self._model)
         for name, mask in kept.items():
             factor = mask.to(parameters[name])

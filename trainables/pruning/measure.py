@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from trainables.data.parts import Fold
-from trainables.pruning.levels import Level
 from trainables.pruning.masks import sparsity
 from trainables.training.evaluation import Evaluator
 from trainables.training.patterns import inside
@@ -56,15 +55,13 @@ def speed_up(dense_ms: float, pruned_ms: float) -> float:
     return 1.0 if abs(ratio - 1) < NOISE else ratio
 
 
-def measure_level(evaluator: Evaluator, fold: Fold, level: Level, weights: Weights) -> dict[str, Any]:
+def measure_level(evaluator: Evaluator, fold: Fold, weights: Weights) -> dict[str, Any]:
     """`evaluator` holds the level's plain model. Trailing copies do not count as non-zeros: prediction needs none."""
     model = evaluator.model
     copies = evaluator.task.copies(model)
     own = {name: weight for name, weight in model.named_parameters() if not inside(name, copies)}
-    cutting = level if level.cut or level.parent is None else level.parent
-    by_weight = cutting.cut is None or cutting.cut.structure in ("weights", "blocks")
     return {
-        "sparsity": round(sparsity(weights.masks), 12) if by_weight else level.sparsity,
+        "sparsity": round(weights.facts.get("sparsity", sparsity(weights.masks)), 12),
         "nonzeros": sum(int(weight.count_nonzero()) for weight in own.values()),
         "bytes": len(Weights(weights.tensors, weights.facts).to_bytes(compact=True)),
         "latency_ms": latencies_ms(evaluator, [model], example_batch(evaluator, fold), seconds=0.1)[0],

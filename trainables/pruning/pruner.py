@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from trainables.data.parts import Fold
 from trainables.errors import SettingError
 from trainables.pruning import criteria
 from trainables.pruning.channels import ChannelCutter
+from trainables.pruning.distillation import distance
 from trainables.pruning.levels import Level
 from trainables.pruning.masks import Masks, masks_of
 from trainables.pruning.surgery import Surgery, replay_cuts
@@ -26,8 +28,9 @@ from trainables.training.loop import train
 from trainables.training.lora import merged_state
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
+from trainables.training.setup import fit_state
 from trainables.training.spec import RunResult, RunSpec, Watcher
-from trainables.training.weights import Weights, read_weights
+from trainables.training.weights import Weights, decode_state, read_weights
 
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
@@ -59,19 +62,32 @@ class LevelPruner:
         self.names: list[str] = []
         self.groups: list[PruneGroup] = []
         self.teacher: nn.Module | None = None
+        self.seed = level.seed
+        self.lost: float | None = None  # the share of channels or units
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"cuts": self.cuts}
+        return {"cuts": self.cuts, "seed": self.seed} | ({} if self.lost is None else {"sparsity": self.lost})
+
+    def weights_of(self, level: Level) -> Weights:
+        return level_weights(self.folder, level)
+
+    @cached_property
+    def _parent(self) -> Weights | None:
+        if self.level.parent:
+            return self.weights_of(self.level.parent)
+        return read_weights(Location(self.level.source)) if self.level.source else None
+
+    def inherited_state(self) -> Any:
+        return self._parent.facts.get("state") if self._parent else None
 
     def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
-        level = self.level
-        if level.parent is None and level.source is None:
+        level, parent = self.level, self._parent
+        del self._parent  # training needs no second copy of the weights
+        if parent is None:
             model, pruned = starting_model(self.task, state, self.settings, level.seed)
             return model, masks_of(model.state_dict(), pruned)
-        parent = (
-            level_weights(self.folder, level.parent) if level.parent else read_weights(Location(level.source or ""))
-        )
+        self.seed, self.lost = parent.facts.get("seed", level.seed), parent.facts.get("sparsity")
         model, kept = self.cut_model(self._model(state, parent), parent, state)
         if level.start == "rewind":
             rewind = self.folder / level.dense.key / "rewind.safetensors"
@@ -79,16 +95,16 @@ class LevelPruner:
                 raise SettingError(f"The dense run ended before pruning.rewind_step={level.dense.snapshot_step}.")
             model = self._model(state, read_weights(rewind))
         elif level.start == "fresh":
-            model, _ = starting_model(self.task, state, self.settings, derive(level.seed, Purpose.PRUNE, level.number))
+            self.seed = derive(level.seed, Purpose.PRUNE, level.number)
+            model, _ = starting_model(self.task, state, self.settings, self.seed)
         if level.start != "trained":
             replay_cuts(model, self.cuts)
         if level.distill:
-            dense = level_weights(self.folder, level.dense)
-            self.teacher = self._model(state, dense).to(self.device).eval().requires_grad_(False)
+            self.teacher = self._model(state, self.weights_of(level.dense)).to(self.device).eval().requires_grad_(False)
         return model, kept
 
     def _model(self, state: Any, weights: Weights) -> nn.Module:
-        model = fresh_model(self.task, state, self.settings, self.level.seed)
+        model = fresh_model(self.task, state, self.settings, weights.facts.get("seed", self.level.seed))
         replay_cuts(model, weights.facts.get("cuts", []))
         load_exactly(model, weights, self.level.source or "The previous level")
         return model
@@ -104,13 +120,15 @@ class LevelPruner:
             batch = next(dataclasses.replace(self.fold.sample(2), place=place).batches(2))
             uncut = fresh_model(self.task, state, self.settings, level.seed)
             random = generator(level.seed, Purpose.PRUNE, level.number)
-            self.cuts += ChannelCutter(self.task, batch, uncut, cut, random).remove(model, level.sparsity)
+            cuts, self.lost = ChannelCutter(self.task, batch, uncut, cut, random).remove(model, level.sparsity)
+            self.cuts += cuts
             return model, masks_of(model.state_dict(), kept)
         self.groups = list(self.task.prune_groups(model))
         if cut.structure == "groups" and not self.groups:
             raise SettingError(
-                f"pruning.structure=groups needs {type(self.task).__name__} to have prune_groups(model)."
+                f"pruning.structure=groups needs groups, but {type(self.task).__name__}.prune_groups gives none."
             )
+        self.lost = criteria.share_of_units(self.groups, level.sparsity) if cut.structure == "groups" else None
         self.names = [] if cut.structure == "groups" else criteria.maskable(model, cut, self.task.copies(model))
         return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
 
@@ -140,20 +158,23 @@ class LevelPruner:
         return not self.level.gradual or (step > 0 and self._cuts_due(step - 1, total) == self.level.gradual[2])
 
     @property
-    def penalties(self) -> Callable[[nn.Module, Any], Mapping[str, Tensor]] | None:
+    def penalty(self) -> Callable[[nn.Module, Any], Tensor] | None:
         return self._distillation if self.level.distill else None
 
-    def _distillation(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    def _distillation(self, model: nn.Module, batch: Any) -> Tensor:
         assert self.level.distill is not None and self.teacher is not None
         weight, temperature = self.level.distill
         with torch.no_grad():
             taught = predict_pair(self.task, self.teacher, batch)[0]
-        own = predict_pair(self.task, model, batch)[0]
-        if not (isinstance(own, Tensor) and own.is_floating_point()) or (
-            torch.is_grad_enabled() and not own.requires_grad
-        ):
-            raise SettingError("pruning.distill needs the task's predict to return one differentiable tensor.")
-        if temperature is None:
-            return {"distill": weight * nn.functional.mse_loss(own, taught)}
-        own, taught = ((logits / temperature).log_softmax(-1) for logits in (own, taught))
-        return {"distill": weight * temperature**2 * (taught.exp() * (taught - own)).sum(-1).mean()}
+        return weight * distance(predict_pair(self.task, model, batch)[0], taught, temperature)
+
+
+class Rehearsal(LevelPruner):
+    """A level on untrained weights, so that what would go wrong with it goes wrong before the search."""
+
+    def __init__(self, spec: RunSpec, level: Level, fold: Fold, ranks: Ranks) -> None:
+        super().__init__(spec, dataclasses.replace(level, gradual=None, start="trained"), fold, Location(""), ranks)
+
+    def weights_of(self, level: Level) -> Weights:
+        state = fit_state(self.task, self.fold)
+        return Weights(fresh_model(self.task, decode_state(state), self.settings, 0).state_dict(), {"state": state})

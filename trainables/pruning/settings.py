@@ -68,7 +68,7 @@ class PruningSettings(Settings):
             raise ValueError("pruning.sparsity=1 would leave nothing. Choose a value below 1.")
         if self.sparsity == 1 and "iterative" in self.schedule:
             raise ValueError("An iterative schedule never reaches pruning.sparsity=1. Use pruning.schedule=linear.")
-        if self.structure == "weights" and self.floor > 1 - self.sparsity + 1e-12:
+        if self.structure in ("weights", "channels") and self.floor > 1 - self.sparsity + 1e-12:
             raise ValueError(f"pruning.floor={self.floor} keeps more than pruning.sparsity={self.sparsity} leaves.")
         if self.gradual_start >= self.gradual_end:
             raise ValueError("pruning.gradual_start must be below pruning.gradual_end.")

@@ -48,6 +48,4 @@ def prune(
                 spec = level_spec(task, dense.objective, level)
                 result = train_level(spec, level, fold, location, ranks, Watcher())
                 best = fitted(spec, fold, location / level.key, ranks, result)
-                yield Pruned(
-                    chain, level, best, measure_level(best._evaluator, fold, level, level_weights(location, level))
-                )
+                yield Pruned(chain, level, best, measure_level(best._evaluator, fold, level_weights(location, level)))

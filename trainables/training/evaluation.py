@@ -16,7 +16,7 @@ from trainables.task import Task, overrides
 from trainables.training.precision import autocast
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
-from trainables.training.terms import means, read_terms, without_gradients
+from trainables.training.terms import check_same_kinds, kinds, means, read_terms, without_gradients
 
 TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -54,22 +54,19 @@ class Evaluator:
         def measure(batch: Any, rows: int) -> Any:
             terms = read_terms(self.task.loss(self.model, batch), self.ranks.device)
             sums = {
-                key: (value.item() * rows, rows, added) if weight is None else (value.item(), weight.item(), added)
-                for key, (value, weight, added) in terms.items()
+                key: (value.item() * rows, rows) if weight is None else (value.item(), weight.item())
+                for key, (value, weight, _) in terms.items()
             }
-            return sums, to_host(predict_pair(self.task, self.model, batch)) if scored else None
+            return kinds(terms), sums, to_host(predict_pair(self.task, self.model, batch)) if scored else None
 
-        measured = self._over_batches(part, measure)
-        sums: dict[str, list[float]] = {}
-        added = {}
-        for batch_sums, _ in measured:
-            for key, (total, weight, added[key]) in batch_sums.items():
-                before = sums.get(key, [0.0, 0.0])
-                sums[key] = [before[0] + total, before[1] + weight]
-        found = means(sums, [key for key in added if added[key]], self.settings.loss_weights)
+        layouts, batch_sums, pairs = zip(*self._over_batches(part, measure), strict=True)
+        for layout in layouts:
+            check_same_kinds(layouts[0], layout)
+        sums = {key: [sum(one[key][side] for one in batch_sums) for side in (0, 1)] for key in layouts[0]}
+        found = means(sums, [key for key, (_, added) in layouts[0].items() if added], self.settings.loss_weights)
         # Metric libraries raise on NaN, which would make a diverged run look like a bug.
         if scored and math.isfinite(found["loss"]):
-            found |= self.scores(*join_rows([pair for _, pair in measured]))
+            found |= self.scores(*join_rows(pairs))
         return {f"{name}/{key}": value for key, value in found.items()}
 
     def scores(self, predictions: Any, targets: Any) -> dict[str, float]:
@@ -86,7 +83,7 @@ class Evaluator:
     def _over_batches(self, part: Part, measure: Callable[[Any, int], Any]) -> list[Any]:
         settings, ranks = self.settings, self.ranks
         part = dataclasses.replace(part, place=self.place)
-        spans = part.spans(settings.val_batch_size or math.ceil(settings.batch_size / settings.accumulation))
+        spans = part.spans(settings.validation_rows)
         self.model.eval()
 
         def one(start: int, stop: int) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,15 +17,15 @@ from trainables.training import diagnostics
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.energy import EnergyMeter, find_counters
 from trainables.training.evaluation import Evaluator
+from trainables.training.memory import Memory
 from trainables.training.optimizers import set_rates, switch_to_amsgrad
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report, save_report
 from trainables.training.rollback import Rollback
-from trainables.training.selection import Selection
 from trainables.training.setup import Setup, set_up
-from trainables.training.spec import Pruner, Report, RunResult, RunSpec, Watcher
-from trainables.training.tally import Tally, Totals
+from trainables.training.spec import Pruner, RunResult, RunSpec, Watcher
+from trainables.training.tally import Tally
 from trainables.training.update import Updater
 
 WINDOW = 50
@@ -45,45 +44,47 @@ def train(
             watcher.report(result.history)
         return result
     with torch_flags(spec.train, ranks.device):
-        return _Loop(set_up(spec, fold, ranks, pruner), fold, checkpoints, ranks, watcher).run()
-
-
-@dataclass
-class _Position:
-    """The loop's own part of a checkpoint."""
-
-    step: int = 0
-    validations: int = 0
-    seconds: float = 0.0
-    joules: float | None = None
-    weights: str | None = None
-    history: list[Report] = field(default_factory=list)
+        latest = checkpoints.read_latest()
+        if len(set(ranks.gather(latest and latest["loop"]))) > 1:
+            raise SettingError(f"The workers do not see the same files in {folder}.")
+        setup = set_up(spec, fold, ranks, pruner, json.loads(latest["state"]) if latest else None)
+        loop = _Loop(setup, fold, checkpoints, ranks, watcher, latest)
+        del latest  # it is as large as the model and its optimiser
+        return loop.run()
 
 
 class _Loop:
-    def __init__(self, setup: Setup, fold: Fold, checkpoints: Checkpoints, ranks: Ranks, watcher: Watcher) -> None:
+    def __init__(
+        self, setup: Setup, fold: Fold, checkpoints: Checkpoints, ranks: Ranks, watcher: Watcher, latest: Any
+    ) -> None:
         self.setup, self.fold, self.checkpoints, self.ranks, self.watcher = setup, fold, checkpoints, ranks, watcher
         self.spec = spec = setup.spec
         self.settings = settings = spec.train
-        self.at, self.selection, self.tally = _Position(), Selection(), Tally(ranks)
-        penalties = setup.pruner.penalties if setup.pruner else None
+        self.tally = Tally(ranks)
+        penalty = setup.pruner.penalty if setup.pruner else None
         self.updater = Updater(
-            spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.tally, penalties
+            spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.tally, penalty
         )
         self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, watcher.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
+        self.memory = Memory(setup, self.tally, self.updater.scaler, self.rollback)
+        if latest:
+            self.memory.restore(latest, checkpoints.folder)
+        self.at, self.selection = self.memory.at, self.memory.selection
         self.per_epoch = setup.feed.steps_per_epoch
         self.last = setup.schedule.total if spec.last_step is None else min(spec.last_step, setup.schedule.total)
         if spec.refit:
             self.last = min(self.last, round(spec.refit.epochs * self.per_epoch))
         self.energy = EnergyMeter(ranks, find_counters(ranks.device))
-        self.memory = diagnostics.MemoryGauge(ranks.device)
+        self.gauge = diagnostics.MemoryGauge(ranks.device)
         self.clock = time.perf_counter()
         self.timing = diagnostics.Timing()
 
     def run(self) -> RunResult:
         ending = None
-        if not self._restore():
+        if self.at.history and self.ranks.leads:
+            self.watcher.report(self.at.history)
+        if not self.at.history:
             self._keep_snapshot()
             if self.settings.score_before or self.last == 0:
                 ending = self._validate(None)
@@ -187,7 +188,8 @@ class _Loop:
 
     def _diverged(self, metrics: dict[str, float]) -> Ending | None:
         name = self.spec.objective.metric
-        for key in ("val/loss", name):
+        # Before training, a correlation with constant predictions is undefined, and no sign of divergence.
+        for key in ("val/loss", name) if self.at.step else ("val/loss",):
             if not math.isfinite(metrics.get(key, 0)):
                 return "diverged", f"{key} is {metrics[key]}"
         if name not in metrics and not self.spec.refit and self.at.step:
@@ -217,7 +219,10 @@ class _Loop:
             metrics["train/rollbacks"] = self.rollback.state["count"]
         if broken is None:
             early = self._select(metrics, ending is not None)
-            ending = ending or early
+            if early and not extras:
+                for name in self.fold.extras:
+                    metrics |= self.evaluator.metrics(name, self.fold.sets[name])
+            ending, extras = ending or early, extras or early is not None
             if self.ranks.leads:
                 self._keep_extras(extras)
         self.tally.restart()
@@ -233,7 +238,7 @@ class _Loop:
             if at.step:
                 setup.schedule.observe(at.step, metrics)
             settled = not setup.pruner or setup.pruner.settled(at.step, setup.schedule.total)
-            best = settled and objective.metric in metrics
+            best = settled and math.isfinite(metrics.get(objective.metric, math.nan))
             best = best and self.selection.observe(at.step, metrics, objective, self.settings.smoothing)
         if best:
             at.weights = f"best-{at.step}.safetensors"
@@ -250,7 +255,7 @@ class _Loop:
             self.checkpoints.write_weights(f"step-{step}.safetensors", self.setup.weights())
         if settings.diagnostics == "histograms":
             (folder / "histograms" / f"step-{step}.json").write_json(diagnostics.histograms(self.setup.model))
-        if settings.extra_val_figures and figures:
+        if settings.extra_val_figures and figures and not self.spec.refit:
             save_report(make_report(self.evaluator, self.fold, with_test=False), folder / "figures" / f"step-{step}")
 
     def _probe(self) -> None:
@@ -264,7 +269,7 @@ class _Loop:
     def _publish(self, metrics: dict[str, float], score: float | None, ending: Ending | None) -> None:
         at, schedule = self.at, self.setup.schedule
         self._count_cost()
-        metrics = metrics | self.timing.take() | {"speed/peak_memory_mb": self.memory.peak_mb()}
+        metrics = metrics | self.timing.take() | {"speed/peak_memory_mb": self.gauge.peak_mb()}
         if self.settings.diagnostics:
             metrics |= diagnostics.statistics(self.setup.model)
         place = {"step": at.step, "epoch": at.step / self.per_epoch, "examples": self.setup.feed.examples(at.step)}
@@ -273,42 +278,8 @@ class _Loop:
         at.history.append(report)
         if self.ranks.leads:
             if ending is None:
-                self.checkpoints.write_latest(self._latest(), at.weights)
+                self.checkpoints.write_latest(self.memory.dump(), at.weights)
             self.watcher.report([report])
-
-    def _latest(self) -> dict[str, Any]:
-        setup = self.setup
-        return {
-            "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.tally.totals)]),
-            "base": setup.adapted.base,
-            "model": setup.adapted.trained_state(),
-            "masks": setup.masks.kept,
-            "optimizer": setup.optimizer.state_dict(),
-            "schedule": setup.schedule.state_dict(),
-            "scaler": self.updater.scaler.state_dict() if self.updater.scaler else None,
-            "rollback": self.rollback.state if self.rollback else None,
-        }
-
-    def _restore(self) -> bool:
-        latest = self.checkpoints.read_latest()
-        if len(set(self.ranks.gather(latest and latest["loop"]))) > 1:
-            raise SettingError(f"The workers do not see the same files in {self.checkpoints.folder}.")
-        if latest is None:
-            return False
-        setup = self.setup
-        position, selection, totals = json.loads(latest["loop"])
-        self.at, self.selection, self.tally.totals = _Position(**position), Selection(**selection), Totals(**totals)
-        setup.adapted.load_trained(latest["model"], latest["base"], self.checkpoints.folder)
-        setup.masks.set(latest["masks"])
-        setup.optimizer.load_state_dict(latest["optimizer"])
-        setup.schedule.load_state_dict(latest["schedule"])
-        if self.updater.scaler:
-            self.updater.scaler.load_state_dict(latest["scaler"])
-        if self.rollback:
-            self.rollback.state = latest["rollback"]
-        if self.ranks.leads:
-            self.watcher.report(self.at.history)
-        return True
 
     def _result(self, state: Any, reason: str) -> RunResult:
         at, best = self.at, self.selection

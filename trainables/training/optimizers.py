@@ -51,7 +51,9 @@ def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[
         raise SettingError("The model has no parameter left to train. Check train.freeze and train.unfreeze.")
     select(trainable, list(settings.lr_scales), "train.lr_scales")
     own = [dict(group) for group in task.param_groups(model)]
-    owner = {id(parameter): index for index, group in enumerate(own) for parameter in group.pop("params")}
+    owner = {
+        id(parameter): index for index, group in enumerate(own) for parameter in _members(group.pop("params"), model)
+    }
     groups: dict[tuple[int | None, float], dict[str, Any]] = {}
     for name, parameter in trainable.items():
         index = owner.get(id(parameter))
@@ -66,6 +68,15 @@ def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[
             groups[index, scale] = {**options, "params": []}
         groups[index, scale]["params"].append(parameter)
     return list(groups.values())
+
+
+def _members(given: Any, model: nn.Module) -> list[torch.Tensor]:
+    """A group's parameters, in any of the forms that torch takes."""
+    items = [given] if isinstance(given, torch.Tensor) else list(given)
+    members = [item[1] if isinstance(item, tuple) else item for item in items]
+    if not set(map(id, members)) <= set(map(id, model.parameters())):
+        raise SettingError("The task's param_groups holds a tensor that is not among model.parameters().")
+    return members
 
 
 def _decays(settings: TrainSettings) -> bool:

@@ -22,9 +22,7 @@ def autocast(settings: TrainSettings, device: torch.device) -> Any:
 @contextlib.contextmanager
 def restored_flags() -> Iterator[None]:
     """Undo whatever the settings or the user's code switch inside the block."""
-    backends = torch.backends
-    switches = [(backends.cuda.matmul, "allow_tf32")]
-    switches += [(backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic")]  # type: ignore[misc]
+    switches = [(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic")]
     pairs: list[tuple[Any, Any]] = [
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_num_threads, torch.set_num_threads),
@@ -49,7 +47,9 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
     if settings.tf32 and device.type != "cuda":
         raise SettingError("train.tf32 would have no effect: it needs a GPU. Drop it with train.tf32=false.")
     with restored_flags():
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+        if settings.given("tf32"):
+            torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+            torch.backends.cudnn.allow_tf32 = settings.tf32
         if settings.precision == "fp64":
             torch.set_default_dtype(torch.float64)
         if settings.deterministic:

@@ -18,7 +18,7 @@ from trainables.training.optimizers import set_rates
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.setup import set_up, trains_batch_norm
-from trainables.training.spec import RunSpec
+from trainables.training.spec import Pruner, RunSpec
 from trainables.training.tally import Tally
 from trainables.training.update import Updater
 
@@ -41,10 +41,12 @@ class Preflight:
     notes: list[str]
 
 
-def preflight(spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Any = lambda: None) -> Preflight:
+def preflight(
+    spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Any = lambda: None, pruner: Pruner | None = None
+) -> Preflight:
     settings = spec.train
     with torch_flags(settings, ranks.device):
-        setup = set_up(spec, fold, ranks)
+        setup = set_up(spec, fold, ranks, pruner)
         model, feed, schedule, tally = setup.model, setup.feed, setup.schedule, Tally(ranks)
         evaluator = Evaluator(spec.task, model, settings, ranks, pulse)
         metrics: dict[str, float] = {}
@@ -55,7 +57,9 @@ def preflight(spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Any = lambda: None
             metrics |= {fold.val_alias + key[3:]: value for key, value in metrics.items() if key.startswith("val/")}
         setup.adapted.train()
         set_rates(setup.optimizer, schedule.rate(0), schedule.weight_decay(0))
-        Updater(spec.task, model, setup.optimizer, settings, ranks, setup.masks, tally).update(feed[0], spec.seed)
+        penalty = pruner.penalty if pruner else None
+        updater = Updater(spec.task, model, setup.optimizer, settings, ranks, setup.masks, tally, penalty)
+        updater.update(feed[0], spec.seed)
         with torch.no_grad():
             spec.task.after_update(model, Progress(1, schedule.total, 1 / feed.steps_per_epoch))
         tally.read()

@@ -54,7 +54,9 @@ class Ranks:
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the leader's buffers, such as batch-norm statistics: those are the ones saved."""
         if self.size > 1:
-            for buffer in model.buffers():
+            # A buffer that is not saved may be a cache, of another size on each rank.
+            saved = model.state_dict(keep_vars=True).values()
+            for buffer in (one for one in saved if isinstance(one, Tensor) and not isinstance(one, nn.Parameter)):
                 dense = buffer.contiguous()
                 dist.broadcast(dense, src=0)
                 if dense is not buffer and not self.leads and 0 not in buffer.stride():

@@ -16,7 +16,7 @@ def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
     facts = dict(weights.facts)
     if not (base := facts.pop("base", None)):
         return weights
-    settings, seed = TrainSettings(**facts.pop("adapting")), facts.pop("seed")
+    settings, seed = TrainSettings(**facts.pop("adapting")), facts["seed"]
     model, pruned = starting_model(task, decode_state(facts["state"]), settings, seed)
     kept = masks_of(model.state_dict(), pruned)
     adapted = adapt(task, model, settings, seed)
@@ -29,7 +29,7 @@ def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
     """The task's own class, in eval mode on the CPU, holding these weights."""
     weights = whole_weights(task, weights, origin)
     settings = TrainSettings(precision=weights.facts.get("precision", "fp32"))
-    model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, 0)
+    model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, weights.facts.get("seed", 0))
     replay_cuts(model, weights.facts.get("cuts", []))
     load_exactly(model, weights, str(origin))
     return model.eval()

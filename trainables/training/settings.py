@@ -26,7 +26,7 @@ class TrainSettings(Settings):
 
     precision: Literal["fp32", "fp64", "bf16", "fp16"] = Field("fp32", description="bf16 and fp16 use autocast.")
     loss_scaling: bool = Field(True, description="Dynamic loss scaling, for fp16.")
-    tf32: bool = Field(False, description="Allow TF32 matrix products and convolutions on a GPU.")
+    tf32: bool | None = Field(None, description="Allow or forbid TF32 on a GPU; torch's own choice if unset.")
     compile: bool = Field(False, description="Compile the training loss with `torch.compile`.")
     deterministic: bool = Field(False, description="Use only deterministic kernels.")
 
@@ -65,7 +65,11 @@ class TrainSettings(Settings):
     plateau_patience: Int = Field(2, ge=0, description="Validations without improvement that are tolerated.")
 
     val_steps: Int | None = Field(None, ge=1, description="Validate every N updates instead of every epoch.")
-    val_batch_size: Int | None = Field(None, ge=1, description="Rows per validation batch; a micro-batch if unset.")
+    val_batch_size: Int | None = Field(
+        None,
+        ge=1,
+        description="Rows per validation batch; `batch_size / accumulation` if unset, the same for all trials.",
+    )
     extra_val_every: Int = Field(1, ge=1, description="Score the extra sets at every Nth validation, and the last.")
     extra_val_figures: bool = Field(False, description="Also save the task's `report` each time they are scored.")
     score_before: bool = Field(False, description="Validate before the first update too; that model can be the best.")
@@ -113,11 +117,15 @@ class TrainSettings(Settings):
             )
         return self
 
+    @property
+    def validation_rows(self) -> int:
+        return self.val_batch_size or -(-self.batch_size // self.accumulation)
+
     def idle_reasons(self) -> dict[str, str | bool]:
         adam = self.optimizer not in ("adam", "adamw") and "train.optimizer=adamw or adam"
         reasons: dict[str, str | bool] = {
             "loss_scaling": self.precision != "fp16" and "train.precision=fp16",
-            "tf32": self.tf32 and self.precision == "fp64" and "a precision below fp64",
+            "tf32": bool(self.tf32) and self.precision == "fp64" and "a precision below fp64",
             "momentum": self.optimizer != "sgd" and "train.optimizer=sgd",
             "beta1": adam,
             "beta2": adam,

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainables.data.feed import Feed
-from trainables.data.parts import Fold
+from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold
 from trainables.errors import SettingError
 from trainables.pruning.masks import Masks, masks_of
 from trainables.seeds import Purpose, derive, seed_all
@@ -53,18 +53,23 @@ class Setup:
     def weights(self) -> Weights:
         """The present weights: only those that train, except in a pruning level, whose successor needs all."""
         facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
+        facts["seed"] = self.spec.seed
         if self.pruner:
             return Weights(snapshot(merged_state(self.model)), facts | self.pruner.facts, snapshot(self.masks.kept))
         if self.adapted.base is None:
             return Weights(snapshot(merged_state(self.model)), facts)
         adapting = self.spec.train.model_dump(include=ADAPTING_FIELDS)
-        facts |= {"base": self.adapted.base, "seed": self.spec.seed, "adapting": adapting}
+        facts |= {"base": self.adapted.base, "adapting": adapting}
         return Weights(snapshot(self.adapted.trained_state()), facts)
 
 
-def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None) -> Setup:
+def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None, state: Any = None) -> Setup:
+    """`state` is that of a run that is being resumed."""
     task, settings = spec.task, spec.train
-    state = fit_state(task, fold)
+    # Fitted once: another process may get another result, such as a vocabulary in the order of a set.
+    state = pruner.inherited_state() if pruner and state is None else state
+    if state is None:
+        state = ranks.agree(fit_state(task, fold) if ranks.leads else None)
     if pruner:
         model, kept = pruner.start(decode_state(state))
     else:
@@ -75,20 +80,25 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
     masks = Masks(model, task.copies(model), kept)
     feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
-    if not spec.refit and not pruner:
-        _refuse_idle(task, settings, fold, schedule)
+    if not spec.refit and spec.last_step != 0:
+        _refuse_idle(task, settings, fold, schedule, in_level=pruner is not None)
     return Setup(spec, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
 
 
-def _refuse_idle(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule) -> None:
+def _refuse_idle(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule, in_level: bool) -> None:
     """The settings whose effect depends on the data."""
     epochs = schedule.total / schedule.steps_per_epoch
+    drawn = [isinstance(part, DrawnPart) for part in fold.sets.values()]
+    if drawn and all(drawn) and (settings.val_batch_size or 0) > DRAW_SIZE:
+        raise SettingError(f"train.val_batch_size cannot exceed {DRAW_SIZE}, the rows that a stream draws at a time.")
     needs = {
         "score_before": settings.score_before and "val" not in fold.sets and "a validation set",
         "val_batch_size": not fold.sets and "a validation or test set",
         "extra_val_every": not fold.extras and "extra validation sets",
         "extra_val_figures": settings.extra_val_figures and not overrides(task, "report") and "a task with `report`",
-        "amsgrad_epoch": (settings.amsgrad_epoch or 0) >= epochs and f"more than the run's {epochs:g} epochs",
+        "amsgrad_epoch": (settings.amsgrad_epoch or 0) >= epochs
+        and not in_level
+        and f"more than the run's {epochs:g} epochs",
     }
     for name, need in needs.items():
         if need and settings.given(name):
@@ -96,5 +106,5 @@ def _refuse_idle(task: Task, settings: TrainSettings, fold: Fold, schedule: Sche
     if schedule.warmup >= schedule.total and settings.schedule != "constant":
         raise SettingError(
             f"train.schedule={settings.schedule} would have no effect: the warm-up takes {schedule.warmup} updates, "
-            f"and the whole run {schedule.total}."
+            f"and the whole run {schedule.total}.{' Shorten it with pruning.train.warmup_epochs.' * in_level}"
         )

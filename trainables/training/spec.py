@@ -1,6 +1,6 @@
 """What a run is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -26,6 +26,9 @@ class Refit:
 class Pruner(Protocol):
     """How a pruning level takes part in its run."""
 
+    def inherited_state(self) -> Any:
+        """The task's state, as JSON, that the starting weights were trained with; None if they do not say."""
+
     def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
         """The model to train, and its masks."""
 
@@ -35,7 +38,7 @@ class Pruner(Protocol):
         """Whether the masks are final, so that a checkpoint can be the best."""
 
     @property
-    def penalties(self) -> Callable[[nn.Module, Any], Mapping[str, Tensor]] | None: ...
+    def penalty(self) -> Callable[[nn.Module, Any], Tensor] | None: ...
 
     @property
     def facts(self) -> dict[str, Any]:

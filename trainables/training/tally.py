@@ -9,8 +9,8 @@ from torch import Tensor
 from trainables.training.ranks import Ranks
 from trainables.training.terms import Term, means
 
-PENALTIES = ("distill",)
-"""Terms that the platform adds to the training loss. They are logged, and left out of `train/loss`."""
+PENALTY = "pruning/distill"
+"""The term that a pruning level adds to the training loss. It is logged, and left out of `train/loss`."""
 
 
 @dataclass
@@ -35,9 +35,9 @@ class Tally:
         self._terms: list[tuple[int, int, Mapping[str, tuple[Tensor, Tensor | None]]]] = []
         self._norms: list[Tensor] = []
 
-    def name_terms(self, terms: Mapping[str, Term]) -> None:
-        self._names = list(terms)
-        self.totals.added = [name for name, term in terms.items() if term.added and name not in PENALTIES]
+    def name_terms(self, names: list[str], added: list[str]) -> None:
+        self._names = names
+        self.totals.added = [name for name in added if name != PENALTY]
 
     def add_terms(self, terms: Mapping[str, Term], rows: int) -> None:
         kept = {name: (term.value.detach(), term.weight) for name, term in terms.items()}

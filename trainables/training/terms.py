@@ -54,18 +54,23 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
     raise SettingError(f"The loss term {name!r} is {found}. Return one number: the mean over the batch's rows.")
 
 
-def check_weights(weights: Mapping[str, float], terms: Mapping[str, Term]) -> None:
-    added = [name for name, term in terms.items() if term.added]
+def check_weights(weights: Mapping[str, float], added: list[str]) -> None:
     for name in weights:
         if name not in added:
             raise SettingError(f"train.loss_weights.{name} names no term of the loss. {nearest(name, added)}")
 
 
-def check_same_terms(first: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if first.keys() != now.keys():
+def kinds(terms: Mapping[str, Term]) -> dict[str, tuple[bool, bool]]:
+    """For each name, whether the term is weighted and whether it is added."""
+    return {name: (term.weight is not None, term.added) for name, term in terms.items()}
+
+
+def check_same_kinds(first: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if first != now:
+        name = next(name for name in (*first, *now) if first.get(name) != now.get(name))
         raise SettingError(
-            f"The task's loss returned the terms {sorted(first)} for one batch and {sorted(now)} for another. "
-            "Return the same ones every time; Mean(0, 0) stands for a term with nothing to count."
+            f"The loss term {name!r} is missing, or of another kind, in some batches. Return the same terms every "
+            "time: a Mean stays a Mean, and Mean(0, 0) stands for one with nothing to count."
         )
 
 

@@ -19,10 +19,10 @@ from trainables.training.precision import autocast
 from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
-from trainables.training.tally import Tally
-from trainables.training.terms import Term, check_same_terms, check_weights, read_terms, without_gradients
+from trainables.training.tally import PENALTY, Tally
+from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
 
-Penalties = Callable[[nn.Module, Any], Mapping[str, Tensor]]
+Penalty = Callable[[nn.Module, Any], Tensor]
 
 
 class _Wrapper(nn.Module):
@@ -51,10 +51,10 @@ class Updater:
         ranks: Ranks,
         masks: Masks,
         tally: Tally,
-        penalties: Penalties | None = None,
+        penalty: Penalty | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings, self.ranks = model, optimizer, settings, ranks
-        self.masks, self.tally, self.penalties = masks, tally, penalties
+        self.masks, self.tally, self.penalty = masks, tally, penalty
         self.place = Placement(ranks.device, settings.precision == "fp64")
         self.loss = torch.compile(task.loss) if settings.compile else task.loss
         self.parameters: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -62,8 +62,9 @@ class Updater:
         self.scaler = torch.amp.GradScaler(ranks.device.type) if scaled else None
         # Off the CPU, asking whether a gradient is finite would wait for the device. Fused kernels decide there.
         self.decides_on_device = ranks.device.type != "cpu" and bool(optimizer.defaults.get("fused"))
+        self.sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
         self.step = QuickStep(optimizer)
-        self.layout: dict[str, Term] | None = None
+        self.layout: dict[str, tuple[bool, bool]] | None = None
         self.weighted: list[str] = []
         self.ddp = None
         if ranks.size > 1:
@@ -76,7 +77,7 @@ class Updater:
             parameter.grad = None
         split = self.ddp is not None or len(batches) > 1
         if split and self.layout is None:
-            layouts = self.ranks.gather(_outline(self._rehearse(batches[:1], seed)[0]) if batches else None)
+            layouts = self.ranks.gather(kinds(self._rehearse(batches[:1], seed)[0]) if batches else None)
             self._learn(layouts[0] or {})
         totals = None
         if self.weighted and self.settings.accumulation > 1 and split:
@@ -104,15 +105,15 @@ class Updater:
     def _terms(self, batch: Any) -> dict[str, Term]:
         with autocast(self.settings, self.ranks.device):
             terms = read_terms(self.loss(self.model, batch), self.ranks.device)
-            if self.penalties:
-                terms |= {name: Term(value, None, True) for name, value in self.penalties(self.model, batch).items()}
+            if self.penalty:
+                terms[PENALTY] = Term(self.penalty(self.model, batch), None, True)
         return terms
 
-    def _learn(self, terms: dict[str, Term]) -> None:
-        check_weights(self.settings.loss_weights, terms)
-        self.layout = _outline(terms)
-        self.weighted = [name for name, term in terms.items() if term.added and term.weight is not None]
-        self.tally.name_terms(terms)
+    def _learn(self, layout: dict[str, tuple[bool, bool]]) -> None:
+        added = [name for name, (_, is_added) in layout.items() if is_added]
+        check_weights(self.settings.loss_weights, added)
+        self.layout, self.weighted = layout, [name for name in added if layout[name][0]]
+        self.tally.name_terms(list(layout), added)
 
     def _rehearse(self, batches: list[Any], seed: int) -> list[dict[str, Term]]:
         """The terms that these batches will give, found without leaving a trace in the model."""
@@ -131,7 +132,7 @@ class Updater:
         """Each weighted term's weight over the whole update."""
         totals = torch.zeros(len(self.weighted), dtype=torch.float64, device=self.ranks.device)
         for terms in micro_terms:
-            check_same_terms(self.layout or {}, terms)
+            check_same_kinds(self.layout or {}, kinds(terms))
             totals += torch.stack([terms[name].weight.double() for name in self.weighted])  # type: ignore[union-attr]
         return dict(zip(self.weighted, self.ranks.sum(totals), strict=True))
 
@@ -139,12 +140,12 @@ class Updater:
         """This micro-batch's part of the update's loss, times the number of ranks, since DDP averages over them."""
         terms = self._terms(batch) if size else {}
         if self.layout is None:
-            self._learn(terms)
+            self._learn(kinds(terms))
         if self.weighted and totals is None:
             totals = self._total_weights([terms] if size else [])
         if not size:
             return None
-        check_same_terms(self.layout or {}, terms)
+        check_same_kinds(self.layout or {}, kinds(terms))
         self.tally.add_terms(terms, size)
         loss = None
         for name, term in terms.items():
@@ -168,6 +169,8 @@ class Updater:
         if settings.clip:
             self.masks.apply_to_gradients()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        if self.sparse:
+            gradients = self._coalesced()
         if not gradients:
             self.tally.end_update(torch.zeros((), device=self.ranks.device))
             return
@@ -184,6 +187,16 @@ class Updater:
             self.step(every_gradient=len(gradients) == len(self.parameters))
         self.tally.end_update(norm)
 
+    def _coalesced(self) -> list[Tensor]:
+        """The gradients' own values, so that those of a sparse embedding can be measured and clipped too."""
+        values = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                parameter.grad = gradient = gradient.coalesce()
+            if gradient is not None:
+                values.append(gradient.values() if gradient.is_sparse else gradient)
+        return values
+
     @torch.no_grad()
     def _add_l1(self, strength: float) -> None:
         for parameter in self.parameters:
@@ -194,9 +207,3 @@ class Updater:
 
 def _wide(value: Tensor) -> torch.dtype:
     return torch.promote_types(value.dtype, torch.float32)
-
-
-def _outline(terms: Mapping[str, Term]) -> dict[str, Term]:
-    """The terms' names and kinds, without their graphs."""
-    zero = torch.zeros(())
-    return {name: Term(zero, None if term.weight is None else zero, term.added) for name, term in terms.items()}

@@ -1,5 +1,6 @@
 import copy
 import io
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from tests.trainables.small import Crash, Small, Trailed, assert_same, last_weights, rows
 from trainables import SettingError, fit, load_model, load_sparse
+from trainables.pruning.distillation import distance
 from trainables.pruning.export import exported_bytes
 from trainables.pruning.levels import Level, plan_chains
 from trainables.pruning.measure import speed_up
@@ -247,3 +249,37 @@ def test_channel_pruning_that_would_remove_nothing_is_an_error():
 
     with pytest.raises(SettingError, match="No channel can be removed"):
         list(prune(Flat(), TRAIN, {"structure": "channels"}))
+
+
+def test_the_sparsity_of_a_channel_level_is_what_was_reached():
+    *_, level = prune(Small(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.99})
+    assert level.figures["sparsity"] == pytest.approx(11 / 12)
+
+
+def test_a_split_that_torch_pruning_cannot_follow_does_not_hang():
+    class Unpacked(Fused):
+        def forward(self, x):
+            q, k, v = self.qkv(x.view(-1, 3, 2)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+            return self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)).mean(1)
+
+    class Heads(Small):
+        def model(self, state):
+            return nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), Unpacked())
+
+    *_, level = prune(Heads(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
+    assert level.fitted.model[0].out_features == 4
+
+
+def test_a_single_logit_is_distilled_as_two_classes():
+    own, taught = torch.tensor([[0.0]], requires_grad=True), torch.tensor([[2.0]])
+    p = torch.sigmoid(taught).item()
+    assert distance(own, taught, 1.0).item() == pytest.approx(p * math.log(2 * p) + (1 - p) * math.log(2 - 2 * p))
+
+
+def test_a_model_with_its_own_parametrization_is_pruned():
+    class Normed(Small):
+        def model(self, state):
+            return nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3))
+
+    *_, level = prune(Normed(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5})
+    assert int(level.fitted.model.weight.count_nonzero()) == 9

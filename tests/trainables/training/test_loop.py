@@ -12,7 +12,9 @@ from torch.utils.data import TensorDataset
 
 from tests.support import read_json
 from tests.trainables.small import Crash, Net, Small, Trailed, assert_same, last_weights, rows, run, series
-from trainables import Rows, SettingError, Stream, Task, fit, load_model
+from trainables import Mean, Rows, SettingError, Stream, Task, check_task, fit, load_model
+from trainables.data.batches import Placement
+from trainables.pruning.single import prune
 from trainables.training import update
 
 
@@ -90,10 +92,12 @@ def test_amsgrad_takes_over_at_its_epoch(tmp_path):
 def test_a_tasks_groups_scale_its_rates(tmp_path):
     class Grouped(Small):
         def param_groups(self, model):
-            return [{"params": model.head.parameters(), "lr_scale": 0.1}]
+            return [{"params": model.head.weight, "lr_scale": 0.1}, {"params": [("bias", model.head.bias)], "lr": 1e-4}]
 
     by_task = last_weights(Grouped(), {"epochs": 2}, tmp_path / "a")[0]
-    assert_same(by_task, last_weights(Small(), {"epochs": 2, "lr_scales": {"head": 0.1}}, tmp_path / "b")[0])
+    assert_same(
+        by_task, last_weights(Small(), {"epochs": 2, "lr_scales": {"head": 0.1}}, tmp_path / "b")[0], tolerance=1e-9
+    )
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
@@ -518,3 +522,97 @@ class Unsplittable(Small):
 def test_what_cannot_take_effect_is_refused(task, arguments, message):
     with pytest.raises(SettingError, match=message):
         fit(task, **arguments)
+
+
+def test_a_resume_and_a_pruning_level_use_the_state_that_was_first_fitted(tmp_path):
+    states = []
+
+    class Fickle(Small):
+        def prepare(self, train):
+            return {"order": len(states)}  # like a vocabulary in the order of a set
+
+        def model(self, state):
+            states.append(state["order"])
+            return Net()
+
+    run(Fickle(), {"epochs": 2}, tmp_path, pauses=[37], go_on=lambda: False)
+    run(Fickle(), {"epochs": 2}, tmp_path)
+    assert states == [0, 0]
+    list(prune(Fickle(), {"epochs": 1}, {"schedule": "oneshot"}))
+    assert set(states[2:]) == {2}
+
+
+def test_a_random_tensor_outside_the_state_dict_is_rebuilt_from_the_runs_seed_and_named_by_the_contract():
+    @dataclass(frozen=True)
+    class Features(Small):
+        def model(self, state):
+            model = Net()
+            model.mix = torch.randn(6, 6)
+            return model
+
+        def loss(self, model, batch):
+            return super().loss(model, (batch[0] @ model.mix, batch[1]))
+
+    best = fit(Features(), {"epochs": 1}, seed=3)
+    assert Features().loss(best.model, rows(21, seed=1)).item() == pytest.approx(best.score)
+    with pytest.raises(SettingError, match="persistent buffer"):
+        check_task(Features())
+
+
+def test_a_term_that_changes_its_kind_is_refused():
+    class Shifty(Small):
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
+            return Mean(loss * 16, 16) if len(batch[1]) == 16 else loss
+
+    with pytest.raises(SettingError, match="a Mean stays a Mean"):
+        fit(Shifty(), {"batch_size": 16})
+
+
+def test_a_streams_lists_are_cut_by_row_and_what_the_rows_share_stays_whole():
+    seen = set()
+
+    class Ragged(Small):
+        def data(self):
+            def sample(count, generator):
+                return {"x": [torch.ones(6)] * count, "y": torch.zeros(count).long(), "grid": torch.ones(64)}
+
+            return Stream(sample, steps_per_epoch=1, val=64)
+
+        def loss(self, model, batch):
+            seen.add((len(batch["x"]), len(batch["y"]), len(batch["grid"])))
+            return super().loss(model, (torch.stack(batch["x"]), batch["y"]))
+
+        score = Task.score
+
+    fit(Ragged(), {"epochs": 1, "batch_size": 64, "accumulation": 2})
+    assert seen == {(32, 32, 64)}
+
+
+def test_a_packed_sequence_moves_as_a_whole():
+    packed = Placement(torch.device("meta"))({"x": nn.utils.rnn.pack_sequence([torch.ones(2)])})["x"]
+    assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
+
+
+def test_a_sparse_embedding_trains_with_clipping():
+    class Lookup(Small):
+        def model(self, state):
+            return nn.Embedding(3, 3, sparse=True)
+
+        def loss(self, model, batch):
+            return F.cross_entropy(model(batch[1]), batch[1])
+
+        score = Task.score
+
+    assert fit(Lookup(), {"optimizer": {"_target_": "torch.optim.SparseAdam"}, "lr": 0.3, "clip": 0.1}).score < 0.1
+
+
+def test_an_undefined_score_before_training_is_not_a_divergence():
+    class Correlated(Scripted):
+        def predict(self, model, batch):
+            return model.step.reshape(1)
+
+        def score(self, predictions, targets):
+            return {"pearson": float(predictions) or math.nan}
+
+    assert fit(Correlated(), {"epochs": 2, "score_before": True}, objective={"metric": "val/pearson"}).score == 2

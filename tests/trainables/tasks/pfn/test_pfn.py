@@ -34,7 +34,7 @@ def test_it_keeps_the_contract(series):
 
 def test_a_short_training_beats_both_baselines_on_the_prior():
     task = Pfn(width=16, conv_layers=3, context=1, history=12, horizon=4, infill=1, val_examples=256)
-    train = {"steps": 200, "val_steps": 200, "batch_size": 16, "val_batch_size": 128, "lr": 1e-2, "schedule": "cosine"}
+    train = {"steps": 200, "val_steps": 200, "batch_size": 16, "val_batch_size": 64, "lr": 1e-2, "schedule": "cosine"}
     metrics = fit(task, train, objective={"metric": "val/mse"}).metrics
     assert metrics["val/mse"] < 0.95 * min(metrics["val/mse_history_mean"], metrics["val/mse_last_value"])
 
