@@ -92,7 +92,6 @@ def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
     stored = folder.read_manifest()
     trials = folder.read_trials() if stored else []
     has_results = any(trial.score is not None for trial in trials) or bool(folder.experiment_names())
-    changes = len(stored["changes"]) if stored else 0
     manifest = open_manifest(folder, config, name, has_results)
     changed = stored is not None and any(stored[key] != manifest[key] for key in ("problem", "fingerprints"))
     if changed and not has_results:
@@ -106,7 +105,7 @@ def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
         raise SettingError(f"{hide(str(error))} Choose another results=.") from None
     (folder / "config.yaml").write(sweep_space(config))
     # Failures get another try once their cause may be gone.
-    retries = len(manifest["changes"]) > changes or not any(trial.state == "complete" for trial in trials)
+    retries = config.settings.accept_changes or not any(trial.state == "complete" for trial in trials)
     for trial in trials:
         if trial.state == "running" or (retries and trial.state == "failed"):
             trial.interrupt()

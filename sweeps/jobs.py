@@ -8,7 +8,7 @@ from typing import Any, Literal
 class Job:
     """One piece of work for one slot. Running it again after a crash is always safe.
 
-    `context` holds what all of a sweep's jobs share: `code`, `objective` and `folds`.
+    `context` holds what all of a sweep's jobs share: `code`, `code_marks`, `objective` and `folds`.
     """
 
     kind: Literal["check", "train", "level", "export", "export_pruned"]
@@ -24,7 +24,7 @@ class Job:
 class Failure:
     """`lost` means that the worker died or hung, `cancelled` that the driver is leaving; the rest are exceptions."""
 
-    kind: Literal["setting", "memory", "storage", "bug", "lost", "cancelled"]
+    kind: Literal["setting", "memory", "storage", "edited", "bug", "lost", "cancelled"]
     message: str
     traceback: str = ""
 

@@ -17,7 +17,8 @@ def signals_interrupt() -> Iterator[Callable[[], None]]:
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     wanted = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
-    numbers = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in wanted if number != signal.SIGHUP or not under_nohup]
 
     def handle(number: int, _: Any) -> None:
         if received and number == signal.SIGINT:

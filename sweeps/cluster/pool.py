@@ -138,7 +138,7 @@ class RayPool:
                         errors.append(error)
                         return
                 if ray.is_initialized():
-                    spec.mailbox.down.remote(spec.number, "its slot failed")
+                    ray.get(spec.mailbox.down.remote(spec.number, "its slot failed"))
 
 
 class _Health:

@@ -9,6 +9,11 @@ POLL_SECONDS = 5
 
 
 class Proxy(tune.Trainable):
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """No CPU, which would be taken from the slots: only a place on the driver's node."""
+        return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
+
     def setup(self, config: dict[str, Any]) -> None:
         self._name: str | None = None
         self.reset_config(config)

@@ -78,6 +78,8 @@ def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
         run_config=RunConfig(
             name=name,
             storage_path=storage,
+            # Otherwise data that is built from a set of strings would differ between workers, and on a resume.
+            worker_runtime_env={"env_vars": {"PYTHONHASHSEED": "0"}},
             failure_config=FailureConfig(max_failures=-1),
             callbacks=[_ReportLoss(spec)],  # type: ignore[list-item]
         ),

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import ray
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
@@ -149,9 +148,8 @@ def run_tuner(relay: Relay, storage: str) -> None:
     relay.post_jobs()
     if relay.over:
         return
-    here = f"node:{ray.util.get_node_ip_address()}"
     tuner = tune.Tuner(
-        tune.with_resources(Proxy, tune.PlacementGroupFactory([{here: 0.0001}])),
+        Proxy,
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(relay),
             scheduler=_NewestFirst(),

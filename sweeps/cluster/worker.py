@@ -5,7 +5,6 @@ import faulthandler
 import os
 import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,7 +25,10 @@ LOG_BYTES = 5 * 2**20
 
 
 class _Outbox:
-    """Reports go out in batches, about once a second. Only a pause waits for the driver."""
+    """Reports go out in batches, about once a second. Only a pause waits for the driver.
+
+    Each write is waited for, because Ray may deliver calls to an async actor in any order.
+    """
 
     def __init__(self, mailbox: Any, slot: int) -> None:
         self._mailbox, self._slot = mailbox, slot
@@ -49,7 +51,7 @@ class _Outbox:
         with self._lock:
             if self._reports:
                 self.sent_any = True
-                self._mailbox.write.remote(self._slot, self.token, self._events())
+                self._write(self._events(), ends=False)
 
     def go_on(self) -> bool:
         with self._lock:
@@ -58,7 +60,11 @@ class _Outbox:
 
     def end(self, outcome: Outcome) -> None:
         with self._lock:
-            self._mailbox.write.remote(self._slot, self.token, self._events(("end", outcome)), True)
+            self._write(self._events(("end", outcome)), ends=True)
+
+    def _write(self, events: list[bytes], ends: bool) -> None:
+        with contextlib.suppress(ray.exceptions.RayActorError):  # the watchdog notices a dead mailbox
+            ray.get(self._mailbox.write.remote(self._slot, self.token, events, ends))
 
 
 def serve(spec: SlotSpec) -> None:
@@ -122,7 +128,6 @@ def _settle(group: Any, outcome: Outcome, outbox: _Outbox) -> Outcome:
             word in outcome.failure.message.lower() for word in ("gloo", "nccl", "connection")
         ):
             outbox.end(outcome)
-            time.sleep(1)
         raise
 
 

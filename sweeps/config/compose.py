@@ -94,7 +94,8 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
         raise SettingError(f"{path}: `search` must map settings to ranges, such as `train.lr: [1e-3, 1e-2]`.")
     if "hydra" in content:
         raise SettingError("hydra is not a setting. `results` and `name` decide where a sweep goes.")
-    for key, value in content.items():
+    # Dotted keys go last, so that a section written after one does not replace it.
+    for key, value in sorted(content.items(), key=lambda item: item[0].count(".")):
         if value is not None or key not in ("task", "train", *SHORTHANDS):
             keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
     composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
@@ -138,6 +139,8 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
             composed.search = {k: v for k, v in composed.search.items() if not k.startswith(f"{override.key}.")}
     if override.is_range or key.startswith("search."):
         key = key.removeprefix("search.")
+        if not isinstance(value, list | dict | None):
+            raise SettingError(f"{override.key} needs a whole range, such as 'KEY=interval(0,1)' or 'KEY=choice(a,b)'.")
         before = composed.search.pop(key, None)
         if value is not None:
             condition = {"when": before["when"]} if isinstance(before, dict) and "when" in before else {}
@@ -154,8 +157,18 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
         composed.search.pop(leaf, None)
         composed.origins[leaf] = Path.cwd()
         composed.overridden.add(leaf)
+    composed.typed.pop(key, None)
     if override.text is not None:
         composed.typed[key] = override.text
+
+
+def as_switch(value: Any) -> Any:
+    """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
+    return (
+        {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 def _drop_unreachable(composed: Composed, changed: set[str]) -> None:
@@ -167,7 +180,7 @@ def _drop_unreachable(composed: Composed, changed: set[str]) -> None:
             if not isinstance(offered, dict) or "choices" not in offered:
                 continue
             allowed = when[name] if isinstance(when[name], list) else [when[name]]  # type: ignore[index]
-            when[name] = [value for value in allowed if value in offered["choices"]]  # type: ignore[index]
+            when[name] = [value for value in allowed if as_switch(value) in map(as_switch, offered["choices"])]  # type: ignore[index]
             if not when[name] and key not in changed:  # type: ignore[index]
                 del composed.search[key]
                 keys.drop(composed.tree, key)

@@ -1,10 +1,8 @@
 """What makes two commands the same sweep: the problem, which names it, and fingerprints, which are compared."""
 
-import ast
 import hashlib
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +32,8 @@ def problem(config: Config) -> dict[str, Any]:
         if key in config.space.keys:
             found[key] = "<searched>"
         elif value != template.default(key) and (value is not None or key.startswith("task.")):
-            found[key] = (
-                _portable(value, template.composed.path.parent) if template.holds_paths(key) else _number(value)
-            )
-    found |= (
-        keys.flatten({"folds": settings.folds.model_dump(exclude_defaults=True)})
-        if settings.folds.model_dump(exclude_defaults=True)
-        else {}
-    )
+            found[key] = portable(value, template.composed.path.parent) if template.holds_paths(key) else _number(value)
+    found |= keys.flatten(settings.folds.model_dump(exclude_defaults=True), "folds.")
     return found | {"objective": [[one.metric, one.mode] for one in settings.objective], "seed": settings.seed}
 
 
@@ -49,10 +41,10 @@ def _number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _portable(value: Any, home: Path) -> Any:
+def portable(value: Any, home: Path) -> Any:
     """A path beside the space stays the same when both move, as they do in a Ray job."""
     if isinstance(value, list):
-        return [_portable(item, home) for item in value]
+        return [portable(item, home) for item in value]
     value, home = as_submitted(value), Path(as_submitted(str(home)))
     if value and Path(value).is_relative_to(home):
         return Path(value).relative_to(home).as_posix()
@@ -65,20 +57,15 @@ def sweep_name(config: Config) -> str:
 
 def fingerprints(config: Config) -> dict[str, str]:
     """Of the task's code, and of every file that a setting names."""
-    found = {f"code {name}": code for name, code in _code(config).items()}
-    choices = [
-        {key: value}
-        for key in config.space.keys
-        if config.template.holds_paths(key)
-        for value in config.space.choices(key) or ()
-    ]
-    for values in ({}, *choices):
-        for key, value in (
-            config.recipe(config.baseline | values).flat().items() if config.feasible(config.baseline | values) else ()
-        ):
-            if config.template.holds_paths(key) and key != "pruning.checkpoint":
-                for path in value if isinstance(value, list) else [value] * (value is not None):
-                    found[f"data {key} ({Location(path).name})"] = file_fingerprint(path, key == "train.init_from")
+    found = {f"code {name}": mark for name, mark in config.code_marks.items()}
+    holds_paths = config.template.holds_paths
+    choices = [{key: one} for key in filter(holds_paths, config.space.keys) for one in config.space.choices(key) or ()]
+    for values in filter(config.feasible, (config.baseline | choice for choice in ({}, *choices))):
+        for key, value in config.recipe(values).flat().items():
+            if holds_paths(key) and key != "pruning.checkpoint" and value is not None:
+                for path in value if isinstance(value, list) else [value]:
+                    name = portable(path, config.template.composed.path.parent)
+                    found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from")
     return found
 
 
@@ -100,40 +87,3 @@ def file_fingerprint(path: str, weights: bool = False) -> str:
             file.seek(start)
             hasher.update(file.read(2**20))
     return hasher.hexdigest()[:16]
-
-
-def _code(config: Config) -> dict[str, str]:
-    """The task's module and those it imports from beside it, without comments or layout."""
-    assert config.template.task_class is not None
-    module = sys.modules[config.template.task_class.__module__]
-    if not getattr(module, "__file__", None):
-        return {}
-    own = Path(module.__file__ or "").resolve()
-    root = Path(config.code).resolve()
-    root = root if own.is_relative_to(root) and not module.__name__.startswith("trainables.") else own.parent
-    found, waiting = {}, [module]
-    while waiting:
-        module = waiting.pop()
-        file = Path(getattr(module, "__file__", None) or os.sep).resolve()
-        platform = module.__name__.startswith("trainables") and not module.__name__.startswith("trainables.tasks.")
-        if not file.is_relative_to(root) or file.suffix != ".py" or platform:
-            continue
-        name = file.relative_to(root).as_posix()
-        if name not in found and "site-packages" not in name:
-            tree = ast.parse(file.read_bytes())
-            found[name] = digest(ast.unparse(tree))
-            waiting += [sys.modules[name] for name in _imports(tree, module.__package__ or "") if name in sys.modules]
-    return found
-
-
-def _imports(tree: ast.AST, package: str) -> list[str]:
-    """Top-level imports only: whether one inside a function has been loaded depends on what ran before."""
-    names = []
-    for node in getattr(tree, "body", []):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            parents = package.split(".")[: len(package.split(".")) - node.level + 1] if node.level else []
-            base = ".".join(filter(None, [*parents, node.module]))
-            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return names

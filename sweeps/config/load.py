@@ -8,6 +8,7 @@ from typing import Any
 
 from search_spaces import Space
 from sweeps.config import keys
+from sweeps.config.code import code_fingerprints
 from sweeps.config.compose import compose
 from sweeps.config.overrides import Override
 from sweeps.config.recipes import Recipe, Template
@@ -30,6 +31,7 @@ class Config:
     space: Space
     baseline: dict[str, Any]
     code: str
+    code_marks: dict[str, str]
 
     @property
     def space_name(self) -> str:
@@ -41,11 +43,31 @@ class Config:
 
     def recipe(self, values: Mapping[str, Any]) -> Recipe:
         """A trial from before a key was searched has the baseline's value for it."""
-        return self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+        recipe = self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+        if self._shared_val_batch and "val_batch_size" not in recipe.train:
+            recipe.train["val_batch_size"] = self._shared_val_batch
+        return recipe
+
+    @cached_property
+    def _shared_val_batch(self) -> int | None:
+        """A loss across rows depends on the batch, so trials with other batch sizes still validate with one."""
+        train = self.template.composed.tree.get("train") or {}
+        varies = any(
+            f"train.{name}" in self.space.keys or "${" in str(train.get(name))
+            for name in ("batch_size", "accumulation")
+        )
+        return (
+            min(self.settings.train.validation_rows, 64) if varies and self.settings.folds.val_fraction != 0 else None
+        )
 
     @cached_property
     def _all_baseline(self) -> dict[str, Any]:
         return _own_values(self.template, self.space)
+
+    def admits(self, values: Mapping[str, Any]) -> bool:
+        """Whether a trial from an earlier command still fits the conditions, the constraints and the task."""
+        same_keys = self.space.active({**self._all_baseline, **values}).keys() == values.keys()
+        return same_keys and not self.space.violated(values) and self.feasible(values)
 
     def feasible(self, values: Mapping[str, Any]) -> bool:
         try:
@@ -61,13 +83,16 @@ def load_config(overrides: Sequence[Override]) -> Config:
     check_platform_keys(template)
     target = keys.get(composed.tree, "task._target_")
     beside = composed.origins.get("task._target_", composed.path.parent)
-    code = keys.get(composed.tree, "code")
+    code = composed.typed.get("code") or str(keys.get(composed.tree, "code") or "")
     code = located(os.path.normpath(composed.origins["code"] / os.path.expanduser(code))) if code else str(beside)
-    template.know_task(import_task(target, code, fresh=True))
+    kind = import_task(target, code, fresh=True)
+    template.know_task(kind)
     settings = _settings(template.resolve({}, paths=True))
     space = Space(composed.search, settings.constraints, template.kind_of, template.value_of)
     own = _own_values(template, space)
-    config = Config(_settings(template.resolve(own, paths=True)), template, space, space.active(own), code)
+    config = Config(
+        _settings(template.resolve(own, paths=True)), template, space, space.active(own), code, code_fingerprints(kind)
+    )
     if broken := space.violated(config.baseline):
         raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
     _check_recipes(config)
@@ -160,17 +185,25 @@ def _check_combination(config: Config) -> None:
     several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
     joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"
     skipped = pruning.checkpoint and "a search, which pruning.checkpoint skips"
+    lengths = {"train.epochs", "train.steps"} & set(config.space.keys)
+    uneven_folds = settings.folds.count > 1 and lengths and "trials of one length when there are folds"
     asked = config.template.composed.overridden
     needs = {
         "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
         "finalists": settings.given("finalists") and settings.finalists and (several or joint),
-        "budget.epochs": settings.budget.epochs and joint,
+        "finalist_seeds": settings.finalist_seeds and (several or joint),
+        "stopping.grace_epochs": settings.stopping.given("grace_epochs") and (several or joint),
+        "stopping.factor": settings.stopping.given("factor") and (several or joint),
+        "budget.epochs": settings.budget.epochs and (joint or uneven_folds),
         "pruning.controls": pruning.controls and joint,
         "pruning.seeds": pruning.seeds > 1 and joint,
         "pruning.stop_early": pruning.stop_early and joint,
         "folds.count": settings.folds.count > 1 and (joint or skipped),
         "pruning.checkpoint": pruning.checkpoint and joint,
-    } | {key: key in asked and skipped for key in ("trials", "budget.hours", "sampler")}
+    }
+    for key in asked if skipped else ():
+        if key.partition(".")[0] in ("trials", "budget", "sampler", "stopping", "finalists", "finalist_seeds"):
+            needs[key] = skipped
     for key, need in needs.items():
         if need:
             raise SettingError(idle_message(key, str(need)))

@@ -48,6 +48,8 @@ def _parse(parser: OverridesParser, word: str) -> Override:
             )
         return Override(key, _plain(list(value.list)), is_range=True)
     if isinstance(value, IntervalSweep):
+        if value.tags - {"log"}:
+            raise SettingError(f"{word}: the only tag of an interval is log.")
         low, high = (int(end) if end % 1 == 0 else end for end in (value.start or 0, value.end or 0))
         return Override(key, {"low": low, "high": high} | ({"log": True} if "log" in value.tags else {}), is_range=True)
     if isinstance(value, RangeSweep):

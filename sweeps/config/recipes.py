@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeps.config import keys
-from sweeps.config.compose import Composed
+from sweeps.config.compose import Composed, as_switch
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, plain_types, task_fields
 from sweeps.config.uploads import located
@@ -56,6 +56,25 @@ class Template:
         self.task_class = kind
         self.fields |= task_fields(kind)
         self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
+        self._settle_switches()
+
+    def _settle_switches(self) -> None:
+        """Conditions and constraints see values before pydantic has converted them."""
+        tree, search = self.composed.tree, self.composed.search
+        switches = {key for key, field in self.fields.items() if plain_types(field.annotation) == {bool}}
+
+        def settled(value: Any) -> Any:
+            return list(map(as_switch, value)) if isinstance(value, list) else as_switch(value)
+
+        for key in switches & keys.flatten(tree).keys():
+            keys.put(tree, key, settled(keys.get(tree, key)))
+        for key, written in search.items():
+            if key in switches:
+                search[key] = (
+                    {n: settled(v) for n, v in written.items()} if isinstance(written, dict) else settled(written)
+                )
+            if isinstance(written, dict) and isinstance(when := written.get("when"), dict):
+                when |= {name: settled(when[name]) for name in switches & when.keys()}
 
     def kind_of(self, key: str) -> Literal["int", "float", "other"] | None:
         if key.startswith(keys.NAMED_ENTRIES):
@@ -118,6 +137,9 @@ class Template:
             raise SettingError(f"An interpolation cannot be followed: {' '.join(str(error).split()[:16])}") from None
         return tree
 
+    def _takes_none(self, key: str) -> bool:
+        return key not in self.fields or self.fields[key].annotation not in (int, float, str, bool)
+
     def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
         """`values` are the active ones among the `searched` keys. The others take no value at all."""
         assert self.task_class is not None
@@ -128,6 +150,8 @@ class Template:
         task, train, pruning = (
             {k: v for k, v in (tree.get(name) or {}).items() if v is not None or name == "task"} for name in SECTIONS
         )
+        # `null` restores a field's default, unless the field can itself be None.
+        task = {name: value for name, value in task.items() if value is not None or self._takes_none(f"task.{name}")}
         build_task(self.task_class, task)
         idle = {f"train.{name}": need for name, need in parse(TrainSettings, train, "train.").idle().items()}
         train = {name: value for name, value in train.items() if f"train.{name}" not in idle}

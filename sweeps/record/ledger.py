@@ -25,13 +25,16 @@ class Ledger:
         self.summary: dict[str, Any] = {}
         self._waiting: dict[str, Callable[[], None]] = {}
         self._rows: dict[int, str] = {}
-        self._table_is_stale = True
+        self._table_is_stale = self._counting = True
         self._counted = self._flushed = time.monotonic()
 
     @property
     def seconds(self) -> float:
-        """Wall time over all commands."""
-        return self.manifest["seconds"] + time.monotonic() - self._counted
+        """Wall time of search and confirmation, over all commands."""
+        return self.manifest["seconds"] + (time.monotonic() - self._counted if self._counting else 0)
+
+    def stop_clock(self) -> None:
+        self.manifest["seconds"], self._counting = self.seconds, False
 
     def save_trial(self, trial: Trial, now: bool = True) -> None:
         self.trials[trial.number] = trial

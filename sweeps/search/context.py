@@ -41,13 +41,14 @@ class Status:
 
 @dataclass
 class Context:
-    """`facts` is what the first batch showed."""
+    """`facts` is what the first batch showed. `outdated` trials no longer fit the space, and cannot win."""
 
     config: Config
     ledger: Ledger
     status: Status
     slots: int = 1
     facts: dict[str, Any] = field(default_factory=dict)
+    outdated: set[int] = field(default_factory=set)
 
     @property
     def folder(self) -> SweepFolder:
@@ -78,6 +79,7 @@ class Context:
     def ranking(self) -> list[Trial]:
         """The complete trials, best first. Only these can win."""
         complete = [trial for trial in self.ledger.trials.values() if trial.state == "complete"]
+        complete = [trial for trial in complete if trial.number not in self.outdated]
         return sorted(complete, key=lambda trial: (self.objective.cost(trial.score or 0.0), trial.number))
 
 
@@ -85,4 +87,5 @@ def make_job(config: Config, kind: Any, label: str, recipe: Recipe, arguments: d
     settings = config.settings
     folds = settings.folds.model_dump(exclude_unset=True)
     context = {"code": config.code, "objective": settings.objective[0].model_dump(), "folds": folds}
+    context["code_marks"] = config.code_marks
     return Job(kind, label, context, recipe.task, arguments, **options)

@@ -93,6 +93,8 @@ class Dispatcher:
         failure = outcome.failure
         if failure and failure.kind == "storage":
             raise SweepError(f"{failure.message} Nothing is lost: make room, then run the same command again.")
+        if failure and failure.kind == "edited":
+            raise SweepError(f"{failure.message} Undo the edit or add accept_changes=true, and run the command again.")
         if failure and failure.kind in ("lost", "cancelled"):
             # A hang costs the whole timeout each time, so it gets one more try at most.
             order.losses += max(1, self._retries) if failure.traceback else 1

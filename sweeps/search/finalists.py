@@ -44,6 +44,10 @@ class Finalists:
             state = "failed" if outcome.failure else outcome.result["state"]
             if state == "paused":
                 return
+            if outcome.failure and outcome.failure.kind in ("lost", "memory"):
+                # That says nothing about the configuration, so the next command tries it again.
+                self.context.status.note(f"Seed {seed} is left out, as {label} failed: {outcome.failure.message}")
+                return
             trial.reruns.setdefault(str(seed), {})[str(fold)] = outcome.result["score"] if state == "complete" else None
             self.context.ledger.save_trial(trial)
             self.context.folder.run(trial.number, fold, seed).delete()
@@ -69,8 +73,9 @@ class Finalists:
         broken = [number for number, each in scores.items() if any(None in folds for folds in each)]
         means = {n: [statistics.fmean(folds) for folds in each] for n, each in scores.items() if n not in broken}  # type: ignore[arg-type]
         if len(seeds) < 2 or not means:
-            if self.seeds and means:
-                self.context.status.note("The winner is not confirmed: budget.hours left no time for two seeds.")
+            if self.seeds:
+                cause = "fewer than two fresh seeds were finished" if means else "every finalist broke on a fresh seed"
+                self.context.status.note(f"The winner is not confirmed: {cause}.")
             return None
         finalists = []
         for estimate in compare({number: list(map(objective.cost, each)) for number, each in means.items()}):

@@ -26,6 +26,7 @@ class JointSearch:
         self.context, self.trials, self.levels = context, trials, Levels(context)
         self.deadline = context.deadline()
         self._open = [trial for trial in context.ledger.trials.values() if not trial.final]
+        self._open = [trial for trial in self._open if trial.number not in context.outdated]
         self._chains: dict[int, Chain] = {}
         earlier = context.folder.read_experiment("search") or {"started": time.time()}
         self.record = {"name": "search", "trial": None, "settings": {}, "started": earlier["started"]}
@@ -100,7 +101,7 @@ class JointSearch:
 
     def _save(self) -> None:
         ended = [trial for trial in self.context.ledger.trials.values() if trial.final and trial.runs]
-        chains = [(trial, self.chain(trial)) for trial in ended if self.context.config.feasible(trial.values)]
+        chains = [(trial, self.chain(trial)) for trial in ended if trial.number not in self.context.outdated]
         self.record["rows"] = [
             level_row(self.levels, trial.number, chain, level)
             for trial, chain in chains

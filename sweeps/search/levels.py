@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sweeps.config.identity import digest, file_fingerprint
+from sweeps.config.identity import digest, file_fingerprint, portable
 from sweeps.config.recipes import Recipe
 from sweeps.jobs import Outcome
 from sweeps.record.trial import Run
@@ -17,12 +17,12 @@ from trainables.storage import Location
 def dense_level(context: Context, recipe: Recipe, source: str | None) -> Level:
     """The root of a recipe's levels. Its identity leaves out paths, which differ between machines."""
     config = context.config
-    task = {key: value for key, value in recipe.task.items() if not config.template.holds_paths(f"task.{key}")}
-    paths = [Location(str(recipe.task[key])).name for key in sorted(recipe.task.keys() - task.keys())]
+    home, holds_paths = config.template.composed.path.parent, config.template.holds_paths
+    named = {key: value for key, value in recipe.flat().items() if key.startswith(("task.", "train.init_from"))}
+    named = {key: portable(value, home) if holds_paths(key) else value for key, value in named.items()}
     checkpoint = config.settings.pruning.checkpoint
-    start = [recipe.train.get("init_from") and Location(recipe.train["init_from"]).name]
-    start += [file_fingerprint(checkpoint, weights=True)] if checkpoint else []
-    identity = digest([task, paths, start, context.ledger.manifest["changes"]])
+    start = checkpoint and file_fingerprint(checkpoint, weights=True)
+    identity = digest([named, start, context.ledger.manifest["changes"]])
     return Level(identity, config.settings.seed, recipe.train, source=source)
 
 

@@ -34,8 +34,11 @@ class Search:
             slots=context.slots,
         )
         self.deadline = context.deadline(SEARCH_SHARE if confirms else 1.0)
+        if self.deadline is not None and time.time() >= self.deadline:
+            context.status.note("Earlier commands have spent budget.hours. Raise it to search on.")
         # Between two folds, and after an interruption, a trial goes on without being chosen again.
-        self._going_on = [trial for trial in context.ledger.trials.values() if trial.interrupted]
+        waiting = [trial for trial in context.ledger.trials.values() if trial.interrupted]
+        self._going_on = [trial for trial in waiting if trial.number not in context.outdated]
         for trial in self._going_on:
             trials.entries[trial.number].state = "running"
         self._pauses: dict[int, list[float]] = {}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from sweeps.config.identity import digest
 from sweeps.errors import SweepError
 from sweeps.record.folder import FORMAT
 from sweeps.record.manifest import accept
@@ -34,6 +35,7 @@ def sweep_stages(context: Context) -> Iterator[Stage]:
     yield from _check(context)
     ledger.summary = {"format": FORMAT, "name": ledger.manifest["name"], "objective": ledger.manifest["objective"]}
     if pruning.checkpoint:
+        ledger.stop_clock()
         ledger.summary = ledger.summary | {"best": None} | (context.folder.read_summary() or {})
         yield from Experiment(context, config.recipe(config.baseline), None, pruning.checkpoint).stages()
         ledger.save_summary()
@@ -57,6 +59,7 @@ def sweep_stages(context: Context) -> Iterator[Stage]:
         yield each(finalists.orders())
         if confirmation := finalists.verdict():
             winner = ledger.trials[confirmation["finalists"][0]["trial"]]
+    ledger.stop_clock()
     joint = search if isinstance(search, JointSearch) else None
     yield from export_stages(context, winner, joint.levels.weights(joint.chain(winner).levels[-1]) if joint else None)
     earlier = context.folder.read_summary() or {}
@@ -88,10 +91,14 @@ def _check(context: Context) -> Iterator[Stage]:
     yield each([needed(context.job("check", "the first batch", recipe, arguments), facts)])
     _check_metrics(context, facts["metrics"])
     rows, splits = facts.pop("rows"), facts.pop("splits")
-    baseline = context.baseline()
-    if manifest.get("rows", rows) != rows and baseline and any(t.scores for t in context.ledger.trials.values()):
+    # The rows may depend on searched settings, so they are compared for equal values of those.
+    fields = config.template.task_class and config.template.task_class.data_fields
+    read = {key: value for key, value in config.baseline.items() if key.startswith("task.")}
+    loaded = digest({key: value for key, value in read.items() if fields is None or key.split(".")[1] in fields})
+    known = manifest.get("rows", {})
+    if known.get(loaded, rows) != rows and any(trial.scores for trial in context.ledger.trials.values()):
         accept(manifest, ["the rows that the task's data() returns have changed"], config, context.folder)
-    manifest |= {"rows": rows, "facts": facts}
+    manifest |= {"rows": known | {loaded: rows}, "facts": facts}
     context.ledger.save_manifest()
     if splits:
         (context.folder / "splits.npz").write(splits)
@@ -119,6 +126,11 @@ def _check_metrics(context: Context, reported: list[str]) -> None:
             raise SettingError(f"{key}={metric} is measured on pruning levels. Search a pruning.* key to use it.")
         if metric not in known:
             raise SettingError(f"{key}={metric} is not reported. {nearest(metric, known)}")
+    extra = [
+        one.metric for one in config.settings.objective[1:] if one.metric.partition("/")[0] not in ("val", one.metric)
+    ]
+    if extra and config.settings.train.extra_val_every > 1:
+        raise SettingError(f"The objective {extra[0]} must be known for every checkpoint. Set train.extra_val_every=1.")
     if "/" not in context.objective.metric:
         raise SettingError(
             f"The first objective picks checkpoints, so {context.objective.metric} must come after a score."
@@ -163,6 +175,14 @@ def _summary(context: Context, winner: Trial, confirmation: dict[str, Any] | Non
         "test_of_fold_average": exported.get("test_of_fold_average"),
     }
     baseline = context.baseline()
+    places = config.space.positions(winner.values)
+    outside = [
+        key
+        for key, place in zip(config.space.keys, places, strict=True)
+        if key in winner.values and not (place is not None and 0 <= place <= 1)
+    ]
+    if outside and winner is not baseline:
+        context.status.note(f"The winner comes from an earlier command: its {outside[0]} is outside the present range.")
     return {
         "best": best,
         "baseline": baseline and described(baseline),

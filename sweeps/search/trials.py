@@ -36,25 +36,26 @@ class Trials:
         self._failures: Counter[str] = Counter()
         self._baseline_failure: str | None = None
         for trial in context.ledger.trials.values():
+            if not self.config.admits(trial.values):
+                context.outdated.add(trial.number)
             self.refresh(trial)
+        if context.outdated:
+            count = len(context.outdated)
+            context.status.note(f"{count} earlier trials no longer fit the space's conditions, and cannot win.")
 
     def refresh(self, trial: Trial) -> Entry:
+        outdated = trial.number in self.context.outdated
         if trial.number not in self.entries:
-            entry = Entry(trial.number, trial.values, protected=trial.values == self.config.baseline)
-            if trial.state not in ("complete", "diverged") and not self.config.feasible(trial.values):
-                trial.state, trial.final, trial.interrupted = "stopped", True, False  # the space has changed under it
-            elif any(key in ("train.epochs", "train.steps", "train.batch_size") for key in trial.values) or (
-                "${" in repr(self.config.template.composed.tree.get("train"))
-            ):
-                entry.length = self._length(trial)
-            self.entries[trial.number] = entry
-        self.scale.update(self.entries[trial.number], trial, self.config.settings.objective)
-        return self.entries[trial.number]
-
-    def _length(self, trial: Trial) -> float:
-        if not self.config.feasible(trial.values):
-            return 1.0
-        return self.scale.length(parse(TrainSettings, self.config.recipe(trial.values).train))
+            length = (
+                1.0 if outdated else self.scale.length(parse(TrainSettings, self.config.recipe(trial.values).train))
+            )
+            protected = trial.values == self.config.baseline
+            self.entries[trial.number] = Entry(trial.number, trial.values, length=length, protected=protected)
+        entry = self.entries[trial.number]
+        self.scale.update(entry, trial, self.config.settings.objective)
+        if outdated:
+            entry.state, entry.costs = "failed", None  # so that it is neither resumed nor counted as complete
+        return entry
 
     def start(self) -> Trial | None:
         """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
@@ -95,7 +96,11 @@ class Trials:
         if self.entries[trial.number].protected:
             self._baseline_failure = cause
         limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
-        if self._failures[cause] >= limit and not self.context.ranking():
+        # Quick failures come back first. While others are getting scores, they are only a bad region.
+        hopeless = cause == self._baseline_failure or not any(
+            e.curve or (e.protected and e.state == "running") for e in self.entries.values()
+        )
+        if self._failures[cause] >= limit and hopeless and not self.context.ranking():
             if failure.kind == "setting":
                 raise SettingError(failure.message)
             count = self._failures[cause]

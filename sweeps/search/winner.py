@@ -41,7 +41,8 @@ def export_stages(context: Context, trial: Trial, weights: Location | None = Non
     recipe = context.config.recipe(trial.values)
     refit_file = (context.folder.run(trial.number, None) / refit["weights"]).uri if refit else None
     exported: dict[str, Any] = {}
-    (best / "export.json").delete()
+    for described in (context.folder / "summary.json", best / "export.json"):
+        described.delete()  # neither may outlast the model that it describes
     best.delete()
     arguments = {"train": recipe.train, "folds": files, "refit": refit_file, "folder": best.uri}
     yield each([needed(context.job("export", "saving the winner", recipe, arguments), exported)])

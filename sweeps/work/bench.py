@@ -13,6 +13,7 @@ import torch
 
 import sweeps
 import trainables
+from sweeps.config.code import code_fingerprints
 from sweeps.config.tasks import build_task, import_task
 from sweeps.jobs import Failure, Job, Outcome
 from sweeps.work import checking, exporting, training
@@ -46,12 +47,17 @@ class Bench:
     def __init__(self, ranks: Ranks, localise: Callable[[Job], Job] = lambda job: job) -> None:
         self.ranks, self._localise = ranks, localise
         self._data: dict[str, Data] = {}
+        self._checked_code = False
 
     def perform(self, job: Job, watcher: Watcher) -> Any:
         """Do the job, and let its exception out."""
         context = job.context
         with restored_flags():
-            task = build_task(import_task(job.task["_target_"], context["code"]), job.task)
+            kind = import_task(job.task["_target_"], context["code"])
+            if not self._checked_code and code_fingerprints(kind) != context["code_marks"]:
+                raise Edited("The task's code was edited during the sweep, and a slot has just read the new version.")
+            self._checked_code = True
+            task = build_task(kind, job.task)
             data = self._load(task, FoldSettings(**context["folds"]))
             watcher = dataclasses.replace(watcher, pauses=job.pauses, deadline=job.deadline)
             watcher.pulse()
@@ -89,7 +95,13 @@ class Cancelled(Exception):
     """The driver no longer wants this job."""
 
 
+class Edited(Exception):
+    """Going on would mix the results of two versions of the task."""
+
+
 def describe(error: BaseException, job: Job) -> Failure:
+    if isinstance(error, Edited):
+        return Failure("edited", str(error))
     if isinstance(error, SettingError) or (isinstance(error, FileNotFoundError) and job.kind == "check"):
         return Failure("setting", str(error))
     if isinstance(error, StorageError | Cancelled):

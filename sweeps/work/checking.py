@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import io
-import tempfile
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,11 @@ from trainables.data.batches import tensors_in
 from trainables.data.parts import Data, RowPart
 from trainables.errors import SettingError
 from trainables.pruning.levels import Level
-from trainables.pruning.pruner import LevelPruner, level_spec
+from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.seeds import seed_all
 from trainables.storage import Location
-from trainables.training.adapting import fresh_model
-from trainables.training.precision import torch_flags
 from trainables.training.preflight import preflight
-from trainables.training.setup import fit_state
-from trainables.training.weights import Weights, decode_state, fingerprint
+from trainables.training.weights import fingerprint
 
 HASHED_ROWS = 64
 
@@ -38,16 +34,9 @@ def check(piece: Workpiece, train: dict[str, Any], seed: int, marker: tuple[str,
         raise SettingError(f"{need} needs a validation set. For a run without one, set objective.metric=train/loss.")
     found = preflight(piece.spec(train, seed), fold, piece.ranks, piece.watcher.pulse)
     if level is not None:
-        _try_cut(piece, level)
+        spec = level_spec(piece.task, piece.objective, level)
+        preflight(spec, fold, piece.ranks, piece.watcher.pulse, Rehearsal(spec, level, fold, piece.ranks))
     return dataclasses.asdict(found) | {"rows": _rows_fingerprint(piece.data), "splits": _splits_file(piece.data)}
-
-
-def _try_cut(piece: Workpiece, level: Level) -> None:
-    spec, fold = level_spec(piece.task, piece.objective, level), piece.data.fold(0)
-    with torch_flags(spec.train, piece.ranks.device), tempfile.TemporaryDirectory() as nowhere:
-        state = decode_state(fit_state(piece.task, fold))
-        pruner = LevelPruner(spec, dataclasses.replace(level, gradual=None), fold, Location(nowhere), piece.ranks)
-        pruner.cut_model(fresh_model(piece.task, state, spec.train, level.seed), Weights({}), state)
 
 
 def _rows_fingerprint(data: Data) -> str | None:

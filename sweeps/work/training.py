@@ -39,7 +39,5 @@ def train_pruning_level(piece: Workpiece, level: Level, folder: str) -> dict[str
     alone, weights = Ranks(device=piece.ranks.device), level_weights(location, level)
     with torch_flags(spec.train, alone.device):
         model = rebuild(piece.task, weights, level.key).to(alone.device)
-        figures = measure_level(
-            Evaluator(piece.task, model, spec.train, alone, piece.watcher.pulse), fold, level, weights
-        )
+        figures = measure_level(Evaluator(piece.task, model, spec.train, alone, piece.watcher.pulse), fold, weights)
     return _plain(result) | {"layers": figures.pop("layers"), "metrics": result.metrics | figures}

@@ -85,6 +85,12 @@ def test_two_workers_run_real_ddp_and_their_slot_survives_an_exception_on_one_ra
     assert_nothing_stays_held()
 
 
+def test_a_large_result_is_not_overtaken_by_the_next_request(tmp_path):
+    # The splits of this many rows travel through Ray's object store, and so arrive later than a small message.
+    folder = sweep(write_space(tmp_path, task={"rows": 300_000}, train={"steps": 3}), "trials=1", "retries=0")
+    assert (folder / "splits.npz").stat().st_size > 200_000
+
+
 def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(tmp_path):
     with pytest.raises(SettingError, match="workers=3 needs 3 CPUs, but this machine has 2 CPUs"):
         sweep(write_space(tmp_path), "workers=3")

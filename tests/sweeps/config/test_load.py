@@ -64,6 +64,19 @@ def test_an_interpolation_follows_each_trial(tmp_path):
     assert (recipe.task["heads"], recipe.train["patience"]) == (32, 200)
 
 
+def test_trials_with_other_batch_sizes_validate_with_the_baselines(space):
+    config = configure(space, "train.batch_size=choice(4,32)")
+    assert config.recipe({"train.batch_size": 4}).train["val_batch_size"] == 32
+
+
+def test_dotted_keys_survive_their_section_and_yes_is_true_in_a_condition(space):
+    lines = ["task: {_target_: toy.Toy, width: null}", "train.lr: 0.5", "train: {compile: yes}"]
+    space.write_text("\n".join([*lines, "search: {task.rows: {choices: [200, 9], when: {train.compile: true}}}"]))
+    config = configure(space)
+    assert (config.settings.train.lr, config.baseline) == (0.5, {"task.rows": 200})
+    assert configure(space, "train.compile=no").space.keys == ()
+
+
 def test_an_inactive_value_is_left_out_of_the_trial(tmp_path):
     config = configure(write_space(tmp_path, search=MOMENTUM, train={"momentum": 0.8, "beta2": 0.9}))
     assert config.baseline == {"train.optimizer": "adamw"}
@@ -170,6 +183,8 @@ def test_the_direction_follows_the_metric_unless_it_is_given(tmp_path):
         (["task._target_=toi.Toy"], "has no toi.py"),
         (["task._target_=os.system"], "not a subclass of trainables.Task"),
         (["name=../elsewhere"], "name of one folder"),
+        (["search.train.lr.high=0.5"], "needs a whole range"),
+        (["train.lr=tag(logg,interval(0.1,1))"], "only tag"),
         (["trials"], "not of the form key=value"),
         (["objective=[{metric:val/loss},{metric:seconds}]", "stopping=asha"], "needs one objective"),
     ],
@@ -259,7 +274,7 @@ def test_a_sweep_keeps_its_name_and_fingerprints_when_its_folder_moves_or_commen
             file.write(f"# {folder.name}\n")
         found.append((sweep_name(configure(space)), fingerprints(configure(space))))
     assert found[0] == found[1]
-    assert set(found[0][1]) == {"code toy.py", "data train.init_from (w.pt)"}
+    assert set(found[0][1]) == {"code toy", "data train.init_from (w.pt)"}
 
 
 def test_the_resolved_settings_are_a_space_that_gives_the_same_trials(tmp_path):

@@ -96,7 +96,7 @@ def test_changed_data_code_or_settings_are_refused_with_the_difference_and_a_way
     with pytest.raises(SettingError, match="train.epochs was 1 and is now 2"):
         sweep_inline("tabular", *words, "train.epochs=2", results=tmp_path)
     table.write_text(table.read_text() + "1,b\n")
-    with pytest.raises(SettingError, match=r"(?s)task.path \(table.csv\) has changed.*name=NEW.*accept_changes=true"):
+    with pytest.raises(SettingError, match=r"(?s)task.path \(.*table.csv\) has changed.*name=NEW.*accept_changes=true"):
         sweep_inline("tabular", *words, results=tmp_path)
     assert read_csv(tmp_path / "s/trials.csv") == before
     assert (
@@ -111,7 +111,7 @@ def test_changed_data_code_or_settings_are_refused_with_the_difference_and_a_way
     sweep_inline(space)
     source = space.with_name("toy.py")
     source.write_text(source.read_text().replace("relu()", "sigmoid()"))
-    with pytest.raises(SettingError, match="code toy.py has changed"):
+    with pytest.raises(SettingError, match="code toy has changed"):
         sweep_inline(space)
 
 
@@ -125,7 +125,39 @@ def test_data_that_no_setting_names_is_compared_as_loaded(tmp_path, monkeypatch)
     sweep_inline(space)
     monkeypatch.setenv("SHIFT", "1")
     with pytest.raises(SettingError, match="rows that the task's data"):
-        sweep_inline(space)
+        sweep_inline(space, "train.lr=choice(0.004,0.005)")
+
+
+def test_code_that_a_method_imports_is_fingerprinted_too(tmp_path):
+    space = write_space(tmp_path)
+    source, other = space.with_name("toy.py"), space.with_name("toy_sizes.py")
+    source.write_text(
+        source.read_text().replace("        return Net(", "        import toy_sizes\n\n        return Net(")
+    )
+    other.write_text("FACTOR = 1")
+    sweep_inline(space, "trials=1")
+    other.write_text("FACTOR = 2")
+    with pytest.raises(SettingError, match="code toy_sizes has changed"):
+        sweep_inline(space, "trials=1")
+
+
+def test_a_slot_that_reads_edited_code_ends_the_sweep(tmp_path):
+    class Late(InlinePool):
+        def drive(self, dispatcher):
+            source = tmp_path / "toy.py"
+            source.write_text(source.read_text().replace("relu()", "tanh()"))
+            super().drive(dispatcher)
+
+    with pytest.raises(SweepError, match="edited during the sweep"):
+        sweep_inline(write_space(tmp_path), pool=Late())
+
+
+def test_an_earlier_winner_that_breaks_a_new_constraint_cannot_win(tmp_path):
+    space = write_space(tmp_path, search={"train.lr": [0.003, 0.01, 0.03]}, stopping="none")
+    assert read_json(sweep_inline(space) / "summary.json")["best"]["searched"] == {"train.lr": 0.03}
+    folder = sweep_inline(space, "constraints=['train.lr < 0.02']")
+    assert read_json(folder / "summary.json")["best"]["searched"] == {"train.lr": 0.01}
+    assert len(read_csv(folder / "trials.csv")) == 3
 
 
 def test_two_drivers_cannot_write_one_sweep(tmp_path):
