@@ -16,7 +16,7 @@ def distance(own: Any, taught: Any, temperature: float | None) -> Tensor:
         return nn.functional.mse_loss(own, taught)
     if own.ndim > 2:
         raise SettingError(
-            f"pruning.distill_temperature needs logits of shape (rows, classes), not {tuple(own.shape)}. Leave it unset."
+            f"pruning.distill_temperature needs logits of shape (rows, classes), not {tuple(own.shape)}. Unset it."
         )
     own, taught = (_log_probabilities(logits.reshape(len(logits), -1) / temperature) for logits in (own, taught))
     return temperature**2 * (taught.exp() * (taught - own)).sum(dim=1).mean()
