@@ -61,6 +61,10 @@ def _confirmation(summary: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _milliseconds(value: float) -> str:
+    return f"{value:.3g} ms" if value < 100 else f"{value:,.0f} ms"
+
+
 def pruning_verdict(summary: dict[str, Any]) -> list[str]:
     if not (chosen := summary.get("pruning")):
         return []
@@ -80,7 +84,7 @@ def pruning_verdict(summary: dict[str, Any]) -> list[str]:
     size = f"{ratio:.1f}x smaller" if ratio >= 1.05 else f"against {chosen['dense_bytes']:,} dense"
     lines.append(
         f"Non-zeros {chosen['nonzeros']:,} of {chosen['dense_nonzeros']:,}; file {chosen['bytes']:,} bytes, "
-        f"{size}; latency {chosen['latency_ms']:.3g} ms against "
-        f"{chosen['dense_latency_ms']:.3g} ms, a speed-up of {chosen['speed_up']:.1f}x."
+        f"{size}; latency {_milliseconds(chosen['latency_ms'])} against "
+        f"{_milliseconds(chosen['dense_latency_ms'])}, a speed-up of {chosen['speed_up']:.1f}x."
     )
     return lines
