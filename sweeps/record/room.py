@@ -19,7 +19,7 @@ def room(config: Config) -> dict[str, dict[str, Any]]:
     tied = {*bounds, *(name for one in bounds.values() for name in one.names)}
     conditions = {name for one in dimensions.values() for name in one.when}
     points = [config.baseline, *space.examples()]
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for key, dimension in dimensions.items():
         if key in tied or isinstance(dimension.range, Bounds) or template.holds_paths(key):
             continue

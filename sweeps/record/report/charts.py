@@ -199,7 +199,9 @@ def pruning(record: dict[str, Any], objective: dict[str, str]) -> Chart | None:
         chart.add("line", [(x.start, edge), (x.end, edge)], "partial", legend="edge of the tolerance")
     for curve in curves:
         style = f"series{schedules.index(curve.schedule)} {curve.control}"
-        means, lows, highs = (list(zip(curve.left, map(pick, curve.scores), strict=True)) for pick in (fmean, min, max))
+        levels = list(zip(curve.left, curve.scores, strict=True))
+        means = [(left, fmean(seeds)) for left, seeds in levels]
+        lows, highs = [(left, min(seeds)) for left, seeds in levels], [(left, max(seeds)) for left, seeds in levels]
         chart.add("area", lows + highs[::-1], style)
         chart.add("line", means, style, legend=curve.label)
         for left, score in means:
