@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, utils
 
 UNUSED_CALLBACKS = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
 
@@ -25,6 +25,8 @@ def lean_head() -> Iterator[None]:
     with (
         mock.patch.object(node.Node, "start_api_server"),
         mock.patch.object(node.Node, "start_monitor"),
+        # This gives the node Ray's minimal agent. On a busy machine the full one can miss the raylet's 15 s deadline.
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
