@@ -1,0 +1,118 @@
+"""A Ray cluster of three machines, and a laptop that runs S3 and MLflow. Only `shared` is on all their disks."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+from tests.sweeps.cluster.machines import Machine, wait_for, why_not
+
+RAY = (sys.executable, "-m", "ray.scripts.scripts")
+LEAN_RAY = (
+    sys.executable,
+    "-c",
+    "import ray._private.utils as utils; utils.get_dashboard_dependency_error = ImportError\n"
+    "import ray.scripts.scripts as scripts; scripts.main()",
+)
+"""As if installed without the dashboard. On a busy machine its agent can take over 15 s to start, and the node dies."""
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+QUICK = {
+    "OMP_NUM_THREADS": "1",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "5000",
+    "RAY_health_check_failure_threshold": "3",
+}
+PATIENT = {
+    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
+}
+"""Four machines share this one's cores."""
+
+
+@dataclass
+class Cluster:
+    """`home` has the user's files on the laptop alone, and `disk` is each node's own."""
+
+    laptop: Machine
+    nodes: dict[str, Machine]
+    home: Path
+    disk: Path
+    shared: Path
+
+    def __post_init__(self):
+        self.head = self.nodes["head"]
+        self.dashboard, self.gcs = f"http://{self.head.address}:8265", f"{self.head.address}:6379"
+        self.mlflow, self.s3 = (f"http://{self.laptop.address}:{port}" for port in (5000, 9000))
+        self.results = f"s3://sweeps/all?region=us-east-1&scheme=http&endpoint_override={self.laptop.address}:9000"
+
+    def request(self, url, body=None, method=None):
+        headers = {"Content-Type": "application/json"}
+        if url.startswith(self.dashboard):
+            headers["Authorization"] = f"Bearer {self.laptop.environment['RAY_AUTH_TOKEN']}"
+        request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
+        with self.laptop.network(), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.read()
+
+    def ray(self, *words, **options):
+        return self.laptop.run(*RAY, *words, RAY_API_SERVER_ADDRESS=self.dashboard, **options)
+
+    def start(self):
+        laptop, store = self.laptop, f"sqlite:///{self.home}/mlflow.db"
+        laptop.start("s3", sys.executable, "-m", "moto.server", "-H", laptop.address, "-p", 9000)
+        options = ("--workers", 1, "--backend-store-uri", store, "--artifacts-destination", self.home / "artifacts")
+        laptop.start("mlflow", sys.executable, "-m", "mlflow", "server", "--host", laptop.address, *options)
+        for name, node in self.nodes.items():
+            head = ("--head", "--dashboard-host", node.address, "--temp-dir", self.disk / "ray")
+            sizes = ("--num-cpus=2", f"--num-gpus={int(name == 'gpu')}", f"--object-store-memory={80 * 2**20}")
+            role = head if node is self.head else ("--address", self.gcs)
+            ray = RAY if node is self.head else LEAN_RAY
+            node.run(*ray, "start", *role, *sizes, "--node-ip-address", node.address, check=True)
+        wait_for(lambda: laptop.listens(9000) and laptop.listens(5000), "S3 and MLflow")
+        self.request(f"{self.s3}/sweeps", method="PUT")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    pytest.importorskip("moto", reason="needs moto's S3 server, from the dev extra")
+    if reason := why_not():
+        pytest.skip(reason)
+    with contextlib.ExitStack() as stack:
+        base = Path(tempfile.mkdtemp(prefix="c"))  # Ray's socket paths must be short
+        stack.callback(shutil.rmtree, base)
+        home, disk, shared, settings = (base / name for name in ("home", "d", "shared", "settings"))
+        for folder in (home, disk, shared, settings):
+            folder.mkdir()
+        (settings / "ray_bootstrap_config.yaml").write_text("{}")  # without it, a head asks which cloud it is on
+        environment = QUIET | QUICK | PATIENT | {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "LANG": "C.UTF-8"}
+        environment |= {"HOME": str(settings), "TMPDIR": str(disk), "SHARED": str(shared), "AWS_ACCESS_KEY_ID": "test"}
+        environment |= {name: secrets.token_hex(16) for name in ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY")}
+        laptop, nodes = Machine("laptop", 1, environment, base, [disk]), {}
+        stack.callback(laptop.power_off)
+        for number, name in enumerate(("head", "cpu", "gpu"), 2):
+            nodes[name] = Machine(name, number, environment, base, [home, disk], switch=laptop)
+            stack.callback(nodes[name].power_off)
+        started = Cluster(laptop, nodes, home, disk, shared)
+        started.start()
+        yield started
