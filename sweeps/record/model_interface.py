@@ -15,7 +15,7 @@ from sweeps.record.predictor import COLUMN_KINDS, Predictor, named_arrays
 from trainables.data.batches import map_leaves
 from trainables.data.parts import Fold
 from trainables.storage import Location, StorageError
-from trainables.task import Task, overrides
+from trainables.task import Stream, Task, overrides
 
 ROWS = 7
 """Few, and unlikely to be the length of another axis."""
@@ -31,7 +31,8 @@ def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Call
             (folder / "code" / name).write(file.read_bytes())
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             predictor = Predictor(task, folder / weights)
-            batch = next(iter(fold.sets.get("val", fold.train).batches(ROWS)))
+            part = fold.sets.get("val", fold.train)
+            batch = part.sample(ROWS, torch.Generator()) if isinstance(part, Stream) else next(iter(part.batches(ROWS)))
             batch = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
             found = _table(predictor, batch) if overrides(task, "inputs") else _tensors(predictor, batch, pulse)
         imported |= {type(layer).__module__.partition(".")[0] for layer in predictor.model.modules()}

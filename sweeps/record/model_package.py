@@ -60,6 +60,6 @@ def _signature(interface: dict[str, Any]) -> Any:
     if interface["kind"] == "tensors":
         return ModelSignature(tensors(interface["inputs"]), tensors(interface["outputs"]))
     # MLflow would refuse whole numbers for `double`, and numeric codes for `string`. The task checks its own cells.
-    inputs = [ColSpec(AnyType(), name) for names in interface["columns"].values() for name in names]
-    outputs = [ColSpec(kind or AnyType(), name) for name, kind in interface["outputs"].items()]
+    inputs: list[Any] = [ColSpec(AnyType(), name) for names in interface["columns"].values() for name in names]
+    outputs: list[Any] = [ColSpec(kind or AnyType(), name) for name, kind in interface["outputs"].items()]
     return ModelSignature(Schema(inputs) if inputs else None, Schema(outputs))
