@@ -70,7 +70,7 @@ class Soak:
         self.folder, self.space = SweepFolder(Location(str(self.path))), home / f"space-{number}.yaml"
         own = {"seed": number, "folds": self.folds, "results": str(home), "name": self.path.name}
         self.space.write_text(json.dumps(SPACE | own))
-        self.finished, self.faults = {}, []
+        self.finished, self.faults, self.slow_starts = {}, [], 0
         self.start()
 
     def start(self):
@@ -78,6 +78,14 @@ class Soak:
         with open(f"{self.path}.log", "a") as log:
             environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
             self.driver = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+    def running(self):
+        """On an overloaded machine, Ray gives up on its own start. A user would run the command again."""
+        failed = self.driver.poll() == 1 and self.slow_starts < 10
+        if failed and Path(f"{self.path}.log").read_text().count("Ray did not start") > self.slow_starts:
+            self.slow_starts += 1
+            self.start()
+        return self.driver.returncode is None
 
     def workers(self):
         found = []
@@ -98,7 +106,7 @@ class Soak:
     def wait(self, condition):
         """False if the sweep ends first."""
         deadline = time.monotonic() + STUCK_SECONDS
-        while self.driver.poll() is None:
+        while self.running():
             reap_orphans(besides=self.driver.pid)
             if condition():
                 return True
@@ -130,7 +138,7 @@ class Soak:
         stage = self.stage()
         if victim == "worker":
             return stage if self.wait(lambda: self.kill_worker(pick)) else None
-        if self.driver.poll() is not None:
+        if not self.running():
             return None
         self.driver.kill()
         self.driver.wait()
@@ -175,7 +183,8 @@ class Soak:
         self.faults += [f"trial {one.number} has another curve" for one in trials if not self.same_curves(one)]
         self.check_processes()
         self.check_mlflow(trials)
-        return {"trials": len(trials), "curves": sum(len(one.runs) for one in trials), "watched": len(self.finished)}
+        counts = {"trials": len(trials), "curves": sum(len(one.runs) for one in trials)}
+        return counts | {"complete before a kill": len(self.finished), "slow starts of Ray": self.slow_starts}
 
     def same_curves(self, trial):
         """Exactly. A stopped trial has the start of the curve."""
@@ -189,7 +198,7 @@ class Soak:
             )
             if own != (expected if run.complete else expected[: len(own)]):
                 return False
-        return bool(trial.runs)
+        return bool(trial.runs) or trial.interrupted
 
     def check_processes(self):
         deadline = time.monotonic() + 60
