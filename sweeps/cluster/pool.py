@@ -64,7 +64,8 @@ class RayPool:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         self.slots, self._gpus = fit_slots(config.settings, [node["Resources"] for node in nodes])
         able = [node for node in nodes if workers_on(node["Resources"], config.settings.cpus, self._gpus)]
-        self._cargo, self._notes = (None, []) if runtime.local else load_cargo(config, folder.root, able)
+        cargo: tuple[Any, list[str]] = (None, []) if runtime.local else load_cargo(config, folder.root, able)
+        self._cargo, self._notes = cargo
         self._logs = (folder / "logs").uri if folder.root.local else ""
         self._running: tuple[Any, list[threading.Thread]] | None = None
         if self._logs:

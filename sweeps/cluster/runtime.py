@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from sweeps.config.load import Config
 from sweeps.config.settings import SweepSettings
+from sweeps.errors import SweepError
 from trainables.errors import SettingError
 
 ALWAYS = {
@@ -115,15 +116,18 @@ def _start(scratch: str) -> None:
 
     # Ray's socket paths must be short, and its logs go with the scratch folder.
     temporary = scratch if len(scratch) < 36 else None
-    with lean_head():
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.CRITICAL,
-            object_store_memory=100 * 2**20,  # only messages pass through it
-            _temp_dir=temporary,
-        )
+    try:
+        with lean_head():
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+                object_store_memory=100 * 2**20,  # only messages pass through it
+                _temp_dir=temporary,
+            )
+    except Exception as error:  # Ray raises a bare Exception when its processes are too slow to start
+        raise SweepError(f"Ray did not start: {error} The same command tries again.") from error
 
 
 @contextlib.contextmanager

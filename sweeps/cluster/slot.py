@@ -75,7 +75,7 @@ def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
         train_loop_config={"spec": spec},
         torch_config=_OwnGroup(),  # type: ignore[arg-type]
         scaling_config=ScalingConfig(num_workers=spec.workers, use_gpu=bool(spec.gpus), resources_per_worker=resources),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train v1's class
             name=name,
             storage_path=storage,
             # Otherwise data that is built from a set of strings would differ between workers, and on a resume.

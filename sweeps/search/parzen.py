@@ -25,7 +25,7 @@ LEADERS = 8
 
 def tpe_sampler(seed: int) -> TPESampler:
     sampler = TPESampler(seed=seed, n_startup_trials=0, n_ei_candidates=CANDIDATES, multivariate=True)
-    sampler._parzen_estimator_cls = Density
+    sampler._parzen_estimator_cls = Density  # type: ignore[assignment]
     return sampler
 
 

@@ -92,7 +92,7 @@ def _check(context: Context) -> Iterator[Stage]:
     _check_metrics(context, facts["metrics"])
     rows, splits = facts.pop("rows"), facts.pop("splits")
     # The rows may depend on searched settings, so they are compared for equal values of those.
-    fields = config.template.task_class and config.template.task_class.data_fields
+    fields = getattr(config.template.task_class, "data_fields", None)
     read = {key: value for key, value in config.baseline.items() if key.startswith("task.")}
     loaded = digest({key: value for key, value in read.items() if fields is None or key.split(".")[1] in fields})
     known = manifest.get("rows", {})

@@ -47,7 +47,7 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
     if settings.tf32 and device.type != "cuda":
         raise SettingError("train.tf32 would have no effect: it needs a GPU. Drop it with train.tf32=false.")
     with restored_flags():
-        if settings.given("tf32"):
+        if settings.tf32 is not None:
             torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
             torch.backends.cudnn.allow_tf32 = settings.tf32
         if settings.precision == "fp64":

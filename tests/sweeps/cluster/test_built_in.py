@@ -1,0 +1,27 @@
+"""Every built-in task, on two DDP workers and through a pruning level."""
+
+import pytest
+
+import sweeps
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
+
+SHORT = {
+    "trials": 1,
+    "workers": 2,
+    "train.steps": 3,
+    "train.val_steps": 3,
+    "train.warmup_epochs": None,
+    "train.warmup_steps": None,
+    "train.warmup_start": None,
+}
+
+
+@pytest.mark.parametrize("space", ["forecast", "vit", "operator", "reconstruct", "variants", "pfn"])
+def test_a_built_in_space_runs_on_two_workers_and_is_pruned(space, tmp_path):
+    pruning = {"pruning": "oneshot", "pruning.sparsity": 0.5}
+    result = sweeps.sweep(space, SHORT, pruning, {"tracking.uri": "none"}, results=tmp_path)
+    dense, pruned = result.pruning.itertuples()
+    assert dense.score == pytest.approx(result.summary["best"]["score"], rel=1e-5)
+    assert pruned.nonzeros < 0.7 * dense.nonzeros
+    assert not [note for note in result.summary["notes"] if "failed" in note]
