@@ -120,7 +120,7 @@ def _closing(ledger: Ledger) -> Iterator[None]:
     try:
         yield
         state = "finished"
-    except Interrupted:
+    except (Interrupted, SystemExit):  # from ray.init to the next tick, SIGTERM goes to Ray's handler, which exits
         state = "interrupted"
         raise SweepError("Interrupted. Nothing is lost: the same command carries on.") from None
     finally:
