@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils
+from ray._private import node, ray_constants, utils, worker
 
 UNUSED_CALLBACKS = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
 
@@ -61,6 +61,11 @@ def job_client(address: str) -> Any:
 
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
     return Client(address)
+
+
+def without_raylet_messages() -> contextlib.AbstractContextManager[Any]:
+    """The raylet's report of a dead worker is printed in spite of `log_to_driver=False`. The sweep gives its own."""
+    return mock.patch.object(worker, "_worker_logs_enabled", False)
 
 
 def without_helper_actors(trainer: Any) -> Any:

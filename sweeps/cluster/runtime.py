@@ -83,6 +83,9 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
 
         stack.enter_context(_quiet_logs())
         if not running:
+            from sweeps.cluster.private import without_raylet_messages
+
+            stack.enter_context(without_raylet_messages())
             stack.callback(ray.shutdown)
             if embedded:
                 _start(scratch)

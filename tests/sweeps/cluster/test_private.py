@@ -23,3 +23,15 @@ def test_a_trainer_has_the_callbacks_that_are_dropped():
 
     assert "callbacks=self._create_default_callbacks()" in inspect.getsource(TorchTrainer.fit)
     assert all(f"{name}(" in inspect.getsource(TorchTrainer._create_default_callbacks) for name in UNUSED_CALLBACKS)
+
+
+def test_the_raylets_messages_can_be_switched_off(capsys):
+    from ray._private import worker
+
+    from sweeps.cluster.private import without_raylet_messages
+
+    with without_raylet_messages():
+        worker.print_to_stdstream({"lines": ["hidden"], "pid": "raylet", "is_err": False}, ignore_prefix=False)
+    worker.print_to_stdstream({"lines": ["shown"], "pid": "raylet", "is_err": False}, ignore_prefix=False)
+    printed = capsys.readouterr().out
+    assert ("hidden" in printed, "shown" in printed) == (False, True)
