@@ -51,8 +51,9 @@ def showing(context: Context) -> Iterator[Callable[[], None]]:
         lines, context.status.lines = context.status.lines, []
         if live is None:
             if lines or time.monotonic() - drawn > QUIET_SECONDS:
-                for line in lines or [_headline(context)]:
-                    print(f"{line}  [{_headline(context)}]" if line.startswith("trial ") else line, flush=True)
+                headline = _headline(context)
+                for line in lines or [headline]:
+                    print(f"{line}  [{headline}]" if line.startswith("trial ") else line, flush=True)
                 drawn = time.monotonic()
             return
         for line in (line for line in lines if not line.endswith(" ...")):
@@ -97,7 +98,8 @@ def _panel(context: Context) -> Group:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())
     done = context.status.done
     bar = ProgressBar(total=None if done is None else 1, completed=done or 0, width=50)
-    heading = Text(_headline(context)[0].upper() + _headline(context)[1:], "bold")
+    headline = _headline(context)
+    heading = Text(headline[0].upper() + headline[1:], "bold")
     return Group(heading, bar, Text(""), table, Text(counts, "dim")) if trials else Group(heading, bar)
 
 

@@ -31,6 +31,8 @@ STALL_SECONDS = 300
 """Likewise, how long one write may take. It may be the upload of a large model."""
 GATHER_SECONDS = 2.0
 """Changes are gathered for this long, so that a short trial is written once, whole."""
+HOLD_SECONDS = 30
+"""Importing MLflow waits this long for the first trial, so as not to take a core from the first slot's start."""
 TRIES = 3
 """A record that fails this often, although the store answers in between, is set aside."""
 MODELS = "models"
@@ -55,6 +57,7 @@ class Follower:
         self.failures: Counter[str] = Counter()
         self.heard: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.over, self.closing = threading.Event(), False
+        self.begun = threading.Event()
         self.token, self.run_ids = uuid.uuid4().hex, set[str]()
         self.progressed = time.monotonic()
         self.failing_since: float | None = None
@@ -64,14 +67,18 @@ class Follower:
         # A process that the driver forked may hold the pipe open, so the driver also says when it is done.
         for line in itertools.takewhile(lambda line: line != b"end\n", sys.stdin.buffer):
             self.heard.put(line.decode().strip())
+            if line != b"sweep\n":
+                self.begun.set()
         self.progressed = time.monotonic()
         self.over.set()
+        self.begun.set()
         while time.monotonic() - self.progressed < STALL_SECONDS:
             time.sleep(1)
         note(f"MLflow has not answered for {STALL_SECONDS} s. It was not brought up to date.")
         os._exit(1)
 
     def follow(self) -> int:
+        self.begun.wait(HOLD_SECONDS)
         told = False
         patience = SHORT_PATIENCE_SECONDS if self.once or database_file(self.uri) else PATIENCE_SECONDS
         while True:

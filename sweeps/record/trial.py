@@ -64,7 +64,11 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        return statistics.fmean(self.scores) if self.scores and self.state not in ("diverged", "failed") else None
+        if self.state in ("diverged", "failed"):
+            return None
+        if len(self.runs) == 1:
+            return self.runs[0].score
+        return statistics.fmean(scores) if (scores := self.scores) else None
 
     @property
     def spread(self) -> float | None:
