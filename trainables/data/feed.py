@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from trainables.data.batches import slice_rows
-from trainables.data.parts import Fold, stream_layout
+from trainables.data.parts import Fold, RowPart, stream_layout
 from trainables.errors import SettingError
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.task import Stream
@@ -86,6 +86,9 @@ class Feed(Dataset):
 
     def shares(self, start: int, stop: int, ranks: Ranks) -> Iterator[Share]:
         if not self.settings.loader_workers:
+            source, whole = self.source, self.ranks == self.settings.accumulation == 1
+            if whole and not isinstance(source, Stream) and source.plain_tensors and _on_cpu(source):
+                return self._whole_batches(source, start, stop)
             return (self[step] for step in range(start, stop))
         loader = DataLoader(
             self,
@@ -96,6 +99,19 @@ class Feed(Dataset):
             pin_memory=ranks.device.type == "cuda",
         )
         return (share for share in loader)
+
+    def _whole_batches(self, source: RowPart, start: int, stop: int) -> Iterator[Share]:
+        """What `self[step]` gives where nothing is split, with the arithmetic done once an epoch."""
+        size, steps, tensors = self.settings.batch_size, self.steps_per_epoch, source.dataset.tensors
+        sizes = [size] * (steps - 1) + [self.epoch_rows - size * (steps - 1)]
+        for epoch in range(start // steps, math.ceil(stop / steps)):
+            chosen = slice(max(0, start - epoch * steps), stop - epoch * steps)
+            for rows, count in zip(self.order(epoch).split(sizes)[chosen], sizes[chosen], strict=True):
+                yield Share([[tensor.index_select(0, rows) for tensor in tensors]], [count], count)
+
+
+def _on_cpu(source: RowPart) -> bool:
+    return all(tensor.is_cpu for tensor in source.dataset.tensors)
 
 
 def _unchanged(share: Any) -> Any:

@@ -31,6 +31,11 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def on_host(self) -> bool:
+        """Whether a tensor's value can be read without waiting for a device."""
+        return self.device.type == "cpu"
+
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(values)

@@ -1,7 +1,10 @@
 """Training metrics, kept on the device and read once per window of updates."""
 
-from collections.abc import Mapping
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +14,9 @@ from trainables.training.terms import Term, means
 
 PENALTY = "pruning/distill"
 """The term that a pruning level adds to the training loss. It is logged, and left out of `train/loss`."""
+
+Number = Tensor | float
+"""On the CPU there is nothing to wait for, so numbers are read at once."""
 
 
 @dataclass
@@ -32,40 +38,39 @@ class Tally:
         self.ranks = ranks
         self.totals = Totals()
         self._names: list[str] = []
-        self._terms: list[tuple[int, int, Mapping[str, tuple[Tensor, Tensor | None]]]] = []
-        self._norms: list[Tensor] = []
+        self._terms: list[tuple[int, int, Mapping[str, tuple[Number, Number | None]]]] = []
+        self._norms: list[Number] = []
+        self._keep: Callable[[Tensor], Number] = Tensor.item if ranks.on_host else Tensor.detach
 
     def name_terms(self, names: list[str], added: list[str]) -> None:
         self._names = names
         self.totals.added = [name for name in added if name != PENALTY]
 
     def add_terms(self, terms: Mapping[str, Term], rows: int) -> None:
-        kept = {name: (term.value.detach(), term.weight) for name, term in terms.items()}
+        kept = {name: (self._keep(term.value), term.weight) for name, term in terms.items()}
         self._terms.append((len(self._norms), rows, kept))
 
-    def end_update(self, gradient_norm: Tensor) -> None:
+    def add_loss(self, loss: Tensor, rows: int) -> None:
+        self._terms.append((len(self._norms), rows, {"loss": (self._keep(loss), None)}))
+
+    def end_update(self, gradient_norm: Number) -> None:
         self._norms.append(gradient_norm)
 
     def read(self) -> None:
         """Fetch the pending updates from the device. Every rank must call this at the same steps."""
         if not self._norms:
             return
-        norms = torch.stack(self._norms).double()
-        applied = norms.isfinite()
-        sums = norms.new_zeros(len(self._names), 2)
-        if self._terms:
-            counted = applied[[update for update, _, _ in self._terms]]
-            rows = norms.new_tensor([rows for _, rows, _ in self._terms])
-            for index, name in enumerate(self._names):
-                values, weights = zip(*(terms[name] for _, _, terms in self._terms), strict=True)
-                total = torch.stack(values).double()
-                pairs = (total * rows, rows) if weights[0] is None else (total, torch.stack(weights).double())
-                sums[index] = torch.stack(pairs).where(counted, 0).sum(dim=1)
+        norms = _floats(self._norms)
+        applied = list(map(math.isfinite, norms))
+        counted = [(rows, terms) for update, rows, terms in self._terms if applied[update]]
+        sums = [_sums(name, counted) for name in self._names]
+        if self.ranks.size > 1:
+            sums = self.ranks.sum(torch.tensor(sums, dtype=torch.float64, device=self.ranks.device)).tolist()
         totals = self.totals
-        for name, (value, weight) in zip(self._names, self.ranks.sum(sums).tolist(), strict=True):
+        for name, (value, weight) in zip(self._names, sums, strict=True):
             before = totals.terms.get(name, [0.0, 0.0])
             totals.terms[name] = [before[0] + value, before[1] + weight]
-        for norm, finite in zip(norms.tolist(), applied.tolist(), strict=True):
+        for norm, finite in zip(norms, applied, strict=True):
             totals.streak = 0 if finite else totals.streak + 1
             totals.skipped += not finite
             totals.updates += finite
@@ -84,3 +89,17 @@ class Tally:
 
     def restart(self) -> None:
         self.totals = Totals(added=self.totals.added, skipped=self.totals.skipped, streak=self.totals.streak)
+
+
+def _floats(numbers: Sequence[Any]) -> list[float]:
+    """In one transfer, if they are on a device."""
+    return torch.stack(list(numbers)).tolist() if numbers and isinstance(numbers[0], Tensor) else list(numbers)
+
+
+def _sums(name: str, batches: list[tuple[int, Mapping[str, Any]]]) -> list[float]:
+    """A term's total and weight."""
+    values = _floats([terms[name][0] for _, terms in batches])
+    if batches and batches[0][1][name][1] is not None:
+        return [sum(values), sum(_floats([terms[name][1] for _, terms in batches]))]
+    rows = [rows for rows, _ in batches]
+    return [sum(map(operator.mul, values, rows)), sum(rows)]

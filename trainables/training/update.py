@@ -15,7 +15,7 @@ from trainables.data.feed import Share
 from trainables.pruning.masks import Masks
 from trainables.seeds import seed_all
 from trainables.task import Task
-from trainables.training.precision import autocast
+from trainables.training.precision import HALF, autocast
 from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
@@ -23,6 +23,7 @@ from trainables.training.tally import PENALTY, Tally
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
 
 Penalty = Callable[[nn.Module, Any], Tensor]
+LONE = {"loss": (False, True)}
 
 
 class _Wrapper(nn.Module):
@@ -60,12 +61,14 @@ class Updater:
         self.parameters: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         scaled = settings.precision == "fp16" and settings.loss_scaling
         self.scaler = torch.amp.GradScaler(ranks.device.type) if scaled else None
+        self.on_host = ranks.on_host
         # Off the CPU, asking whether a gradient is finite would wait for the device. Fused kernels decide there.
-        self.decides_on_device = ranks.device.type != "cpu" and bool(optimizer.defaults.get("fused"))
+        self.decides_on_device = not self.on_host and bool(optimizer.defaults.get("fused"))
         self.sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
         self.step = QuickStep(optimizer)
         self.layout: dict[str, tuple[bool, bool]] | None = None
         self.weighted: list[str] = []
+        self.plain = ranks.size == 1 and not (penalty or settings.loss_weights or settings.precision in HALF)
         self.ddp = None
         if ranks.size > 1:
             wrapper = _Wrapper(model, ranks.device)
@@ -83,12 +86,22 @@ class Updater:
         if self.weighted and self.settings.accumulation > 1 and split:
             totals = self._total_weights(self._rehearse(batches, seed))
         seed_all(seed, self.ranks.device)
-        if self.ddp is None:
+        if self.plain and not split:
+            self._backward(self._whole_loss(batches[0], share.rows))
+        elif self.ddp is None:
             for batch, size in zip(batches, share.sizes, strict=True):
                 self._backward(self._micro_loss(batch, size, share.rows, totals))
         else:
             self._distributed_backward(self.ddp, batches, share, totals)
         self._apply()
+
+    def _whole_loss(self, batch: Any, rows: int) -> Tensor | None:
+        """The commonest update, one batch and one number, without the bookkeeping of terms."""
+        loss = self.loss(self.model, batch)
+        if isinstance(loss, Tensor) and loss.ndim == 0 and self.layout == LONE:
+            self.tally.add_loss(loss, rows)
+            return loss
+        return self._combined(read_terms(loss, self.ranks.device), rows, rows, None)
 
     def _distributed_backward(
         self, ddp: DistributedDataParallel, batches: list[Any], share: Share, totals: Mapping[str, Tensor] | None
@@ -138,7 +151,11 @@ class Updater:
 
     def _micro_loss(self, batch: Any, size: int, rows: int, totals: Mapping[str, Tensor] | None) -> Tensor | None:
         """This micro-batch's part of the update's loss, times the number of ranks, since DDP averages over them."""
-        terms = self._terms(batch) if size else {}
+        return self._combined(self._terms(batch) if size else {}, size, rows, totals)
+
+    def _combined(
+        self, terms: dict[str, Term], size: int, rows: int, totals: Mapping[str, Tensor] | None
+    ) -> Tensor | None:
         if self.layout is None:
             self._learn(kinds(terms))
         if self.weighted and totals is None:
@@ -172,9 +189,15 @@ class Updater:
         if self.sparse:
             gradients = self._coalesced()
         if not gradients:
-            self.tally.end_update(torch.zeros((), device=self.ranks.device))
+            self.tally.end_update(0.0 if self.on_host else torch.zeros((), device=self.ranks.device))
             return
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norms = torch._foreach_norm(gradients)
+        if self.on_host and not (settings.clip or self.scaler):
+            if math.isfinite(size := math.hypot(*map(Tensor.item, norms))):
+                self.step(every_gradient=len(gradients) == len(self.parameters))
+            self.tally.end_update(size)
+            return
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         if settings.clip:
             torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp(max=1))
         if self.scaler:
@@ -185,7 +208,7 @@ class Updater:
             optimizer.step()
         elif math.isfinite(norm.item()):
             self.step(every_gradient=len(gradients) == len(self.parameters))
-        self.tally.end_update(norm)
+        self.tally.end_update(norm.item() if self.on_host else norm)
 
     def _coalesced(self) -> list[Tensor]:
         """The gradients' own values, so that those of a sparse embedding can be measured and clipped too."""

@@ -265,7 +265,7 @@ def test_a_nan_validation_ends_the_run_at_once(tmp_path):
 
 @pytest.fixture(params=[False, True], ids=["decided on the host", "decided on the device"])
 def either_path(request, monkeypatch):
-    """On a GPU, the fused kernel skips a bad update by itself. The CPU's kernel can do that too."""
+    """The two paths of a GPU. There the fused kernel skips a bad update by itself, as the CPU's can too."""
     start = update.Updater.__init__
 
     def init(self, *arguments):
@@ -273,6 +273,7 @@ def either_path(request, monkeypatch):
         self.decides_on_device = request.param
 
     monkeypatch.setattr(update.Updater, "__init__", init)
+    monkeypatch.setattr(update.Ranks, "on_host", False)
     return request.param
 
 
@@ -616,3 +617,14 @@ def test_an_undefined_score_before_training_is_not_a_divergence():
             return {"pearson": float(predictions) or math.nan}
 
     assert fit(Correlated(), {"epochs": 2, "score_before": True}, objective={"metric": "val/pearson"}).score == 2
+
+
+def test_the_short_paths_of_a_cpu_report_what_the_general_one_does(tmp_path, monkeypatch):
+    task, settings = Scripted(factors=((1, math.inf),)), {"epochs": 4}
+    weights, result = last_weights(task, settings, tmp_path / "short")
+    CLOCK["step"] = 0
+    monkeypatch.setattr(update.Ranks, "on_host", False)
+    general_weights, general = last_weights(task, settings | {"loss_weights": {"loss": 1.0}}, tmp_path / "general")
+    assert_same(weights["weight"], general_weights["weight"])
+    for name in ("train/loss", "train/grad_norm", "train/skipped_updates"):
+        assert series(result, name) == pytest.approx(series(general, name), rel=1e-6, nan_ok=True)
