@@ -6,6 +6,7 @@ there. Run it without a network: the peers start a stock Ray.
 """
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -36,11 +37,15 @@ SPACE = {
 }
 
 
+@functools.cache
+def _connection(folder: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"file:{folder}/mlflow.db?mode=ro", uri=True)
+
+
 def closed_in_mlflow(folder: Path) -> int:
     query = "SELECT count(*) FROM runs WHERE status = 'FINISHED' AND name != 'sweep'"
-    uri = f"file:{folder}/mlflow.db?mode=ro"
-    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
-        return connection.execute(query).fetchone()[0]
+    with contextlib.suppress(sqlite3.Error):
+        return _connection(folder).execute(query).fetchall()[0][0]
     return 0
 
 

@@ -75,8 +75,8 @@ def _headline(context: Context) -> str:
     parts = [status.stage]
     if status.stage == "searching":
         parts.append(f"{len(context.ledger.trials)}{f' of {limit}' if limit else ''} started")
-    if ranking := context.ranking():
-        parts.append(f"leader: trial {ranking[0].number} at {ranking[0].score:.5g}")
+    if status.leader:
+        parts.append(f"leader: trial {status.leader.number} at {status.leader.score:.5g}")
     if (left := status.seconds_left()) is not None:
         parts.append(f"about {duration(left)} left")
     return ", ".join(parts)

@@ -54,7 +54,10 @@ class Mailbox:
 
     # The driver's side
 
-    async def post(self, token: int, job: bytes) -> None:
+    async def post(self, token: int, job: bytes, forget: list[int]) -> None:
+        """A call costs a millisecond, so this one also drops the jobs whose ends the driver has heard."""
+        for ended in forget:
+            self._threads.pop(ended, None)
         self._threads[token] = _Thread(job)
         self._queue.append(token)
         self._wake("queue", "wanted")
@@ -76,9 +79,6 @@ class Mailbox:
     def _unread(self, token: int, seen: int) -> bool:
         thread = self._threads.get(token)
         return thread is not None and thread.dropped + len(thread.events) > seen
-
-    async def forget(self, token: int) -> None:
-        self._threads.pop(token, None)
 
     async def wanted(self, slot: int) -> bool:
         """Wait until there are more jobs than the slots that are up can take. False once the mailbox is closed."""
@@ -109,6 +109,12 @@ class Mailbox:
             return None
         self._held[slot] = token = self._queue.popleft()
         return token, self._threads[token].job
+
+    async def end_and_take(
+        self, slot: int, token: int, events: list[bytes], seconds: float
+    ) -> tuple[int, bytes] | None:
+        await self.write(slot, token, events, ends=True)
+        return await self.take(slot, seconds)
 
     async def write(self, slot: int, token: int, events: list[bytes], ends: bool = False) -> None:
         if self._held.get(slot) == token:

@@ -39,6 +39,9 @@ EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
     "RAY_worker_niceness": "0",
+    # Nothing reads these without a dashboard, and each call between actors would pay for them.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }

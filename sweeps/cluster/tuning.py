@@ -25,6 +25,7 @@ class Relay:
         self.error: BaseException | None = None
         self._seen: dict[int, int] = {}  # by token, for every job that is out or expected
         self._unheard: list[int] = []
+        self._ended: list[int] = []
         self._next = dispatcher.next_token
         self._ticked = 0.0
 
@@ -43,7 +44,8 @@ class Relay:
 
     def post_jobs(self) -> None:
         for token, job in self.dispatcher.take():
-            self.mailbox.post.remote(token, pickle.dumps(job))
+            self.mailbox.post.remote(token, pickle.dumps(job), self._ended)
+            self._ended = []
             if token >= self._next:
                 self._expect_one()
 
@@ -65,7 +67,7 @@ class Relay:
                 self.mailbox.answer.remote(token, verdict)
         if ended:
             del self._seen[token]
-            self.mailbox.forget.remote(token)
+            self._ended.append(token)
             self._expect_one()
         self.post_jobs()
 

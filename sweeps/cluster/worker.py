@@ -5,6 +5,7 @@ import faulthandler
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ LOG_BYTES = 5 * 2**20
 
 
 class _Outbox:
-    """Reports go out in batches, about once a second. Only a pause waits for the driver.
+    """Reports go out in batches, every second or two. Only a pause waits for the driver.
 
     Each write is waited for, because Ray may deliver calls to an async actor in any order.
     """
@@ -34,7 +35,7 @@ class _Outbox:
         self._mailbox, self._slot = mailbox, slot
         self._lock = threading.Lock()
         self._reports: list[Report] = []
-        self.token = -1
+        self.token, self._taken = -1, 0.0
         self.sent_any = False
 
     def report(self, reports: Sequence[Report]) -> None:
@@ -49,7 +50,8 @@ class _Outbox:
 
     def flush(self) -> None:
         with self._lock:
-            if self._reports:
+            # A short job's reports go with its end.
+            if self._reports and not (self.sent_any and time.monotonic() - self._taken < 1):
                 self.sent_any = True
                 self._write(self._events(), ends=False)
 
@@ -61,6 +63,18 @@ class _Outbox:
     def end(self, outcome: Outcome) -> None:
         with self._lock:
             self._write(self._events(("end", outcome)), ends=True)
+
+    def take(self, last: Outcome | None, seconds: float) -> tuple[int, bytes] | None:
+        """The next job, in the same call that ends the last one."""
+        with self._lock:
+            if last is None:
+                answer = self._mailbox.take.remote(self._slot, seconds)
+            else:
+                answer = self._mailbox.end_and_take.remote(self._slot, self.token, self._events(("end", last)), seconds)
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            taken, self._taken = ray.get(answer), time.monotonic()
+            return taken
+        return None
 
     def _write(self, events: list[bytes], ends: bool) -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):  # the watchdog notices a dead mailbox
@@ -88,8 +102,9 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     bench, outbox = Bench(ranks, localise), _Outbox(spec.mailbox, spec.number)
     watchdog = Watchdog(spec.mailbox, spec.number, spec.timeout_s, outbox.flush)
     watcher = Watcher(report=outbox.report, go_on=outbox.go_on, pulse=watchdog.pulse)
+    outcome = None
     while True:
-        taken = _take(spec) if ranks.leads else None
+        taken = outbox.take(outcome, spec.idle_s) if ranks.leads else None
         if (taken := group.share(taken) if group else taken) is None:
             return
         outbox.token, job = taken[0], pickle.loads(taken[1])
@@ -97,8 +112,6 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
             outcome = bench.run(job, watcher)
         if group:
             outcome = _settle(group, outcome, outbox)
-        if ranks.leads:
-            outbox.end(outcome)
 
 
 def _device(spec: SlotSpec) -> torch.device:
@@ -110,13 +123,6 @@ def _device(spec: SlotSpec) -> torch.device:
     if (device := get_device() if torch.cuda.is_available() else torch.device("cpu")).type == "cuda":
         torch.cuda.set_device(device)
     return device
-
-
-def _take(spec: SlotSpec) -> tuple[int, bytes] | None:
-    try:
-        return ray.get(spec.mailbox.take.remote(spec.number, spec.idle_s))
-    except ray.exceptions.RayActorError:
-        return None
 
 
 def _settle(group: Any, outcome: Outcome, outbox: _Outbox) -> Outcome:

@@ -30,7 +30,7 @@ SHORT_PATIENCE_SECONDS = 10
 STALL_SECONDS = 300
 """Likewise, how long one write may take. It may be the upload of a large model."""
 GATHER_SECONDS = 2.0
-"""Changes are gathered for this long, so that a short trial is written once, whole."""
+"""Changes are gathered for this long, or until the search ends, so that a short trial is written once, whole."""
 HOLD_SECONDS = 30
 """Importing MLflow waits this long for the first trial, so as not to take a core from the first slot's start."""
 TRIES = 3
@@ -57,7 +57,7 @@ class Follower:
         self.failures: Counter[str] = Counter()
         self.heard: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.over, self.closing = threading.Event(), False
-        self.begun = threading.Event()
+        self.begun, self.due = threading.Event(), threading.Event()
         self.token, self.run_ids = uuid.uuid4().hex, set[str]()
         self.progressed = time.monotonic()
         self.failing_since: float | None = None
@@ -66,12 +66,16 @@ class Follower:
         """Hear the driver out, and then see to it that this process ends."""
         # A process that the driver forked may hold the pipe open, so the driver also says when it is done.
         for line in itertools.takewhile(lambda line: line != b"end\n", sys.stdin.buffer):
+            if line == b"stage\n":
+                self.due.set()
+                continue
             self.heard.put(line.decode().strip())
             if line != b"sweep\n":
                 self.begun.set()
         self.progressed = time.monotonic()
         self.over.set()
         self.begun.set()
+        self.due.set()
         while time.monotonic() - self.progressed < STALL_SECONDS:
             time.sleep(1)
         note(f"MLflow has not answered for {STALL_SECONDS} s. It was not brought up to date.")
@@ -88,7 +92,9 @@ class Follower:
                 if self.closing:
                     return int(any(count >= TRIES for count in self.failures.values()))
                 self.failing_since = None
-                self.over.wait(GATHER_SECONDS)
+                if not self.over.is_set():
+                    self.due.wait(GATHER_SECONDS)
+                self.due.clear()
             except Exception as error:
                 self.mirror, self.failing_since = None, self.failing_since or time.monotonic()
                 waited = time.monotonic() - self.failing_since

@@ -15,6 +15,7 @@ class Ledger:
     """A change of state is written at once. Curves and tables follow within seconds.
 
     `changed` hears the name of each record that was written: "sweep", "trials/N", "pruning/NAME" or "levels/KEY".
+    It hears "stage" when the search is over, and "end" when the command is.
     """
 
     def __init__(self, folder: SweepFolder, manifest: dict[str, Any], trials: list[Trial]) -> None:

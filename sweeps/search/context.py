@@ -21,6 +21,7 @@ class Status:
     done: float | None = None
     since: float = field(default_factory=time.monotonic)
     done_before: float = 0.0
+    leader: Trial | None = None
     lines: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -80,7 +81,10 @@ class Context:
         """The complete trials, best first. Only these can win."""
         complete = [trial for trial in self.ledger.trials.values() if trial.state == "complete"]
         complete = [trial for trial in complete if trial.number not in self.outdated]
-        return sorted(complete, key=lambda trial: (self.objective.cost(trial.score or 0.0), trial.number))
+        return sorted(complete, key=self.standing)
+
+    def standing(self, trial: Trial) -> tuple[float, int]:
+        return self.objective.cost(trial.score or 0.0), trial.number
 
 
 def make_job(config: Config, kind: Any, label: str, recipe: Recipe, arguments: dict[str, Any], **options: Any) -> Job:

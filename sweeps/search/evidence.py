@@ -10,6 +10,19 @@ from sweeps.search.entry import Entry
 WINDOW = 64
 """Trials that a model sees, which keeps a suggestion's cost flat."""
 RISK_WIDTH = 0.15
+LATEST, LEADERS = 400, 16
+
+
+def shortlist(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """The trials worth ranking. In a long sweep, those are the latest and the best complete ones on each objective."""
+    if len(entries) <= LATEST + LEADERS:
+        return entries
+    done = [entry for entry in entries[:-LATEST] if entry.costs]
+    best = set()
+    for objective in range(len(done[0].costs or ()) if done else 0):
+        costs = [entry.costs[objective] for entry in done]  # type: ignore[index]
+        best.update(np.argsort(costs, kind="stable")[:LEADERS].tolist())
+    return [*(done[index] for index in sorted(best)), *entries[-LATEST:]]
 
 
 def rank(entries: Sequence[Entry], chance: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from search_spaces import Space, SpaceError
 from search_spaces.ranges import Choices, plain
 from sweeps.search.curves import BROKEN
 from sweeps.search.entry import Entry
-from sweeps.search.evidence import fold, rank, risk, window
+from sweeps.search.evidence import fold, rank, risk, shortlist, window
 
 if TYPE_CHECKING:
     from sweeps.search.learner import Learner
@@ -33,12 +33,6 @@ MAX_DRAWS, MAX_CHECKS, MAX_WALK, MAX_SHUFFLED = 50_000, 3_000, 200_000, 20_000
 _SPREADS = np.linspace(0, 0.6, 40)[:, None]
 
 
-class _Known(NamedTuple):
-    values: dict[str, Any]
-    identity: Hashable
-    position: list[float] | None
-
-
 class Sampler:
     """`feasible(values)` has the last word on a point, after the space's own constraints."""
 
@@ -53,16 +47,17 @@ class Sampler:
             )
         self._space, self._name, self._seed, self._feasible = space, name, seed % 2**63, feasible
         self._finite = not continuous
-        # Both only save time: they hold what would be worked out again.
-        self._known: dict[int, _Known] = {}
+        # These only save time: they hold what would be worked out again.
+        self._noted: list[Entry] = []
+        self._tried: set[Hashable] = set()
+        self._positions: dict[int, list[float] | None] = {}
         self._refused: set[Hashable] = set()
 
     def suggest(self, number: int, entries: Sequence[Entry]) -> dict[str, Any] | None:
         """The active values of trial `number`, or None once the space is used up."""
-        known = [self._know(entry) for entry in entries]
-        tried = {each.identity for each, entry in zip(known, entries, strict=True) if entry.number >= 0}
+        tried, shown = self._note(entries), shortlist(entries)
         repeats = checks = 0
-        for values, identity in self._candidates(number, entries, known):
+        for values, identity in self._candidates(number, shown, len(entries)):
             if identity in tried:
                 repeats += 1
                 continue
@@ -83,36 +78,46 @@ class Sampler:
         cause = f"the constraint {broken!r}" if broken else "the checks on the settings"
         return SpaceError(f"no point of the search space was found that passes {cause}. Change the ranges to fit.")
 
+    def _note(self, entries: Sequence[Entry]) -> set[Hashable]:
+        """The points that this sweep has tried. Usually only the last entries are new."""
+        entries = list(entries)
+        if entries[: len(self._noted)] != self._noted:
+            self._noted, self._tried, self._positions = [], set(), {}
+        for entry in entries[len(self._noted) :]:
+            self._positions[entry.number] = self._position(entry)
+            if entry.number >= 0:
+                self._tried.add(_identity(self._space.active(entry.values)))
+        self._noted = entries
+        return self._tried
+
     def _candidates(
-        self, number: int, entries: Sequence[Entry], known: list[_Known]
+        self, number: int, entries: Sequence[Entry], count: int
     ) -> Iterator[tuple[dict[str, Any], Hashable]]:
         if self._name != "grid" and self._space.keys:
             chance = np.random.default_rng([self._seed, 0, number])
             draws = (chance.random(len(self._space.keys)).tolist() for _ in range(100 if self._finite else MAX_DRAWS))
-            for position in chain(self._proposals(number, entries, known, chance), draws):
+            for position in chain(self._proposals(number, entries, chance), draws):
                 if (values := self._space.point(position)) is not None:
                     yield values, _identity(values)
         if self._finite:
             yield from self._grid
             if len(self._grid) == MAX_SHUFFLED:
                 for index, values in enumerate(islice(self._space.grid(), MAX_SHUFFLED, None)):
-                    if index > MAX_WALK + len(entries):
+                    if index > MAX_WALK + count:
                         raise self._no_point()
                     yield values, _identity(values)
 
-    def _proposals(
-        self, number: int, entries: Sequence[Entry], known: list[_Known], chance: np.random.Generator
-    ) -> Iterator[list[float]]:
+    def _proposals(self, number: int, entries: Sequence[Entry], chance: np.random.Generator) -> Iterator[list[float]]:
         """Positions in order of preference. Random ones follow if none will do."""
         if self._name == "qmc":
             yield self._sobol(number)
         if self._name not in ("tpe", "gp"):
             return
-        ranks = rank(entries, chance)
-        placed = np.flatnonzero([each.position is not None for each in known])
+        ranks, known = rank(entries, chance), [self._positions[entry.number] for entry in entries]
+        placed = np.flatnonzero([position is not None for position in known])
         results = int(np.count_nonzero(ranks[placed] < 1))
         shown = window(placed, ranks, chance)
-        positions, ranks = [known[index].position or [] for index in shown], ranks[shown]
+        positions, ranks = [known[index] or [] for index in shown], ranks[shown]
         if results < STARTUP or 1 - number * GOLDEN % 1 < self._exploration(entries, results):
             best = self._opening(number, entries, chance)
         else:
@@ -154,13 +159,6 @@ class Sampler:
         engine = qmc.Sobol(len(self._space.keys), rng=np.random.default_rng([self._seed, 2]))
         with warnings.catch_warnings(action="ignore"):  # about counts that are no power of two
             return (engine.fast_forward(number) if number else engine).random()[0].tolist()
-
-    def _know(self, entry: Entry) -> _Known:
-        known = self._known.get(entry.number)
-        if known is None or known.values != entry.values:
-            identity = _identity(self._space.active(entry.values))
-            known = self._known[entry.number] = _Known(dict(entry.values), identity, self._position(entry))
-        return known
 
     def _position(self, entry: Entry) -> list[float] | None:
         """Where the model sees an entry. An inactive key gets a random place, which favours none of its values."""

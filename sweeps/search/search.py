@@ -51,7 +51,7 @@ class Search:
         return list(self.trials.entries.values())
 
     def _spent(self) -> float:
-        return sum(entry.progress for entry in self.trials.entries.values())
+        return sum([entry.progress for entry in self.trials.entries.values()])
 
     def _budget(self) -> float | None:
         """In the baseline's full trainings. Time is converted at the rate seen so far."""

@@ -47,6 +47,7 @@ def sweep_stages(context: Context) -> Iterator[Stage]:
     try:
         yield search.next_order
         search.finish()
+        ledger.changed("stage")
     finally:
         _write_journal(context, trials)
     winner, confirmation = _leader(context), None

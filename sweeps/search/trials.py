@@ -55,6 +55,9 @@ class Trials:
         self.scale.update(entry, trial, self.config.settings.objective)
         if outdated:
             entry.state, entry.costs = "failed", None  # so that it is neither resumed nor counted as complete
+        elif trial.state == "complete":
+            status = self.context.status
+            status.leader = min(trial, status.leader or trial, key=self.context.standing)
         return entry
 
     def start(self) -> Trial | None:

@@ -203,3 +203,15 @@ def test_failures_are_traced_to_their_key_among_many_while_curves_are_partial():
     space = dict.fromkeys("abcdef", UNIT)
     late = [entry for seed in range(6) for entry in search(make(space, seed=seed), 40, outcome)[15:]]
     assert np.mean([entry.state == "failed" for entry in late]) < 0.25  # 0.5 at random, and costs pull towards it
+
+
+def test_a_long_sweep_still_follows_its_early_leaders_and_repeats_no_point():
+    space = Space({"x": {"low": 0, "high": 999, "step": 1}}, [], lambda key: int, lambda key, values: values[key])
+    points = [*range(100, 300, 10), *range(400, 1000)]
+    entries = [
+        Entry(n, {"x": x}, "complete", 1.0, [(1.0, abs(x - 200))], (abs(x - 200),)) for n, x in enumerate(points)
+    ]
+    sampler = Sampler(space, "tpe", 0, lambda values: True)
+    suggested = [sampler.suggest(number, entries)["x"] for number in range(len(entries), len(entries) + 40)]
+    assert not set(suggested) & set(points)
+    assert sum(abs(x - 200) < 100 for x in suggested) >= 25
