@@ -15,7 +15,7 @@ sweep: install
 	$(BIN)/python -m sweeps.run space=pfn
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 quick: install
 	$(BIN)/python -m pytest -m 'not slow'

@@ -2,7 +2,9 @@
 
 60 trials of a small MLP on two cores. Start-up is the time from the command to its first report. The steady rate is
 taken from the end of the first third of the trials until the last has ended and, where MLflow is on, has been closed
-there. Run it without a network: the peers start a stock Ray.
+there. The arrangements take turns for three rounds, and medians are shown. The slowest runs once.
+
+Run it without a network: the peers start a stock Ray.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import functools
 import json
 import os
 import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent.resolve()
+ROUNDS = 3
 ARRANGEMENTS = {
     "bare": ("two bare processes (the limit)", 60),
     "ours": ("this project, with MLflow, report and registry", 60),
@@ -87,15 +91,20 @@ def measure(name: str, trials: int, folder: Path) -> tuple[float, float, float]:
 
 
 def main(names: list[str]) -> None:
+    rounds: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names or ARRANGEMENTS}
+    for turn in range(ROUNDS):
+        for name in (name for name in rounds if not (turn and name == "trainer_per_trial")):
+            with tempfile.TemporaryDirectory() as folder:
+                rounds[name].append(measure(name, ARRANGEMENTS[name][1], Path(folder)))
+            print(name, *(f"{figure:.3f}" for figure in rounds[name][-1]), file=sys.stderr)
     print("| Arrangement | Trials | First report, s | Steady, s per trial | Against the first row | Whole command, s |")
     print("|---|---|---|---|---|---|")
-    limit = None
-    for name in names or ARRANGEMENTS:
-        title, trials = ARRANGEMENTS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            first, steady, total = measure(name, trials, Path(folder))
-        limit = limit or steady
-        print(f"| {title} | {trials} | {first:.1f} | {steady:.3f} | {steady / limit:.2f}x | {total:.0f} |", flush=True)
+    limits = next(iter(rounds.values()))
+    for name, results in rounds.items():
+        first, steady, total = map(statistics.median, zip(*results, strict=True))
+        ratios = [own[1] / limit[1] for own, limit in zip(results, limits, strict=False)]
+        ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print("| {} | {} ".format(*ARRANGEMENTS[name]) + f"| {first:.1f} | {steady:.3f} | {ratio} | {total:.0f} |")
 
 
 if __name__ == "__main__":

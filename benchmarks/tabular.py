@@ -1,4 +1,4 @@
-"""Two default tabular sweeps: scikit-learn's breast-cancer table as CSV, and a generated table with a non-linear rule.
+"""Default tabular sweeps: scikit-learn's breast-cancer table as CSV, and two generated tables with non-linear rules.
 
 python benchmarks/tabular.py
 """
@@ -23,16 +23,20 @@ from sklearn.datasets import load_breast_cancer
 from trainables import fit, load_model, read_table
 from trainables.tasks.tabular import Tabular
 
+TABLES = ("breast_cancer", "smooth", "wavy")
 
-def write_generated_table(path: Path, seed: int, rows: int = 2000) -> None:
+
+def write_generated_table(path: Path, rule: str, seed: int, rows: int = 2000) -> None:
     """Synthetic customers with an ID, text columns, a date and gaps. `churn` depends on products of the columns."""
     random = np.random.default_rng(seed)
     usage, age = random.normal(size=(2, rows))
     plan = random.choice(["basic", "plus", "pro"], rows)
     region = random.choice(["north", "south", "east", "west"], rows)
-    risk = (
-        2.5 * usage * np.where(plan == "basic", -1, 1) + 1.5 * (age**2 - 1) + 2 * np.sin(2 * age) * (region == "north")
-    )
+    sign = np.where(plan == "basic", -1, 1)
+    risk = {
+        "smooth": 2.5 * usage * sign + 1.5 * (age**2 - 1) + 2 * np.sin(2 * age) * (region == "north"),
+        "wavy": 2.5 * np.sin(3 * usage) * sign + 2 * np.cos(4 * age) * np.where(region == "north", -1, 1),
+    }[rule]
     table = pd.DataFrame(
         {
             "customer_id": [f"C{number:05d}" for number in range(rows)],
@@ -86,17 +90,18 @@ def compare(path: Path, target: str, fresh: Path | None = None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["breast_cancer", "generated"])
-    only = parser.parse_args().only
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
     with tempfile.TemporaryDirectory() as temporary:
-        if only != "generated":
-            write_breast_cancer(cancer := Path(temporary, "breast_cancer.csv"))
-            compare(cancer, "target")
-        if only != "breast_cancer":
-            write_generated_table(generated := Path(temporary, "generated.csv"), seed=0)
-            # The table's own 400 test rows are too few to tell two good networks apart.
-            write_generated_table(fresh := Path(temporary, "fresh.csv"), seed=1, rows=50_000)
-            compare(generated, "churn", fresh)
+        for name in parser.parse_args().only:
+            path, fresh = Path(temporary, f"{name}.csv"), Path(temporary, "fresh.csv")
+            if name == "breast_cancer":
+                write_breast_cancer(path)
+                compare(path, "target")
+            else:
+                write_generated_table(path, name, seed=0)
+                # The table's own 400 test rows are too few to tell two good networks apart.
+                write_generated_table(fresh, name, seed=1, rows=50_000)
+                compare(path, "churn", fresh)
 
 
 if __name__ == "__main__":

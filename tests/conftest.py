@@ -13,6 +13,14 @@ os.environ.update(
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two lanes side by side. Tests that kill or time Ray's processes share one, and take turns."""
+    for item in items:
+        faults = item.path.name in ("test_cluster.py", "test_command.py", "test_slots.py")
+        item.add_marker(pytest.mark.xdist_group("faults" if faults else "others"))
+
+
 @pytest.fixture(scope="module")
 def shared_ray():
     """One embedded Ray with two CPUs for a whole module. `sweeps.sweep` uses it and leaves it running."""

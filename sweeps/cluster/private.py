@@ -25,11 +25,18 @@ def lean_head() -> Iterator[None]:
     with (
         mock.patch.object(node.Node, "start_api_server"),
         mock.patch.object(node.Node, "start_monitor"),
+        mock.patch.object(node.Node, "start_log_monitor"),  # no worker's log is shown
         # This gives the node Ray's minimal agent. On a busy machine the full one can miss the raylet's 15 s deadline.
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def raylet_pid() -> int:
+    """Of the Ray that this process has started."""
+    started: Any = worker._global_node
+    return started.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid
 
 
 def lengthen_job_stop(seconds: int) -> None:

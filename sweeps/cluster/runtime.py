@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from sweeps.cluster.reaper import reaping
 from sweeps.config.load import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
@@ -42,6 +43,7 @@ EMBEDDED = {
     # Nothing reads these without a dashboard, and each call between actors would pay for them.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
@@ -86,12 +88,13 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
 
         stack.enter_context(_quiet_logs())
         if not running:
-            from sweeps.cluster.private import without_raylet_messages
+            from sweeps.cluster.private import raylet_pid, without_raylet_messages
 
             stack.enter_context(without_raylet_messages())
             stack.callback(ray.shutdown)
             if embedded:
                 _start(scratch)
+                stack.enter_context(reaping(raylet_pid(), scratch, ray.shutdown))
             else:
                 from sweeps.cluster.joining import join
 

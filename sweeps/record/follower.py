@@ -82,7 +82,7 @@ class Follower:
         os._exit(1)
 
     def follow(self) -> int:
-        self.begun.wait(HOLD_SECONDS)
+        self.begun.wait(0 if self.once else HOLD_SECONDS)
         told = False
         patience = SHORT_PATIENCE_SECONDS if self.once or database_file(self.uri) else PATIENCE_SECONDS
         while True:

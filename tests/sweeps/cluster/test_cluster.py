@@ -1,6 +1,7 @@
 """Sweeps on three machines that share no disk. One test switches a node off."""
 
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -11,10 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-import sweeps
 import trainables
-from sweeps.api import exported_task
-from sweeps.record.folder import SweepFolder
+from sweeps.config.tasks import import_task
 from tests.support import read_csv, write_space
 from tests.sweeps.cluster.machines import wait_for
 from trainables.storage import Location
@@ -24,6 +23,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 LABEL = "<script> =1+1 a;b $(true) é"
 PASSWORD = "the-password-for-mlflow"
 TRAIN = {"epochs": 4, "batch_size": 32}
+FETCH = """
+import pickle, sys, sweeps
+from sweeps.api import exported_task
+from sweeps.record.folder import SweepFolder
+from trainables.storage import Location
+folder, result = Location(sys.argv[1]), sweeps.load(sys.argv[1], code=sys.argv[2])
+weights, task = result.model.state_dict(), exported_task(folder / "best")
+trials, stored = SweepFolder(folder).read_trials(), b"".join((folder / one).read() for one in folder.files())
+with open(sys.argv[3], "wb") as file:
+    pickle.dump((weights, result.summary["best"], task.label, task.path, trials, stored), file)
+"""
 
 
 def write_project(folder):
@@ -140,25 +150,24 @@ def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
     assert {machine for machine, _, _ in at_gate(cluster, 4, lambda: None)[2:]} == cluster.nodes.keys() - {lost}
     assert mlflow_runs(cluster) == [(name, "FINISHED"), ("trial 0", "FINISHED"), ("trial 1", "FINISHED")]
 
-    for variable in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(variable, cluster.laptop.environment[variable])
+    fetched = cluster.shared / "fetched"
+    cluster.laptop.run(
+        sys.executable, "-c", FETCH, (Location(cluster.results) / name).uri, project, fetched, check=True
+    )
+    weights, best, label, path, trials, stored = pickle.loads(fetched.read_bytes())
+    assert (label, path) == (LABEL, project / "data" / "rows.npy")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    folder = Location(cluster.results) / name
-    with cluster.laptop.network():
-        result = sweeps.load(folder.uri, code=project)
-        model, best, task = result.model, result.summary["best"], exported_task(folder / "best")
-        trials, stored = SweepFolder(folder).read_trials(), b"".join((folder / one).read() for one in folder.files())
-    assert (task.label, task.path) == (LABEL, project / "data" / "rows.npy")
+    kind = import_task("traveller.Traveller", str(project))
 
     # Two ranks add up their gradients in another order than one does.
     for trial in trials:
         alone = trainables.fit(
-            type(task)(path=task.path, width=trial.values["task.width"]), TRAIN | {"lr": trial.values["train.lr"]}
+            kind(path=path, width=trial.values["task.width"]), TRAIN | {"lr": trial.values["train.lr"]}
         )
         curves = [[one["metrics"]["val/loss"] for one in history] for history in (trial.runs[0].history, alone.history)]
         assert curves[0] == pytest.approx(curves[1], abs=1e-4)
         if trial.number == best["trial"]:
-            torch.testing.assert_close(model.state_dict(), alone.model.state_dict(), rtol=0, atol=1e-3)
+            torch.testing.assert_close(weights, alone.model.state_dict(), rtol=0, atol=1e-3)
 
     for secret in (PASSWORD, *map(cluster.laptop.environment.get, ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY"))):
         assert secret.encode() not in stored and secret not in submitted.stdout + followed.stdout + followed.stderr

@@ -1,5 +1,6 @@
 """The command as a user runs it, each time with an embedded Ray of its own."""
 
+import contextlib
 import ipaddress
 import os
 import shutil
@@ -30,7 +31,7 @@ def query(results, text):
 
 
 def assert_all_end(processes):
-    _, alive = psutil.wait_procs(processes, timeout=60)
+    _, alive = psutil.wait_procs(processes, timeout=30)
     assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
@@ -155,3 +156,19 @@ def test_python_can_run_two_sweeps_in_one_process_also_if_it_imported_ray_first(
         "got 2 2 False",
         "got 2 3 False",
     ], finished.stderr
+
+
+STUCK = """
+import subprocess
+from sweeps.cluster.runtime import connected
+with connected():
+    import ray
+    start = lambda: subprocess.Popen(["sleep", "100"], start_new_session=True, stdout=subprocess.DEVNULL).pid
+    print(ray.get(ray.remote(start).remote()))
+"""
+
+
+def test_a_process_that_the_raylet_does_not_end_still_goes_with_the_embedded_ray():
+    pid = int(subprocess.run([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, cwd=ROOT, check=True).stdout)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert_all_end([psutil.Process(pid)])

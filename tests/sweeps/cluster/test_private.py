@@ -13,6 +13,7 @@ def test_a_head_starts_its_api_server_and_monitor_through_the_methods_that_are_r
     source = inspect.getsource(node.Node.start_head_processes)
     assert "self.start_api_server(" in source
     assert "self.start_monitor(" in source
+    assert "self.start_log_monitor(" in inspect.getsource(node.Node.start_ray_processes)
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
 
 

@@ -66,7 +66,7 @@ def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_pat
     done.set()
     assert len(fits) == len(proxies) == 2
     assert sorted(traced(space, "data")) == sorted(set(traced(space, "train")))
-    assert len(traced(space, "train")) == 1 + 20 + 1  # the first batch, the trials and the pruning level
+    assert len(traced(space, "train")) == 2 + 20 + 1  # the first batch, dense and pruned; the trials; the level
     assert 8 <= sum(row["state"] == "stopped" for row in read_csv(folder / "trials.csv")) < 20
     assert_curves_are_undisturbed(folder, dropout=0.2)
     assert (folder / "pruned/model.safetensors").exists()

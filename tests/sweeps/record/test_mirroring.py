@@ -19,7 +19,7 @@ from sweeps.record.client import ENVIRONMENT as QUIET
 from sweeps.record.folder import SweepFolder
 from sweeps.record.mirroring import rebuild_mirror
 from sweeps.record.store import check_store
-from tests.support import InlinePool, sweep_inline, write_space
+from tests.support import InlinePool, command, sweep_inline, write_space
 from tests.tracking import (
     ENVIRONMENT,
     assert_mirrored,
@@ -70,6 +70,14 @@ def test_a_rebuild_in_mid_sweep_restores_a_deleted_database_and_doubles_nothing(
     sweep_inline(space, "name=s", f"tracking.uri={uri}", pool=InlinePool(1, rebuild))
     assert [seen[key].info.status for key in ("sweep", "trials/0", "trials/2")] == ["RUNNING", "FINISHED", "RUNNING"]
     assert assert_mirrored(uri, folder)["sweep"].info.run_id == seen["sweep"].info.run_id
+
+
+def test_the_report_command_rebuilds_the_page_and_fills_another_store(tmp_path):
+    folder, uri = sweep_inline(write_space(tmp_path, trials=2)), new_store(tmp_path)
+    (folder / "report.html").unlink()
+    done = command("report", folder, f"tracking.uri={uri}")
+    assert done.returncode == 0, done.stderr
+    assert (folder / "report.html").exists() and len(assert_mirrored(uri, folder)) == 3
 
 
 def test_a_server_that_never_answers_does_not_hang_the_command(tmp_path):

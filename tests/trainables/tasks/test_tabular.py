@@ -167,7 +167,7 @@ def test_bad_settings_are_refused(table, task_on, settings, message):
 
 
 def test_network_beats_logistic_regression_on_a_nonlinear_rule_and_exports(tmp_path):
-    write_generated_table(tmp_path / "g.csv", seed=1, rows=1000)
+    write_generated_table(tmp_path / "g.csv", "smooth", seed=1, rows=1000)
     task = Tabular(path=tmp_path / "g.csv", target="churn", ignore=("customer_id",))
     run = fit(task, {"epochs": 15, "lr": 1e-2, "batch_size": 64})
     with torch.no_grad():
