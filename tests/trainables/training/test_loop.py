@@ -626,5 +626,7 @@ def test_the_short_paths_of_a_cpu_report_what_the_general_one_does(tmp_path, mon
     monkeypatch.setattr(update.Ranks, "on_host", False)
     general_weights, general = last_weights(task, settings | {"loss_weights": {"loss": 1.0}}, tmp_path / "general")
     assert_same(weights["weight"], general_weights["weight"])
-    for name in ("train/loss", "train/grad_norm", "train/skipped_updates"):
-        assert series(result, name) == pytest.approx(series(general, name), rel=1e-6, nan_ok=True)
+    for reports in zip(result.history, general.history, strict=True):
+        own, other = ({k: v for k, v in one["metrics"].items() if k.startswith("train/")} for one in reports)
+        assert own == pytest.approx(other, rel=1e-6, nan_ok=True)
+    assert own["train/grad_norm"] > 0
