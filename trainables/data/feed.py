@@ -101,13 +101,14 @@ class Feed(Dataset):
         return (share for share in loader)
 
     def _whole_batches(self, source: RowPart, start: int, stop: int) -> Iterator[Share]:
-        """What `self[step]` gives where nothing is split, with the arithmetic done once an epoch."""
+        """What `self[step]` gives where nothing is split, by a shorter path."""
         size, steps, tensors = self.settings.batch_size, self.steps_per_epoch, source.dataset.tensors
-        sizes = [size] * (steps - 1) + [self.epoch_rows - size * (steps - 1)]
-        for epoch in range(start // steps, math.ceil(stop / steps)):
-            chosen = slice(max(0, start - epoch * steps), stop - epoch * steps)
-            for rows, count in zip(self.order(epoch).split(sizes)[chosen], sizes[chosen], strict=True):
-                yield Share([[tensor.index_select(0, rows) for tensor in tensors]], [count], count)
+        for step in range(start, stop):
+            epoch, within = divmod(step, steps)
+            first = within * size
+            count = size if within < steps - 1 else self.epoch_rows - first
+            rows = self.order(epoch)[first : first + count]
+            yield Share([[tensor.index_select(0, rows) for tensor in tensors]], [count], count)
 
 
 def _on_cpu(source: RowPart) -> bool:

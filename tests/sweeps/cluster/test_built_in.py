@@ -15,12 +15,16 @@ SHORT = {
     "train.warmup_steps": None,
     "train.warmup_start": None,
 }
+SMALL = {
+    "forecast": {"task.context": 64, "task.horizon": 16, "task.val_windows": 64, "task.blocks": 1},
+    "vit": {"task.blocks": 1},
+}
 
 
 @pytest.mark.parametrize("space", ["forecast", "vit", "operator", "reconstruct", "variants", "pfn"])
 def test_a_built_in_space_runs_on_two_workers_and_is_pruned(space, tmp_path):
     pruning = {"pruning": "oneshot", "pruning.sparsity": 0.5}
-    result = sweeps.sweep(space, SHORT, pruning, {"tracking.uri": "none"}, results=tmp_path)
+    result = sweeps.sweep(space, SHORT, SMALL.get(space, {}), pruning, {"tracking.uri": "none"}, results=tmp_path)
     dense, pruned = result.pruning.itertuples()
     assert dense.score == pytest.approx(result.summary["best"]["score"], rel=1e-5)
     assert pruned.nonzeros < 0.7 * dense.nonzeros
