@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -35,6 +36,7 @@ class Toy(Task):
     fault_rank: int = 0
     once: str = ""  # a file; with it, the fault happens only until that exists
     trace: str = ""  # a file that gets a line for each load of the data and each first update
+    loads: int = 0  # the second update waits until the trace shows this many loads, so that a slow slot takes part
 
     data_fields = ("rows", "trace")
 
@@ -63,6 +65,8 @@ class Toy(Task):
         time.sleep(self.step_seconds)
         if progress.step == 1:
             self.note("train")
+        while self.loads and progress.step == 2 and Path(self.trace).read_text().count("data") < self.loads:
+            time.sleep(0.1)
         if self.fault == "none" or progress.step < self.fault_step or self.width < self.fault_width:
             return
         if torch.distributed.is_initialized() and torch.distributed.get_rank() != self.fault_rank:

@@ -54,7 +54,7 @@ def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_pat
 
     fits, original = [], TorchTrainer.fit
     monkeypatch.setattr(TorchTrainer, "fit", lambda self: fits.append(self) or original(self))
-    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "step_seconds": 0.05})
+    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "loads": 2})
     proxies, done = set(), threading.Event()
 
     def count_proxies():
@@ -141,8 +141,8 @@ def test_a_killed_proxy_and_then_a_killed_mailbox_lose_nothing(tmp_path):
 def test_an_idle_slot_gives_its_resources_back(tmp_path):
     import ray
 
-    task = {"trace": str(tmp_path / "trace"), "step_seconds": 0.25}
-    space = write_space(tmp_path, task=task, search={"task.step_seconds": [0.0, 0.25]}, train={"epochs": 25})
+    task = {"trace": str(tmp_path / "trace"), "step_seconds": 0.12, "loads": 2}
+    space = write_space(tmp_path, task=task, search={"task.step_seconds": [0.0, 0.12]}, train={"epochs": 25})
     free, done = [], threading.Event()
 
     def watch():
