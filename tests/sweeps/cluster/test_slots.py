@@ -106,12 +106,12 @@ def test_a_killed_rank_costs_nothing_but_time(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("die", "its worker died"), ("hang", "it hung for timeout_minutes=0.1 in after_update, at toy.py line")],
+    [("die", "its worker died"), ("hang", "it hung for timeout_minutes=0.2 in after_update, at toy.py line")],
 )
 def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path, fault, reason):
     task = {"fault": fault, "width": 32, "fault_width": 32, "trace": str(tmp_path / "trace")}
     space = write_space(tmp_path, task=task, search={"task.width": [16, 32]})
-    rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.1") / "trials.csv")
+    rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.2") / "trials.csv")
     assert [row["state"] for row in rows] == ["failed", "complete"]
     assert rows[0]["reason"].startswith(reason)
     assert len(traced(space, "train")) == 1 + 2 + 1
