@@ -87,7 +87,7 @@ class Feed(Dataset):
     def shares(self, start: int, stop: int, ranks: Ranks) -> Iterator[Share]:
         if not self.settings.loader_workers:
             source, whole = self.source, self.ranks == self.settings.accumulation == 1
-            if whole and not isinstance(source, Stream) and source.plain_tensors and _on_cpu(source):
+            if whole and not isinstance(source, Stream) and source.plain_tensors:
                 return self._whole_batches(source, start, stop)
             return (self[step] for step in range(start, stop))
         loader = DataLoader(
@@ -102,17 +102,12 @@ class Feed(Dataset):
 
     def _whole_batches(self, source: RowPart, start: int, stop: int) -> Iterator[Share]:
         """What `self[step]` gives where nothing is split, by a shorter path."""
-        size, steps, tensors = self.settings.batch_size, self.steps_per_epoch, source.dataset.tensors
+        size, steps = self.settings.batch_size, self.steps_per_epoch
         for step in range(start, stop):
             epoch, within = divmod(step, steps)
             first = within * size
             count = size if within < steps - 1 else self.epoch_rows - first
-            rows = self.order(epoch)[first : first + count]
-            yield Share([[tensor.index_select(0, rows) for tensor in tensors]], [count], count)
-
-
-def _on_cpu(source: RowPart) -> bool:
-    return all(tensor.is_cpu for tensor in source.dataset.tensors)
+            yield Share([source.fetch(self.order(epoch)[first : first + count])], [count], count)
 
 
 def _unchanged(share: Any) -> Any:
