@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import sweeps
+import sweeps.api
 from sweeps import SweepError
 from sweeps.record.lock import exclusive
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline, write_space
