@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sweeps.config import keys
+from sweeps.config.code import VERSION_OF
 from sweeps.config.load import Config
 from sweeps.config.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
@@ -67,6 +69,14 @@ def fingerprints(config: Config) -> dict[str, str]:
                     name = portable(path, config.template.composed.path.parent)
                     found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from")
     return found
+
+
+def changed_fingerprints(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The keys of the fingerprints that differ between a stored sweep and this command."""
+    # A file that was absent at first is an output, and one that only some trials name may come or go.
+    compared = {key for key in before.keys() & now.keys() if before[key] != "absent"}
+    compared |= {key for key in before.keys() | now.keys() if key.startswith(f"code {VERSION_OF}")}
+    return sorted(key for key in compared if before.get(key) != now.get(key))
 
 
 def file_fingerprint(path: str, weights: bool = False) -> str:

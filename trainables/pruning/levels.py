@@ -6,11 +6,12 @@ levels that they have in common, and a finished level is never trained again.
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from trainables.errors import SettingError
+from trainables.identity import identifying_fields
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
@@ -51,7 +52,7 @@ class Level:
 
     @cached_property
     def key(self) -> str:
-        described = asdict(replace(self, parent=None, source=None))
+        described = identifying_fields(self) | {"cut": self.cut and identifying_fields(self.cut)}
         described["train"] = {**self.train, "init_from": None}  # `identity` holds its content; its path may move
         described |= {"parent": self.parent and self.parent.key, "source": self.source is not None}
         return f"{self.number:02d}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainables.identity import describe
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
@@ -41,7 +42,7 @@ def prune(
     settings = parse(PruningSettings, {"preset": "imp", **pruning}, "pruning.")
     refuse_idle(settings, "pruning.")
     dense, fold = read_arguments(task, train, objective, folds, 0, seed)
-    identity = repr((task, dense.objective, folds, settings.checkpoint, dense.train.init_from))
+    identity = describe((task, dense.objective, folds, settings.checkpoint, dense.train.init_from))
     with run_folder(folder, ranks) as location:
         for chain in plan_chains(Level(identity, seed, dict(train), source=settings.checkpoint), settings):
             for level in chain.levels:

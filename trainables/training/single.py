@@ -13,6 +13,7 @@ from torch import nn
 from trainables.data.parts import Fold, Part, load_data
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
+from trainables.identity import describe
 from trainables.settings import Objective, parse, refuse_idle
 from trainables.storage import Location
 from trainables.task import Task
@@ -124,7 +125,7 @@ def fit(
 
     with run_folder(folder, ranks) as location:
         if ranks.leads:
-            _claim(location, repr((spec, parse(FoldSettings, folds or {}), fold)))
+            _claim(location, describe((spec, parse(FoldSettings, folds or {}), fold)))
         return fitted(spec, data, location, ranks, run_loop(spec, data, location, ranks, Watcher(report)))
 
 

@@ -1,0 +1,94 @@
+"""stored_identities.json holds what the first release computed. Never regenerate it."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+from pydantic import create_model
+
+from sweeps.config.identity import changed_fingerprints, fingerprints, problem
+from sweeps.config.tasks import import_task
+from tests.support import configure, write_space
+from trainables import SettingError, fit, identity
+from trainables.identity import describe
+from trainables.pruning.levels import Cut, Level, plan_chains
+from trainables.pruning.settings import PruningSettings
+from trainables.pruning.single import prune
+from trainables.settings import parse
+from trainables.tasks import lenet
+from trainables.tasks.lenet import LeNet
+from trainables.training.settings import TrainSettings
+
+STORED = json.loads(Path(__file__).with_name("stored_identities.json").read_text())
+
+
+def with_new_field(kind):
+    """The class as a later release might define it."""
+    later = dataclasses.make_dataclass(kind.__name__, [("added", int, 3)], bases=(kind,), frozen=True)
+    later.__module__ = kind.__module__
+    return later
+
+
+@pytest.mark.parametrize("space", STORED["tasks"])
+def test_a_built_in_task_is_described_as_it_was_stored(space):
+    name = STORED["tasks"][space].partition("(")[0]
+    kind = import_task(f"trainables.tasks.{'forecast' if space == 'vit' else space}.{name}", ".")
+    assert describe(kind()) == describe(with_new_field(kind)()) == STORED["tasks"][space]
+    assert describe(with_new_field(kind)(added=4)).endswith(", added=4)")
+
+
+def test_a_new_setting_counts_only_when_it_is_set():
+    later = create_model("TrainSettings", __base__=TrainSettings, __module__=TrainSettings.__module__, added=(int, 3))
+    assert describe(later(lr=0.1)) == describe(TrainSettings(lr=0.1)) != describe(later(lr=0.1, added=4))
+
+
+def test_every_field_of_a_users_task_counts_even_at_its_default():
+    mine = dataclasses.make_dataclass("Mine", [("width", int, 8)], bases=(with_new_field(LeNet),), frozen=True)
+    assert describe(mine()).endswith("label_smoothing=0.0, width=8)")
+
+
+def test_levels_keep_their_stored_keys():
+    settings = parse(PruningSettings, STORED["levels"]["pruning"])
+    chains = plan_chains(Level("task", 0, {"epochs": 2}), settings)
+    assert [[level.key for level in chain.levels] for chain in chains] == STORED["levels"]["keys"]
+    pruned = prune(LeNet(size=60), {"steps": 1}, {"schedule": "oneshot"})
+    assert [one.level.key for one in pruned] == STORED["pruned"]
+
+
+def test_a_new_field_renames_a_level_only_when_it_is_set():
+    level, cut = with_new_field(Level), with_new_field(Cut)
+    key = Level("task", 0, {}, cut=Cut()).key
+    assert level("task", 0, {}, cut=cut()).key == key
+    assert key not in (level("task", 0, {}, cut=cut(), added=4).key, level("task", 0, {}, cut=cut(added=4)).key)
+
+
+def test_fit_accepts_a_stored_folder_for_the_same_call_only(tmp_path):
+    (tmp_path / "run.txt").write_text(STORED["run.txt"])
+    assert len(fit(LeNet(size=60), {"steps": 1}, folder=tmp_path).history) == 1
+    with pytest.raises(SettingError, match="other settings"):
+        fit(LeNet(size=60), {"steps": 2}, folder=tmp_path)
+
+
+def test_a_built_in_task_changes_with_its_version_and_not_with_its_code(monkeypatch):
+    first = fingerprints(configure("tabular"))
+    assert first == {}
+    assert changed_fingerprints(STORED["tabular fingerprints"], first) == []
+    monkeypatch.setitem(identity.TASK_VERSIONS, "tabular", 2)
+    second = fingerprints(configure("tabular"))
+    for before in (STORED["tabular fingerprints"], first):
+        assert changed_fingerprints(before, second) == ["code version of trainables.tasks.tabular"]
+    assert changed_fingerprints(second, second) == []
+
+
+def test_a_task_that_extends_a_built_in_one_has_its_own_code_and_that_version(tmp_path, monkeypatch):
+    monkeypatch.setitem(identity.TASK_VERSIONS, "lenet", 2)
+    (tmp_path / "mine.py").write_text("from trainables.tasks import lenet\nclass Mine(lenet.LeNet): ...\n")
+    config = configure(write_space(tmp_path, task={"_target_": "mine.Mine"}, search={"train.lr": [0.1, 0.003]}))
+    assert fingerprints(config).keys() == {"code mine", "code version of trainables.tasks.lenet"}
+
+
+def test_a_new_field_of_a_built_in_task_renames_no_sweep(monkeypatch):
+    before = problem(configure("lenet"))
+    monkeypatch.setattr(lenet, "LeNet", with_new_field(LeNet))
+    assert problem(configure("lenet")) == problem(configure("lenet", "task.added=3")) == before
