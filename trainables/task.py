@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trainables.calling import call_model, logits_of
 from trainables.errors import SettingError
 
 if TYPE_CHECKING:
@@ -123,12 +124,16 @@ class Task:
         """The batch's predictions, rows first, or the pair `(predictions, targets)`.
 
         Without the pair, the targets are the last item of a tuple batch, or a dict batch's `y`, `target(s)` or
-        `label(s)`.
+        `label(s)`. By default the model gets a tuple's first item, or by name the entries of a dict that its `forward`
+        takes; the predictions are then its `logits`, if it returns some.
         """
-        return model(batch[0] if isinstance(batch, tuple | list) else batch)
+        return call_model(model, batch)
 
     def score(self, predictions: Any, targets: Any) -> Mapping[str, float]:
-        """Named metrics over all rows of a set at once. The arguments are CPU tensors, or dicts of them."""
+        """Named metrics over all rows of a set at once. The arguments are CPU tensors, or dicts of them.
+
+        Where batches are padded to different lengths, a list with a tensor for each row stands for the tensor.
+        """
         return {}
 
     def report(self, model: Any, data: Any) -> Mapping[str, Any]:
@@ -145,6 +150,13 @@ class Task:
 
     def outputs(self, predictions: Any, state: Any) -> Mapping[str, Any]:
         """Turn predictions into named columns, one value per row."""
+        predictions = logits_of(predictions)
+        if isinstance(predictions, Mapping):
+            return {
+                name + column.removeprefix("prediction"): values
+                for name, item in predictions.items()
+                for column, values in Task.outputs(self, item, state).items()
+            }
         flat = predictions.reshape(len(predictions), -1).numpy()
         if flat.shape[1] == 1:
             return {"prediction": flat[:, 0]}

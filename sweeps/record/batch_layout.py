@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
@@ -14,6 +15,8 @@ def flatten(batch: Any, leaves: dict[str, Any], path: str = "") -> Any:
         return {name: flatten(item, leaves, f"{path}.{name}".lstrip(".")) for name, item in items}
 
     kind = f"{type(batch).__module__}:{type(batch).__qualname__}"
+    if isinstance(batch, UserDict) and kind.startswith("transformers."):  # `predict` may read `batch.input_ids`
+        return {"class": kind, "dict": each(batch.items())}
     if isinstance(batch, Mapping):
         return {"dict": each(batch.items())}
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
@@ -36,6 +39,8 @@ def assembler(layout: Any) -> Callable[[Mapping[str, Any]], Any]:
     fields = {name: assembler(item) for name, item in layout.get("dict", layout.get("fields")).items()}
     module, _, name = layout.get("class", "builtins:dict").partition(":")
     kind: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    if "dict" in layout:
+        return lambda leaves: kind({name: item(leaves) for name, item in fields.items()})
     return lambda leaves: kind(**{name: item(leaves) for name, item in fields.items()})
 
 

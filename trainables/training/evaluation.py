@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from trainables.calling import TARGET_KEYS, without_caches
 from trainables.data.batches import Placement, join_rows, to_host
 from trainables.data.parts import Part
 from trainables.errors import SettingError
@@ -18,19 +19,40 @@ from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import check_same_kinds, kinds, means, read_terms, without_gradients
 
-TARGET_KEYS = ("y", "target", "targets", "label", "labels")
-
 
 def predict_pair(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any]:
     """A batch's predictions and targets. The targets are None where the batch does not show them."""
     predicted = task.predict(model, batch)
     if isinstance(predicted, tuple) and len(predicted) == 2 and overrides(task, "predict"):
-        return predicted
+        return without_caches(predicted[0]), predicted[1]
+    predicted = without_caches(predicted)
     if isinstance(batch, tuple | list) and len(batch) > 1:
         return predicted, batch[-1]
     if isinstance(batch, Mapping):
         return predicted, next((batch[key] for key in TARGET_KEYS if key in batch), None)
     return predicted, None
+
+
+def _call_score(task: Task, predictions: Any, targets: Any) -> Any:
+    try:
+        return task.score(predictions, targets)
+    except (AttributeError, TypeError, KeyError) as error:
+        if isinstance(predictions, Mapping) and "logits" in predictions:
+            # A score may read a model's named outputs by name, or take them for the logits.
+            return _call_score(task, predictions["logits"], targets)
+        if _is_ragged(predictions) or _is_ragged(targets):
+            raise SettingError(
+                f"The task's score failed ({type(error).__name__}: {error}). Its batches differ in length, so it gets "
+                "lists with a tensor for each row. Go through them with zip(predictions, targets), or pad them with "
+                "torch.nn.utils.rnn.pad_sequence(list(targets), batch_first=True, padding_value=-100)."
+            ) from error
+        raise
+
+
+def _is_ragged(joined: Any) -> bool:
+    if isinstance(joined, Mapping):
+        return any(map(_is_ragged, joined.values()))
+    return isinstance(joined, list) and any(isinstance(row, Tensor) for row in joined)
 
 
 @dataclass(frozen=True)
@@ -70,7 +92,7 @@ class Evaluator:
         return {f"{name}/{key}": value for key, value in found.items()}
 
     def scores(self, predictions: Any, targets: Any) -> dict[str, float]:
-        scores = self.task.score(predictions, targets)
+        scores = _call_score(self.task, predictions, targets)
         named = scores if isinstance(scores, Mapping) else {"score": scores}
         if "loss" in named:
             raise SettingError("The task's score returned a metric named 'loss', which is taken. Rename it.")
