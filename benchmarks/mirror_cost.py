@@ -14,11 +14,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from sweeps.record.folder import SweepFolder
-from sweeps.record.mirror import Mirror
-from sweeps.record.mirroring import rebuild_mirror
-from sweeps.record.registry import register_models, warm_registry
-from sweeps.record.runs import Runs
+from sweeps.results.folder import SweepFolder
+from sweeps.tracking.launch import rebuild_mirror
+from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.registry import register_models, warm_registry
+from sweeps.tracking.runs import Runs
 from tests.support import sweep_inline, write_space
 from trainables.storage import Location
 

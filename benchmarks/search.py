@@ -19,10 +19,10 @@ import numpy as np
 import optuna
 
 from search_spaces import Space
-from sweeps.search.entry import Entry
-from sweeps.search.sampler import Sampler
-from sweeps.search.stopping import Race
-from sweeps.search.stopping_settings import StoppingSettings
+from sweeps.config.stopping import StoppingSettings
+from sweeps.search.samplers.sampler import Sampler
+from sweeps.search.stopping.rule import StoppingRule
+from sweeps.search.summary import TrialSummary
 
 FACTOR = 3  # of all peers
 
@@ -55,14 +55,14 @@ def default(table: Table, budget: int, seed: int) -> float:
     search = {name: {"low": 0.0, "high": 1.0} for name in table.names}
     sampler = Sampler(Space(search, [], lambda key: "float", lambda key, values: values[key]), "tpe", seed, bool)
     marks = [epoch / table.epochs for epoch in range(1, table.epochs)]
-    race = Race(StoppingSettings(), marks=marks, earliest=0.0, trials=None, must_complete=1, slots=1)
-    entries: list[Entry] = []
+    race = StoppingRule(StoppingSettings(), marks=marks, earliest=0.0, trial_limit=None, must_complete=1, slots=1)
+    entries: list[TrialSummary] = []
     rows: list[int] = []
     while (choice := race.next(entries, budget, len(rows) < table.rows)) is not None:
         if choice == "new":
             choice = len(entries)
             values = sampler.suggest(choice, entries) or {}
-            entries.append(Entry(choice, values))
+            entries.append(TrialSummary(choice, values))
             table.take([values[name] for name in table.names], rows)
         entry = entries[choice]
         entry.state = "running"

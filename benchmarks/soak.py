@@ -25,7 +25,7 @@ import torch
 
 import trainables
 from sweeps.config.tasks import import_task
-from sweeps.record.folder import SweepFolder
+from sweeps.results.folder import SweepFolder
 from trainables.storage import Location
 
 PR_SET_CHILD_SUBREAPER = 36

@@ -11,7 +11,7 @@ from sweeps.config.load import load_config
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.config.tasks import build_task, import_task
 from sweeps.driver import run_sweep
-from sweeps.record.folder import SweepFolder
+from sweeps.results.folder import SweepFolder
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import Task

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sweeps.errors import exit_status
-from sweeps.record.folder import SweepFolder
-from sweeps.record.lock import exclusive
-from sweeps.search.tidying import is_checkpoint
+from sweeps.results.folder import SweepFolder
+from sweeps.results.lock import exclusive
+from sweeps.stages.retention import is_checkpoint
 from trainables.errors import SettingError
 from trainables.storage import PARTIAL, Location
 

@@ -14,7 +14,7 @@ from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report
 from trainables.training.settings import TrainSettings
 from trainables.training.single import fitted
-from trainables.training.spec import RunSpec, Watcher
+from trainables.training.spec import Callbacks, RunSpec
 
 UPDATES = 20
 
@@ -30,7 +30,7 @@ def debug(config: Config) -> None:
     for note in found.notes:
         print(f"Note: {note}")
     with tempfile.TemporaryDirectory() as folder:
-        result = train(spec, fold, Location(folder), ranks, Watcher())
+        result = train(spec, fold, Location(folder), ranks, Callbacks())
         print(f"After {result.history[-1]['step']} updates of the baseline, on {ranks.device}:")
         for name, value in (result.history[-1]["metrics"] | found.counts).items():
             print(f"  {name:<32} {value:.6g}")

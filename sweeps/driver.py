@@ -8,22 +8,22 @@ from typing import Protocol
 
 from sweeps.config.identity import sweep_name
 from sweeps.config.load import Config
-from sweeps.config.uploads import refuse_temporary
 from sweeps.errors import SweepError
-from sweeps.record.folder import SweepFolder
-from sweeps.record.ledger import Ledger
-from sweeps.record.lock import exclusive
-from sweeps.record.manifest import open_manifest
-from sweeps.record.mirroring import check_store, mirroring, tracking_uri
-from sweeps.record.secrets import hide
-from sweeps.record.spaces import sweep_space
-from sweeps.search.context import Context, Status
-from sweeps.search.dispatch import Dispatcher
-from sweeps.search.sampler import Sampler
-from sweeps.search.stages import sweep_stages
-from sweeps.search.trials import earlier_entries
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.results.lock import exclusive
+from sweeps.results.manifest import open_manifest
+from sweeps.results.spaces import sweep_space
+from sweeps.results.writer import ResultsWriter
+from sweeps.search.samplers.sampler import Sampler
 from sweeps.signals import Interrupted, signals_interrupt
+from sweeps.stages.context import Context, Status
+from sweeps.stages.dispatch import Dispatcher
+from sweeps.stages.sequence import sweep_stages
+from sweeps.stages.trials import earlier_summaries
 from sweeps.terminal import closing_lines, showing
+from sweeps.tracking.launch import check_store, mirroring, tracking_uri
+from sweeps.uploads import refuse_temporary
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
 
@@ -50,33 +50,33 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
     """Run or carry on the sweep, print its outcome, and return its folder."""
     settings, name = config.settings, sweep_name(config)
     Sampler(config.space, settings.sampler, settings.seed, config.feasible)  # these two refuse bad input, early
-    earlier_entries(config)
+    earlier_summaries(config)
     folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
     refuse_temporary(settings.results, uri)
     with exclusive(folder.root) as may_write, signals_interrupt() as check_signals:
         check_store(uri)
-        context = Context(config, _open_ledger(folder, config, name), Status())
-        context.ledger.may_write = may_write
+        context = Context(config, _open_writer(folder, config, name), Status())
+        context.writer.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
-        known = f", carrying on from {len(context.ledger.trials)} trials" * bool(context.ledger.trials)
+        known = f", carrying on from {len(context.writer.trials)} trials" * bool(context.writer.trials)
         print(f"Sweep {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
         with (
-            _mirroring_past_sigterm(context.ledger, uri),
+            _mirroring_past_sigterm(context.writer, uri),
             contextlib.ExitStack() as later,
-            _closing(context.ledger),
+            _closing(context.writer),
             showing(context) as refresh,
         ):
 
             def tick() -> None:
                 check_signals()
-                context.ledger.flush()
+                context.writer.flush()
                 refresh()
 
             context.status.begin("starting Ray")
             tick()
             _run_stages(context, later.enter_context(open_pool(config, folder)), tick)
-    print("\n".join(closing_lines(folder, context.ledger.summary, uri)), flush=True)
+    print("\n".join(closing_lines(folder, context.writer.summary, uri)), flush=True)
     return folder
 
 
@@ -87,7 +87,7 @@ def _run_stages(context: Context, pool: Pool, tick: Callable[[], None]) -> None:
         pool.drive(Dispatcher(stages, pool.slots, context.config.settings.retries, context.status.note, tick))
 
 
-def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
+def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWriter:
     """Read the folder, and repair what a command that was killed left behind."""
     stored = folder.read_manifest()
     trials = folder.read_trials() if stored else []
@@ -98,23 +98,23 @@ def _open_ledger(folder: SweepFolder, config: Config, name: str) -> Ledger:
         # Nothing was worth keeping, as after a bug that has now been mended.
         (folder / "trials").delete()
         trials, manifest["id"], manifest["seconds"] = [], f"{manifest['id'][:16]}{time.time_ns():x}", 0.0
-    ledger = Ledger(folder, manifest, trials)
+    writer = ResultsWriter(folder, manifest, trials)
     try:
-        ledger.save_manifest()
+        writer.save_manifest()
     except StorageError as error:
-        raise SettingError(f"{hide(str(error))} Choose another results=.") from None
+        raise SettingError(f"{redact(str(error))} Choose another results=.") from None
     (folder / "config.yaml").write(sweep_space(config))
     # Failures get another try once their cause may be gone.
     retries = config.settings.accept_changes or not any(trial.state == "complete" for trial in trials)
     for trial in trials:
         if trial.state == "running" or (retries and trial.state == "failed"):
             trial.interrupt()
-            ledger.save_trial(trial)
-    return ledger
+            writer.save_trial(trial)
+    return writer
 
 
 @contextlib.contextmanager
-def _closing(ledger: Ledger) -> Iterator[None]:
+def _closing(writer: ResultsWriter) -> Iterator[None]:
     """However the command ends, no trial is left running."""
     state = "failed"
     try:
@@ -125,34 +125,34 @@ def _closing(ledger: Ledger) -> Iterator[None]:
         raise SweepError("Interrupted. Nothing is lost: the same command carries on.") from None
     finally:
         with contextlib.suppress(*[StorageError] * (state != "finished")):
-            for trial in ledger.trials.values():
+            for trial in writer.trials.values():
                 if trial.state == "running":
                     trial.interrupt()
-                    ledger.save_trial(trial)
-            ledger.manifest["state"] = state
-            ledger.flush(now=True)
-            _write_report(ledger.folder)
-            ledger.changed("end")
+                    writer.save_trial(trial)
+            writer.manifest["state"] = state
+            writer.flush(now=True)
+            _write_report(writer.folder)
+            writer.changed("end")
 
 
 def _write_report(folder: SweepFolder) -> None:
     """The results stand without their report, so its failure is only a note."""
     try:
-        from sweeps.record.report import write_report
+        from sweeps.reporting.page import write_report
 
         (folder / "report.html").delete()
         write_report(folder)
     except Exception as error:
-        print(f"Note: report.html was not written ({type(error).__name__}: {hide(str(error))}).", flush=True)
+        print(f"Note: report.html was not written ({type(error).__name__}: {redact(str(error))}).", flush=True)
 
 
 @contextlib.contextmanager
-def _mirroring_past_sigterm(ledger: Ledger, uri: str | None) -> Iterator[None]:
+def _mirroring_past_sigterm(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
     """`ray job stop` and Slurm signal every process. The mirror inherits this mask, and so lives to close the runs."""
     with contextlib.ExitStack() as stack:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
-            stack.enter_context(mirroring(ledger, uri))
+            stack.enter_context(mirroring(writer, uri))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         yield

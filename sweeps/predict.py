@@ -18,17 +18,17 @@ from typing import TYPE_CHECKING, Any
 
 from sweeps.config.words import read_words
 from sweeps.errors import exit_status
-from sweeps.record.folder import SweepFolder
-from sweeps.record.model_code import code_folder
-from sweeps.record.model_package import WEIGHTS
-from sweeps.record.secrets import hide
-from sweeps.record.table_files import WRITERS, original_cells, with_predictions
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.serving.model_code import code_folder
+from sweeps.serving.model_package import WEIGHTS
+from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import overrides
 
 if TYPE_CHECKING:
-    from sweeps.record.predictor import Predictor
+    from sweeps.serving.predictor import Predictor
 
 READER_OPTIONS = ("sheet", "encoding", "decimal", "date_order")
 
@@ -64,7 +64,7 @@ def _files(given: dict[str, str]) -> tuple[Path, Path]:
     if source.exists() and target.exists() and source.samefile(target):
         raise SettingError(f"output={target} is the input, which is never overwritten. Choose another name.")
     if target.suffix.lower() not in WRITERS or target.is_dir() or "://" in given["output"]:
-        raise SettingError(f"output={hide(given['output'])} must be a local file ending in {', '.join(WRITERS)}.")
+        raise SettingError(f"output={redact(given['output'])} must be a local file ending in {', '.join(WRITERS)}.")
     return source, target
 
 
@@ -75,7 +75,7 @@ def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
     sweep.require_manifest()
     if (exported := (sweep / part / "export.json").read_json()) is None:
         how = "with pruning=imp" if part == "pruned" else "to its end"
-        raise SettingError(f"{hide(place)} has no {part} model. Run the sweep {how}.")
+        raise SettingError(f"{redact(place)} has no {part} model. Run the sweep {how}.")
     return sweep / part, exported
 
 
@@ -93,7 +93,7 @@ def _predictor(weights: Location, folder: Location, exported: dict[str, Any], co
             f"{target} has no method inputs(self, table, state), which turns a table into a batch. "
             "Add it, and give code= the folder that holds the module."
         )
-    from sweeps.record.predictor import Predictor
+    from sweeps.serving.predictor import Predictor
 
     return Predictor(task, weights)
 

@@ -15,10 +15,10 @@ from trainables.errors import SettingError
 
 
 def main(words: Sequence[str]) -> int:
-    from sweeps.record.folder import SweepFolder
-    from sweeps.record.mirroring import rebuild_mirror
-    from sweeps.record.report import write_report
-    from sweeps.record.secrets import hide
+    from sweeps.redaction import redact
+    from sweeps.reporting.page import write_report
+    from sweeps.results.folder import SweepFolder
+    from sweeps.tracking.launch import rebuild_mirror
     from trainables.storage import Location
 
     if not words or {"-h", "--help"} & set(words):
@@ -32,7 +32,7 @@ def main(words: Sequence[str]) -> int:
     folder = SweepFolder(Location(os.path.abspath(os.path.expanduser(root.uri))) if root.local else root)
     manifest = folder.require_manifest()
     write_report(folder)
-    print(f"Report: {hide((folder / 'report.html').uri)}", flush=True)
+    print(f"Report: {redact((folder / 'report.html').uri)}", flush=True)
     uri = given.get("tracking.uri") or manifest["settings"].get("tracking.uri")
     if uri != "none":
         rebuild_mirror(folder, uri)

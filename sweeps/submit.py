@@ -42,26 +42,26 @@ def main(words: Sequence[str]) -> int:
         return 0 if words else 2
     own, rest = _read(words)
 
-    from sweeps.cluster import jobs
-    from sweeps.cluster.submission import prepare
-    from sweeps.record.secrets import hide
+    from sweeps.cluster import jobs_api
+    from sweeps.cluster.shipping.submission import prepare
+    from sweeps.redaction import redact
 
     submission = None if "job" in own else prepare(rest)
-    with jobs.connect(own["address"]) as client:
+    with jobs_api.connect(own["address"]) as client:
         if submission:
             print("".join(f"Note: {note}\n" for note in submission.notes), end="")
-            job = jobs.submit(client, submission)
+            job = jobs_api.submit(client, submission)
         else:
-            jobs.require_job(client, job := own["job"])
-        again = shlex.join(["python", "-m", "sweeps.submit", f"address={hide(own['address'])}", f"job={job}"])
+            jobs_api.require_job(client, job := own["job"])
+        again = shlex.join(["python", "-m", "sweeps.submit", f"address={redact(own['address'])}", f"job={job}"])
         hint = f"To follow it: {again}\nTo stop it: {again} stop=true"
         if submission:
             print(f"Submitted job {job}.\n{hint}", flush=True)
         try:
             if "stop" in own:
-                jobs.stop(client, job)
+                jobs_api.stop(client, job)
             elif "detach" not in own:
-                return jobs.follow(client, job)
+                return jobs_api.follow(client, job)
         except KeyboardInterrupt:
             raise SweepError(f"\nNo longer following job {job}.\n{hint}") from None
     return 0

@@ -18,10 +18,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweeps.record.folder import SweepFolder
-from sweeps.record.secrets import hide
-from sweeps.record.verdict import pruning_verdict, search_verdict, settings_text
-from sweeps.search.context import Context
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
+from sweeps.stages.context import Context
 
 ROWS = 10
 COLOURS = {"running": "cyan", "complete": "green", "failed": "red", "diverged": "red"}
@@ -74,7 +74,7 @@ def _headline(context: Context) -> str:
     status, limit = context.status, context.config.settings.trial_limit
     parts = [status.stage]
     if status.stage == "searching":
-        parts.append(f"{len(context.ledger.trials)}{f' of {limit}' if limit else ''} started")
+        parts.append(f"{len(context.writer.trials)}{f' of {limit}' if limit else ''} started")
     if status.leader:
         parts.append(f"leader: trial {status.leader.number} at {status.leader.score:.5g}")
     if (left := status.seconds_left()) is not None:
@@ -83,7 +83,7 @@ def _headline(context: Context) -> str:
 
 
 def _panel(context: Context) -> Group:
-    trials = list(context.ledger.trials.values())
+    trials = list(context.writer.trials.values())
     running = [trial for trial in trials if trial.state == "running"]
     recent = sorted((t for t in trials if t.state not in ("running", "complete")), key=lambda t: -(t.ended or 0))
     table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
@@ -91,7 +91,7 @@ def _panel(context: Context) -> Group:
         table.add_column(Text(name), justify="left" if name == "state" else "right", no_wrap=True)
     table.add_column("settings", no_wrap=True, ratio=1)
     for trial in [*context.ranking()[:3], *running, *recent][:ROWS]:
-        short = {key.rpartition(".")[2]: value for key, value in hide(trial.values).items()}
+        short = {key.rpartition(".")[2]: value for key, value in redact(trial.values).items()}
         score = "" if trial.score is None else f"{trial.score:.5g}"
         state = Text(trial.state, COLOURS.get(trial.state, "dim"))
         table.add_row(str(trial.number), state, f"{trial.epochs:.4g}", score, Text(settings_text(short)))
@@ -112,26 +112,26 @@ def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: st
         lines.append(
             f"Trials: {counts}. The winner's energy: {'not measured' if joules is None else f'{joules:.4g} J'}."
         )
-    lines += [*pruning_verdict(summary), *_advice_lines(folder), "", f"Folder: {hide(folder.root.uri)}"]
+    lines += [*pruning_verdict(summary), *_advice_lines(folder), "", f"Folder: {redact(folder.root.uri)}"]
     if (folder / "report.html").exists():
-        lines.append(f"Report: {hide((folder / 'report.html').uri)}")
+        lines.append(f"Report: {redact((folder / 'report.html').uri)}")
     if tracking_uri is not None and tracking_uri.startswith("http"):
-        lines.append(f"MLflow: {hide(tracking_uri)}")
+        lines.append(f"MLflow: {redact(tracking_uri)}")
     elif tracking_uri is not None:
         lines.append(
-            f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={hide(tracking_uri)}')}"
+            f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={redact(tracking_uri)}')}"
         )
     return lines
 
 
 def _advice_lines(folder: SweepFolder) -> list[str]:
-    from sweeps.record.advice import advise
-    from sweeps.record.snapshot import Snapshot
+    from sweeps.reporting.advice import advise
+    from sweeps.reporting.snapshot import Snapshot
 
     try:
         lines = [line for one in advise(Snapshot.read(folder)) for line in (f"- {one.text}", f"    {one.overrides}")]
     except Exception as error:  # the results stand without it
-        return [f"Note: there is no advice ({type(error).__name__}: {hide(str(error))})."]
+        return [f"Note: there is no advice ({type(error).__name__}: {redact(str(error))})."]
     return ["", "Advice, with overrides to add to this command:", *lines] if lines else []
 
 

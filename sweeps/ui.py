@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from sweeps.config.words import read_words
 from sweeps.errors import SweepError, exit_status
-from sweeps.record.folder import SweepFolder
-from sweeps.record.secrets import hide
-from sweeps.record.store import check_store, database_file, is_database, resolve_uri, results_of
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.tracking.store import check_store, database_file, is_database, resolve_uri, results_of
 from trainables.errors import SettingError
 from trainables.storage import Location
 
@@ -27,20 +27,20 @@ def main(words: Sequence[str]) -> None:
     given = read_words(words, ("tracking.uri", "results", "port"))
     uri = _store(given.get("tracking.uri"), given.get("results"))
     if not is_database(uri):
-        print(f"That is a server already. Open {hide(uri)}")
+        print(f"That is a server already. Open {redact(uri)}")
         return
     if (path := database_file(uri)) and not path.parent.is_dir():
         raise SettingError(f"There is no folder {path.parent}. Give results= or tracking.uri= as the sweep had them.")
     check_store(uri)
     if path and not path.exists():
         print(f"Note: No sweep has written to {path} yet, so MLflow starts empty.", file=sys.stderr)
-    from sweeps.record.ui_server import serve
+    from sweeps.tracking.ui_server import serve
 
     with _listener(given.get("port")) as listener, contextlib.suppress(KeyboardInterrupt):
         try:
             serve(uri, listener)
         except Exception as error:
-            raise SweepError(hide(f"MLflow cannot open {uri}: {error}".partition("\n")[0])) from None
+            raise SweepError(redact(f"MLflow cannot open {uri}: {error}".partition("\n")[0])) from None
 
 
 def _store(uri: str | None, results: str | None) -> str:

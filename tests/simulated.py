@@ -4,9 +4,9 @@ import json
 import random
 
 from sweeps.config.identity import sweep_name
-from sweeps.record.folder import SweepFolder
-from sweeps.record.manifest import open_manifest
-from sweeps.record.trial import Run, Trial
+from sweeps.results.folder import SweepFolder
+from sweeps.results.manifest import open_manifest
+from sweeps.results.trial import Run, Trial
 from trainables.storage import Location
 
 

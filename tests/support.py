@@ -15,9 +15,9 @@ import yaml
 from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.driver import run_sweep
-from sweeps.work.bench import Bench
+from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
-from trainables.training.spec import Watcher
+from trainables.training.spec import Callbacks
 
 ROOT = Path(__file__).parent.parent
 TOY_SPACE = {
@@ -45,7 +45,7 @@ class InlinePool:
         self.slots, self.on_event, self.jobs = slots, on_event or (lambda job, event: None), []
 
     def drive(self, dispatcher):
-        bench, waiting = Bench(Ranks()), []
+        runner, waiting = JobRunner(Ranks()), []
         while waiting := waiting + dispatcher.take():
             token, job = waiting.pop(0)
             self.jobs.append(job)
@@ -55,8 +55,8 @@ class InlinePool:
                 self.on_event(job, event)
                 return verdict
 
-            watcher = Watcher(report=lambda reports: send("reports", reports), go_on=lambda: send("pause", None))
-            send("end", bench.run(pickle.loads(pickle.dumps(job)), watcher))
+            callbacks = Callbacks(report=lambda reports: send("reports", reports), go_on=lambda: send("pause", None))
+            send("end", runner.run(pickle.loads(pickle.dumps(job)), callbacks))
             dispatcher.tick()
 
 

@@ -14,9 +14,9 @@ from unittest import mock
 
 import psutil
 
-from sweeps.record.client import open_client
-from sweeps.record.folder import SweepFolder
-from sweeps.record.follower import Follower
+from sweeps.results.folder import SweepFolder
+from sweeps.tracking.client import open_client
+from sweeps.tracking.process import Follower
 from tests.support import ROOT, read_json
 from trainables.storage import Location
 

@@ -22,7 +22,7 @@ from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild
 from trainables.training.reports import make_report, save_report
 from trainables.training.single import fitted, read_arguments
-from trainables.training.spec import RunSpec, Watcher
+from trainables.training.spec import Callbacks, RunSpec
 from trainables.training.weights import Weights, read_weights
 
 STEPS = 3
@@ -78,21 +78,21 @@ def _check_data_fields(task: Task, spec: RunSpec, ranks: Ranks) -> None:
 def _check_runs(spec: RunSpec, fold: Fold, ranks: Ranks, folder: Location) -> None:
     name = type(spec.task).__name__
 
-    def weights_after(run: str, data: Fold, watcher: Watcher) -> Any:
-        result = run_loop(spec, data, folder / run, ranks, watcher)
+    def weights_after(run: str, data: Fold, callbacks: Callbacks) -> Any:
+        result = run_loop(spec, data, folder / run, ranks, callbacks)
         if result.state == "diverged":
             raise SettingError(f"{name} diverges in its first updates: {result.reason}.")
         return result, result.weights and read_weights(folder / run / result.weights).tensors
 
-    result, straight = weights_after("straight", fold, Watcher())
+    result, straight = weights_after("straight", fold, Callbacks())
     reloaded = load_data(spec.task, FoldSettings()).fold(0)
-    if differing := _first_difference(straight, weights_after("again", reloaded, Watcher())[1]):
+    if differing := _first_difference(straight, weights_after("again", reloaded, Callbacks())[1]):
         raise SettingError(
             f"Two runs of {name} with one seed differ in {differing}. Take all randomness from the stream's generator, "
             "or from the global generators of torch, numpy or random."
         )
-    weights_after("resumed", fold, Watcher(pauses=[1], go_on=lambda: False))
-    if differing := _first_difference(straight, weights_after("resumed", fold, Watcher())[1]):
+    weights_after("resumed", fold, Callbacks(pauses=[1], go_on=lambda: False))
+    if differing := _first_difference(straight, weights_after("resumed", fold, Callbacks())[1]):
         raise SettingError(f"A resumed run of {name} differs in {differing}. Keep what training changes in buffers.")
     best = fitted(spec, fold, folder / "straight", ranks, result)
     if "val" in fold.sets:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sweeps.cluster.pool import RayPool
+    from sweeps.cluster.slots.pool import RayPool
     from sweeps.config.load import Config
-    from sweeps.record.folder import SweepFolder
+    from sweeps.results.folder import SweepFolder
 
 
 @contextlib.contextmanager
 def open_pool(config: "Config", folder: "SweepFolder") -> Iterator["RayPool"]:
     """Ray reads some of its environment on import, so nothing here imports it before `connected` has set that."""
-    from sweeps.cluster.runtime import connected
+    from sweeps.cluster.runtime.start import connected
 
     with connected(config) as runtime:
-        from sweeps.cluster.pool import RayPool
+        from sweeps.cluster.slots.pool import RayPool
 
         pool = RayPool(config, folder, runtime)
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from sweeps.config import keys
 from sweeps.config.code import VERSION_OF
 from sweeps.config.load import Config
-from sweeps.config.uploads import JOB_FOLDER, as_submitted
+from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
 WHOLE_BYTES = 256 * 2**20

@@ -14,7 +14,7 @@ from sweeps.config.overrides import Override
 from sweeps.config.recipes import Recipe, Template
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_task
-from sweeps.config.uploads import located
+from sweeps.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
 

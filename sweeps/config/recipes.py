@@ -14,7 +14,7 @@ from sweeps.config import keys
 from sweeps.config.compose import Composed, as_switch
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, plain_types, task_fields
-from sweeps.config.uploads import located
+from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from sweeps.search.stopping_settings import StoppingSettings
+from sweeps.config.stopping import StoppingSettings
 from trainables.data.settings import FoldSettings
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import Float, Int, Objective, Settings, Several

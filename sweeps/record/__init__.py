@@ -1,1 +1,1 @@
-"""The results folder, which is the truth, and what is made from it: the MLflow mirror and the report."""
+"""The import path that logged MLflow models use. The code is in `sweeps.serving`."""

@@ -1,1 +1,1 @@
-"""The Optuna study, stopping rules, finalists and pruning experiments. Nothing here needs Ray."""
+"""Samplers, stopping rules and statistics. Nothing here reads or writes a file."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sweeps.search.entry import Entry
+from sweeps.search.summary import TrialSummary
 
 ROUNDING = 1e-9
 OVERSHOOT = 1.25
@@ -44,25 +44,25 @@ def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[
     return np.minimum(np.searchsorted(np.sort(now), now), np.searchsorted(np.sort(ahead), ahead) + 0.5)
 
 
-def standings(entries: Sequence[Entry]) -> np.ndarray:
+def standings(trials: Sequence[TrialSummary]) -> np.ndarray:
     """Each entry's rank from 0 (best) to 1: 1 if it broke, and NaN if nothing is known yet.
 
     All are ranked where most of them stopped first. Those that went further then swap their ranks among themselves, by
     their promise there. So later evidence overrules earlier, and no trial gains merely by having trained longer.
     """
-    ranks = np.full(len(entries), np.nan)
-    sound = [(index, entry) for index, entry in enumerate(entries) if entry.state not in BROKEN]
-    ends = Counter(entry.curve[-1][0] for _, entry in sound if entry.curve and entry.state in ("paused", "stopped"))
+    ranks = np.full(len(trials), np.nan)
+    sound = [(index, trial) for index, trial in enumerate(trials) if trial.state not in BROKEN]
+    ends = Counter(trial.curve[-1][0] for _, trial in sound if trial.curve and trial.state in ("paused", "stopped"))
     racing = sound
     for level, mark in enumerate(sorted(mark for mark, _ in ends.most_common(MAX_LEVELS))):
         racing = [pair for pair in racing if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
-        costs = {index: cost for index, entry in racing if (cost := cost_at(entry.curve, mark)) is not None}
+        costs = {index: cost for index, trial in racing if (cost := cost_at(trial.curve, mark)) is not None}
         if level:
-            scores = by_promise([entries[index].curve for index in costs], list(costs.values()), mark)
+            scores = by_promise([trials[index].curve for index in costs], list(costs.values()), mark)
             costs = dict(zip(costs, scores.tolist(), strict=True))
         _rerank(ranks, costs)
-    _rerank(ranks, {index: entry.costs[0] for index, entry in sound if entry.costs})
-    ranks[[entry.state in BROKEN for entry in entries]] = 1.0
+    _rerank(ranks, {index: trial.costs[0] for index, trial in sound if trial.costs})
+    ranks[[trial.state in BROKEN for trial in trials]] = 1.0
     return ranks
 
 

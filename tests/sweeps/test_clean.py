@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from sweeps import clean
-from sweeps.record.lock import exclusive
+from sweeps.results.lock import exclusive
 from tests.support import InlinePool, curve, read_csv, sweep_inline, write_space
 from trainables import SettingError
 from trainables.storage import Location

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from sweeps.record.ui_server import latest_runs
+from sweeps.tracking.ui_server import latest_runs
 from sweeps.ui import main
 from tests.support import read_csv, read_json, write_space
 from tests.tracking import assert_mirrored, client, running

@@ -13,7 +13,7 @@ from trainables.storage import Location
 from trainables.training.loop import train
 from trainables.training.ranks import Ranks
 from trainables.training.single import read_arguments
-from trainables.training.spec import Watcher
+from trainables.training.spec import Callbacks
 from trainables.training.weights import read_weights
 
 
@@ -95,9 +95,9 @@ class Crash(Exception):
     pass
 
 
-def run(task, settings, folder, *, objective=None, folds=None, fold=0, seed=0, **watcher):
+def run(task, settings, folder, *, objective=None, folds=None, fold=0, seed=0, **callbacks):
     spec, data = read_arguments(task, settings, objective, folds, fold, seed)
-    return train(spec, data, Location(str(folder)), Ranks.current("cpu"), Watcher(**watcher))
+    return train(spec, data, Location(str(folder)), Ranks.current("cpu"), Callbacks(**callbacks))
 
 
 def last_weights(task, settings, folder, **options):

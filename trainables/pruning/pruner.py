@@ -29,7 +29,7 @@ from trainables.training.lora import merged_state
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
-from trainables.training.spec import RunResult, RunSpec, Watcher
+from trainables.training.spec import Callbacks, RunResult, RunSpec
 from trainables.training.weights import Weights, decode_state, read_weights
 
 
@@ -40,9 +40,11 @@ def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
     )
 
 
-def train_level(spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks, watcher: Watcher) -> RunResult:
+def train_level(
+    spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks, callbacks: Callbacks
+) -> RunResult:
     """`folder` holds a subfolder for each level, by key. The level's parent must have ended."""
-    return train(spec, fold, folder / level.key, ranks, watcher, LevelPruner(spec, level, fold, folder, ranks))
+    return train(spec, fold, folder / level.key, ranks, callbacks, LevelPruner(spec, level, fold, folder, ranks))
 
 
 def level_weights(folder: Location, level: Level) -> Weights:

@@ -14,7 +14,7 @@ from trainables.settings import parse, refuse_idle
 from trainables.task import Task
 from trainables.training.ranks import Ranks
 from trainables.training.single import Fitted, fitted, read_arguments, run_folder
-from trainables.training.spec import Watcher
+from trainables.training.spec import Callbacks
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,6 @@ def prune(
         for chain in plan_chains(Level(identity, seed, dict(train), source=settings.checkpoint), settings):
             for level in chain.levels:
                 spec = level_spec(task, dense.objective, level)
-                result = train_level(spec, level, fold, location, ranks, Watcher())
+                result = train_level(spec, level, fold, location, ranks, Callbacks())
                 best = fitted(spec, fold, location / level.key, ranks, result)
                 yield Pruned(chain, level, best, measure_level(best._evaluator, fold, level_weights(location, level)))

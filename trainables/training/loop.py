@@ -17,15 +17,15 @@ from trainables.training import diagnostics
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.energy import EnergyMeter, find_counters
 from trainables.training.evaluation import Evaluator
-from trainables.training.memory import Memory
+from trainables.training.loop_state import LoopState
+from trainables.training.metric_totals import MetricTotals
 from trainables.training.optimizers import set_rates, switch_to_amsgrad
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report, save_report
 from trainables.training.rollback import Rollback
 from trainables.training.setup import Setup, set_up
-from trainables.training.spec import Pruner, RunResult, RunSpec, Watcher
-from trainables.training.tally import Tally
+from trainables.training.spec import Callbacks, Pruner, RunResult, RunSpec
 from trainables.training.update import Updater
 
 WINDOW = 50
@@ -35,39 +35,39 @@ Ending = tuple[Any, str]
 
 
 def train(
-    spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, watcher: Watcher, pruner: Pruner | None = None
+    spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, callbacks: Callbacks, pruner: Pruner | None = None
 ) -> RunResult:
     """Train from the folder's checkpoint, or from the start. A run that has ended just returns its result."""
     checkpoints = Checkpoints(folder)
     if result := ranks.agree(checkpoints.read_result() if ranks.leads else None):
         if ranks.leads:
-            watcher.report(result.history)
+            callbacks.report(result.history)
         return result
     with torch_flags(spec.train, ranks.device):
         latest = checkpoints.read_latest()
         if len(set(ranks.gather(latest and latest["loop"]))) > 1:
             raise SettingError(f"The workers do not see the same files in {folder}.")
         setup = set_up(spec, fold, ranks, pruner, json.loads(latest["state"]) if latest else None)
-        loop = _Loop(setup, fold, checkpoints, ranks, watcher, latest)
+        loop = _Loop(setup, fold, checkpoints, ranks, callbacks, latest)
         del latest  # it is as large as the model and its optimiser
         return loop.run()
 
 
 class _Loop:
     def __init__(
-        self, setup: Setup, fold: Fold, checkpoints: Checkpoints, ranks: Ranks, watcher: Watcher, latest: Any
+        self, setup: Setup, fold: Fold, checkpoints: Checkpoints, ranks: Ranks, callbacks: Callbacks, latest: Any
     ) -> None:
-        self.setup, self.fold, self.checkpoints, self.ranks, self.watcher = setup, fold, checkpoints, ranks, watcher
+        self.setup, self.fold, self.checkpoints, self.ranks, self.callbacks = setup, fold, checkpoints, ranks, callbacks
         self.spec = spec = setup.spec
         self.settings = settings = spec.train
-        self.tally = Tally(ranks)
+        self.tally = MetricTotals(ranks)
         penalty = setup.pruner.penalty if setup.pruner else None
         self.updater = Updater(
             spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.tally, penalty
         )
-        self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, watcher.pulse)
+        self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, callbacks.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
-        self.memory = Memory(setup, self.tally, self.updater.scaler, self.rollback)
+        self.memory = LoopState(setup, self.tally, self.updater.scaler, self.rollback)
         if latest:
             self.memory.restore(latest, checkpoints.folder)
         self.at, self.selection = self.memory.at, self.memory.selection
@@ -83,26 +83,26 @@ class _Loop:
     def run(self) -> RunResult:
         ending = None
         if self.at.history and self.ranks.leads:
-            self.watcher.report(self.at.history)
+            self.callbacks.report(self.at.history)
         if not self.at.history:
             self._keep_snapshot()
             if self.settings.score_before or self.last == 0:
                 ending = self._validate(None)
         feed, warmup = self.setup.feed, self.setup.schedule.warmup
-        pauses = sorted(step for step in map(feed.step_at, self.watcher.pauses) if warmup <= step < self.last)
+        pauses = sorted(step for step in map(feed.step_at, self.callbacks.pauses) if warmup <= step < self.last)
         interval = self.settings.val_steps or self.per_epoch
         with contextlib.closing(feed.shares(self.at.step, self.last, self.ranks)) as shares:  # type: ignore[type-var]
             while ending is None:
                 if pauses and pauses[0] <= self.at.step:
                     pauses = [step for step in pauses if step > self.at.step]
-                    if not self.ranks.agree(self.ranks.leads and self.watcher.go_on()):
+                    if not self.ranks.agree(self.ranks.leads and self.callbacks.go_on()):
                         return self._result("paused", "paused by the stopping rule")
                     self.clock = time.perf_counter()
                 step = self.at.step
                 until = min(self.last, *(step - step % size + size for size in (WINDOW, interval)), *pauses[:1])
                 self._train_until(until, shares)
                 ending = self._look()
-                late = self.watcher.deadline is not None and self.ranks.agree(time.time() >= self.watcher.deadline)
+                late = self.callbacks.deadline is not None and self.ranks.agree(time.time() >= self.callbacks.deadline)
                 if ending or until == self.last or until % interval == 0:
                     ending = self._validate(ending)
                 elif until in pauses or late:
@@ -140,7 +140,7 @@ class _Loop:
                     spec.task.after_update(setup.model, Progress(at.step, schedule.total, at.step / self.per_epoch))
                 setup.masks.apply()
             self._keep_snapshot()
-            self.watcher.pulse()
+            self.callbacks.pulse()
         self.tally.read()
         examples = setup.feed.examples(until) - setup.feed.examples(first)
         self.timing.add(until - first, examples, time.perf_counter() - started, waited)
@@ -279,7 +279,7 @@ class _Loop:
         if self.ranks.leads:
             if ending is None:
                 self.checkpoints.write_latest(self.memory.dump(), at.weights)
-            self.watcher.report([report])
+            self.callbacks.report([report])
 
     def _result(self, state: Any, reason: str) -> RunResult:
         at, best = self.at, self.selection

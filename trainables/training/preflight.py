@@ -14,12 +14,12 @@ from trainables.training import diagnostics
 from trainables.training.energy import find_counters
 from trainables.training.evaluation import Evaluator
 from trainables.training.lora import plain_name
+from trainables.training.metric_totals import MetricTotals
 from trainables.training.optimizers import set_rates
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.setup import set_up, trains_batch_norm
 from trainables.training.spec import Pruner, RunSpec
-from trainables.training.tally import Tally
 from trainables.training.update import Updater
 
 SCORED_ROWS = 2048
@@ -47,7 +47,7 @@ def preflight(
     settings = spec.train
     with torch_flags(settings, ranks.device):
         setup = set_up(spec, fold, ranks, pruner)
-        model, feed, schedule, tally = setup.model, setup.feed, setup.schedule, Tally(ranks)
+        model, feed, schedule, tally = setup.model, setup.feed, setup.schedule, MetricTotals(ranks)
         evaluator = Evaluator(spec.task, model, settings, ranks, pulse)
         metrics: dict[str, float] = {}
         # Scoring comes first, so that a baseline whose first update blows up still shows its metrics.

@@ -23,7 +23,7 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.settings import TrainSettings
-from trainables.training.spec import Report, RunResult, RunSpec, Watcher
+from trainables.training.spec import Callbacks, Report, RunResult, RunSpec
 from trainables.training.weights import Weights, decode_state, read_weights
 
 
@@ -126,7 +126,7 @@ def fit(
     with run_folder(folder, ranks) as location:
         if ranks.leads:
             _claim(location, describe((spec, parse(FoldSettings, folds or {}), fold)))
-        return fitted(spec, data, location, ranks, run_loop(spec, data, location, ranks, Watcher(report)))
+        return fitted(spec, data, location, ranks, run_loop(spec, data, location, ranks, Callbacks(report)))
 
 
 def _claim(folder: Location, description: str) -> None:

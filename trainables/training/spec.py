@@ -61,7 +61,7 @@ class RunSpec:
 
 
 @dataclass(frozen=True)
-class Watcher:
+class Callbacks:
     """The run's link to whoever started it. All but `pulse` are called on the leading rank alone.
 
     At each of `pauses`, a number of examples seen, the run validates, saves itself and asks `go_on`. At the

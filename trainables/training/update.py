@@ -15,11 +15,11 @@ from trainables.data.feed import Share
 from trainables.pruning.masks import Masks
 from trainables.seeds import seed_all
 from trainables.task import Task
+from trainables.training.metric_totals import PENALTY, MetricTotals
 from trainables.training.precision import HALF, autocast
 from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
-from trainables.training.tally import PENALTY, Tally
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
 
 Penalty = Callable[[nn.Module, Any], Tensor]
@@ -51,7 +51,7 @@ class Updater:
         settings: TrainSettings,
         ranks: Ranks,
         masks: Masks,
-        tally: Tally,
+        tally: MetricTotals,
         penalty: Penalty | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings, self.ranks = model, optimizer, settings, ranks

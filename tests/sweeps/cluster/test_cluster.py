@@ -26,7 +26,7 @@ TRAIN = {"epochs": 4, "batch_size": 32}
 FETCH = """
 import pickle, sys, sweeps
 from sweeps.api import exported_task
-from sweeps.record.folder import SweepFolder
+from sweeps.results.folder import SweepFolder
 from trainables.storage import Location
 folder, result = Location(sys.argv[1]), sweeps.load(sys.argv[1], code=sys.argv[2])
 weights, task = result.model.state_dict(), exported_task(folder / "best")

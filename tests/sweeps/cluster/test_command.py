@@ -160,7 +160,7 @@ def test_python_can_run_two_sweeps_in_one_process_also_if_it_imported_ray_first(
 
 STUCK = """
 import subprocess
-from sweeps.cluster.runtime import connected
+from sweeps.cluster.runtime.start import connected
 with connected():
     import ray
     start = lambda: subprocess.Popen(["sleep", "100"], start_new_session=True, stdout=subprocess.DEVNULL).pid

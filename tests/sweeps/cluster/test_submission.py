@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from sweeps import submit
-from sweeps.cluster import submission
-from sweeps.cluster.parcels import plan_parcels, stamp
+from sweeps.cluster.shipping import submission
+from sweeps.cluster.shipping.bundles import plan_bundles, stamp
 from sweeps.config.identity import fingerprints, sweep_name
-from sweeps.config.uploads import SUBMISSION
-from sweeps.record.spaces import sweep_space
+from sweeps.results.spaces import sweep_space
+from sweeps.uploads import SUBMISSION
 from tests.support import ROOT, configure, sweep_inline, write_space
 from trainables import SettingError
 
@@ -92,18 +92,18 @@ def test_data_that_is_too_large_is_read_at_its_own_path(project, tmp_path, monke
 
 def test_a_code_folder_that_is_too_large_sends_its_modules_and_no_part_of_the_rest(tmp_path):
     write(tmp_path, {"task.py": "x = 1", "images/a.png": "0" * 60, "images/b.png": "0" * 60})
-    (parcel,), notes = plan_parcels(str(tmp_path), [], 100)
-    assert list(parcel.files) == [str(tmp_path / "task.py")] and ".rayignore" in notes[0]
+    (bundle,), notes = plan_bundles(str(tmp_path), [], 100)
+    assert list(bundle.files) == [str(tmp_path / "task.py")] and ".rayignore" in notes[0]
 
 
 def test_a_stale_copy_has_another_stamp_but_a_longer_log_has_not(tmp_path):
     write(tmp_path, {"task.py": "x = 1", "slurm-1.out": ""})
-    (parcel,), _ = plan_parcels(str(tmp_path), [], 100)
-    before = stamp(parcel)
+    (bundle,), _ = plan_bundles(str(tmp_path), [], 100)
+    before = stamp(bundle)
     write(tmp_path, {"slurm-1.out": "trial 0 complete"})
-    assert stamp(parcel) == before
+    assert stamp(bundle) == before
     write(tmp_path, {"task.py": "x = 2"})
-    assert stamp(parcel) != before
+    assert stamp(bundle) != before
 
 
 @pytest.mark.slow

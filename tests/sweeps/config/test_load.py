@@ -11,7 +11,7 @@ from sweeps.config.compose import built_in_spaces
 from sweeps.config.identity import fingerprints, sweep_name
 from sweeps.config.manual import settings_page
 from sweeps.config.overrides import as_word, parse_overrides
-from sweeps.record.spaces import sweep_space
+from sweeps.results.spaces import sweep_space
 from tests.support import ROOT, command, configure, write_space
 from trainables import SettingError
 

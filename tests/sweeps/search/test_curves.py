@@ -1,7 +1,7 @@
 import numpy as np
 
 from sweeps.search.curves import by_promise, cost_at, standings
-from sweeps.search.entry import Entry
+from sweeps.search.summary import TrialSummary
 
 
 def test_a_cost_is_read_at_the_mark_itself():
@@ -11,19 +11,19 @@ def test_a_cost_is_read_at_the_mark_itself():
 
 def test_later_evidence_overrules_earlier_but_training_longer_earns_nothing():
     entries = [
-        Entry(0, {}, "complete", 1.0, [(0.1, 1.0), (1.0, 0.5)], (0.5,)),
-        Entry(1, {}, "paused", 0.1, [(0.1, 2.0)]),
-        Entry(2, {}, "complete", 1.0, [(0.1, 3.0), (1.0, 0.1)], (0.1,)),
-        Entry(3, {}, "stopped", 0.1, [(0.1, 4.0)]),
-        Entry(4, {}, "diverged", 0.2, [(0.1, 0.0)]),
-        Entry(5, {}, "running"),
+        TrialSummary(0, {}, "complete", 1.0, [(0.1, 1.0), (1.0, 0.5)], (0.5,)),
+        TrialSummary(1, {}, "paused", 0.1, [(0.1, 2.0)]),
+        TrialSummary(2, {}, "complete", 1.0, [(0.1, 3.0), (1.0, 0.1)], (0.1,)),
+        TrialSummary(3, {}, "stopped", 0.1, [(0.1, 4.0)]),
+        TrialSummary(4, {}, "diverged", 0.2, [(0.1, 0.0)]),
+        TrialSummary(5, {}, "running"),
     ]
     np.testing.assert_array_equal(standings(entries), [0.625, 0.375, 0.125, 0.875, 1.0, np.nan])
 
 
 def test_a_slow_starter_is_placed_by_its_first_comparison():
-    entries = [Entry(n, {}, "paused", 0.5, [(0.1, cost), (0.5, cost)]) for n, cost in enumerate((1.0, 3.0))]
-    entries += [Entry(2, {}, "paused", 0.1, [(0.1, 9.0)]), Entry(3, {}, "paused", 0.5, [(0.5, 2.0)])]
+    entries = [TrialSummary(n, {}, "paused", 0.5, [(0.1, cost), (0.5, cost)]) for n, cost in enumerate((1.0, 3.0))]
+    entries += [TrialSummary(2, {}, "paused", 0.1, [(0.1, 9.0)]), TrialSummary(3, {}, "paused", 0.5, [(0.5, 2.0)])]
     assert standings(entries).argsort().tolist() == [0, 3, 1, 2]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import sweeps.api
 from sweeps import SweepError
-from sweeps.record.lock import exclusive
+from sweeps.results.lock import exclusive
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError, fit
 from trainables.storage import Location

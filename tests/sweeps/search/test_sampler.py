@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import Space, SpaceError
-from sweeps.search.entry import Entry
-from sweeps.search.parzen import Density
-from sweeps.search.sampler import SAMPLERS, Sampler
+from sweeps.search.samplers.parzen import Density
+from sweeps.search.samplers.sampler import SAMPLERS, Sampler
+from sweeps.search.summary import TrialSummary
 
 UNIT = {"low": 0.0, "high": 1.0}
 PLANE = {"x": UNIT, "y": UNIT}
@@ -30,7 +30,7 @@ def make(search, name="tpe", seed=0, constraints=(), feasible=lambda values: Tru
 
 
 def complete(number, values, *costs):
-    return Entry(number, values, "complete", 1.0, [(1.0, costs[0])], costs)
+    return TrialSummary(number, values, "complete", 1.0, [(1.0, costs[0])], costs)
 
 
 def bowl(number, values):
@@ -104,7 +104,7 @@ def distances(entries):
 
 def test_tpe_learns_from_partial_curves_alone():
     def paused(number, values):
-        return Entry(number, values, "paused", 0.1, [(0.1, bowl(number, values).costs[0])])
+        return TrialSummary(number, values, "paused", 0.1, [(0.1, bowl(number, values).costs[0])])
 
     # Half of the trials explore. Of uniform draws, 13% lie within 0.2 of the optimum.
     late = np.array([distances(search(make(PLANE, seed=seed), 50, paused)[25:]) for seed in range(3)])
@@ -117,14 +117,14 @@ def test_gp_closes_in_on_the_optimum():
 
 def test_a_region_that_fails_is_avoided():
     def outcome(number, values):
-        return Entry(number, values, "failed") if values["x"] > 0.4 else complete(number, values, values["y"])
+        return TrialSummary(number, values, "failed") if values["x"] > 0.4 else complete(number, values, values["y"])
 
     late = [entry for seed in range(4) for entry in search(make(PLANE, seed=seed), 40, outcome)[15:]]
     assert np.mean([entry.state == "failed" for entry in late]) < 0.2  # 0.6 at random
 
 
 def test_a_sweep_in_which_everything_fails_goes_on_exploring():
-    entries = search(make(PLANE), 24, lambda n, values: Entry(n, values, "failed"))
+    entries = search(make(PLANE), 24, lambda n, values: TrialSummary(n, values, "failed"))
     assert {(entry.values["x"] > 0.5, entry.values["y"] > 0.5) for entry in entries[8:]} == {
         (x, y) for x in (False, True) for y in (False, True)
     }
@@ -133,13 +133,13 @@ def test_a_sweep_in_which_everything_fails_goes_on_exploring():
 def test_running_trials_push_suggestions_elsewhere():
     ends = [complete(n, {"x": x}, -abs(x - 0.5)) for n, x in enumerate(np.linspace(0.02, 0.98, 20).tolist())]
     for side in (0.0, 1.0):
-        busy = [Entry(20 + n, {"x": abs(side - 0.01 * n)}) for n in range(10)]
+        busy = [TrialSummary(20 + n, {"x": abs(side - 0.01 * n)}) for n in range(10)]
         drawn = [make({"x": UNIT}, seed=seed).suggest(30, ends + busy)["x"] for seed in range(10)]
         assert np.mean([abs(x - side) > 0.5 for x in drawn]) >= 0.8
 
 
 def test_the_search_starts_near_the_users_values():
-    own = Entry(0, {"x": 0.9, "y": 0.1}, protected=True)
+    own = TrialSummary(0, {"x": 0.9, "y": 0.1}, protected=True)
     drawn = [make(PLANE, seed=seed).suggest(1, [own]) for seed in range(30)]
     assert np.mean([math.hypot(values["x"] - 0.9, values["y"] - 0.1) for values in drawn]) < 0.25
 
@@ -147,7 +147,7 @@ def test_the_search_starts_near_the_users_values():
 def test_another_sweep_informs_and_may_be_repeated():
     points = np.random.default_rng(0).random((40, 2)).tolist()
     earlier = [bowl(-1 - n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)]
-    assert np.mean(distances(Entry(0, make(PLANE, seed=seed).suggest(0, earlier)) for seed in range(10))) < 0.25
+    assert np.mean(distances(TrialSummary(0, make(PLANE, seed=seed).suggest(0, earlier)) for seed in range(10))) < 0.25
     assert make({"x": [1]}).suggest(0, [complete(-1, {"x": 1}, 0.0)]) == {"x": 1}
 
 
@@ -198,7 +198,9 @@ def test_tpe_uses_our_density_and_it_integrates_to_one(monkeypatch):
 
 def test_failures_are_traced_to_their_key_among_many_while_curves_are_partial():
     def outcome(number, values):
-        return Entry(number, values, *(["failed"] if values["a"] > 0.5 else ["paused", 0.1, [(0.1, -values["a"])]]))
+        return TrialSummary(
+            number, values, *(["failed"] if values["a"] > 0.5 else ["paused", 0.1, [(0.1, -values["a"])]])
+        )
 
     space = dict.fromkeys("abcdef", UNIT)
     late = [entry for seed in range(6) for entry in search(make(space, seed=seed), 40, outcome)[15:]]
@@ -209,7 +211,7 @@ def test_a_long_sweep_still_follows_its_early_leaders_and_repeats_no_point():
     space = Space({"x": {"low": 0, "high": 999, "step": 1}}, [], lambda key: int, lambda key, values: values[key])
     points = [*range(100, 300, 10), *range(400, 1000)]
     entries = [
-        Entry(n, {"x": x}, "complete", 1.0, [(1.0, abs(x - 200))], (abs(x - 200),)) for n, x in enumerate(points)
+        TrialSummary(n, {"x": x}, "complete", 1.0, [(1.0, abs(x - 200))], (abs(x - 200),)) for n, x in enumerate(points)
     ]
     sampler = Sampler(space, "tpe", 0, lambda values: True)
     suggested = [sampler.suggest(number, entries)["x"] for number in range(len(entries), len(entries) + 40)]

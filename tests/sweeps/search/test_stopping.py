@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeps.search.entry import Entry
-from sweeps.search.stopping import Race
-from sweeps.search.stopping_settings import StoppingSettings
+from sweeps.config.stopping import StoppingSettings
+from sweeps.search.stopping.rule import StoppingRule
+from sweeps.search.summary import TrialSummary
 
 RULES = ["halving", "asha", "median", "none"]
 
@@ -34,8 +34,8 @@ class Sweep:
 
     def race(self, trials, earliest=0.0, **stopping):
         marks = [epoch / self.epochs for epoch in range(1, self.epochs)]
-        plan = {"trials": trials, "must_complete": self.must_complete, "slots": self.slots}
-        return Race(StoppingSettings(**stopping), marks=marks, earliest=earliest, **plan)
+        plan = {"trial_limit": trials, "must_complete": self.must_complete, "slots": self.slots}
+        return StoppingRule(StoppingSettings(**stopping), marks=marks, earliest=earliest, **plan)
 
     def run(self, trials=None, budget=None, watch=None, **stopping):
         race, pauses = self.race(trials, **stopping), {}
@@ -63,7 +63,7 @@ class Sweep:
         if choice == "new":
             number = len(self.entries)
             protected = self.baseline and number == 0
-            self.entries.append(Entry(number, {}, length=self.lengths.get(number, 1.0), protected=protected))
+            self.entries.append(TrialSummary(number, {}, length=self.lengths.get(number, 1.0), protected=protected))
             return self.entries[-1]
         assert self.entries[choice].state in ("paused", "stopped")
         self.entries[choice].state = "running"
@@ -161,7 +161,7 @@ def test_leaders_that_diverge_late_are_replaced(rule):
 def test_no_trial_is_judged_before_the_earliest_mark_and_the_baseline_never(rule):
     sweep = Sweep(baseline=True, seed=3).run(20, earliest=0.3, rule=rule)
     assert min(entry.progress for entry in sweep.entries) >= 0.3
-    assert sweep.race(20, rule=rule).pauses(Entry(0, {}, protected=True), [], None) == []
+    assert sweep.race(20, rule=rule).pauses(TrialSummary(0, {}, protected=True), [], None) == []
 
 
 def test_a_slow_starter_is_compared_where_it_has_a_result():
@@ -170,10 +170,10 @@ def test_a_slow_starter_is_compared_where_it_has_a_result():
 
 
 def verdicts(rule, costs):
-    race = Race(
-        StoppingSettings(rule=rule, grace_epochs=0), marks=[0.5], earliest=0, trials=9, must_complete=1, slots=1
+    race = StoppingRule(
+        StoppingSettings(rule=rule, grace_epochs=0), marks=[0.5], earliest=0, trial_limit=9, must_complete=1, slots=1
     )
-    entries = [Entry(n, {}, "stopped", 0.5, [(0.5, cost)]) for n, cost in enumerate(costs)]
+    entries = [TrialSummary(n, {}, "stopped", 0.5, [(0.5, cost)]) for n, cost in enumerate(costs)]
     return [race.goes_on(entry, entries[: n + 1], None) for n, entry in enumerate(entries)]
 
 
@@ -199,7 +199,7 @@ def test_a_late_newcomer_completes_if_it_is_the_best(seed):
 
 
 def test_an_interrupted_trial_is_resumed():
-    entries = [Entry(0, {}, "paused", 0.4, [(0.4, 1.0)], protected=True), Entry(1, {}, "paused", 0.0)]
+    entries = [TrialSummary(0, {}, "paused", 0.4, [(0.4, 1.0)], protected=True), TrialSummary(1, {}, "paused", 0.0)]
     for rule in RULES:
         assert Sweep().race(2, rule=rule).next(entries, None, True) == 0
         assert Sweep().race(2, rule=rule).next(entries[1:], None, True) == 1
@@ -239,7 +239,7 @@ def test_a_decision_stays_quick_among_thousands(rule):
     chance, entries = random.Random(0), []
     for number in range(2000):
         cost, epochs = chance.random(), chance.choice([1] * 6 + [3, 3, 9])
-        entries.append(Entry(number, {}, "paused", epochs / 27, [((e + 1) / 27, cost) for e in range(epochs)]))
+        entries.append(TrialSummary(number, {}, "paused", epochs / 27, [((e + 1) / 27, cost) for e in range(epochs)]))
     race, start = Sweep().race(None, rule=rule), time.thread_time()
     for _ in range(10):
         race.next(entries, 400, True)

@@ -394,12 +394,12 @@ def test_compile_changes_only_rounding(tmp_path):
 
 
 @dataclass
-class Parcel:
+class Bundle:
     x: torch.Tensor
     y: torch.Tensor
 
     def to(self, device):
-        return Parcel(self.x.to(device), self.y.to(device))
+        return Bundle(self.x.to(device), self.y.to(device))
 
 
 class Jittered(torch.utils.data.Dataset):
@@ -414,7 +414,7 @@ class Jittered(torch.utils.data.Dataset):
 @dataclass(frozen=True)
 class Parcels(Task):
     def data(self):
-        return Rows(Jittered(), collate=lambda items: Parcel(**torch.utils.data.default_collate(items)))
+        return Rows(Jittered(), collate=lambda items: Bundle(**torch.utils.data.default_collate(items)))
 
     def model(self, state):
         return Net(dropout=0.2)

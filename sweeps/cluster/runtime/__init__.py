@@ -1,0 +1,1 @@
+"""Starting an embedded Ray, or joining a running one."""

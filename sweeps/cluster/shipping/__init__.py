@@ -1,0 +1,1 @@
+"""Bringing the user's code and data to other machines."""

@@ -1,0 +1,1 @@
+"""Slots: long-lived TorchTrainers whose workers run one job after another."""

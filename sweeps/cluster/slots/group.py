@@ -1,0 +1,96 @@
+"""A slot's process group, which outlives a trial's exception.
+
+When one rank raises, its peers stay blocked in a collective until its sockets close. So the rank destroys the group,
+which fails theirs; all swap outcomes through the store; and they start a new group.
+"""
+
+import gc
+import os
+import pickle
+import socket
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+
+# Both pin whichever group exists when they are first imported, and its sockets would then never close.
+import torch._dynamo
+import torch.distributed as dist
+import torch.distributed.nn  # noqa: F401
+from ray.train.collective import broadcast_from_rank_zero
+
+from sweeps.protocol import Outcome
+from trainables.training.ranks import Ranks
+
+FOREVER = timedelta(days=365)
+"""The watchdog bounds every wait, and can say where it hangs."""
+PEERS_FAIL_WITHIN = timedelta(seconds=60)
+
+
+class Group:
+    def __init__(self, ranks: Ranks, local: bool) -> None:
+        self.ranks = ranks
+        self._jobs = 0
+        host = "127.0.0.1" if local else ray.util.get_node_ip_address()
+        # Gloo would go by the host's name, which often stands for a loopback address.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(one.address == host for one in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        self.store = self._open_store(host)
+        self._form()
+
+    def _open_store(self, host: str) -> Any:
+        if not self.ranks.leads:
+            host, port = broadcast_from_rank_zero(None)
+            return dist.TCPStore(host, port, timeout=FOREVER)
+        # Left to itself, the store listens on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, timeout=FOREVER, master_listen_fd=listener.detach()
+        )
+        broadcast_from_rank_zero((host, port))
+        return store
+
+    def _form(self) -> None:
+        backend = "cpu:gloo,cuda:nccl" if self.ranks.device.type == "cuda" else "gloo"
+        store = dist.PrefixStore(f"group-{self._jobs}", self.store)
+        dist.init_process_group(
+            backend, store=store, rank=self.ranks.rank, world_size=self.ranks.size, timeout=timedelta(days=7)
+        )
+
+    def share(self, job: Any) -> Any:
+        """The leader's next job, on every rank."""
+        self._jobs += 1
+        key = f"{self._jobs}/job"
+        if not self.ranks.leads:
+            return pickle.loads(self.store.get(key))
+        self.store.set(key, pickle.dumps(job))
+        for old in ("job", "failures", *range(self.ranks.size)):
+            self.store.delete_key(f"{self._jobs - 2}/{old}")
+        return job
+
+    def settle(self, outcome: Outcome) -> Outcome:
+        """The leader's outcome, or the first rank's failure, which caused the others'.
+
+        Raises if a peer does not answer, as when NCCL leaves it blocked. The slot must then be restarted.
+        """
+        order = 0
+        if outcome.failure:
+            order = self.store.add(f"{self._jobs}/failures", 1)
+            self._dissolve()
+        keys = [f"{self._jobs}/{rank}" for rank in range(self.ranks.size)]
+        self.store.set(keys[self.ranks.rank], pickle.dumps((order, outcome.failure)))
+        self.store.wait(keys, PEERS_FAIL_WITHIN if outcome.failure else FOREVER)
+        failures = sorted(pair for pair in map(pickle.loads, self.store.multi_get(keys)) if pair[1])
+        if not failures:
+            return outcome
+        self._dissolve()
+        self._form()
+        return Outcome(failure=failures[0][1], notes=outcome.notes)
+
+    def _dissolve(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+            gc.collect()

@@ -1,0 +1,1 @@
+"""`report.html`, advice and importances, all made from the results folder."""

@@ -1,0 +1,103 @@
+"""`report.html`: one offline file, made from the sweep's folder alone."""
+
+import functools
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from sweeps.config.overrides import as_word
+from sweeps.redaction import redact
+from sweeps.reporting import charts, tables
+from sweeps.reporting.advice import advise
+from sweeps.reporting.importance import importances
+from sweeps.reporting.snapshot import Snapshot
+from sweeps.results.folder import SweepFolder
+from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text, value_text
+
+UNFINISHED = {
+    "running": "The sweep was still running, or had been killed, when this was written. What follows may change.",
+    "interrupted": "The sweep was interrupted. The same command carries on, and what follows may then change.",
+    "failed": "The sweep's last command ended with an error. The same command carries on.",
+}
+
+
+def write_report(folder: SweepFolder) -> None:
+    snapshot = Snapshot.read(folder)
+    manifest, found = snapshot.manifest, importances(snapshot)
+    page = _template().render(
+        manifest=manifest,
+        unfinished=UNFINISHED.get(manifest["state"]),
+        verdict=_verdict(snapshot),
+        notes=snapshot.summary.get("notes", []),
+        counts=Counter(trial.state for trial in snapshot.trials),
+        advice=advise(snapshot, found),
+        winner=tables.winner_table(snapshot),
+        metrics=tables.metric_table(snapshot),
+        command=_command(folder) if snapshot.winner else None,
+        remote=None if folder.root.local else redact((folder / "best" / "space.yaml").uri),
+        finalists=charts.finalists(snapshot),
+        progress=charts.progress(snapshot),
+        curves=charts.learning_curves(snapshot),
+        parallel=charts.parallel(snapshot),
+        sampled=len(snapshot.ranked) > charts.MOST_LINES,
+        importances=found,
+        pareto=charts.pareto(snapshot),
+        experiments=_experiments(folder, snapshot),
+        task=tables.task_items(folder / "best"),
+        pruned_task=tables.task_items(folder / "pruned"),
+        trials=tables.trial_table(snapshot),
+        failures=tables.failures(snapshot),
+    )
+    (folder / "report.html").write(page.encode(errors="replace"), durable=False)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"value": value_text, "settings": settings_text, "hide": redact}
+    return environment.get_template("page.html")
+
+
+def _verdict(snapshot: Snapshot) -> list[list[str]]:
+    """Paragraphs of sentences: the search's, then the pruning's."""
+    if snapshot.summary and (
+        found := list(filter(None, (f(snapshot.summary) for f in (search_verdict, pruning_verdict))))
+    ):
+        return found
+    leader = next((trial for trial in snapshot.ranked if trial.state == "complete"), None)
+    if leader is None:
+        return [["No winner yet.", "No trial has completed."] if snapshot.trials else ["No result yet."]]
+    metric = snapshot.objectives[0].metric
+    return [["No winner yet.", f"Trial {leader.number} leads, unconfirmed, with {metric} {leader.score:.5g}."]]
+
+
+def _command(folder: SweepFolder) -> str:
+    space = (folder / "best" / "space.yaml").uri if folder.root.local else "space.yaml"
+    word = as_word("space", space) if set(space) & set(",'\"\\$") else f"space={space}"  # these mean something to Hydra
+    return f"python -m sweeps.run {shlex.quote(word)}"
+
+
+def _experiments(folder: SweepFolder, snapshot: Snapshot) -> list[dict[str, Any]]:
+    """The one that `pruned/` holds comes first, and then the others from newest to oldest."""
+    current = (snapshot.summary.get("pruning") or {}).get("name")
+    records = [record for record in map(folder.read_experiment, folder.experiment_names()) if record]
+    return [
+        {
+            "name": record["name"],
+            "trial": record["trial"],
+            "seeds": len({row["seed"] for row in record["rows"]}),
+            "chart": charts.pruning(record, snapshot.manifest["objective"][0]),
+            "layers": (record["chosen"] or {}).get("layers", {}),
+            "levels": tables.level_table(record),
+        }
+        for record in sorted(records, key=lambda record: (record["name"] != current, -record["started"]))
+    ]

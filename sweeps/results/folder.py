@@ -1,0 +1,72 @@
+"""Where things are in a sweep's folder, and reading them. results/README.md describes the format."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sweeps.results.trial import Trial
+from trainables.errors import SettingError
+from trainables.storage import Location
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    root: Location
+
+    def __truediv__(self, name: str) -> Location:
+        return self.root / name
+
+    def trial(self, number: int) -> Location:
+        return self.root / "trials" / f"{number:04d}"
+
+    def run(self, number: int, fold: int | None, seed: int | None = None) -> Location:
+        """A fold's checkpoints; with no fold, the refit's; with a seed, a rerun's."""
+        trial = self.trial(number) if seed is None else self.trial(number) / f"seed-{seed}"
+        return trial / ("refit" if fold is None else f"fold-{fold}")
+
+    @property
+    def levels(self) -> Location:
+        return self.root / "pruning" / "levels"
+
+    def read_manifest(self) -> dict[str, Any] | None:
+        manifest = read_record(self.root / "sweep.json")
+        if manifest is not None and manifest["format"] > FORMAT:
+            raise SettingError(f"{self.root} was written by a newer release (format {manifest['format']}). Upgrade.")
+        return manifest
+
+    def require_manifest(self) -> dict[str, Any]:
+        if (manifest := self.read_manifest()) is None:
+            inside = [name for name in self.root.names() if (self.root / name / "sweep.json").exists()]
+            hint = f" These inside it are: {', '.join(inside[:10])}." if inside else ""
+            raise SettingError(f"{self.root} is not a sweep's folder: it has no sweep.json.{hint}")
+        return manifest
+
+    def read_summary(self) -> dict[str, Any] | None:
+        return read_record(self.root / "summary.json")
+
+    def read_trial(self, number: int) -> Trial | None:
+        stored = read_record(self.trial(number) / "trial.json")
+        return stored and Trial.from_json(stored)
+
+    def read_trials(self) -> list[Trial]:
+        numbers = sorted(int(name) for name in (self.root / "trials").names() if name.isdigit())
+        return [trial for trial in map(self.read_trial, numbers) if trial is not None]
+
+    def experiment_names(self) -> list[str]:
+        return [name for name in (self.root / "pruning").names() if name != "levels" and not name.startswith(".")]
+
+    def read_experiment(self, name: str) -> dict[str, Any] | None:
+        return read_record(self.root / "pruning" / name / "experiment.json")
+
+    def read_level(self, key: str) -> dict[str, Any] | None:
+        return read_record(self.levels / key / "level.json")
+
+
+def read_record(file: Location) -> Any:
+    try:
+        return file.read_json()
+    except ValueError as error:
+        raise SettingError(
+            f"{file} is damaged ({error}). Restore it, or delete its folder to have it redone."
+        ) from None

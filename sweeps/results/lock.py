@@ -1,0 +1,39 @@
+"""One driver per sweep."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Iterator
+
+from sweeps.results.lease import leased
+from trainables.errors import SettingError
+from trainables.storage import Location
+
+
+@contextlib.contextmanager
+def exclusive(folder: Location) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises once the folder is no longer this process's.
+
+    On a disk that never happens, and the system releases the lock when its process dies, however it dies.
+    """
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    if not folder.local:
+        with leased(folder, holder) as check:
+            yield check
+        return
+    try:
+        os.makedirs(folder.uri, exist_ok=True)
+        file = open((folder / "driver.lock").uri, "a+")  # noqa: SIM115
+    except OSError as error:
+        raise SettingError(f"Cannot write to {folder}: {error.strerror}. Choose another results=.") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            raise SettingError(f"{folder} is in use by {file.read()}. Wait for it, or choose another name=.") from None
+        file.truncate(0)
+        file.write(holder)
+        file.flush()
+        yield lambda: None

@@ -1,0 +1,99 @@
+"""`sweep.json`: what a sweep is, and whether a command may carry it on."""
+
+import contextlib
+import platform
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from sweeps.config import identity, keys
+from sweeps.config.load import Config
+from sweeps.config.range_limits import range_limits
+from sweeps.redaction import redact
+from sweeps.results.folder import FORMAT, SweepFolder
+from trainables.errors import SettingError
+
+PACKAGES = ("sweep-and-prune", "torch", "ray", "optuna", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn")
+
+
+def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> dict[str, Any]:
+    """The stored manifest brought up to date, or a new one. A sweep with results refuses a change."""
+    stored = folder.read_manifest()
+    foreign = [] if stored else [file for file in folder.root.names() if not file.endswith((".lock", ".partial"))]
+    if foreign:
+        raise SettingError(f"{folder.root} holds other files, such as {foreign[0]}. Choose another name=.")
+    manifest = stored or {
+        "format": FORMAT,
+        "id": uuid.uuid4().hex,
+        "created": time.time(),
+        "seconds": 0.0,
+        "changes": [],
+    }
+    fingerprints = identity.fingerprints(config)
+    if stored and has_results:
+        before = stored["fingerprints"]
+        # A file that was absent at first is an output, and one that only some trials name may come or go.
+        compared = {key for key in before.keys() & fingerprints.keys() if before[key] != "absent"}
+        found = differences(stored["problem"], redact(identity.problem(config)))
+        found += [f"{key} has changed" for key in sorted(compared) if before[key] != fingerprints[key]]
+        accept(manifest, found, config, folder)
+        fingerprints = before | {key: value for key, value in fingerprints.items() if before.get(key) != "absent"}
+    settings = config.settings
+    fixed = config.recipe(config.baseline).flat() | keys.flatten(
+        settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
+    )
+    return manifest | {
+        "name": name,
+        "space": config.space_name,
+        "experiment": settings.tracking.experiment or config.space_name,
+        "state": "running",
+        "problem": redact(identity.problem(config)),
+        "fingerprints": fingerprints,
+        "objective": [objective.model_dump() for objective in settings.objective],
+        "folds": settings.folds.count,
+        "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
+        "room": range_limits(config),
+        "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
+        "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
+        "git_commit": _git_commit(config.code),
+    }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} was {before.get(key, 'its default')!r} and is now {now.get(key, 'its default')!r}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]
+
+
+def accept(manifest: dict[str, Any], found: list[str], config: Config, folder: SweepFolder) -> None:
+    """Note the differences if the user has accepted them, and refuse otherwise."""
+    if not found:
+        return
+    if not config.settings.accept_changes:
+        raise SettingError(
+            f"{redact(folder.root.uri)} holds results for a different problem:\n  "
+            + "\n  ".join(found)
+            + "\nStart afresh with name=NEW (add warm_start=FOLDER to learn from the old trials), "
+            "or mix old and new results deliberately with accept_changes=true."
+        )
+    if undone := [text for text in found if text.startswith(("objective ", "folds.count "))]:
+        raise SettingError(f"The old scores cannot be carried on, since {undone[0]}. Start afresh with name=NEW.")
+    manifest["changes"].append({"time": time.time(), "differences": found})
+
+
+def _version(package: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _git_commit(folder: str) -> str | None:
+    command = ["git", "-C", folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
+    return None

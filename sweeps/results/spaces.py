@@ -1,0 +1,62 @@
+"""Writing settings back as spaces that can be run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from sweeps.config import keys
+from sweeps.config.load import Config
+from sweeps.redaction import redact
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> Any:
+        # Quoted unless it is a plain word, since YAML versions differ on what else is text.
+        plain = data[:1].isalpha() and data != "None"
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain or data[:1] == "_" else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _text(tree: Mapping[str, Any]) -> str:
+    return yaml.dump(redact(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _shared(config: Config) -> dict[str, Any]:
+    settings = config.settings
+    return {
+        "format": 1,
+        "code": config.code,
+        "objective": [objective.model_dump() for objective in settings.objective],
+        "seed": settings.seed,
+        "folds": settings.folds.model_dump(exclude_unset=True),
+        "workers": settings.workers,
+        "cpus": settings.cpus,
+    }
+
+
+def sweep_space(config: Config) -> str:
+    """`config.yaml`: the whole sweep, with overrides applied, paths absolute and the baseline's values filled in."""
+    composed, recipe = config.template.composed, config.recipe(config.baseline)
+    tree = config.template.resolve(config.baseline, paths=True) | _shared(config)
+    for key in recipe.idle.keys() & composed.preset_keys:
+        keys.drop(tree, key)
+    for key, value in keys.flatten(composed.tree).items():
+        if isinstance(value, str) and "${" in value:
+            keys.put(tree, key, value)  # it follows each trial, and may stand for a secret
+    search = dict(composed.search)
+    for key in filter(config.template.holds_paths, search):
+        if choices := config.space.choices(key):
+            found = [keys.get(config.template.resolve({key: choice}, paths=True), key) for choice in choices]
+            search[key] = (search[key] if isinstance(search[key], dict) else {}) | {"choices": found}
+    return _text(tree | {"search": search})
+
+
+def trial_space(config: Config, values: Mapping[str, Any]) -> str:
+    """`best/space.yaml`: one trial on its own."""
+    recipe = config.recipe(values)
+    tree: dict[str, Any] = _shared(config) | {"task": recipe.task, "train": recipe.train, "trials": 1}
+    tree["objective"] = tree["objective"][:1]
+    return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))

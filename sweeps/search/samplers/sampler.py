@@ -1,0 +1,198 @@
+"""Choosing the next trial's values. A suggestion depends only on the seed, its number and the entries."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from search_spaces import Space, SpaceError
+from search_spaces.ranges import Choices, plain
+from sweeps.search.curves import BROKEN
+from sweeps.search.samplers.ranking import fold, rank, risk, shortlist, window
+from sweeps.search.summary import TrialSummary
+
+if TYPE_CHECKING:
+    from sweeps.search.samplers.optuna_model import OptunaModel
+
+
+SAMPLERS = ("tpe", "random", "qmc", "gp", "grid")
+
+STARTUP = 6
+"""Results needed before a model is fitted."""
+RISKY = 0.3
+"""A position with a greater chance than this of breaking its trial is passed over."""
+GOLDEN = 0.6180339887
+"""Multiples of this spread evenly between 0 and 1, so that exploring trials are spread evenly among the others."""
+NEARBY = 0.15
+"""How far the first trials stray from the user's own values, as a share of each range."""
+FAR_OUTSIDE = 0.25
+"""An earlier trial further outside a range than this share of it says nothing about the range."""
+MAX_DRAWS, MAX_CHECKS, MAX_WALK, MAX_SHUFFLED = 50_000, 3_000, 200_000, 20_000
+_SPREADS = np.linspace(0, 0.6, 40)[:, None]
+
+
+class Sampler:
+    """`feasible(values)` has the last word on a point, after the space's own constraints."""
+
+    def __init__(self, space: Space, name: str, seed: int, feasible: Callable[[dict[str, Any]], bool]) -> None:
+        if name not in SAMPLERS:
+            raise SpaceError(f"sampler={name!r} is unknown. Use one of {', '.join(SAMPLERS)}.")
+        continuous = space.continuous()
+        if name == "grid" and continuous:
+            raise SpaceError(
+                f"sampler=grid cannot list the values of {continuous[0]}. Give that range a step or choices, "
+                "or use another sampler."
+            )
+        self._space, self._name, self._seed, self._feasible = space, name, seed % 2**63, feasible
+        self._finite = not continuous
+        # These only save time: they hold what would be worked out again.
+        self._noted: list[TrialSummary] = []
+        self._tried: set[Hashable] = set()
+        self._positions: dict[int, list[float] | None] = {}
+        self._refused: set[Hashable] = set()
+
+    def suggest(self, number: int, trials: Sequence[TrialSummary]) -> dict[str, Any] | None:
+        """The active values of trial `number`, or None once the space is used up."""
+        tried, shown = self._note(trials), shortlist(trials)
+        repeats = checks = 0
+        for values, identity in self._candidates(number, shown, len(trials)):
+            if identity in tried:
+                repeats += 1
+                continue
+            if identity not in self._refused and self._space.violated(values) is None:
+                if self._feasible(plain(values)):
+                    return plain(values)
+                checks += 1
+            if self._finite:
+                self._refused.add(identity)
+            elif checks >= MAX_CHECKS:
+                break
+        if repeats:
+            return None
+        raise self._no_point()
+
+    def _no_point(self) -> SpaceError:
+        broken = next(filter(None, map(self._space.violated, self._space.examples())), None)
+        cause = f"the constraint {broken!r}" if broken else "the checks on the settings"
+        return SpaceError(f"no point of the search space was found that passes {cause}. Change the ranges to fit.")
+
+    def _note(self, trials: Sequence[TrialSummary]) -> set[Hashable]:
+        """The points that this sweep has tried. Usually only the last entries are new."""
+        trials = list(trials)
+        if trials[: len(self._noted)] != self._noted:
+            self._noted, self._tried, self._positions = [], set(), {}
+        for trial in trials[len(self._noted) :]:
+            self._positions[trial.number] = self._position(trial)
+            if trial.number >= 0:
+                self._tried.add(_identity(self._space.active(trial.values)))
+        self._noted = trials
+        return self._tried
+
+    def _candidates(
+        self, number: int, trials: Sequence[TrialSummary], count: int
+    ) -> Iterator[tuple[dict[str, Any], Hashable]]:
+        if self._name != "grid" and self._space.keys:
+            chance = np.random.default_rng([self._seed, 0, number])
+            draws = (chance.random(len(self._space.keys)).tolist() for _ in range(100 if self._finite else MAX_DRAWS))
+            for position in chain(self._proposals(number, trials, chance), draws):
+                if (values := self._space.point(position)) is not None:
+                    yield values, _identity(values)
+        if self._finite:
+            yield from self._grid
+            if len(self._grid) == MAX_SHUFFLED:
+                for index, values in enumerate(islice(self._space.grid(), MAX_SHUFFLED, None)):
+                    if index > MAX_WALK + count:
+                        raise self._no_point()
+                    yield values, _identity(values)
+
+    def _proposals(
+        self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator
+    ) -> Iterator[list[float]]:
+        """Positions in order of preference. Random ones follow if none will do."""
+        if self._name == "qmc":
+            yield self._sobol(number)
+        if self._name not in ("tpe", "gp"):
+            return
+        ranks, known = rank(trials, chance), [self._positions[trial.number] for trial in trials]
+        placed = np.flatnonzero([position is not None for position in known])
+        results = int(np.count_nonzero(ranks[placed] < 1))
+        shown = window(placed, ranks, chance)
+        positions, ranks = [known[index] or [] for index in shown], ranks[shown]
+        if results < STARTUP or 1 - number * GOLDEN % 1 < self._exploration(trials, results):
+            best = self._opening(number, trials, chance)
+        else:
+            best = np.array(self._model.propose(positions, ranks, int(chance.integers(2**31))))
+        # If that point is taken or forbidden, look ever further around it.
+        candidates = fold(best + _SPREADS * chance.standard_normal((len(_SPREADS), len(best))))
+        if np.any(ranks == 1) and results:
+            risks = risk(candidates, np.array(positions)[ranks == 1], np.array(positions)[ranks < 1])
+            candidates = candidates[np.argsort(np.maximum(risks, RISKY), kind="stable")]
+        yield from candidates.tolist()
+
+    def _exploration(self, trials: Sequence[TrialSummary], results: int) -> float:
+        """The share of trials that ignore the model.
+
+        Partial curves flatter fast starters, and a model that follows them alone crowds out the slow ones that end
+        better. So the share is half while most curves are partial, and more while they are few.
+        """
+        if self._name == "gp":  # it weighs its own uncertainty
+            return 0.0
+        caution = 1 - 0.5 * min(sum(trial.state == "complete" for trial in trials) / results, 1)
+        return max(2 * STARTUP * caution / results, 0.5 * caution**2)
+
+    def _opening(self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndarray:
+        """A position that owes nothing to results: Latin hypercubes, with trials 1 and 4 near the user's values."""
+        size = len(self._space.keys)
+        block, row = divmod(number, STARTUP)
+        strata = np.random.default_rng([self._seed, 1, block]).random((STARTUP, size)).argsort(axis=0)
+        position = (strata[row] + chance.random(size)) / STARTUP
+        own = next((trial for trial in trials if trial.protected and trial.number >= 0), None)
+        if own is not None and number in (1, 4) and own.state not in BROKEN:
+            for index, place in enumerate(self._space.positions(own.values)):
+                if place is not None:
+                    position[index] = min(max(place, 0), 1) + NEARBY * chance.standard_normal()
+        return fold(position)
+
+    def _sobol(self, number: int) -> list[float]:
+        from scipy.stats import qmc
+
+        engine = qmc.Sobol(len(self._space.keys), rng=np.random.default_rng([self._seed, 2]))
+        with warnings.catch_warnings(action="ignore"):  # about counts that are no power of two
+            return (engine.fast_forward(number) if number else engine).random()[0].tolist()
+
+    def _position(self, trial: TrialSummary) -> list[float] | None:
+        """Where the model sees an entry. An inactive key gets a random place, which favours none of its values."""
+        places = self._space.positions(trial.values)
+        for key, place in zip(self._space.keys, places, strict=True):
+            dropped_choice = place is None and key in trial.values and isinstance(self._space.written(key), Choices)
+            outside = place is not None and abs(place - 0.5) > 0.5 + FAR_OUTSIDE
+            if (dropped_choice or outside) and not trial.protected:
+                return None
+        if None in places:
+            filler = np.random.default_rng([self._seed, 3, abs(trial.number)]).random(len(places)).tolist()
+            places = [other if place is None else place for place, other in zip(places, filler, strict=True)]
+        return [min(max(place or 0.0, 0.0), 1.0) for place in places]
+
+    @cached_property
+    def _model(self) -> "OptunaModel":
+        from sweeps.search.samplers.optuna_model import OptunaModel
+
+        return OptunaModel(self._space, self._name)
+
+    @cached_property
+    def _grid(self) -> list[tuple[dict[str, Any], Hashable]]:
+        """Shuffled, so that a sweep which ends early has still varied every key."""
+        points = list(islice(self._space.grid(), MAX_SHUFFLED))
+        order = np.random.default_rng([self._seed, 4]).permutation(len(points))
+        return [(points[index], _identity(points[index])) for index in order]
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, int | float | str | None):
+        return value
+    if isinstance(value, Mapping):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    return tuple(map(_identity, value)) if isinstance(value, list | tuple) else str(value)

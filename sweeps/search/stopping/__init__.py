@@ -1,0 +1,1 @@
+"""Choosing which trials go on training."""

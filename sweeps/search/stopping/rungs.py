@@ -1,0 +1,110 @@
+"""The rungs, where trials are compared, and where every trial stands among them."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from sweeps.config.stopping import StoppingSettings
+from sweeps.search.curves import BROKEN, ROUNDING, cost_at
+from sweeps.search.summary import TrialSummary
+
+SHORT_RUN = 25
+"""A run with fewer validations than this is not judged on its first one."""
+FIRST_RUNG = (0.02, 0.1)
+"""The first rung lies in this part of a training: the fewer the trials, the longer the look that each one gets."""
+MEDIAN_SPACING = 1.5
+
+
+def choose_rungs(
+    settings: StoppingSettings, marks: Sequence[float], earliest: float, trial_limit: int | None
+) -> list[float]:
+    """Marks in geometric steps up to a full training. They do not depend on the budget, whose estimate may change."""
+    if settings.grace_epochs is None:
+        marks = marks[1:] if len(marks) + 1 < SHORT_RUN else marks
+        wanted = min(max(2 / trial_limit, FIRST_RUNG[0]), FIRST_RUNG[1]) if trial_limit else FIRST_RUNG[0]
+        earliest = max(earliest, wanted)
+    marks = [mark for mark in marks if mark >= earliest - ROUNDING]
+    if settings.rule == "none" or not marks:
+        return []
+    spacing = MEDIAN_SPACING if settings.rule == "median" else settings.factor
+    count = max(1, round(math.log(1 / marks[0], spacing)))
+    ideals = [marks[0] ** (1 - index / count) for index in range(count)]
+    return sorted({min(marks, key=lambda mark: abs(math.log(mark / ideal))) for ideal in ideals})
+
+
+class RungTable:
+    """Where the trials stand. `asking` is a running trial that waits for a verdict, and counts as paused.
+
+    Lists with one item per rung: `results` holds (cost, number, entry) of the unprotected trials measured there, and
+    `waiting` those of them that are paused there, best first. `heading` counts the trials on their way to it; its
+    extra last item counts those on their way to the end. `beyond` counts the trials that went on from it, and `alive`
+    those of them that did not break.
+    """
+
+    def __init__(self, rungs: Sequence[float], trials: Sequence[TrialSummary], asking: int | None = None) -> None:
+        self.rungs = rungs
+        self._lowered = [rung - ROUNDING for rung in rungs]
+        self.results: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
+        self.waiting: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
+        self.heading = [0] * (len(rungs) + 1)
+        self.running: list[TrialSummary] = []
+        self.unjudged: list[TrialSummary] = []  # paused, but protected or not measured at its rung
+        self.started = self.protected = 0
+        self.spent = self.longest = self.warm_up = 0.0
+        self._reached = [[0] * (len(rungs) + 2) for _ in range(2)]  # (broken?, stops reached or headed for)
+        for trial in trials:
+            if trial.number >= 0:
+                self._add(trial, "paused" if trial.number == asking else trial.state)
+        for waiting in self.waiting:
+            waiting.sort()
+        self.longest = self.longest or 1.0
+        self.alive = [sum(self._reached[False][index + 2 :]) for index in range(len(rungs))]
+        self.beyond = [alive + sum(self._reached[True][index + 2 :]) for index, alive in enumerate(self.alive)]
+        self.complete = self._reached[False][-1] - self.heading[-1]
+
+    def level(self, trial: TrialSummary) -> int:
+        """How many rungs the entry has reached."""
+        return bisect_right(self._lowered, trial.progress)
+
+    def next_stop(self, trial: TrialSummary) -> float:
+        """The progress at which the entry, once running, is next judged or ends."""
+        if trial.protected:
+            return trial.length
+        # A trial that is still warming up may pass rungs unasked, as others have.
+        reach = trial.progress if trial.curve else max(trial.progress, self.warm_up)
+        return min(self.stop_after(reach), trial.length)
+
+    def stop_after(self, progress: float) -> float:
+        level = bisect_right(self._lowered, progress)
+        return self.rungs[level] if level < len(self.rungs) else math.inf
+
+    def _add(self, trial: TrialSummary, state: str) -> None:
+        self.spent += trial.progress
+        self.started += 1
+        if trial.length > self.longest:
+            self.longest = trial.length
+        if state == "running":
+            self.running.append(trial)
+        if trial.protected:
+            self.protected += 1
+            self.unjudged += [trial] if state in ("paused", "stopped") else []
+            return
+        level, cost = bisect_right(self._lowered, trial.progress), None
+        for index in range(level):
+            if (cost := cost_at(trial.curve, self.rungs[index])) is not None:
+                self.results[index].append((cost, trial.number, trial))
+            elif trial.curve and trial.curve[0][0] > self.rungs[index] > self.warm_up:
+                self.warm_up = self.rungs[index]
+        if state in ("paused", "stopped"):
+            if cost is None:
+                self.unjudged.append(trial)
+            else:
+                self.waiting[level - 1].append((cost, trial.number, trial))
+            self._reached[False][level] += 1
+        elif state == "running":
+            self.heading[level] += 1
+            self._reached[False][level + 1] += 1
+        elif state in BROKEN or trial.costs is None:
+            self._reached[True][level] += 1
+        else:
+            self._reached[False][-1] += 1

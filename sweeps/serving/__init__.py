@@ -1,0 +1,1 @@
+"""Loading a saved model and applying it to new inputs."""

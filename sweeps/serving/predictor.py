@@ -1,0 +1,111 @@
+"""Applying an exported model to new rows, for `sweeps.predict` and for MLflow alike."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from sweeps.config.tasks import build_task, import_task
+from sweeps.serving.batch_layout import assembler, flatten
+from sweeps.serving.model_code import code_folder, own_modules
+from trainables.data.batches import Placement, join_rows, to_host
+from trainables.errors import SettingError
+from trainables.storage import Location
+from trainables.task import Task
+from trainables.training.evaluation import predict_pair
+from trainables.training.precision import torch_flags
+from trainables.training.rebuild import rebuild
+from trainables.training.settings import TrainSettings
+from trainables.training.terms import without_gradients
+from trainables.training.weights import decode_state, read_weights
+
+BATCH_ROWS = 256
+COLUMN_KINDS = ("numbers", "dates", "text")
+
+
+class Predictor:
+    """A model on the CPU, in eval mode, with its task and what the task's `prepare` returned."""
+
+    def __init__(self, task: Task, file: Location) -> None:
+        weights = read_weights(file)
+        with torch.random.fork_rng(devices=[]):
+            self.task, self.model = task, rebuild(task, weights, file)
+        self.state = decode_state(weights.facts.get("state", {}))
+        self.double = weights.facts.get("precision") == "fp64"
+
+    def batch(self, batch: Any) -> Any:
+        """The predictions for one batch."""
+        place = Placement(double=self.double)
+        flags = torch_flags(TrainSettings(precision="fp64"), place.device) if self.double else contextlib.nullcontext()
+        with flags:
+            return to_host(without_gradients(lambda: predict_pair(self.task, self.model, place(batch))[0]))
+
+    def columns(self, predictions: Any) -> pd.DataFrame:
+        named = self.task.outputs(predictions, self.state)
+        return pd.DataFrame({str(name): _plain(column) for name, column in named.items()})
+
+    def table(self, table: pd.DataFrame, batch_rows: int = BATCH_ROWS) -> pd.DataFrame:
+        """The task's output columns, with the table's index."""
+        if table.empty:
+            raise SettingError("The table to predict on is empty.")
+        parts = []
+        for start in range(0, len(table), batch_rows):
+            rows = table.iloc[start : start + batch_rows]
+            parts.append(self.columns(self.batch(self.task.inputs(rows.copy(), self.state))))
+            if len(parts[-1]) != len(rows):
+                raise SettingError(
+                    f"{type(self.task).__name__} gave {len(parts[-1])} predictions for {len(rows)} rows. "
+                    "Its inputs and outputs must keep every row, in order."
+                )
+        return pd.concat(parts).set_axis(table.index)
+
+
+def _plain(column: Any) -> Any:
+    """Without an index, by which pandas would reorder the rows."""
+    return column.to_numpy() if isinstance(column, pd.Series) else column.numpy() if torch.is_tensor(column) else column
+
+
+def named_arrays(predictions: Any) -> dict[str, np.ndarray]:
+    leaves: dict[str, Any] = {}
+    flatten(predictions, leaves, "" if isinstance(predictions, Mapping) else "output")
+    return {name: leaf.numpy() for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+
+
+class Served:
+    """What MLflow calls. `interface` is as `model_interface.describe` made it."""
+
+    def __init__(self, predictor: Predictor, interface: dict[str, Any]) -> None:
+        self.predictor, self.interface = predictor, interface
+        if interface["kind"] == "tensors":
+            self.assemble = assembler(interface["layout"])
+
+    def get_raw_model(self) -> torch.nn.Module:
+        return self.predictor.model
+
+    def predict(self, data: Any, params: Any = None) -> Any:
+        if self.interface["kind"] == "table":
+            return self.predictor.table(pd.DataFrame(data))
+        arrays = data if isinstance(data, Mapping) else {self.interface["inputs"][0]["name"]: data}
+        tensors = {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}
+        by_row = [spec["name"] for spec in self.interface["inputs"] if spec["rows"]]
+        if len(counts := {len(tensors[name]) for name in by_row}) > 1:
+            raise SettingError(f"The inputs {by_row} differ in their number of rows.")
+        batches = (
+            tensors | {name: tensors[name][start : start + BATCH_ROWS] for name in by_row}
+            for start in range(0, max([1, *counts]), BATCH_ROWS)
+        )
+        found = named_arrays(join_rows([self.predictor.batch(self.assemble(batch)) for batch in batches]))
+        return found if len(found) > 1 else next(iter(found.values()))
+
+
+def load_served(data: str) -> Served:
+    """From the `data` folder of a logged model."""
+    folder = Location(data)
+    exported, code = (folder / "export.json").read_json(), code_folder(folder / "code", None)
+    with own_modules(code):
+        task = build_task(import_task(exported["task"]["_target_"], code), exported["task"])
+        return Served(Predictor(task, folder / "model.safetensors"), exported["interface"])

@@ -1,0 +1,83 @@
+"""Measuring trials in one unit, so that the stopping rule compares equal numbers of examples on the same folds.
+
+The unit is the baseline's full training, over all its folds. Within the first fold, progress counts examples; after
+that, only the ends of folds can be compared.
+"""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from sweeps.results.trial import Trial
+from sweeps.search.summary import TrialSummary
+from trainables.settings import Objective
+from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
+
+MAX_MARKS = 500
+
+
+@dataclass(frozen=True)
+class ProgressScale:
+    """`facts` describe the baseline's first fold."""
+
+    facts: dict[str, Any]
+    folds: int
+
+    @property
+    def examples(self) -> int:
+        return self.facts["total_examples"] * self.folds
+
+    @property
+    def epochs(self) -> float:
+        return self.examples / self.facts["epoch_examples"]
+
+    def marks(self) -> list[float]:
+        """Where a trial can be paused: at the baseline's validations, or at ninths of a run that has hardly any."""
+        total, interval = self.facts["total_examples"], self.facts["validation_examples"]
+        interval *= -(-total // (interval * MAX_MARKS))
+        within = range(interval, total, interval) if interval < total else sorted({total * n // 9 for n in range(1, 9)})
+        ends = [total * fold for fold in range(1, self.folds)]
+        return [examples / self.examples for examples in (*within, *ends) if examples]
+
+    def earliest(self, grace_epochs: float | None) -> float:
+        examples = max(self.facts["warmup_examples"], (grace_epochs or 0) * self.facts["epoch_examples"])
+        return examples / self.examples
+
+    def length(self, train: TrainSettings) -> float:
+        """What a trial costs in full. With folds, each fold counts as one of the baseline's."""
+        if self.folds > 1:
+            return 1.0
+        stream = self.facts["stream"]
+        epoch = self.facts["steps_per_epoch"] * train.batch_size if stream else self.facts["epoch_examples"]
+        steps_per_epoch = -(-epoch // train.batch_size)
+        limits = []
+        if train.epochs or not train.steps:
+            limits.append((train.epochs or DEFAULT_EPOCHS) * epoch)
+        if train.steps:
+            limits.append(train.steps // steps_per_epoch * epoch + train.steps % steps_per_epoch * train.batch_size)
+        return min(limits) / self.examples
+
+    def update(self, summary: TrialSummary, trial: Trial, objectives: tuple[Objective, ...]) -> None:
+        """Bring an entry up to date with its trial."""
+        cost, first_end = objectives[0].cost, 1 / self.folds
+        first = trial.runs[0].history if trial.runs else []
+        points = [(report["examples"] / self.examples, report["score"]) for report in first if report["warm"]]
+        summary.progress = first[-1]["examples"] / self.examples if first else 0.0
+        if self.folds > 1:
+            scores = [run.score or 0.0 for run in trial.runs if run.complete]
+            points = [point for point in points if point[0] < first_end - 1e-9]
+            points += [((fold + 1) / self.folds, statistics.fmean(scores[: fold + 1])) for fold in range(len(scores))]
+            within = trial.runs[-1].last("epoch") / self.epochs if trial.runs and not trial.runs[-1].complete else 0
+            summary.progress = len(scores) / self.folds + min(within, 0.999 * first_end)
+        summary.curve = [(progress, cost(score)) for progress, score in points if score is not None]
+        # The race may resume a stopped entry, so one that gave up of its own accord is shown to it as failed.
+        summary.state = "failed" if trial.final and trial.state == "stopped" else trial.state
+        summary.costs = costs_of(trial, objectives)
+
+
+def costs_of(trial: Trial, objectives: tuple[Objective, ...]) -> tuple[float, ...] | None:
+    if trial.state != "complete" or trial.score is None:
+        return None
+    metrics = trial.metrics() if len(objectives) > 1 else {}
+    others = (other.cost(metrics.get(other.metric, float("nan"))) for other in objectives[1:])
+    return objectives[0].cost(trial.score), *others

@@ -1,0 +1,132 @@
+"""The trials of a sweep: starting them, and recording how they end."""
+
+import time
+from collections import Counter
+
+from sweeps.config.load import Config
+from sweeps.errors import SweepError
+from sweeps.protocol import Failure
+from sweeps.results.folder import SweepFolder
+from sweeps.results.trial import Trial
+from sweeps.search.samplers.sampler import Sampler
+from sweeps.search.summary import State, TrialSummary
+from sweeps.stages.context import Context
+from sweeps.stages.progress import ProgressScale
+from trainables.errors import SettingError
+from trainables.settings import Objective, parse
+from trainables.storage import Location
+from trainables.training.settings import TrainSettings
+
+SAME_FAILURES = 3
+"""This many trials failing alike, the baseline among them, while none has completed, are taken for a bug."""
+SAME_FAILURES_WITHOUT_BASELINE = 10
+
+
+class Trials:
+    """Keeps each trial's record and its entry, which is how the sampler and the stopping rule see it, in step."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.config = context, context.config
+        settings = self.config.settings
+        self.scale = ProgressScale(context.facts, settings.folds.count)
+        self.sampler = Sampler(self.config.space, settings.sampler, settings.seed, self.config.feasible)
+        self.earlier = earlier_summaries(self.config)
+        self.summaries: dict[int, TrialSummary] = {}
+        self.used_up = False
+        self._failures: Counter[str] = Counter()
+        self._baseline_failure: str | None = None
+        for trial in context.writer.trials.values():
+            if not self.config.admits(trial.values):
+                context.outdated.add(trial.number)
+            self.refresh(trial)
+        if context.outdated:
+            count = len(context.outdated)
+            context.status.note(f"{count} earlier trials no longer fit the space's conditions, and cannot win.")
+
+    def refresh(self, trial: Trial) -> TrialSummary:
+        outdated = trial.number in self.context.outdated
+        if trial.number not in self.summaries:
+            length = (
+                1.0 if outdated else self.scale.length(parse(TrainSettings, self.config.recipe(trial.values).train))
+            )
+            protected = trial.values == self.config.baseline
+            self.summaries[trial.number] = TrialSummary(trial.number, trial.values, length=length, protected=protected)
+        summary = self.summaries[trial.number]
+        self.scale.update(summary, trial, self.config.settings.objective)
+        if outdated:
+            summary.state, summary.costs = "failed", None  # so that it is neither resumed nor counted as complete
+        elif trial.state == "complete":
+            status = self.context.status
+            status.leader = min(trial, status.leader or trial, key=self.context.standing)
+        return summary
+
+    def start(self) -> Trial | None:
+        """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
+        number = max(self.summaries, default=-1) + 1
+        values = self.config.baseline if self.context.baseline() is None else None
+        if (
+            values is None
+            and (values := self.sampler.suggest(number, [*self.earlier, *self.summaries.values()])) is None
+        ):
+            self.used_up = True
+            if self.config.space.keys:
+                self.context.status.note(f"The space is used up: it has no point beyond these {len(self.summaries)}.")
+            return None
+        trial = Trial(number, values)
+        self.set_state(trial, "running")
+        return trial
+
+    def set_state(self, trial: Trial, state: State, reason: str = "", interrupted: bool = False) -> None:
+        trial.state, trial.reason, trial.interrupted = state, reason, interrupted
+        trial.ended = None if state == "running" else time.time()
+        self.refresh(trial)
+        self.context.writer.save_trial(trial)
+        if state != "running":
+            score = "" if trial.score is None else f", {self.context.objective.metric} {trial.score:.5g}"
+            why = f": {reason}" if state in ("failed", "diverged") or (trial.final and state == "stopped") else ""
+            self.context.status.lines.append(f"trial {trial.number} {state} at epoch {trial.epochs:.4g}{score}{why}")
+
+    def end(self, trial: Trial, state: State, reason: str) -> None:
+        trial.final = True
+        self.set_state(trial, state, reason)
+
+    def fail(self, trial: Trial, failure: Failure) -> None:
+        trial.traceback = failure.traceback
+        self.end(trial, "failed", ("out of memory: " if failure.kind == "memory" else "") + failure.message)
+        if failure.kind == "memory":
+            return
+        # The last frame says where it failed. The message may hold a trial's own numbers.
+        frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]
+        cause = frames[-1] if frames else failure.message
+        self._failures[cause] += 1
+        if self.summaries[trial.number].protected:
+            self._baseline_failure = cause
+        limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
+        # Quick failures come back first. While others are getting scores, they are only a bad region.
+        hopeless = cause == self._baseline_failure or not any(
+            e.curve or (e.protected and e.state == "running") for e in self.summaries.values()
+        )
+        if self._failures[cause] >= limit and hopeless and not self.context.ranking():
+            if failure.kind == "setting":
+                raise SettingError(failure.message)
+            count = self._failures[cause]
+            raise SweepError(f"{failure.traceback}\n{count} trials failed alike, and none completed: {failure.message}")
+
+
+def earlier_summaries(config: Config) -> list[TrialSummary]:
+    """The trials of the sweep that `warm_start` names, under negative numbers."""
+    if config.settings.warm_start is None:
+        return []
+    folder = SweepFolder(Location(config.settings.warm_start))
+    manifest = folder.require_manifest()
+    if not set(manifest["search"]) & set(config.space.keys):
+        raise SettingError(f"warm_start={folder.root} would have no effect: it searched none of this sweep's keys.")
+    objectives = tuple(Objective(**objective) for objective in manifest["objective"])
+    if len(objectives) != len(config.settings.objective):
+        raise SettingError(f"warm_start={folder.root} has {len(objectives)} objectives, unlike this sweep.")
+    summaries = []
+    for trial in folder.read_trials() if "facts" in manifest else ():
+        summary = TrialSummary(-1 - trial.number, config.baseline | trial.values)
+        ProgressScale(manifest["facts"], manifest["folds"]).update(summary, trial, objectives)
+        summaries += [summary] * (trial.state != "running")
+    return summaries

@@ -1,0 +1,1 @@
+"""Copying the results folder to MLflow. Nothing else imports MLflow."""

@@ -1,0 +1,199 @@
+"""Making MLflow show what the folder holds. Writing a record twice changes nothing, so any write can be retried."""
+
+import contextlib
+import hashlib
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sweeps.results.folder import SweepFolder
+from sweeps.tracking import views
+from sweeps.tracking.client import open_client
+from sweeps.tracking.runs import Known
+from sweeps.tracking.sqlite_runs import open_runs
+from sweeps.tracking.store import database_file, is_database, results_of
+from sweeps.tracking.views import Point, RunView, safe_key, safe_text
+from trainables.storage import Location
+
+
+class Mirror:
+    """After an error, make a new one: it finds out what the failed call has left."""
+
+    def __init__(self, folder: SweepFolder, uri: str) -> None:
+        self.folder, self.uri, self.client = folder, uri, open_client(uri)
+        self.manifest, self.summary = folder.require_manifest(), folder.read_summary()
+        self.experiment = self._experiment()
+        self.store = open_runs(self.client, self.experiment, uri)
+        self.runs = {run.tags["sweep.key"]: run for run in self.store.find(self.manifest["id"])}
+        self._settled: dict[str, tuple[str, list[Location]]] = {}
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = self.manifest["experiment"]
+        if (found := self.client.get_experiment_by_name(name)) is not None:
+            if found.lifecycle_stage == "deleted":
+                self.client.restore_experiment(found.experiment_id)
+            return found.experiment_id
+        # A server chooses for itself. A database would choose the working directory.
+        root = path.parent if (path := database_file(self.uri)) else Path(results_of(self.folder))
+        artifacts = (root / "mlflow-artifacts").as_uri() if is_database(self.uri) else None
+        try:
+            return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+        except MlflowException:
+            if (found := self.client.get_experiment_by_name(name)) is None:
+                raise
+            return found.experiment_id  # another sweep was faster
+
+    def names(self) -> list[str]:
+        """Every record, parents first."""
+        trials = sorted(int(name) for name in (self.folder / "trials").names() if name.isdigit())
+        return ["sweep", *(f"trials/{n}" for n in trials), *(f"pruning/{n}" for n in self.folder.experiment_names())]
+
+    def sync(self, names: Sequence[str], abandoned: bool = False) -> None:
+        """`abandoned` says that the driver is gone, whatever the folder claims."""
+        if "sweep" in names:
+            self.manifest, self.summary = self.folder.require_manifest(), self.folder.read_summary()
+        if abandoned and self.manifest["state"] == "running":
+            self.manifest["state"] = "interrupted"
+        if "sweep" in names and "sweep" not in self.runs:
+            self.client.set_experiment_tag(self.experiment, *views.table_view(self.manifest))
+        found = [view for name in names for view in self._views(name)]
+        with self.store.together() if found else contextlib.nullcontext():
+            for view in found:
+                self._write(view)
+        for view in found:
+            if view.artifacts is not None:
+                self._write_artifacts(view.key, view.artifacts)
+
+    def set_tags(self, key: str, tags: dict[str, str]) -> None:
+        with self.store.together():
+            self.store.log(self.runs[key].id, [], {}, tags)
+        self.runs[key].tags |= tags
+
+    def _views(self, name: str) -> Iterator[RunView]:
+        kind, _, rest = name.partition("/")
+        if kind == "sweep":
+            yield views.sweep_view(self.folder, self.manifest, self.summary)
+        elif kind == "trials":
+            yield from self._trial_views(name, int(rest))
+        elif kind == "pruning" and (record := self.folder.read_experiment(rest)):
+            done = {key for key, run in self.runs.items() if run.status == "FINISHED"}
+            yield from views.experiment_views(self.folder, self.manifest, record, done)
+
+    def _trial_views(self, name: str, number: int) -> Iterator[RunView]:
+        """Most trials are not read again at the end: those that are unchanged, have no weights and won nothing."""
+        stamp, known = _stamp(self.folder.trial(number) / "trial.json"), self.runs.get(name)
+        before, weights = self._settled.pop(name, (None, []))
+        tags = known.tags if known else {}
+        plain = not ({"winner", "sweep.artifacts"} & tags.keys() or number in views.finalist_scores(self.summary))
+        if stamp and stamp == before and plain and not any(file.exists() for file in weights):
+            self._settled[name] = stamp, weights
+            return
+        if (trial := self.folder.read_trial(number)) is None:
+            return
+        if stamp and trial.state not in ("running", "paused"):
+            self._settled[name] = stamp, list(views.checkpoints(self.folder, trial).values())
+        view = views.trial_view(self.folder, self.manifest, trial, self.summary)
+        if "winner" in tags and view.artifacts is not None:
+            view.tags.setdefault("winner", False)
+        yield view
+
+    def _write(self, view: RunView) -> None:
+        known = self.runs.get(view.key) or self._create(view)
+        params = {safe_key(key): safe_text(value) for key, value in view.params.items()}
+        tags = {"state": view.state, "sweep.points": ",".join(str(len(curve)) for curve in view.curves), **view.tags}
+        texts = {safe_key(key): "" if value is None else safe_text(value) for key, value in tags.items()}
+        # A parameter cannot change once it is logged, so an extension's new value shows as a tag.
+        for key, text in params.items():
+            if known.params.get(key, text) != text or safe_key(f"now.{key}") in known.tags:
+                texts[safe_key(f"now.{key}")] = text
+        texts = {key: text for key, text in texts.items() if known.tags.get(key, "") != text}
+        params = {key: text for key, text in params.items() if key not in known.params}
+        figures = self._new_figures(view, known)
+        if (points := _new_points(view, known) + figures) or params or texts:
+            self.store.log(known.id, points, params, texts)
+        known.params |= params
+        known.tags |= texts
+        known.figures |= {name: value for name, value, _, _ in figures}
+        ended = int(view.ended * 1000) if view.ended and view.status != "RUNNING" else None
+        if view.status != known.status or ended not in (None, known.ended):
+            ended = ended or (None if view.status == "RUNNING" else int(time.time() * 1000))
+            self.store.set_status(known.id, view.status, ended)
+            known.status, known.ended = view.status, ended
+
+    def _new_figures(self, view: RunView, known: Known) -> list[Point]:
+        """A figure that changes, as after an extension, takes the next step: MLflow shows the last."""
+        given = {safe_key(name): float(v) for name, v in view.figures.items() if v is not None and math.isfinite(v)}
+        now = int(time.time() * 1000)
+        return [
+            (name, value, now, self.store.count(known.id, name) if name in known.figures else 0)
+            for name, value in given.items()
+            if known.figures.get(name) != value
+        ]
+
+    def _create(self, view: RunView) -> Known:
+        tags = {"sweep.id": self.manifest["id"], "sweep.key": view.key, "sweep": self.manifest["name"]}
+        if view.parent:
+            tags["mlflow.parentRunId"] = self.runs[view.parent].id
+        run = self.store.create(view.name[:250], int((view.started or time.time()) * 1000), tags)
+        self.runs[view.key] = Known(run, tags=tags)
+        return self.runs[view.key]
+
+    def _write_artifacts(self, key: str, files: dict[str, Location]) -> None:
+        """Replace the run's artifacts if they differ, so that MLflow's copies are bounded like the folder's."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        known = self.runs[key]
+        before = known.tags.get("sweep.artifacts", "none")
+        stamps = [(name, _stamp(file) or _hash(file)) for name, file in sorted(files.items())]
+        if (mark := hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] if files else "none") == before:
+            return
+        repository = get_artifact_repository(self.client.get_run(known.id).info.artifact_uri, self.uri)
+        for old in repository.list_artifacts() if before != "none" else ():
+            if old.path in ("checkpoint", "best", "pruned"):
+                repository.delete_artifacts(old.path)
+        for name, file in files.items():
+            # A later command may be rewriting the folder.
+            with contextlib.suppress(FileNotFoundError), _local_file(file, os.path.basename(name)) as path:
+                repository.log_artifact(path, os.path.dirname(name) or None)
+        self.set_tags(key, {"sweep.artifacts": mark})
+
+
+def _new_points(view: RunView, known: Known) -> list[Point]:
+    written = dict(enumerate(int(count) for count in known.tags.get("sweep.points", "").split(",") if count))
+    return [
+        (safe_key(name), value, when, step)
+        for index, curve in enumerate(view.curves)
+        if len(curve) != written.get(index, 0)
+        for name, value, when, step in (curve[written.get(index, 0) :] if view.ordered else curve)
+    ]
+
+
+def _stamp(file: Location) -> str | None:
+    """Changes whenever a local file is written, since every write makes a new file."""
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(file.uri) if file.local else None
+        return status and f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    return None
+
+
+def _hash(file: Location) -> str | None:
+    with contextlib.suppress(FileNotFoundError):
+        return hashlib.sha256(file.read()).hexdigest()
+    return None
+
+
+@contextlib.contextmanager
+def _local_file(file: Location, name: str) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory() as staging:
+        path = os.path.join(staging, name)
+        if file.local:
+            os.symlink(os.path.abspath(file.uri), path)
+        else:
+            Location(path).write(file.read(), durable=False)
+        yield path

@@ -1,0 +1,200 @@
+"""The mirror's process: what to write when, and how long to keep trying."""
+
+import contextlib
+import fcntl
+import gc
+import itertools
+import os
+import queue
+import sys
+import tempfile
+import threading
+import time
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import NoReturn
+
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.registry import register_models, warm_registry
+from sweeps.tracking.store import database_file
+from trainables.storage import Location
+
+PATIENCE_SECONDS = 60
+"""How long a server may fail before the mirror gives up, once the sweep has ended."""
+SHORT_PATIENCE_SECONDS = 10
+"""Likewise for a file, whose faults seldom pass, and for a rebuild."""
+STALL_SECONDS = 300
+"""Likewise, how long one write may take. It may be the upload of a large model."""
+GATHER_SECONDS = 2.0
+"""Changes are gathered for this long, or until the search ends, so that a short trial is written once, whole."""
+HOLD_SECONDS = 30
+"""Importing MLflow waits this long for the first trial, so as not to take a core from the first slot's start."""
+TRIES = 3
+"""A record that fails this often, although the store answers in between, is set aside."""
+MODELS = "models"
+
+
+def note(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone with the driver
+        print(f"Note: {redact(text)}", file=sys.stderr, flush=True)
+
+
+def _reason(error: Exception) -> str:
+    return redact(str(error).strip().partition("\n")[0])[:200] or type(error).__name__
+
+
+class Follower:
+    """With `once`, there is no driver to follow, and one pass is made."""
+
+    def __init__(self, folder: SweepFolder, uri: str, once: bool) -> None:
+        self.folder, self.uri, self.once = folder, uri, once
+        self.mirror: Mirror | None = None
+        self.waiting: dict[str, None] = {}
+        self.failures: Counter[str] = Counter()
+        self.heard: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self.over, self.closing = threading.Event(), False
+        self.begun, self.due = threading.Event(), threading.Event()
+        self.token, self.run_ids = uuid.uuid4().hex, set[str]()
+        self.progressed = time.monotonic()
+        self.failing_since: float | None = None
+
+    def listen(self) -> None:
+        """Hear the driver out, and then see to it that this process ends."""
+        # A process that the driver forked may hold the pipe open, so the driver also says when it is done.
+        for line in itertools.takewhile(lambda line: line != b"end\n", sys.stdin.buffer):
+            if line == b"stage\n":
+                self.due.set()
+                continue
+            self.heard.put(line.decode().strip())
+            if line != b"sweep\n":
+                self.begun.set()
+        self.progressed = time.monotonic()
+        self.over.set()
+        self.begun.set()
+        self.due.set()
+        while time.monotonic() - self.progressed < STALL_SECONDS:
+            time.sleep(1)
+        note(f"MLflow has not answered for {STALL_SECONDS} s. It was not brought up to date.")
+        os._exit(1)
+
+    def follow(self) -> int:
+        self.begun.wait(0 if self.once else HOLD_SECONDS)
+        told = False
+        patience = SHORT_PATIENCE_SECONDS if self.once or database_file(self.uri) else PATIENCE_SECONDS
+        while True:
+            try:
+                with self._turn():
+                    self._write()
+                if self.closing:
+                    return int(any(count >= TRIES for count in self.failures.values()))
+                self.failing_since = None
+                if not self.over.is_set():
+                    self.due.wait(GATHER_SECONDS)
+                self.due.clear()
+            except Exception as error:
+                self.mirror, self.failing_since = None, self.failing_since or time.monotonic()
+                waited = time.monotonic() - self.failing_since
+                refused = getattr(error, "error_code", "") in ("UNAUTHENTICATED", "PERMISSION_DENIED")
+                if self.over.is_set() and (refused or waited > patience):
+                    note(f"MLflow cannot be written ({_reason(error)}). It was not brought up to date.")
+                    return 1
+                if waited > 10 and not told:
+                    note(f"MLflow cannot be written ({_reason(error)}). The sweep goes on, and it will catch up.")
+                    told = True
+                time.sleep(min(0.1 + waited / 4, 3))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A rebuild, or the mirror of a driver that was killed, may write the same runs. The file says who did last."""
+        if self.folder.root.local:
+            path = (self.folder / "mirror.lock").uri
+        else:
+            path = os.path.join(tempfile.gettempdir(), f"sweep-{self.folder.require_manifest()['id']}.lock")
+        with open(path, "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            if file.read() != self.token:
+                self.mirror, self.run_ids = None, set()
+                file.truncate(0)
+                file.write(self.token)
+                file.flush()
+            yield
+
+    def _connect(self) -> Mirror:
+        if (path := database_file(self.uri)) and not path.exists():
+            self.mirror = None
+        if self.mirror is None:
+            self.mirror = Mirror(self.folder, self.uri)
+            if not self.run_ids or self.run_ids - {run.id for run in self.mirror.runs.values()}:
+                self.run_ids = set()
+                self.waiting = dict.fromkeys([*self.mirror.names(), *[MODELS] * self.closing])
+            if not gc.isenabled():
+                warm_registry(self.mirror)
+                gc.freeze()
+                gc.enable()
+        return self.mirror
+
+    def _write(self) -> None:
+        mirror = self._connect()
+        if self.over.is_set() and not self.closing:
+            self.waiting, self.closing = dict.fromkeys([*mirror.names(), MODELS]), True
+            self.failures.clear()
+        heard = dict.fromkeys(self.heard.get() for _ in range(self.heard.qsize()))
+        if not self.closing:
+            self.waiting |= {name: None for name in heard if not name.startswith("levels/")}
+            if any(name.startswith("levels/") for name in heard):
+                self.waiting |= {f"pruning/{name}": None for name in self.folder.experiment_names()}
+        abandoned = self.closing and not (self.once and _driver_lives(self.folder))
+        while self.waiting and (self.closing or not self.over.is_set()):
+            # A database file takes many records in one transaction. After a failure, the culprit is sought.
+            size = 100 if database_file(self.uri) and not self.failures else 1
+            names = [name for name in itertools.islice(self.waiting, size) if name != MODELS] or [MODELS]
+            if self.failures[names[0]] < TRIES:
+                self._write_records(mirror, names, abandoned)
+            for name in names:
+                del self.waiting[name]
+
+    def _write_records(self, mirror: Mirror, names: list[str], abandoned: bool) -> None:
+        try:
+            if names == [MODELS]:
+                register_models(mirror, note)
+            else:
+                mirror.sync(names, abandoned)
+        except Exception as error:
+            self.failures[names[0]] += 1
+            if self.failures[names[0]] == TRIES and self.closing:
+                what = "The model" if names == [MODELS] else f"The record {names[0]}"
+                note(f"{what} did not reach MLflow ({_reason(error)}). It is safe in the folder.")
+            raise
+        self.failures.pop(names[0], None)
+        self.run_ids |= {mirror.runs[name].id for name in names if name in mirror.runs}
+        self.progressed, self.failing_since = time.monotonic(), None
+
+
+def _driver_lives(folder: SweepFolder) -> bool:
+    """In an object store there is no telling, so the folder is believed."""
+    if not folder.root.local:
+        return True
+    with contextlib.suppress(FileNotFoundError), open((folder / "driver.lock").uri) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def main() -> NoReturn:
+    warnings.simplefilter("ignore")
+    gc.disable()  # until MLflow is imported: collecting meanwhile finds nothing, and takes a quarter of the time
+    folder = SweepFolder(Location(os.environ["SWEEP_FOLDER"]))
+    follower = Follower(folder, os.environ["SWEEP_TRACKING_URI"], once=sys.argv[1:] == ["once"])
+    threading.Thread(target=follower.listen, daemon=True).start()
+    os._exit(follower.follow())  # everything is written, and tearing MLflow down takes another second
+
+
+if __name__ == "__main__":
+    main()

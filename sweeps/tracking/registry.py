@@ -1,0 +1,135 @@
+"""Logging a sweep's models to MLflow, and deciding who holds an alias."""
+
+import json
+import re
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from io import BytesIO
+from typing import Any
+
+from sweeps.results.folder import SweepFolder
+from sweeps.serving.model_package import WEIGHTS, save_package
+from sweeps.tracking.client import store_lock
+from sweeps.tracking.mirror import Mirror
+
+
+def _digest(value: Any) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def model_name(experiment: str) -> str:
+    """A name that can stand in a `models:/` address."""
+    return re.sub(r"[^\w.-]", "_", experiment)[:200]
+
+
+def warm_registry(mirror: Mirror) -> None:
+    """Do the slow first use now, while the user waits for training anyway. A fault shows when it is used in earnest."""
+    try:
+        import mlflow.pyfunc  # noqa: F401
+
+        mirror.client.search_registered_models(max_results=1)
+    except Exception:
+        return
+
+
+def scoring_basis(folder: SweepFolder, manifest: Mapping[str, Any], data_fields: list[str] | None) -> str:
+    """Equal for sweeps whose scores can be compared: the same task class, objective, data and split."""
+    problem, objective, prints = manifest["problem"], manifest["objective"][0], manifest["fingerprints"]
+    prefixes = ("task._target_", "folds.", *["train.loss_weights"] * objective["metric"].endswith("/loss"))
+    basis = {key: value for key, value in problem.items() if key.startswith(prefixes)}
+    basis |= {"objective": objective, "rows": manifest.get("rows")}
+    basis["files"] = sorted(value for key, value in prints.items() if key.startswith("data task."))
+    if (folder / "splits.npz").exists():
+        basis["splits"] = [entry.CRC for entry in zipfile.ZipFile(BytesIO((folder / "splits.npz").read())).infolist()]
+    if manifest.get("rows") is None:
+        # A stream is its code and the settings that it reads.
+        basis |= {key: value for key, value in prints.items() if key.startswith("code ")}
+        fields = {key.split(".")[1]: key for key in problem if key.startswith("task.")}
+        read = tuple(f"task.{name}." for name in fields if data_fields is None or name in data_fields)
+        basis |= {key: value for key, value in problem.items() if f"{key}.".startswith(read)}
+    return _digest(basis)
+
+
+def takes_over(new: Mapping[str, str], holder: Mapping[str, str], mode: str) -> bool:
+    """Whether a version may take an alias from its holder, by their tags. A sweep may revise its own choice."""
+    if new["sweep.id"] == holder.get("sweep.id"):
+        return True
+    if new["basis"] != holder.get("basis") or "score" not in holder:
+        return False
+    key = "confirmed_score" if "confirmed_score" in new and "confirmed_score" in holder else "score"
+    return float(new[key]) < float(holder[key]) if mode == "min" else float(new[key]) > float(holder[key])
+
+
+def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
+    """Each model is registered once. The parent run's tags remember which."""
+    summary = mirror.summary or {}
+    if mirror.manifest["state"] == "running" or "sweep" not in mirror.runs:
+        return
+    for part, chosen, key in (("best", summary.get("best"), "trial"), ("pruned", summary.get("pruning"), "key")):
+        exported = (mirror.folder / part / "export.json").read_json()
+        if not chosen or not exported or exported[key] != chosen[key]:
+            continue  # a command was cut off while it replaced this model
+        mark = _digest([mirror.manifest["id"], part, exported[key], exported.get("problem"), chosen["score"]])
+        if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
+            continue
+        interface = exported.get("interface") or {"error": "an earlier release saved it"}
+        if "error" in interface:
+            note(f"{part}/{WEIGHTS[part]} is not in MLflow's registry: {interface['error']}")
+            mirror.set_tags("sweep", {f"sweep.model.{part}": mark})
+            continue
+        figures = {name: chosen.get(name) for name in ("trial", "score", "confirmed_score", "test_score", "sparsity")}
+        tags = {name: repr(value) for name, value in figures.items() if value is not None} | {
+            "sweep": mirror.manifest["name"],
+            "sweep.id": mirror.manifest["id"],
+            "sweep.model": mark,
+            "objective": mirror.manifest["objective"][0]["metric"],
+            "basis": scoring_basis(mirror.folder, mirror.manifest, interface["data_fields"]),
+        }
+        version = _version(mirror, part, exported, tags)
+        _offer_aliases(mirror, part, version, tags, note)
+        address = f"models:/{version.name}/{version.version}"
+        mirror.set_tags("sweep", {f"sweep.model.{part}": mark, f"model.{part}": address})
+
+
+def _version(mirror: Mirror, part: str, exported: dict[str, Any], tags: dict[str, str]) -> Any:
+    from mlflow.entities import LoggedModelOutput
+    from mlflow.exceptions import MlflowException
+
+    client, name, run = mirror.client, model_name(mirror.manifest["experiment"]), mirror.runs["sweep"].id
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    # An earlier try may have been cut off after any of these steps.
+    if found := client.search_model_versions(f"name = '{name}' AND tags.`sweep.model` = '{tags['sweep.model']}'"):
+        return found[0]
+    earlier = client.search_logged_models([mirror.experiment], f"tags.`sweep.model` = '{tags['sweep.model']}'")
+    model = earlier[0] if earlier else client.create_logged_model(mirror.experiment, part, run, tags)
+    with tempfile.TemporaryDirectory() as staging:
+        save_package(mirror.folder / part, part, exported, staging, model.model_id, run)
+        client.log_model_artifacts(model.model_id, staging)
+    client.finalize_logged_model(model.model_id, "READY")
+    if not earlier:
+        client.log_outputs(run, [LoggedModelOutput(model.model_id, 0)])
+    return client.create_model_version(name, model.artifact_location, run, tags, model_id=model.model_id)
+
+
+def _offer_aliases(mirror: Mirror, part: str, version: Any, tags: dict[str, str], note: Callable[[str], None]) -> None:
+    """`best-<basis>` is the best of the comparable sweeps. Plain `best` never leaves the basis of its holder."""
+    client, name, own = mirror.client, version.name, f"{part}-{tags['basis']}"
+    with store_lock(mirror.uri):
+        held = client.get_registered_model(name).aliases
+        holders = {alias: client.get_model_version(name, held[alias]) for alias in (own, part) if alias in held}
+        mode = mirror.manifest["objective"][0]["mode"]
+        kept = {alias: one for alias, one in holders.items() if not takes_over(tags, one.tags, mode)}
+        for alias in (own, part):
+            if alias not in kept:
+                client.set_registered_model_alias(name, alias, version.version)
+    if holder := kept.get(part):
+        comparable = holder.tags.get("basis") == tags["basis"]
+        why = "scored at least as well" if comparable else "was scored on other data, or by another objective"
+        address = f"models:/{name}/{version.version}" if own in kept else f"models:/{name}@{own}"
+        note(f"models:/{name}@{part} stays with version {holder.version}, which {why}. This sweep's is {address}.")

@@ -1,0 +1,206 @@
+"""The folder's records as MLflow runs. Nothing here imports MLflow."""
+
+import hashlib
+import json
+import re
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from sweeps.redaction import redact
+from sweeps.results.folder import SweepFolder
+from sweeps.results.trial import Trial
+from sweeps.results.verdict import pruning_verdict, search_verdict
+from trainables.storage import Location
+
+Point = tuple[str, float, int, int]
+"""A metric's name, value, time in milliseconds, and step."""
+
+MAX_TEXT = 6000
+STATUSES = {
+    "running": "RUNNING",
+    "complete": "FINISHED",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "diverged": "FAILED",
+}
+"""Whatever else ended early, stopped trials included, is KILLED. The tag `state` has our own word."""
+
+
+@dataclass
+class RunView:
+    """Each of `curves` only grows, at its end if `ordered`. `figures` are single values. No `artifacts` keeps them."""
+
+    key: str
+    name: str
+    state: str
+    started: float
+    ended: float | None = None
+    parent: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, Any] = field(default_factory=dict)
+    curves: list[list[Point]] = field(default_factory=list)
+    figures: dict[str, float | None] = field(default_factory=dict)
+    artifacts: dict[str, Location] | None = None
+    ordered: bool = True
+
+    @property
+    def status(self) -> str:
+        return STATUSES.get(self.state, "KILLED")
+
+
+@lru_cache(maxsize=4096)
+def safe_key(name: str) -> str:
+    """A name that MLflow takes. One that had to change gets a suffix, so that `acc@1` and `acc_1` stay apart."""
+    cleaned = "/".join(re.sub(r"[^\w .-]|^\.+", "_", part) or "_" for part in name.split("/"))[:240]
+    return name if cleaned == name else f"{cleaned}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def safe_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.replace("\0", "\\0")  # PostgreSQL stores no NUL
+    return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
+
+
+def _curve(history: list[dict[str, Any]], prefix: str = "") -> list[Point]:
+    return [
+        (prefix + name, value, int(report["time"] * 1000), report["step"])
+        for report in history
+        for name, value in {"epoch": report["epoch"], **report["metrics"]}.items()
+    ]
+
+
+def _files(folder: Location, prefix: str) -> dict[str, Location]:
+    return {f"{prefix}/{name}": folder / name for name in folder.files() if not name.endswith(".partial")}
+
+
+def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any], summary: dict[str, Any] | None) -> RunView:
+    """It lasts as long as its commands ran, without the gaps between them."""
+    started = manifest["created"]
+    view = RunView("sweep", manifest["name"], manifest["state"], started, started + manifest["seconds"])
+    view.params = manifest["settings"]
+    view.tags = {"folder": redact(folder.root.uri), "objective": manifest["objective"], "search": manifest["search"]}
+    view.tags |= {"versions": manifest["versions"], "mlflow.source.git.commit": manifest["git_commit"]}
+    if summary and (best := summary["best"]):
+        view.tags |= {"best_trial": best["trial"]} | {f"best.{key}": value for key, value in best["searched"].items()}
+        view.tags["mlflow.note.content"] = "\n\n".join([*search_verdict(summary), *pruning_verdict(summary)])
+        view.figures = {f"best_{name}": best[name] for name in ("score", "confirmed_score", "test_score")}
+        view.figures["baseline_score"] = summary["baseline"] and summary["baseline"]["score"]
+    if manifest["state"] != "running":
+        names = ("summary.json", "trials.csv", "config.yaml", "report.html")
+        view.artifacts = {name: folder / name for name in names if (folder / name).exists()}
+        view.artifacts |= _files(folder / "best", "best")
+    return view
+
+
+def table_view(manifest: Mapping[str, Any]) -> tuple[str, str]:
+    """The experiment tag in which MLflow's UI keeps a shared view: the trials alone, best first, in few columns."""
+    settings = [f"params.`{safe_key(key)}`" for key in manifest["search"]]
+    while len(json.dumps(settings)) > 4000:  # the tag holds 5,000 characters
+        settings.pop()
+    view = {
+        "searchFilter": f"tags.`sweep.id` = '{manifest['id']}' AND tags.`sweep.key` LIKE 'trials/%'",
+        "orderByKey": "metrics.`score`",
+        "orderByAsc": manifest["objective"][0]["mode"] == "min",
+        "selectedColumns": [
+            "metrics.`score`",
+            "metrics.`confirmed_score`",
+            "metrics.`epochs`",
+            *settings,
+            "tags.`state`",
+        ],
+    }
+    return f"mlflow.sharedViewState.{manifest['id']}", json.dumps(view)
+
+
+def finalist_scores(summary: Mapping[str, Any] | None) -> dict[int, float | None]:
+    """The winner and the finalists, with their confirmed scores."""
+    if not summary or not summary["best"]:
+        return {}
+    finalists = summary["confirmation"]["finalists"] if summary["confirmation"] else []
+    return {summary["best"]["trial"]: None} | {one["trial"]: one["mean"] for one in finalists}
+
+
+def checkpoints(folder: SweepFolder, trial: Trial) -> dict[str, Location]:
+    """Where a complete trial's weights are, if they have been kept."""
+    files = {}
+    for fold, run in enumerate(trial.runs if trial.state == "complete" else ()):
+        if run.result and run.result.get("weights"):
+            prefix = f"fold-{fold}/" * (len(trial.runs) > 1)
+            files[f"checkpoint/{prefix}model.safetensors"] = folder.run(trial.number, fold) / run.result["weights"]
+    return files
+
+
+def trial_view(
+    folder: SweepFolder, manifest: Mapping[str, Any], trial: Trial, summary: Mapping[str, Any] | None
+) -> RunView:
+    """A trial's parameters are its searched settings alone: the constants are on the parent.
+
+    Once the command has ended, the weights that the folder has kept become artifacts.
+    """
+    over, folded = manifest["state"] != "running", manifest["folds"] > 1
+    state, reason = ("paused", "interrupted") if over and trial.state == "running" else (trial.state, trial.reason)
+    view = RunView(f"trials/{trial.number}", f"trial {trial.number}", state, trial.started, trial.ended, "sweep")
+    view.params = redact(trial.values)
+    view.tags = {"trial": trial.number, "reason": redact(reason), "traceback": redact(trial.traceback)[-MAX_TEXT:]}
+    view.curves = [_curve(run.history, f"fold-{fold}/" * folded) for fold, run in enumerate(trial.runs)]
+    if state not in ("running", "paused"):
+        # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.
+        score = "score" if state == "complete" else "partial_score"
+        view.figures = {score: trial.score, "score_std": trial.spread, "epochs": trial.epochs, "seconds": trial.seconds}
+        view.figures |= {name: value for name, value in trial.metrics().items() if "/" not in name}
+    if over:
+        view.artifacts = {name: file for name, file in checkpoints(folder, trial).items() if file.exists()}
+        view.figures["confirmed_score"] = finalist_scores(summary).get(trial.number)
+        if summary and summary["best"] and summary["best"]["trial"] == trial.number:
+            view.tags["winner"] = True
+    return view
+
+
+def experiment_views(
+    folder: SweepFolder, manifest: Mapping[str, Any], record: Mapping[str, Any], done: Container[str]
+) -> Iterator[RunView]:
+    """A parent with a child for each level that is not `done`.
+
+    On the parent, each chain is a series whose step is the sparsity in 0.01%.
+    """
+    key, place = f"pruning/{record['name']}", folder / "pruning" / record["name"]
+    state = manifest["state"] if record["state"] == "running" else record["state"]
+    parent = RunView(key, f"{manifest['name']} pruning {record['name']}", state, record["started"], ordered=False)
+    parent.params = {f"pruning.{name}": value for name, value in record["settings"].items()} | {
+        "trial": record["trial"]
+    }
+    if record["state"] == "finished":
+        parent.figures = {name: value for name, value in record["chosen"].items() if isinstance(value, int | float)}
+        parent.artifacts = _files(place / "pruned", "pruned") | {n: place / n for n in ("pruning.csv", "pruning.png")}
+    # A point that is sent again is dropped only if its time is the same, whichever command sends it.
+    children, stamp = {}, int(manifest["created"] * 1000)
+    parent.curves = [points := list[Point]()]
+    for row in record["rows"]:
+        chain = (
+            f"trial-{row['trial']}"
+            if record["name"] == "search"
+            else f"{row['schedule']}/{row['control']}/seed-{row['seed']}"
+        )
+        if row["state"] == "complete":
+            points.append((f"score_by_sparsity/{chain}", row["score"], stamp, round(row["sparsity"] * 10_000)))
+        if row["key"] not in children and f"{key}/{row['key']}" not in done:
+            children[row["key"]] = _level_view(folder, key, row, state)
+    yield from (parent, *children.values())
+
+
+def _level_view(folder: SweepFolder, parent: str, row: Mapping[str, Any], experiment_state: str) -> RunView:
+    stored = folder.read_level(row["key"]) or {"history": [], "result": None, "started": 0}
+    schedule, control = (row["schedule"], row["control"]) if row["level"] else ("dense", "none")
+    name = f"level {row['level']} {schedule}{f' {control}' * (control != 'none')} seed {row['seed']}"
+    state = row["state"] if row["state"] != "running" or experiment_state == "running" else "paused"
+    view = RunView(
+        f"{parent}/{row['key']}", name, state, stored["started"], parent=parent, curves=[_curve(stored["history"])]
+    )
+    view.params = {"schedule": schedule, "control": control, "seed": row["seed"], "level": row["level"]}
+    view.tags = {"reason": stored["result"] and stored["result"]["reason"]}
+    if state == "complete":
+        view.figures = {name: row[name] for name in ("score", "sparsity", "nonzeros", "bytes", "latency_ms")}
+        view.ended = stored["history"][-1]["time"] if stored["history"] else None
+    return view
