@@ -1,0 +1,181 @@
+"""The JSON records of a sweep's folder, as types. results/README.md says what each field means.
+
+They are typed dicts, so that a field which a later release adds is carried along when a record is rewritten.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from trainables.training.history import Report
+
+
+class ObjectiveRecord(TypedDict):
+    metric: str
+    mode: Literal["min", "max"]
+
+
+class Facts(TypedDict):
+    """What the check before the search found out about the baseline."""
+
+    metrics: list[str]
+    counts: dict[str, float]
+    stream: bool
+    steps_per_epoch: int
+    epoch_examples: int
+    total_examples: int
+    warmup_examples: int
+    validation_examples: int
+    notes: list[str]
+
+
+class Change(TypedDict):
+    time: float
+    differences: list[str]
+
+
+class Manifest(TypedDict):
+    """`sweep.json`."""
+
+    format: int
+    id: str
+    created: float
+    seconds: float
+    changes: list[Change]
+    name: str
+    space: str
+    experiment: str
+    state: Literal["running", "finished", "interrupted", "failed"]
+    problem: dict[str, Any]
+    fingerprints: dict[str, str]
+    objective: list[ObjectiveRecord]
+    folds: int
+    search: dict[str, Any]
+    room: dict[str, dict[str, Any]]
+    settings: dict[str, Any]
+    versions: dict[str, str | None]
+    git_commit: str | None
+    rows: NotRequired[dict[str, str | None]]
+    facts: NotRequired[Facts]
+    test_scorings: NotRequired[int]
+
+
+class RunRecord(TypedDict):
+    """How a fold or a pruning level ended. `score` and `metrics` belong to the checkpoint named `weights`."""
+
+    state: Literal["complete", "stopped", "diverged", "failed"]
+    reason: str
+    score: float | None
+    metrics: dict[str, float]
+    weights: str | None
+    best_epoch: float | None
+    layers: NotRequired[dict[str, list[int]]]
+
+
+class LevelRecord(TypedDict):
+    """`level.json`."""
+
+    history: list[Report]
+    result: RunRecord | None
+    started: float
+
+
+class LevelRow(TypedDict):
+    """A line of `pruning.csv`."""
+
+    trial: int | None
+    schedule: str
+    control: str
+    seed: int
+    level: int
+    key: str
+    state: str
+    score: float | None
+    sparsity: float
+    nonzeros: float | None
+    bytes: float | None
+    latency_ms: float | None
+
+
+class ChosenLevel(TypedDict, total=False):
+    """The level that `pruned/` holds. `name` is only in the summary, and `layers` only in the experiment."""
+
+    name: str
+    trial: int | None
+    schedule: str
+    within_tolerance: bool | None
+    key: str
+    level: int
+    seed: int
+    sparsity: float
+    nonzeros: float
+    dense_nonzeros: float
+    bytes: float
+    dense_bytes: float
+    latency_ms: float
+    dense_latency_ms: float
+    speed_up: float
+    score: float | None
+    dense_score: float | None
+    test_score: float | None
+    dense_test_score: float | None
+    layers: dict[str, list[int]]
+
+
+class ExperimentRecord(TypedDict):
+    """`experiment.json`."""
+
+    name: str
+    trial: int | None
+    settings: dict[str, Any]
+    started: float
+    state: Literal["running", "finished"]
+    rows: list[LevelRow]
+    chosen: ChosenLevel | None
+
+
+class Contender(TypedDict):
+    trial: int
+    state: str
+    score: float | None
+    score_std: float | None
+    confirmed_score: float | None
+    searched: dict[str, Any]
+
+
+class Winner(Contender):
+    settings: dict[str, Any]
+    metrics: dict[str, float]
+    test_score: float | None
+    test_metrics: dict[str, float]
+    test_of_fold_average: dict[str, float] | None
+    test_scorings: NotRequired[int]
+
+
+class Finalist(TypedDict):
+    trial: int
+    mean: float
+    low: float
+    high: float
+    behind: bool
+    scores: list[float]
+
+
+class Confirmation(TypedDict):
+    seeds: list[int]
+    finalists: list[Finalist]
+    broken: list[int]
+
+
+class Summary(TypedDict, total=False):
+    """`summary.json`. A command that only prunes a checkpoint has no search, and leaves its fields out."""
+
+    format: int
+    name: str
+    objective: list[ObjectiveRecord]
+    best: Winner | None
+    baseline: Contender | None
+    confirmation: Confirmation | None
+    pareto: list[int] | None
+    counts: dict[str, int]
+    notes: list[str]
+    no_effect: list[str]
+    pruning: ChosenLevel | None
