@@ -11,18 +11,25 @@ from torch import Tensor
 from sweeps.serving.model_interface import describe
 from sweeps.worker.inputs import JobInputs
 from trainables.csv_text import table_csv
-from trainables.data.batches import map_leaves
+from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Part
+from trainables.exports.checks import FileChecks, Finding, brief, checked_rows
+from trainables.exports.folders import export_adapter, export_pretrained
+from trainables.huggingface.pretrained import outermost
 from trainables.pruning.export import exported_bytes
 from trainables.pruning.measure import example_batch, latencies_ms, speed_up
 from trainables.storage import Location, StorageError
 from trainables.task import overrides
-from trainables.training.evaluation import Evaluator
+from trainables.training.checkpoints import Checkpoints
+from trainables.training.evaluation import Evaluator, predict_pair
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.reports import make_report, save_report
 from trainables.training.weights import Weights, decode_state, read_weights
+
+MODEL, SPARSE_MODEL, PROGRAM = "model.safetensors", "model.sparse.safetensors", "model.pt2"
+MOST_COLUMNS = 100_000
 
 
 def _open(inputs: JobInputs, train: dict[str, Any], file: str) -> tuple[Weights, Evaluator]:
@@ -49,23 +56,55 @@ def _interface(inputs: JobInputs, folder: Location, weights: str) -> dict[str, A
     return {"interface": describe(inputs.task, folder, weights, inputs.data.fold(0), inputs.callbacks.pulse)}
 
 
+def _reported(file: str) -> dict[str, float]:
+    """What the run measured for this checkpoint. Its result lies beside it."""
+    name = Location(file).name
+    before, _, after = file.rpartition(name)  # a store's options may follow the name
+    result = Checkpoints(Location(before + after)).read_result()
+    return result.metrics if result and result.weights == name else {}
+
+
+def _checks(inputs: JobInputs, weights: Weights, evaluator: Evaluator, file: str, fold: int, title: str) -> FileChecks:
+    # A pruning level may have been scored with other settings than its trial.
+    own = {"precision": weights.facts.get("precision"), "val_batch_size": weights.facts.get("validation_rows")}
+    settings = evaluator.settings.model_copy(update={name: value for name, value in own.items() if value})
+    rows = checked_rows(inputs.data.fold(fold))
+    metric = inputs.objective.metric
+    return FileChecks(dataclasses.replace(evaluator, settings=settings), rows, _reported(file), metric, title)
+
+
 def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refit: str | None, folder: str) -> Any:
     """`folds` are the weight files of the trial's folds. With several, `refit` is the one trained on all rows."""
     if not inputs.ranks.leads:
         return None
-    best = Location(folder)
+    best, file = Location(folder), refit or folds[0]
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
-        weights, evaluator = _open(inputs, train, folds[0])
+        weights, evaluator = _open(inputs, train, file)
+        (best / MODEL).write(weights.to_bytes())
+        checks = _checks(inputs, weights, evaluator, file, 0, "best")
+        checks.check_weights(best, MODEL)
+        export_pretrained(checks, weights, best)
+        export_adapter(checks, read_weights(Location(file)), best)
+        found = _interface(inputs, best, MODEL) | {"checks": checks.as_json()}
         if refit is None:
-            (best / "model.safetensors").write(weights.to_bytes())
-            return _test_and_report(inputs, evaluator, 0, best) | _interface(inputs, best, "model.safetensors")
-        # The report shows validation rows, which the refit has trained on, so it is made from the first fold.
-        found = _test_and_report(inputs, evaluator, 0, best) | _export_folds(inputs, train, folds, best)
-        weights, evaluator = _open(inputs, train, refit)
-        (best / "model.safetensors").write(weights.to_bytes())
-        found |= _interface(inputs, best, "model.safetensors")
+            return _test_and_report(inputs, evaluator, 0, best) | found
         test = inputs.data.fold(None).sets.get("test")
-        return found | {"test": evaluator.metrics("test", test) if test else {}}
+        found["test"] = evaluator.metrics("test", test) if test else {}
+        del weights, evaluator, checks
+        for index, fold_file in enumerate(folds):
+            found["checks"] |= _export_fold(inputs, train, fold_file, index, best)
+        # The report shows validation rows, which the refit has trained on, so it is made from the first fold.
+        first = _test_and_report(inputs, _open(inputs, train, folds[0])[1], 0, best)
+        return first | _export_fold_predictions(inputs, train, folds, best) | found
+
+
+def _export_fold(inputs: JobInputs, train: dict[str, Any], file: str, index: int, best: Location) -> dict[str, Any]:
+    weights, evaluator = _open(inputs, train, file)
+    name = f"fold-{index}/{MODEL}"
+    (best / name).write(weights.to_bytes())
+    checks = _checks(inputs, weights, evaluator, file, index, "best")
+    checks.check_weights(best, name)
+    return checks.as_json()
 
 
 def _columns(inputs: JobInputs, part: Part, predictions: Any, weights: Weights) -> dict[str, Any]:
@@ -73,16 +112,17 @@ def _columns(inputs: JobInputs, part: Part, predictions: Any, weights: Weights) 
     return {"row": rows, **inputs.task.outputs(predictions, decode_state(weights.facts["state"]))}
 
 
-def _export_folds(inputs: JobInputs, train: dict[str, Any], files: list[str], best: Location) -> dict[str, Any]:
+def _export_fold_predictions(
+    inputs: JobInputs, train: dict[str, Any], files: list[str], best: Location
+) -> dict[str, Any]:
     import pandas as pd
 
-    for index, file in enumerate(files):
-        (best / f"fold-{index}" / "model.safetensors").write(_open(inputs, train, file)[0].to_bytes())
     out_of_fold, tests = [], []
     try:
         for index, file in enumerate(files):
             weights, evaluator = _open(inputs, train, file)
             sets = inputs.data.fold(index).sets
+            _refuse_token_logits(evaluator, sets["val"])
             columns = _columns(inputs, sets["val"], evaluator.predictions(sets["val"])[0], weights)
             out_of_fold.append(pd.DataFrame(columns).assign(fold=index))
             tests += [evaluator.predictions(sets["test"])] if "test" in sets else []
@@ -99,6 +139,15 @@ def _export_folds(inputs: JobInputs, train: dict[str, Any], files: list[str], be
         return {}
 
 
+def _refuse_token_logits(evaluator: Evaluator, rows: Part) -> None:
+    """A language model's logits would take a column for each position and each word."""
+    if outermost(evaluator.model) and not overrides(evaluator.task, "outputs"):
+        with torch.no_grad():
+            predictions = predict_pair(evaluator.task, evaluator.model, evaluator.place(rows.batch(0, 1)))[0]
+        if (size := sum(tensor.numel() for tensor in tensors_in(predictions))) > MOST_COLUMNS:
+            raise ValueError(f"a row's predictions would fill {size:,} columns.")
+
+
 def _average(predictions: list[Any]) -> Any:
     """The mean of numbers, and the majority of class indices."""
     if isinstance(predictions[0], dict):
@@ -113,20 +162,30 @@ def export_pruned(inputs: JobInputs, train: dict[str, Any], pruned: str, dense: 
     target, fold = Location(folder), inputs.data.fold(0)
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
         weights, evaluator = _open(inputs, train, pruned)
+        checks = _checks(inputs, weights, evaluator, pruned, 0, "pruned")
+        for name in [SPARSE_MODEL] if weights.facts.get("cuts") else [MODEL, SPARSE_MODEL]:
+            (target / name).write(weights.to_bytes(compact=name == SPARSE_MODEL))
+            checks.check_weights(target, name)
+        export_pretrained(checks, weights, target)
         reference = _open(inputs, train, dense)[1]
-        if not weights.facts.get("cuts"):
-            (target / "model.safetensors").write(weights.to_bytes())
-        (target / "model.sparse.safetensors").write(weights.to_bytes(compact=True))
         batch = example_batch(evaluator, fold)
         dense_ms, pruned_ms = latencies_ms(evaluator, [reference.model, evaluator.model], batch, seconds=1.0)
-        found = _test_and_report(inputs, evaluator, 0, target) | _interface(inputs, target, "model.sparse.safetensors")
+        found = _test_and_report(inputs, evaluator, 0, target) | _interface(inputs, target, SPARSE_MODEL)
         found["dense_test"] = reference.metrics("test", fold.sets["test"]) if "test" in fold.sets else {}
-        try:
-            on_cpu = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
-            program = exported_bytes(inputs.task, evaluator.model.cpu(), on_cpu)
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            warnings.warn(f"There is no model.pt2, as torch.export failed ({reason}). Use sweeps.load.", stacklevel=1)
-        else:
-            (target / "model.pt2").write(program)
+        _export_program(checks, batch, target)
+        found["checks"] = checks.as_json()
     return found | {"latency_ms": pruned_ms, "dense_latency_ms": dense_ms, "speed_up": speed_up(dense_ms, pruned_ms)}
+
+
+def _export_program(checks: FileChecks, batch: Any, target: Location) -> None:
+    """This moves the model to the CPU."""
+    evaluator = checks.evaluator
+    try:
+        on_cpu = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
+        program = exported_bytes(evaluator.task, evaluator.model.cpu(), on_cpu)
+    except Exception as error:
+        note = f"There is no model.pt2, as torch.export failed ({brief(error)}). Use sweeps.load."
+        checks.record(PROGRAM, Finding("left_out"), note)
+        return
+    (target / PROGRAM).write(program)
+    checks.check_program(target, PROGRAM)

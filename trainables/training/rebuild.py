@@ -11,18 +11,23 @@ from trainables.training.settings import TrainSettings
 from trainables.training.weights import Weights, decode_state, snapshot
 
 
-def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
-    """Complete a checkpoint of the trained tensors with its base, and merge its adapters."""
-    facts = dict(weights.facts)
-    if not (base := facts.pop("base", None)):
-        return weights
-    settings, seed = TrainSettings(**facts.pop("adapting")), facts["seed"]
+def adapted_model(task: Task, checkpoint: Weights, origin: object) -> nn.Module:
+    """From a checkpoint of the trained tensors: the model as it trained, with its base and its unmerged adapters."""
+    facts = checkpoint.facts
+    settings, seed = TrainSettings(**facts["adapting"]), facts["seed"]
     model, pruned = starting_model(task, decode_state(facts["state"]), settings, seed)
     kept = masks_of(model.state_dict(), pruned)
-    adapted = adapt(task, model, settings, seed)
-    adapted.load_trained(weights.tensors, base, origin)
+    adapt(task, model, settings, seed).load_trained(checkpoint.tensors, facts["base"], origin)
     Masks(model, task.copies(model), kept)
-    return Weights(snapshot(merged_state(model)), facts)
+    return model
+
+
+def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
+    """Complete a checkpoint of the trained tensors with its base, and merge its adapters."""
+    if not weights.facts.get("base"):
+        return weights
+    facts = {name: fact for name, fact in weights.facts.items() if name not in ("base", "adapting")}
+    return Weights(snapshot(merged_state(adapted_model(task, weights, origin))), facts)
 
 
 def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:

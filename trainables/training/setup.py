@@ -53,7 +53,7 @@ class Setup:
     def weights(self) -> Weights:
         """The present weights: only those that train, except in a pruning level, whose successor needs all."""
         facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
-        facts["seed"] = self.spec.seed
+        facts |= {"seed": self.spec.seed, "validation_rows": self.spec.train.validation_rows}
         if self.pruner:
             return Weights(snapshot(merged_state(self.model)), facts | self.pruner.facts, snapshot(self.masks.kept))
         if self.adapted.base is None:

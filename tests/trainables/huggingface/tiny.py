@@ -70,3 +70,49 @@ class Classes(Language):
 
     def score(self, predictions, targets):
         return {"accuracy": (predictions.argmax(1) == targets).float().mean()}
+
+
+@dataclass(frozen=True)
+class NewHead(Classes):
+    """The head is replaced by hand, so the config still says two classes."""
+
+    def model(self, state):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(self.pretrained)
+        model.classifier = nn.Linear(BERT["hidden_size"], 3)
+        return model
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(self.predict(model, batch), batch["labels"])
+
+
+class Pooled(nn.Module):
+    def __init__(self, pretrained):
+        super().__init__()
+        self.body = transformers.AutoModel.from_pretrained(pretrained, add_pooling_layer=False)
+        self.head = nn.Linear(BERT["hidden_size"], 3)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.body(input_ids, attention_mask=attention_mask).last_hidden_state[:, 0])
+
+
+@dataclass(frozen=True)
+class Wrapped(NewHead):
+    def model(self, state):
+        return Pooled(self.pretrained)
+
+
+@dataclass(frozen=True)
+class DeepHead(NewHead):
+    def model(self, state):
+        model = super().model(state)
+        model.classifier = nn.Sequential(nn.Tanh(), model.classifier)
+        return model
+
+
+@dataclass(frozen=True)
+class Llama(Language):
+    def model(self, state):
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=1, **sizes)
+        )

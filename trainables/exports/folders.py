@@ -1,0 +1,158 @@
+"""`hf/` and `adapter/`: folders that transformers and peft load without this project.
+
+Each is written to a temporary folder, loaded from there and scored. Only one that gives the score is handed out.
+"""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainables.errors import import_extra
+from trainables.exports.checks import FileChecks, Finding, brief
+from trainables.huggingface import pretrained
+from trainables.huggingface.adapters import as_peft_model, detach_adapters, own_tensors, save_peft_model
+from trainables.huggingface.kinds import is_peft_model, is_transformers_model
+from trainables.storage import Location, StorageError
+from trainables.training.adapting import starting_model
+from trainables.training.patterns import inside
+from trainables.training.rebuild import adapted_model
+from trainables.training.settings import TrainSettings
+from trainables.training.weights import Weights, decode_state, read_weights, snapshot
+
+
+@contextlib.contextmanager
+def _staged(checks: FileChecks, target: Location, name: str) -> Iterator[Path]:
+    """A folder to fill and check, which is then copied to the target. A failure costs only this folder."""
+    with tempfile.TemporaryDirectory() as temporary:
+        try:
+            yield Path(temporary)
+        except StorageError:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) else brief(error)
+            note = f"There is no {checks.title}/{name}/: {reason.splitlines()[0].rstrip('.')}. Use sweeps.load."
+            checks.record(name, Finding("left_out"), note)
+            return
+        for file in Location(temporary).files():
+            (target / name / file).write(Path(temporary, file).read_bytes())
+
+
+def _with_part(checks: FileChecks, path: str, loaded: nn.Module) -> Finding:
+    """How the checkpoint's model scores with a loaded module in the place of its own."""
+    with pretrained.replaced(checks.evaluator.model, path, loaded) as model:
+        return checks.compare(model)
+
+
+def export_pretrained(checks: FileChecks, weights: Weights, target: Location) -> None:
+    """`hf/` for the task's transformers model; `hf/PATH/` for each, if it holds several."""
+    task, model = checks.evaluator.task, checks.evaluator.model
+    found = pretrained.outermost(model, task.copies(model))
+    found = {path: inner for path, inner in found.items() if is_transformers_model(pretrained.base_of(inner))}
+    for path, inner in found.items():
+        name = "hf" if len(found) == 1 else f"hf/{path}"
+        with _staged(checks, target, name) as folder:
+            kept = pretrained.kept_indices(weights.facts.get("cuts", []), path)
+            restored = pretrained.save_pretrained(inner, str(folder), kept)
+            finding = _with_part(checks, path, pretrained.load_pretrained(inner, str(folder)))
+            if not finding.agrees:
+                raise ValueError(f"after from_pretrained it {finding}, so its config does not describe the whole model")
+            note = None
+            if restored:
+                note = (
+                    f"The config of {checks.title}/{name}/ cannot describe all that was cut, so {restored[0]} and "
+                    f"{len(restored) - 1} other tensors hold zeros there instead. The score is the same."
+                )
+            elif is_peft_model(inner) and weights.facts.get("pruned"):
+                note = (
+                    f"Merging the task's peft adapter fills the zeros of the adapted layers in {checks.title}/{name}/. "
+                    "To keep them, use train.lora instead."
+                )
+            checks.record(name, finding, note)
+            _add_tokenizer(checks, name, inner, folder, alone=len(found) == 1)
+
+
+def _add_tokenizer(checks: FileChecks, name: str, model: Any, folder: Path, alone: bool) -> None:
+    holders = [checks.evaluator.task, getattr(checks.rows, "collate", None)] if alone else []
+    try:
+        if (tokenizer := pretrained.find_tokenizer(model, holders)) is not None:
+            tokenizer.save_pretrained(folder)
+    except Exception as error:
+        checks.record(name, checks.findings[name], f"{checks.title}/{name}/ has no tokenizer ({brief(error)}).")
+
+
+def export_adapter(checks: FileChecks, checkpoint: Weights, target: Location) -> None:
+    """`adapter/` for `train.lora` or the task's own peft model; `adapter/PATH/` for each of several of those."""
+    task, model = checks.evaluator.task, checks.evaluator.model
+    if checkpoint.facts.get("adapting", {}).get("lora"):
+        with _staged(checks, target, "adapter") as folder:
+            import_extra("peft", "peft", "Saving an adapter")
+            _save_adapter(checks, *_converted(checks, checkpoint), folder, target, "adapter")
+        return
+    found = {path: one for path, one in pretrained.outermost(model, task.copies(model)).items() if is_peft_model(one)}
+    for path, tuned in found.items():
+        name = "adapter" if len(found) == 1 else f"adapter/{path}"
+        with _staged(checks, target, name) as folder:
+            _save_adapter(checks, path, copy.deepcopy(tuned), None, folder, target, name)
+
+
+def _converted(checks: FileChecks, checkpoint: Weights) -> tuple[str, Any, nn.Module]:
+    """The path of the part that has the adapters, that part as a peft model, and its base as the task builds it.
+
+    The part is the transformers model that holds all adapters, or else the task's whole model.
+    """
+    task, facts = checks.evaluator.task, checkpoint.facts
+    model = adapted_model(task, checkpoint, checks.title)
+    detached = detach_adapters(model)
+    holders = [path for path in pretrained.outermost(model) if all(inside(name, [path]) for name in detached)]
+    path = holders[0] if holders else ""
+    settings = TrainSettings(**facts["adapting"])
+    start, _ = starting_model(task, decode_state(facts["state"]), settings, facts["seed"] + 1)
+    prefix = f"{path}.".lstrip(".")
+    part, base = model.get_submodule(path), start.get_submodule(path)
+    detached = {name.removeprefix(prefix): adapter for name, adapter in detached.items()}
+    saved_whole = own_tensors(part, base)
+    if saved_whole & detached.keys():  # the base itself is random, and will be saved beside the adapter
+        saved_whole = {name.removeprefix(prefix) for name in checkpoint.tensors} & saved_whole
+    return path, as_peft_model(part, detached, saved_whole), base
+
+
+def _save_adapter(
+    checks: FileChecks, path: str, tuned: Any, start: nn.Module | None, folder: Path, target: Location, name: str
+) -> None:
+    """The adapter must give the score on the base that its user has. If it does not, `base/` holds one that does."""
+    from peft import PeftModel
+
+    def try_on(base: nn.Module) -> Finding:
+        return _with_part(checks, path, PeftModel.from_pretrained(base, str(folder), local_files_only=True))
+
+    base = save_peft_model(tuned, folder)
+    known = pretrained.load_original(base) if is_transformers_model(base) else start
+    if known is not None and (finding := try_on(known)).agrees:
+        checks.record(name, finding)
+        return
+    note = None
+    if known is not None:
+        note = f"{checks.title}/{name}/ gives the score only on the model in its base/, not on the original."
+    del known
+    if not (finding := try_on(_save_base(base, folder, target / name))).agrees:
+        raise ValueError(f"loaded by peft it {finding}, so the model does not call its layers as peft needs")
+    checks.record(name, finding, note)
+
+
+def _save_base(base: nn.Module, folder: Path, final: Location) -> nn.Module:
+    """Save the base into `base/` of the adapter's folder, which will be at `final`, and load it from there."""
+    if not is_transformers_model(base):
+        file = Location(str(folder / "base" / "model.safetensors"))
+        file.write(Weights(snapshot(base.state_dict())).to_bytes(), durable=False)
+        base.load_state_dict(read_weights(file).tensors)
+        return base
+    pretrained.save_pretrained(base, str(folder / "base"), {})
+    config = Location(str(folder / "adapter_config.json"))
+    place = (final / "base").uri if final.local else "./base"
+    config.write_json(config.read_json() | {"base_model_name_or_path": place}, indent=2)
+    return pretrained.load_pretrained(base, str(folder / "base"))
