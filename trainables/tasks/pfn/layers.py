@@ -47,7 +47,7 @@ class SeparableConv(nn.Module):
         self.pointwise = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Folded into rows of `dilation` points, the sequence needs only a plain kernel down each column.
+        # Cut into rows of `dilation` points, the sequence needs only a plain kernel down each column.
         # On a CPU that is five times as fast as a dilated Conv1d.
         length = tokens.shape[1]
         spare = -length % self.dilation
@@ -57,11 +57,11 @@ class SeparableConv(nn.Module):
 
 
 class Embedder(nn.Module):
-    """(time, value or 0, is-prompt) -> one embedding per point."""
+    """(time, value or 0, is-prompt, and perhaps the context's mean) -> one embedding per point."""
 
-    def __init__(self, width: int, heads: int, conv_layers: int, mup: bool) -> None:
+    def __init__(self, width: int, heads: int, conv_layers: int, mup: bool, channels: int = 3) -> None:
         super().__init__()
-        self.lift = nn.Linear(3, width)
+        self.lift = nn.Linear(channels, width)
         self.convs = nn.Sequential(*(SeparableConv(width, 2**layer) for layer in range(conv_layers)))
         self.block = Block(width, heads, mup)
         self.norm = nn.LayerNorm(width)

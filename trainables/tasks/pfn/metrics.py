@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -16,9 +17,19 @@ def errors(forecast: Tensor, future: Tensor) -> dict[str, float]:
     }
 
 
+def seasonal_naive(history: Tensor, period: Tensor, horizon: int) -> Tensor:
+    """Repeat the last `period` (batch) points of `history` (batch, series, points), or the last if there are fewer."""
+    points = history.shape[-1]
+    period = torch.where(period <= points, period, 1)[:, None, None]
+    index = points - period + torch.arange(horizon, device=history.device) % period
+    return history.gather(-1, index.expand(-1, history.shape[1], -1))
+
+
 def errors_by_method(forecast: Tensor, targets: Mapping[str, Tensor]) -> dict[str, dict[str, float]]:
-    """The errors of the model and of both baselines. The arguments are what `Pfn.predict` returns."""
+    """The errors of the model and of the baselines. The arguments are what `Pfn.predict` returns."""
     centre, spread = targets["centre"].double(), targets["spread"].double()
     future = (targets["future"] - centre) / spread
     forecasts = {"model": forecast, "history_mean": centre, "last_value": targets["last"]}
+    if "seasonal" in targets:
+        forecasts["seasonal_naive"] = targets["seasonal"]
     return {method: errors((values - centre) / spread, future) for method, values in forecasts.items()}

@@ -19,6 +19,12 @@ def units(history: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (2 * sd).maximum(1e-6 * mean.abs()).clamp_min(1e-30)
 
 
+def scaled_by_past(context: Tensor, origin: int) -> Tensor:
+    """Context series scaled as held-out series are, so that their futures are on the scale of the answer."""
+    centre, spread = units(context[..., :origin])
+    return (context - centre) / spread
+
+
 def bin_of(values: Tensor) -> Tensor:
     """The bin of each scaled value. The outer bins take what lies beyond them."""
     return ((values + LIMIT) * (BINS / (2 * LIMIT))).clamp(0, BINS - 1).long()
@@ -61,12 +67,21 @@ class Forecaster(nn.Module):
     ema_decay: Tensor
 
     def __init__(
-        self, *, horizon: int, width: int, heads: int, conv_layers: int, layers: int, width_ratio: float | None
+        self,
+        *,
+        horizon: int,
+        width: int,
+        heads: int,
+        conv_layers: int,
+        layers: int,
+        width_ratio: float | None,
+        context_channel: bool = False,
     ) -> None:
         super().__init__()
         mup = width_ratio is not None
         self.horizon = horizon
-        self.embedder = Embedder(width, heads, conv_layers, mup)
+        self.context_channel = context_channel
+        self.embedder = Embedder(width, heads, conv_layers, mup, channels=4 if context_channel else 3)
         self.pooling = Pooling(width, heads, mup)
         self.encoder = nn.Sequential(*(Block(width, heads, mup) for _ in range(layers)), nn.LayerNorm(width))
         self.decoder = nn.ModuleList(Block(width, heads, mup) for _ in range(layers))
@@ -94,25 +109,32 @@ class Forecaster(nn.Module):
         centre, spread = units(history)
         held_out = nn.functional.pad((history - centre) / spread, (0, self.horizon))
         is_prompt = torch.arange(origin + self.horizon, device=history.device) >= origin
-        prompts = self.embed(held_out, is_prompt, origin)[:, :, origin:]
+        prompts = self.embed(held_out, is_prompt, origin, self.context_mean(context, origin))[:, :, origin:]
         return self.head(self.answer(prompts, self.summarise(context, origin)))
 
-    def points(self, values: Tensor, is_prompt: Tensor | None, origin: int) -> Tensor:
-        """The embedder's input (batch * series, points, 3). Time is 0 at `origin` and counts horizons, on any data."""
+    def context_mean(self, context: Tensor, origin: int) -> Tensor | None:
+        """The scaled context series' mean at each time index (batch, 1, points), if the model has that channel."""
+        if not self.context_channel:
+            return None
+        return scaled_by_past(context, origin).clamp(-LIMIT, LIMIT).mean(dim=1, keepdim=True)
+
+    def points(self, values: Tensor, is_prompt: Tensor | None, origin: int, mean: Tensor | None = None) -> Tensor:
+        """The embedder's input (batch * series, points, channels). Time is 0 at `origin`, and counts horizons."""
         time = (torch.arange(values.shape[-1], device=values.device, dtype=values.dtype) - origin) / self.horizon
         flags = torch.zeros_like(values) if is_prompt is None else is_prompt.expand_as(values).to(values.dtype)
         shown = values.clamp(-LIMIT, LIMIT) * (1 - flags)
-        return torch.stack([time.expand_as(values), shown, flags], dim=-1).flatten(0, 1)
+        channels = [time.expand_as(values), shown, flags]
+        if mean is not None:
+            channels.append(mean.expand_as(values))
+        return torch.stack(channels, dim=-1).flatten(0, 1)
 
-    def embed(self, values: Tensor, is_prompt: Tensor | None, origin: int) -> Tensor:
+    def embed(self, values: Tensor, is_prompt: Tensor | None, origin: int, mean: Tensor | None = None) -> Tensor:
         """Scaled values (batch, series, points) -> (batch, series, points, width). Prompts' values are hidden."""
-        return self.embedder(self.points(values, is_prompt, origin)).unflatten(0, (-1, values.shape[1]))
+        return self.embedder(self.points(values, is_prompt, origin, mean)).unflatten(0, (-1, values.shape[1]))
 
     def summarise(self, context: Tensor, origin: int) -> Tensor:
         """Raw context series -> (batch, series, queries, width)."""
-        # Scaled by their past, as held-out series are, so that their futures are on the scale of the answer.
-        centre, spread = units(context[..., :origin])
-        embedded = self.embed((context - centre) / spread, None, origin)
+        embedded = self.embed(scaled_by_past(context, origin), None, origin, self.context_mean(context, origin))
         return self.pooling(embedded.flatten(0, 1)).unflatten(0, (-1, context.shape[1]))
 
     def answer(self, prompts: Tensor, summaries: Tensor) -> Tensor:

@@ -9,10 +9,32 @@ from torch.utils.data import Dataset
 from trainables import SettingError
 
 
+MAX_ROWS_FOR_PERIOD = 20_000
+
+
+def find_period(values: Tensor, longest: int) -> int:
+    """The season's length in series (columns, time), up to `longest` steps, or 1 if they show none.
+
+    It is a lag at which the series differs from its own past less than at the lags on either side. Of such dips the
+    deepest counts, and a shorter one that is nearly as deep comes first, since every multiple of a period dips too.
+    """
+    values = values[:, :MAX_ROWS_FOR_PERIOD].double()
+    lags = range(1, min(longest + 1, values.shape[1] // 2) + 1)
+    gaps = torch.stack([(values[:, lag:] - values[:, :-lag]).abs().mean(dim=1) for lag in lags])  # (lag, column)
+    gaps = (gaps / gaps.mean(dim=0).clamp_min(1e-30)).mean(dim=1)
+    depths = gaps.cummax(dim=0).values - gaps
+    dips = [index for index in range(1, len(gaps) - 1) if gaps[index - 1] > gaps[index] <= gaps[index + 1]]
+    deepest = max((float(depths[index]) for index in dips), default=0.0)
+    if deepest < 0.05:
+        return 1
+    return 1 + next(index for index in dips if depths[index] >= 0.7 * deepest)
+
+
 class SeriesWindows(Dataset[dict[str, Tensor]]):
     """Forecasts from evenly spaced origins in each column. The context is earlier windows of the same column.
 
-    Context windows lie `stride` apart, at least one horizon, so none holds a value to be forecast.
+    Context windows lie `stride` apart, at least one horizon, so none holds a value to be forecast. With
+    `align`, the stride is rounded up to a multiple of the period, so that all windows are in the same phase.
     """
 
     def __init__(
@@ -25,6 +47,8 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         context: int,
         stride: int,
         windows: int,
+        period: int | None = None,
+        align: bool = False,
     ) -> None:
         from trainables import read_series
 
@@ -34,6 +58,9 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         # Errors do not depend on a column's level, and float32 would lose small changes around a large one.
         self.levels = torch.tensor(table.median().to_numpy())
         self.values = (torch.tensor(table.to_numpy().T) - self.levels[:, None]).float()  # (columns, time)
+        self.period = period or find_period(self.values, history)
+        if align:
+            stride += -stride % self.period
         self.offsets = torch.arange(-history, horizon) - stride * torch.arange(context, -1, -1)[:, None]
 
         first, last = history + context * stride, len(table) - horizon
@@ -59,4 +86,9 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         column, origin = self.cases[index]
         windows = self.values[column, origin + self.offsets]
-        return {"context": windows[:-1], "held_out": windows[-1:], "column": torch.tensor(column)}
+        return {
+            "context": windows[:-1],
+            "held_out": windows[-1:],
+            "column": torch.tensor(column),
+            "period": torch.tensor(self.period),
+        }

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
 from trainables import Metric, Progress, SettingError, Stream, Task, update_ema
-from trainables.tasks.pfn.metrics import errors_by_method
+from trainables.tasks.pfn import step_prior
+from trainables.tasks.pfn.metrics import errors_by_method, seasonal_naive
 from trainables.tasks.pfn.model import LIMIT, Forecaster, bin_of, units
 from trainables.tasks.pfn.prior import RANGES, sample_prior
 from trainables.tasks.pfn.series import SeriesWindows
@@ -47,13 +48,17 @@ class Pfn(Task):
     ema_decay: float = 0.9952
     ema_warmup_epochs: float = 9.0
 
+    prior: Literal["calendar", "steps"] = "calendar"
+    context_channel: bool = False
+    series_period: int | None = None
+
     data_fields = (
         *("history", "horizon", "infill", "context", "held_out", "cap_future", "steps_per_epoch", "val_examples"),
-        *("series", "series_columns", "series_windows", "series_stride"),
+        *("series", "series_columns", "series_windows", "series_stride", "series_period", "prior", "context_channel"),
     )
 
     def __post_init__(self) -> None:
-        counts = ("horizon", "context", "held_out", "steps_per_epoch", "val_examples", "series_windows")
+        counts = ("horizon", "context", "held_out", "steps_per_epoch", "val_examples", "series_windows", "series_period")
         sizes = ("width", "heads", "conv_layers", "layers", "mup_base_width")
         for name, least in {"history": 4, "infill": 0, **dict.fromkeys(counts + sizes, 1)}.items():
             if (value := getattr(self, name)) is not None and value < least:
@@ -67,6 +72,8 @@ class Pfn(Task):
                 f"task.series_stride={self.series_stride} would show the context the values to be forecast. "
                 f"Use task.horizon={self.horizon} or more."
             )
+        if self.prior not in ("calendar", "steps"):
+            raise SettingError(f"task.prior={self.prior} is unknown. Use calendar or steps.")
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         if not 0 <= self.ema_decay <= 1:
@@ -75,7 +82,7 @@ class Pfn(Task):
             raise SettingError(f"task.label_smoothing={self.label_smoothing} must be at least 0 and below 1.")
         if self.ema_warmup_epochs <= 0:
             raise SettingError(f"task.ema_warmup_epochs={self.ema_warmup_epochs} must be above 0.")
-        for name in ("series_columns", "series_windows", "series_stride"):
+        for name in ("series_columns", "series_windows", "series_stride", "series_period"):
             if self.series is None and getattr(self, name):
                 raise SettingError(f"task.{name} would have no effect: it needs task.series=FILE.csv.")
 
@@ -97,18 +104,24 @@ class Pfn(Task):
             context=self.context,
             stride=self.series_stride or max(self.history, self.horizon),
             windows=self.series_windows or 32,
+            period=self.series_period,
+            align=self.context_channel and self.series_stride is None,
         )
 
     def sample(self, batch_size: int, generator: Generator) -> dict[str, Tensor]:
-        """Examples from the prior. `order` shuffles each held-out past: training hides its last entries."""
+        """Examples from the prior. `order` shuffles each held-out past: training hides its last points."""
         points = self.history + self.horizon
-        values, parameters = sample_prior(batch_size, self.context + self.held_out, points, generator)
+        series, batch = self.context + self.held_out, {}
+        if self.prior == "steps":
+            values, parameters, batch["period"] = step_prior.sample_step_prior(batch_size, series, points, generator)
+        else:
+            values, parameters = sample_prior(batch_size, series, points, generator)
         if self.cap_future:
             # After a short history, one series in a thousand leaps so far that it alone would decide the mean error.
             centre, spread = units(values[..., : self.history])
             values[..., self.history :].clamp_(centre - LIMIT * spread, centre + LIMIT * spread)
         order = torch.rand(batch_size, self.held_out, self.history + self.infill, generator=generator).argsort(-1)
-        return {
+        return batch | {
             "context": values[:, : self.context],
             "held_out": values[:, self.context :],
             "parameters": parameters[:, : self.context],
@@ -123,6 +136,7 @@ class Pfn(Task):
             conv_layers=self.conv_layers,
             layers=self.layers,
             width_ratio=self.width / self.mup_base_width if self.mup_base_width else None,
+            context_channel=self.context_channel,
         )
         model.ema_decay.fill_(self.ema_decay)
         return model
@@ -144,11 +158,12 @@ class Pfn(Task):
         is_prompt = torch.zeros_like(values, dtype=torch.bool).scatter(-1, asked, True)
 
         summaries = model.summarise(batch["context"], origin)
-        prompts = model.embed(values, is_prompt, origin).take_along_dim(asked[..., None], dim=2)
+        mean = model.context_mean(batch["context"], origin)
+        prompts = model.embed(values, is_prompt, origin, mean).take_along_dim(asked[..., None], dim=2)
         predicted = model.answer(prompts, summaries)
         logits = model.head(predicted.detach() if self.detach_head else predicted)
         with torch.no_grad():
-            whole = model.target(model.points(values, None, origin)).unflatten(0, values.shape[:2])
+            whole = model.target(model.points(values, None, origin, mean)).unflatten(0, values.shape[:2])
             target = whole.take_along_dim(asked[..., None], dim=2)
 
         bins = bin_of(values.gather(-1, asked))
@@ -164,7 +179,8 @@ class Pfn(Task):
         if "parameters" in batch:  # real series have none
             misses = (model.identifier(summaries.flatten(2)) - batch["parameters"]).square().mean(dim=(0, 1))
             terms["identification"] = misses.mean()
-            terms |= {f"identify_{name}": Metric(miss) for name, miss in zip(RANGES, misses.detach(), strict=True)}
+            names = step_prior.RANGES if self.prior == "steps" else RANGES
+            terms |= {f"identify_{name}": Metric(miss) for name, miss in zip(names, misses.detach(), strict=True)}
         return terms
 
     def after_update(self, model: Forecaster, progress: Progress) -> None:
@@ -186,6 +202,8 @@ class Pfn(Task):
         history, future = batch["held_out"].split([self.history, self.horizon], dim=-1)
         centre, spread = units(history)
         targets = {"future": future, "centre": centre, "spread": spread, "last": history[..., -1:]}
+        if "period" in batch:  # the calendar prior has no whole number of steps in a season
+            targets["seasonal"] = seasonal_naive(history, batch["period"], self.horizon)
         return model(batch["context"], history), targets
 
     def score(self, predictions: Tensor, targets: Batch) -> dict[str, float]:
