@@ -8,7 +8,7 @@ from typing import Any
 from search_spaces.constraints import Constraint
 from search_spaces.dimension import Bounds, Dimension, KindOf, read_dimension
 from search_spaces.errors import SpaceError
-from search_spaces.ranges import Choices, Interval, plain
+from search_spaces.ranges import Choices, Interval, is_number, plain
 
 Values = Mapping[str, Any]
 
@@ -33,7 +33,8 @@ class Space:
         self.keys: tuple[str, ...] = self._in_order()
         self._live: list[str] = []  # pinning a setting may switch others off for the whole sweep
         for key in self.keys:
-            self._live += [] if self._switched_off(key) else [key]
+            if not self._switched_off(key):
+                self._live.append(key)
         for key in self._live:
             self._check_condition(key)
         for example in self.examples():
@@ -86,14 +87,35 @@ class Space:
         return found.at(0.0 if isinstance(found, Choices) else 0.5)
 
     def point(self, positions: Sequence[float]) -> dict[str, Any] | None:
-        """The active values at one position from 0 to 1 per key, or None where a named bound leaves no room."""
+        """The active values at one position from 0 to 1 per key, or None where a named bound leaves a range empty."""
+        by_key = dict(zip(self.keys, positions, strict=True))
+        return self.walk(lambda key, found: found.at(by_key[key]))
+
+    def walk(self, choose: Callable[[str, Choices | Interval], Any]) -> dict[str, Any] | None:
+        """The values that `choose(key, range)` gives for each active key in turn, or None if a range is empty."""
         values: dict[str, Any] = {}
-        for key, position in zip(self.keys, positions, strict=True):
+        for key in self.keys:
             if self._is_active(key, values):
                 if (found := self._range(key, values)) is None:
                     return None
-                values[key] = found.at(position)
+                values[key] = choose(key, found)
         return values
+
+    def ranges_at(self, values: Values) -> dict[str, Choices | Interval] | None:
+        """The range of each key that is active at a point, or None if the point is not in the space."""
+        active = self.active(values)
+        ranges = {}
+        for key in self.keys:
+            if self._is_active(key, active):
+                if key not in active or (found := self._range(key, active)) is None or not _holds(found, active[key]):
+                    return None
+                ranges[key] = found
+        return ranges
+
+    def holds(self, key: str, value: Any) -> bool:
+        """Whether a key can take a value. Any number may lie between bounds that name other settings."""
+        found = self.written(key)
+        return is_number(value) if isinstance(found, Bounds) else _holds(found, value)
 
     def positions(self, values: Values) -> list[float | None]:
         """The inverse of `point`, with None for a key that is inactive or has no place in its range."""
@@ -214,6 +236,14 @@ class Space:
         if not isinstance(found, Bounds):
             return found
         return found.between(*(self._value(e, values) if isinstance(e, str) else e for e in (found.low, found.high)))
+
+
+def _holds(found: Choices | Interval, value: Any) -> bool:
+    if isinstance(found, Choices):
+        return plain(value) in found.items
+    if not is_number(value) or not found.low <= value <= found.high:
+        return False
+    return found.step is None or found.at(found.position(value) or 0.0) == value
 
 
 def _samples(dimension: Dimension) -> list[Any]:

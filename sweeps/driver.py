@@ -15,7 +15,7 @@ from sweeps.results.lock import exclusive
 from sweeps.results.manifest import open_manifest
 from sweeps.results.spaces import sweep_space
 from sweeps.results.writer import ResultsWriter
-from sweeps.search.samplers.sampler import Sampler
+from sweeps.search.samplers.sampler import sampler_for
 from sweeps.signals import Interrupted, signals_interrupt
 from sweeps.stages.context import Context, Status
 from sweeps.stages.dispatch import Dispatcher
@@ -49,7 +49,7 @@ def _ray_pool(config: Config, folder: SweepFolder) -> contextlib.AbstractContext
 def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
     """Run or carry on the sweep, print its outcome, and return its folder."""
     settings, name = config.settings, sweep_name(config)
-    Sampler(config.space, settings.sampler, settings.seed, config.feasible)  # these two refuse bad input, early
+    sampler_for(config)  # these two refuse bad input, early
     earlier_summaries(config)
     folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
     refuse_temporary(settings.results, uri)

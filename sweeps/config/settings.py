@@ -1,6 +1,6 @@
 """The settings of a sweep, apart from the task's own."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -53,7 +53,9 @@ class SweepSettings(Settings):
 
     trials: Int | None = Field(None, ge=1, description="Configurations started, in all; 20 if there is no budget.")
     budget: Budget = Budget()
-    sampler: Literal["tpe", "random", "qmc", "gp", "grid"] = Field("tpe", description="How values are suggested.")
+    sampler: Literal["tpe", "random", "qmc", "gp", "grid"] | dict[str, Any] = Field(
+        "tpe", description="How values are suggested: any Optuna sampler as `{_target_: ...}`, or a name."
+    )
     warm_start: str | None = Field(None, description="An earlier sweep's folder, for the sampler to learn from.")
     stopping: StoppingSettings = StoppingSettings()
     finalists: Int = Field(2, ge=0, description="Leaders that are rerun on fresh seeds, with the baseline; 0 skips it.")
@@ -81,6 +83,13 @@ class SweepSettings(Settings):
     train: TrainSettings = TrainSettings()
     pruning: PruningSettings = PruningSettings()
 
+    @field_validator("sampler", mode="before")
+    @classmethod
+    def _names_a_class(cls, sampler: Any) -> Any:
+        if isinstance(sampler, dict) and not isinstance(sampler.get("_target_"), str):
+            raise ValueError("Input should name a class, as in {_target_: optuna.samplers.TPESampler}")
+        return sampler
+
     @field_validator("name")
     @classmethod
     def _one_folder(cls, name: str | None) -> str | None:
@@ -95,5 +104,5 @@ class SweepSettings(Settings):
     def idle_reasons(self) -> dict[str, str | bool]:
         return {
             "finalist_seeds": not self.finalists and "finalists above 0",
-            "warm_start": self.sampler not in ("tpe", "gp") and "a sampler that learns: sampler=tpe or gp",
+            "warm_start": self.sampler in ("random", "qmc", "grid") and "a sampler that learns: sampler=tpe or gp",
         }

@@ -2,77 +2,63 @@
 
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any
 
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.storages.journal import BaseJournalBackend, JournalStorage
+
 from search_spaces import Space
-from search_spaces.ranges import Choices, is_number, plain
+from search_spaces.ranges import Choices, Interval, is_number
+from sweeps.search.samplers import optuna_trials
 from sweeps.search.summary import TrialSummary
 
-# Optuna's own storage syncs to disk for each trial, so the lines are written here. A test reads them back with Optuna.
-_CREATE_STUDY, _CREATE_TRIAL = 0, 4
-_MINIMIZE, _MAXIMIZE = 1, 2
-_STATES = {"running": 0, "complete": 1, "paused": 2, "stopped": 2, "diverged": 3, "failed": 3}
-STEPS_PER_TRAINING = 10_000
-"""Optuna's steps are whole numbers, so progress is written in these parts of a full training."""
+
+class _InMemory(BaseJournalBackend):
+    """Collects a journal's lines. Optuna's file backend would sync the disk once for each trial."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        self.lines += [json.dumps(log, separators=(",", ":")) + "\n" for log in logs]
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.lines[log_number_from:]]
 
 
 def journal_bytes(space: Space, summaries: Sequence[TrialSummary], signs: Sequence[int], name: str) -> bytes:
-    """One trial per entry, under its number. A missing number becomes a failed trial; negative ones are left out."""
+    """Each trial under its own number. A missing number becomes a failed trial, and negative ones are left out."""
     own = {summary.number: summary for summary in summaries if summary.number >= 0}
-    values = {number: space.active(summary.values) for number, summary in own.items()}
-    columns = {key: _Column(space, key, [each[key] for each in values.values() if key in each]) for key in space.keys}
-    directions = [_MINIMIZE if sign > 0 else _MAXIMIZE for sign in signs]
-    lines = [{"op_code": _CREATE_STUDY, "worker_id": "sweep", "study_name": name, "directions": directions}]
-    now = datetime.now(UTC).isoformat(timespec="microseconds")
+    active = {number: space.active(summary.values) for number, summary in own.items()}
+    widened = {key: _widened(space, key, [each[key] for each in active.values() if key in each]) for key in space.keys}
+    backend = _InMemory()
+    storage = JournalStorage(backend)
+    with optuna_trials.quiet_optuna():
+        study_id = storage.create_new_study(optuna_trials.directions(signs), name)
     for number in range(max(own, default=-1) + 1):
-        line = _trial(own.get(number) or TrialSummary(number, {}, "failed"), signs, now)
-        line["params"] = {key: columns[key].stored(value) for key, value in values.get(number, {}).items()}
-        line["distributions"] = {key: columns[key].distribution for key in line["params"]}
-        lines.append(line)
-    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+        summary = own.get(number) or TrialSummary(number, {}, "failed")
+        state, values = optuna_trials.state_and_values(summary, signs)
+        params = {key: optuna_trials.label(value) for key, value in active.get(number, {}).items()}
+        trial = optuna.trial.create_trial(
+            state=state,
+            values=values,
+            params=params,
+            distributions={key: widened[key] for key in params},
+            user_attrs={"state": summary.state},
+            intermediate_values=optuna_trials.intermediate_values(summary, signs),
+        )
+        storage.create_new_trial(study_id, trial)
+    return "".join(backend.lines).encode()
 
 
-def _trial(summary: TrialSummary, signs: Sequence[int], now: str) -> dict[str, Any]:
-    line: dict[str, Any] = {"op_code": _CREATE_TRIAL, "worker_id": "sweep", "study_id": 0, "datetime_start": now}
-    line["state"] = _STATES[summary.state]
-    line["user_attrs"] = {"state": summary.state}
-    line["intermediate_values"] = {round(at * STEPS_PER_TRAINING): signs[0] * cost for at, cost in summary.curve}
-    if summary.state != "running":
-        line["datetime_complete"] = now
-    if summary.state == "complete" and summary.costs:
-        line["values"] = [sign * cost for sign, cost in zip(signs, summary.costs, strict=True)]
-    elif summary.state == "complete":  # Optuna cannot rank a complete trial that has no value
-        line["state"] = _STATES["stopped"]
-    elif summary.state in ("paused", "stopped") and summary.curve and len(signs) == 1:
-        line["values"] = [signs[0] * summary.curve[-1][1]]
-    return line
-
-
-class _Column:
-    """One key's distribution, widened to hold every value that was tried: Optuna wants it the same in all trials."""
-
-    def __init__(self, space: Space, key: str, tried: list[Any]) -> None:
-        found = space.written(key)
-        self._indices: dict[Any, int] | None = None
-        if isinstance(found, Choices) or not all(map(is_number, tried)):
-            labels = dict.fromkeys(map(_label, [*(space.choices(key) or ()), *tried]))
-            self._indices = {label: index for index, label in enumerate(labels)}
-            kind, attributes = "Categorical", dict[str, Any](choices=list(labels))
-        else:
-            numbers = [*tried, *filter(is_number, (found.low, found.high))] or [1]
-            integer = found.integer and all(number == int(number) for number in numbers)
-            low, high = map(int if integer else float, (min(numbers), max(numbers)))
-            kind = "Int" if integer else "Float"
-            attributes = {"low": low, "high": high, "log": found.log and low > 0, "step": 1 if integer else None}
-        self.distribution = json.dumps({"name": f"{kind}Distribution", "attributes": attributes})
-
-    def stored(self, value: Any) -> float:
-        return value if self._indices is None else self._indices[_label(value)]
-
-
-def _label(value: Any) -> Any:
-    """Optuna's choices are scalars, so a list or mapping stands there as its JSON text."""
-    return (
-        value if isinstance(value, int | float | str | None) else json.dumps(plain(value), sort_keys=True, default=str)
-    )
+def _widened(space: Space, key: str, tried: list[Any]) -> BaseDistribution:
+    """A key's distribution, widened to hold every value that was tried, since Optuna wants one for all trials."""
+    found = space.written(key)
+    if isinstance(found, Choices) or not all(map(is_number, tried)):
+        labels = dict.fromkeys(map(optuna_trials.label, [*(space.choices(key) or ()), *tried]))
+        return optuna_trials.distribution(Choices(tuple(labels)))
+    numbers = [*tried, *filter(is_number, (found.low, found.high))] or [1]
+    integer = found.integer and all(number == int(number) for number in numbers)
+    low, high = min(numbers), max(numbers)
+    return optuna_trials.distribution(Interval(low, high, log=found.log and low > 0, integer=integer))

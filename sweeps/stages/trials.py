@@ -8,7 +8,7 @@ from sweeps.errors import SweepError
 from sweeps.protocol import Failure
 from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Trial
-from sweeps.search.samplers.sampler import Sampler
+from sweeps.search.samplers.sampler import sampler_for
 from sweeps.search.summary import State, TrialSummary
 from sweeps.stages.context import Context
 from sweeps.stages.progress import ProgressScale
@@ -29,7 +29,7 @@ class Trials:
         self.context, self.config = context, context.config
         settings = self.config.settings
         self.scale = ProgressScale(context.facts, settings.folds.count)
-        self.sampler = Sampler(self.config.space, settings.sampler, settings.seed, self.config.feasible)
+        self.sampler = sampler_for(self.config)
         self.earlier = earlier_summaries(self.config)
         self.summaries: dict[int, TrialSummary] = {}
         self.used_up = False

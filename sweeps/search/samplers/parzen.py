@@ -13,7 +13,7 @@ from optuna.samplers import TPESampler
 from optuna.samplers._tpe.parzen_estimator import _ParzenEstimator
 from scipy.special import ndtr
 
-from sweeps.search.samplers.ranking import fold
+from sweeps.search.samplers.ranking import mirror
 
 CANDIDATES = 48
 BREADTH = 1.6
@@ -51,7 +51,7 @@ class Density(_ParzenEstimator):
         kernels = np.searchsorted(np.cumsum(self._weights[:-1]), rng.random_sample(size))
         centres = np.vstack([self._centres, np.zeros(shape[1])])[kernels]
         uniform, flat = rng.random_sample(shape), (kernels == len(self._centres))[:, None]
-        numbers = np.where(flat, uniform, fold(centres + self._widths * rng.standard_normal(shape)))
+        numbers = np.where(flat, uniform, mirror(centres + self._widths * rng.standard_normal(shape)))
         choices = np.where(flat | (rng.random_sample(shape) < self._switch), np.floor(uniform * self._choices), centres)
         return dict(zip(self._keys, np.where(self._choices > 0, choices, numbers).T, strict=True))
 

@@ -40,7 +40,7 @@ def rank(trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndar
 def _blend(trials: Sequence[TrialSummary], weights: np.ndarray) -> np.ndarray:
     """Several objectives as one, under weights that change with each suggestion, as in ParEGO."""
     first = standings(trials)
-    ranks = np.ones((len(trials), len(weights)))  # (entry, objective); only a complete trial has all objectives
+    ranks = np.ones((len(trials), len(weights)))  # (trial, objective); only a complete trial has all objectives
     ranks[:, 0] = first
     done = [index for index, trial in enumerate(trials) if len(trial.costs or ()) == len(weights)]
     if done:
@@ -75,6 +75,6 @@ def risk(candidates: np.ndarray, broken: np.ndarray, sound: np.ndarray) -> np.nd
     return np.exp(-np.logaddexp(0, log_likelihood(sound) - log_likelihood(broken)))
 
 
-def fold(position: np.ndarray) -> np.ndarray:
+def mirror(position: np.ndarray) -> np.ndarray:
     """Mirror a position back into the unit cube."""
     return 1 - np.abs(1 - np.abs(position) % 2)

@@ -10,7 +10,7 @@ def test_a_cost_is_read_at_the_mark_itself():
 
 
 def test_later_evidence_overrules_earlier_but_training_longer_earns_nothing():
-    entries = [
+    trials = [
         TrialSummary(0, {}, "complete", 1.0, [(0.1, 1.0), (1.0, 0.5)], (0.5,)),
         TrialSummary(1, {}, "paused", 0.1, [(0.1, 2.0)]),
         TrialSummary(2, {}, "complete", 1.0, [(0.1, 3.0), (1.0, 0.1)], (0.1,)),
@@ -18,13 +18,13 @@ def test_later_evidence_overrules_earlier_but_training_longer_earns_nothing():
         TrialSummary(4, {}, "diverged", 0.2, [(0.1, 0.0)]),
         TrialSummary(5, {}, "running"),
     ]
-    np.testing.assert_array_equal(standings(entries), [0.625, 0.375, 0.125, 0.875, 1.0, np.nan])
+    np.testing.assert_array_equal(standings(trials), [0.625, 0.375, 0.125, 0.875, 1.0, np.nan])
 
 
 def test_a_slow_starter_is_placed_by_its_first_comparison():
-    entries = [TrialSummary(n, {}, "paused", 0.5, [(0.1, cost), (0.5, cost)]) for n, cost in enumerate((1.0, 3.0))]
-    entries += [TrialSummary(2, {}, "paused", 0.1, [(0.1, 9.0)]), TrialSummary(3, {}, "paused", 0.5, [(0.5, 2.0)])]
-    assert standings(entries).argsort().tolist() == [0, 3, 1, 2]
+    trials = [TrialSummary(n, {}, "paused", 0.5, [(0.1, cost), (0.5, cost)]) for n, cost in enumerate((1.0, 3.0))]
+    trials += [TrialSummary(2, {}, "paused", 0.1, [(0.1, 9.0)]), TrialSummary(3, {}, "paused", 0.5, [(0.5, 2.0)])]
+    assert standings(trials).argsort().tolist() == [0, 3, 1, 2]
 
 
 def test_a_trial_that_is_still_gaining_comes_second_to_the_leader():

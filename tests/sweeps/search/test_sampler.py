@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import Space, SpaceError
+from sweeps.search.samplers import grid
 from sweeps.search.samplers.parzen import Density
 from sweeps.search.samplers.sampler import SAMPLERS, Sampler
 from sweeps.search.summary import TrialSummary
@@ -37,20 +38,20 @@ def bowl(number, values):
     return complete(number, values, math.hypot(values["x"] - 0.8, values["y"] - 0.2))
 
 
-def search(sampler, count, outcome, entries=()):
-    entries = list(entries)
-    for number in range(sum(entry.number >= 0 for entry in entries), count):
-        if (values := sampler.suggest(number, entries)) is None:
+def search(sampler, count, outcome, trials=()):
+    trials = list(trials)
+    for number in range(sum(trial.number >= 0 for trial in trials), count):
+        if (values := sampler.suggest(number, trials)) is None:
             break
-        entries.append(outcome(number, values))
-    return entries
+        trials.append(outcome(number, values))
+    return trials
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(st.sampled_from(["tpe", "random", "qmc"]), st.integers(-5, 2**70))
 def test_suggestions_are_new_plain_feasible_and_within_bounds(name, seed):
     sampler = make(MIXED, name, seed, ["width % heads == 0"], lambda values: values["lr"] < 0.5)
-    points = [entry.values for entry in search(sampler, 25, lambda n, values: complete(n, values, -values["lr"]))]
+    points = [trial.values for trial in search(sampler, 25, lambda n, values: complete(n, values, -values["lr"]))]
     assert len({json.dumps(values) for values in points}) == 25
     for values in points:
         assert json.loads(json.dumps(values)) == values and type(values["width"]) is int
@@ -64,13 +65,13 @@ def test_a_finite_space_is_used_up_exactly(name):
     space = {"a": [1, 2, 3], "b": {"choices": [[0], [1], None], "when": {"a": [2, 3]}}, "c": {"low": 1.0, "high": 1.0}}
     sampler = make(space, name, feasible=lambda values: values != {"a": 3, "b": None, "c": 1})
     baseline = complete(0, {"a": 2, "b": (1,), "c": 1}, 0.0)
-    entries = search(sampler, 20, lambda n, values: complete(n, values, values["a"]), [baseline])
-    found = sorted(str([entry.values["a"], entry.values.get("b", "-")]) for entry in entries[1:])
+    trials = search(sampler, 20, lambda n, values: complete(n, values, values["a"]), [baseline])
+    found = sorted(str([trial.values["a"], trial.values.get("b", "-")]) for trial in trials[1:])
     assert found == ["[1, '-']", "[2, None]", "[2, [0]]", "[3, [0]]", "[3, [1]]"]
 
 
 def test_an_empty_search_has_one_point():
-    assert [entry.values for entry in search(make({}), 3, lambda n, values: complete(n, values, 0.0))] == [{}]
+    assert [trial.values for trial in search(make({}), 3, lambda n, values: complete(n, values, 0.0))] == [{}]
 
 
 def test_grid_refuses_a_continuous_range():
@@ -87,19 +88,19 @@ def test_a_space_without_a_feasible_point_is_an_error(space):
 
 
 @pytest.mark.parametrize("name", ["tpe", "random", "qmc"])
-def test_a_suggestion_depends_only_on_seed_number_and_entries(name):
-    entries = search(make(PLANE, name), 15, bowl)
-    assert all(make(PLANE, name).suggest(n, entries[:n]) == entries[n].values for n in (0, 3, 14))
-    assert make(PLANE, name, seed=1).suggest(14, entries[:14]) != entries[14].values
+def test_a_suggestion_depends_only_on_seed_number_and_trials(name):
+    trials = search(make(PLANE, name), 15, bowl)
+    assert all(make(PLANE, name).suggest(n, trials[:n]) == trials[n].values for n in (0, 3, 14))
+    assert make(PLANE, name, seed=1).suggest(14, trials[:14]) != trials[14].values
 
 
 def test_qmc_fills_every_stratum():
-    entries = search(make(PLANE, "qmc"), 16, bowl)
-    assert sorted(int(entry.values["x"] * 16) for entry in entries) == list(range(16))
+    trials = search(make(PLANE, "qmc"), 16, bowl)
+    assert sorted(int(trial.values["x"] * 16) for trial in trials) == list(range(16))
 
 
-def distances(entries):
-    return [bowl(0, entry.values).costs[0] for entry in entries]
+def distances(trials):
+    return [bowl(0, trial.values).costs[0] for trial in trials]
 
 
 def test_tpe_learns_from_partial_curves_alone():
@@ -119,13 +120,13 @@ def test_a_region_that_fails_is_avoided():
     def outcome(number, values):
         return TrialSummary(number, values, "failed") if values["x"] > 0.4 else complete(number, values, values["y"])
 
-    late = [entry for seed in range(4) for entry in search(make(PLANE, seed=seed), 40, outcome)[15:]]
-    assert np.mean([entry.state == "failed" for entry in late]) < 0.2  # 0.6 at random
+    late = [trial for seed in range(4) for trial in search(make(PLANE, seed=seed), 40, outcome)[15:]]
+    assert np.mean([trial.state == "failed" for trial in late]) < 0.2  # 0.6 at random
 
 
 def test_a_sweep_in_which_everything_fails_goes_on_exploring():
-    entries = search(make(PLANE), 24, lambda n, values: TrialSummary(n, values, "failed"))
-    assert {(entry.values["x"] > 0.5, entry.values["y"] > 0.5) for entry in entries[8:]} == {
+    trials = search(make(PLANE), 24, lambda n, values: TrialSummary(n, values, "failed"))
+    assert {(trial.values["x"] > 0.5, trial.values["y"] > 0.5) for trial in trials[8:]} == {
         (x, y) for x in (False, True) for y in (False, True)
     }
 
@@ -151,7 +152,7 @@ def test_another_sweep_informs_and_may_be_repeated():
     assert make({"x": [1]}).suggest(0, [complete(-1, {"x": 1}, 0.0)]) == {"x": 1}
 
 
-def test_entries_from_other_ranges_do_no_harm():
+def test_trials_from_other_ranges_do_no_harm():
     odd = [
         {"lr": 0},
         {"lr": None, "end": 1},
@@ -160,28 +161,28 @@ def test_entries_from_other_ranges_do_no_harm():
         {"heads": 9, "gone": 1},
         {},
     ]
-    entries = [complete(n, values, -1.0) for n, values in enumerate(odd)]
-    entries[1].protected = True
-    added = search(make(MIXED), 25, lambda n, values: complete(n, values, values["lr"]), entries)[6:]
-    assert len(added) == 19 and all(1e-4 <= entry.values["lr"] <= 1 for entry in added)
+    trials = [complete(n, values, -1.0) for n, values in enumerate(odd)]
+    trials[1].protected = True
+    added = search(make(MIXED), 25, lambda n, values: complete(n, values, values["lr"]), trials)[6:]
+    assert len(added) == 19 and all(1e-4 <= trial.values["lr"] <= 1 for trial in added)
 
 
 def test_several_objectives_spread_along_the_front():
     def outcome(number, values):
         return complete(number, values, values["x"] + values["y"], 1 - values["x"] + values["y"])
 
-    late = [entry.values for seed in range(3) for entry in search(make(PLANE, seed=seed), 50, outcome)[20:]]
+    late = [trial.values for seed in range(3) for trial in search(make(PLANE, seed=seed), 50, outcome)[20:]]
     assert np.mean([values["y"] for values in late]) < 0.25
     assert np.mean([values["x"] < 0.35 for values in late]) > 0.15 < np.mean([values["x"] > 0.65 for values in late])
 
 
 def test_a_suggestion_stays_quick_among_thousands():
     points = np.random.default_rng(0).random((2000, 2)).tolist()
-    entries, sampler = [bowl(n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)], make(PLANE)
-    sampler.suggest(2000, entries)
+    trials, sampler = [bowl(n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)], make(PLANE)
+    sampler.suggest(2000, trials)
     start = time.thread_time()
     for number in range(2001, 2011):
-        sampler.suggest(number, entries)
+        sampler.suggest(number, trials)
     assert (time.thread_time() - start) / 10 < 0.03  # several times the usual cost, for slow machines
 
 
@@ -189,8 +190,8 @@ def test_tpe_uses_our_density_and_it_integrates_to_one(monkeypatch):
     fitted, fit = [], Density.__init__
     monkeypatch.setattr(Density, "__init__", lambda self, *given: (fit(self, *given), fitted.append(self))[0])
     space = {"x": UNIT, "kind": ["a", "b", "c"]}
-    entries = search(make(space), 40, lambda n, values: complete(n, values, values["x"] + (values["kind"] != "b")))
-    assert np.mean([entry.values["kind"] == "b" for entry in entries[20:]]) > 0.6
+    trials = search(make(space), 40, lambda n, values: complete(n, values, values["x"] + (values["kind"] != "b")))
+    assert np.mean([trial.values["kind"] == "b" for trial in trials[20:]]) > 0.6
     xs, kinds = np.meshgrid((np.arange(500) + 0.5) / 500, np.arange(3.0))
     for density in fitted[-2:]:
         assert np.exp(density.log_pdf({"x": xs.ravel(), "kind": kinds.ravel()})).mean() == pytest.approx(1, abs=1e-3)
@@ -203,17 +204,44 @@ def test_failures_are_traced_to_their_key_among_many_while_curves_are_partial():
         )
 
     space = dict.fromkeys("abcdef", UNIT)
-    late = [entry for seed in range(6) for entry in search(make(space, seed=seed), 40, outcome)[15:]]
-    assert np.mean([entry.state == "failed" for entry in late]) < 0.25  # 0.5 at random, and costs pull towards it
+    late = [trial for seed in range(6) for trial in search(make(space, seed=seed), 40, outcome)[15:]]
+    assert np.mean([trial.state == "failed" for trial in late]) < 0.25  # 0.5 at random, and costs pull towards it
 
 
 def test_a_long_sweep_still_follows_its_early_leaders_and_repeats_no_point():
     space = Space({"x": {"low": 0, "high": 999, "step": 1}}, [], lambda key: int, lambda key, values: values[key])
     points = [*range(100, 300, 10), *range(400, 1000)]
-    entries = [
+    trials = [
         TrialSummary(n, {"x": x}, "complete", 1.0, [(1.0, abs(x - 200))], (abs(x - 200),)) for n, x in enumerate(points)
     ]
     sampler = Sampler(space, "tpe", 0, lambda values: True)
-    suggested = [sampler.suggest(number, entries)["x"] for number in range(len(entries), len(entries) + 40)]
+    suggested = [sampler.suggest(number, trials)["x"] for number in range(len(trials), len(trials) + 40)]
     assert not set(suggested) & set(points)
     assert sum(abs(x - 200) < 100 for x in suggested) >= 25
+
+
+def blind(number, values):
+    return TrialSummary(number, values, "failed")
+
+
+@pytest.mark.parametrize("size", [10, 250])
+def test_a_large_grid_varies_every_key_evenly(size):
+    space = {key: {"low": 1, "high": size, "log": key == "c"} for key in "abcde"}
+    sampler = Sampler(Space(space, [], lambda key: "int", dict.get), "grid", 0, bool)
+    points = np.array([list(trial.values.values()) for trial in search(sampler, 120, blind)])
+    assert np.abs((points > size / 2).mean(axis=0) - 0.5).max() < 0.14  # three standard errors
+
+
+def test_each_point_of_a_large_grid_is_as_likely_whatever_its_conditions():
+    space = {"kind": ["a", "b"], "x": {"low": 1, "high": 10_000}, "y": {"low": 1, "high": 4, "when": {"kind": "b"}}}
+    kinds = [trial.values["kind"] for trial in search(make(space, "grid"), 150, blind)]
+    assert kinds.count("b") / 150 == pytest.approx(0.8, abs=0.1)  # three standard errors
+
+
+def test_a_large_grid_is_extended_without_repeats_until_it_is_used_up(monkeypatch):
+    monkeypatch.setattr(grid, "MAX_SHUFFLED", 10)
+    monkeypatch.setattr(grid, "BATCHES", 1)
+    space = {"x": {"low": 1, "high": 8}, "y": {"low": 1, "high": 8}}
+    stored = [blind(n, {"x": 1, "y": n + 1}) for n in range(8)]
+    points = [tuple(trial.values.values()) for trial in search(make(space, "grid"), 99, blind, stored)]
+    assert len(points) == len(set(points)) == 64

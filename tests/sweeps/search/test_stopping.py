@@ -26,86 +26,86 @@ class Sweep:
     breaks_at: dict = field(default_factory=dict)
     warm_ups: dict = field(default_factory=dict)
     lengths: dict = field(default_factory=dict)
-    entries: list = field(default_factory=list)
+    summaries: list = field(default_factory=list)
     ticks: int = 0
 
     def quality(self, number):
         return random.Random(f"{self.seed} {number}").random()
 
-    def race(self, trials, earliest=0.0, **stopping):
+    def stopping_rule(self, trials, earliest=0.0, **stopping):
         marks = [epoch / self.epochs for epoch in range(1, self.epochs)]
         plan = {"trial_limit": trials, "must_complete": self.must_complete, "slots": self.slots}
         return StoppingRule(StoppingSettings(**stopping), marks=marks, earliest=earliest, **plan)
 
     def run(self, trials=None, budget=None, watch=None, **stopping):
-        race, pauses = self.race(trials, **stopping), {}
+        decider, pauses = self.stopping_rule(trials, **stopping), {}
         while True:
             now = budget(self) if callable(budget) else budget
             while len(pauses) < self.slots:
-                if (choice := race.next(self.entries, now, len(self.entries) < self.points)) is None:
+                if (choice := decider.next(self.summaries, now, len(self.summaries) < self.points)) is None:
                     break
-                entry = self._start(choice)
-                pauses[entry.number] = race.pauses(entry, self.entries, now)
+                trial = self._start(choice)
+                pauses[trial.number] = decider.pauses(trial, self.summaries, now)
             if watch:
-                watch(race)
+                watch(decider)
             if not pauses:
                 return self
             self.ticks += 1
-            for entry in [self.entries[number] for number in pauses]:
-                self._train(entry)
-                asks = entry.state == "running" and entry.curve and entry.progress in pauses[entry.number]
-                if asks and not race.goes_on(entry, self.entries, now):
-                    entry.state = "paused"
-                if entry.state != "running":
-                    del pauses[entry.number]
+            for trial in [self.summaries[number] for number in pauses]:
+                self._train(trial)
+                asks = trial.state == "running" and trial.curve and trial.progress in pauses[trial.number]
+                if asks and not decider.goes_on(trial, self.summaries, now):
+                    trial.state = "paused"
+                if trial.state != "running":
+                    del pauses[trial.number]
 
     def _start(self, choice):
         if choice == "new":
-            number = len(self.entries)
+            number = len(self.summaries)
             protected = self.baseline and number == 0
-            self.entries.append(TrialSummary(number, {}, length=self.lengths.get(number, 1.0), protected=protected))
-            return self.entries[-1]
-        assert self.entries[choice].state in ("paused", "stopped")
-        self.entries[choice].state = "running"
-        return self.entries[choice]
+            self.summaries.append(TrialSummary(number, {}, length=self.lengths.get(number, 1.0), protected=protected))
+            return self.summaries[-1]
+        assert self.summaries[choice].state in ("paused", "stopped")
+        self.summaries[choice].state = "running"
+        return self.summaries[choice]
 
-    def _train(self, entry):
-        epoch = round(entry.progress * self.epochs) + 1
-        entry.progress = epoch / self.epochs
-        if epoch == self.breaks_at.get(entry.number):
-            entry.state = "diverged"
+    def _train(self, trial):
+        epoch = round(trial.progress * self.epochs) + 1
+        trial.progress = epoch / self.epochs
+        if epoch == self.breaks_at.get(trial.number):
+            trial.state = "diverged"
             return
-        if epoch >= self.warm_ups.get(entry.number, 0):
-            entry.curve.append((entry.progress, self.quality(entry.number) + 1 / epoch))
-        if entry.progress >= entry.length - 1e-9:
-            entry.state, entry.costs = "complete", (entry.curve[-1][1],)
+        if epoch >= self.warm_ups.get(trial.number, 0):
+            trial.curve.append((trial.progress, self.quality(trial.number) + 1 / epoch))
+        if trial.progress >= trial.length - 1e-9:
+            trial.state, trial.costs = "complete", (trial.curve[-1][1],)
 
     @property
     def spent(self):
-        return sum(entry.progress for entry in self.entries)
+        return sum(trial.progress for trial in self.summaries)
 
     @property
     def complete(self):
-        return [entry.number for entry in self.entries if entry.state == "complete" and not entry.protected]
+        return [trial.number for trial in self.summaries if trial.state == "complete" and not trial.protected]
 
     @property
     def ranking(self):
-        return sorted((entry.number for entry in self.entries if not entry.protected), key=self.quality)
+        return sorted((trial.number for trial in self.summaries if not trial.protected), key=self.quality)
 
 
 def test_halving_matches_a_hand_worked_bracket():
     # 27 trials for 1 epoch, 9 on to epoch 3, 3 on to epoch 9 and 1 on to epoch 27: 27 + 18 + 18 + 18 epochs.
     sweep = Sweep(must_complete=1).run(trials=27, budget=3, grace_epochs=1)
-    assert [len(sweep.entries[number].curve) for number in sweep.ranking] == [27, 9, 9] + [3] * 6 + [1] * 18
+    assert [len(sweep.summaries[number].curve) for number in sweep.ranking] == [27, 9, 9] + [3] * 6 + [1] * 18
 
 
 @pytest.mark.parametrize("trials", [16, 24, 30])
 @pytest.mark.parametrize("epochs", [12, 20, 60])
 def test_without_a_budget_a_quarter_to_a_third_is_trained_on_busy_slots(trials, epochs):
     sweep = Sweep(epochs, slots=2, baseline=True).run(trials)
-    assert len(sweep.entries) == trials and 0.25 <= sweep.spent / trials <= 1 / 3
-    assert sweep.entries[0].state == "complete" and set(sweep.ranking[:2]) <= set(sweep.complete)
-    assert min(len(entry.curve) for entry in sweep.entries) >= 2
+    assert len(sweep.summaries) == trials and 0.25 <= sweep.spent / trials <= 1 / 3
+    assert sweep.summaries[0].state == "complete" and set(sweep.ranking[:2]) <= set(sweep.complete)
+    assert min(len(trial.curve) for trial in sweep.summaries) >= 2
     # Only the last training may run alone.
     assert sweep.ticks <= (sweep.spent + 1) * epochs / 2
 
@@ -125,10 +125,10 @@ def test_limits_hold_and_enough_trials_complete(rule, epochs, slots, must_comple
     trials, budget = limits
     sweep = Sweep(epochs, slots, must_complete, baseline, points, seed).run(trials, budget, rule=rule)
     most = min(trials or points, points)
-    assert len(sweep.entries) <= most and (budget or len(sweep.entries) == most)
+    assert len(sweep.summaries) <= most and (budget or len(sweep.summaries) == most)
     assert sweep.spent <= (budget or most) + 1e-6
     assert len(sweep.complete) >= min(must_complete, most - baseline, int(budget or 99) - baseline)
-    assert all(entry.state == "complete" for entry in sweep.entries if entry.protected)
+    assert all(trial.state == "complete" for trial in sweep.summaries if trial.protected)
     if sweep.complete:
         assert sweep.ranking[0] in sweep.complete
 
@@ -160,8 +160,8 @@ def test_leaders_that_diverge_late_are_replaced(rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_no_trial_is_judged_before_the_earliest_mark_and_the_baseline_never(rule):
     sweep = Sweep(baseline=True, seed=3).run(20, earliest=0.3, rule=rule)
-    assert min(entry.progress for entry in sweep.entries) >= 0.3
-    assert sweep.race(20, rule=rule).pauses(TrialSummary(0, {}, protected=True), [], None) == []
+    assert min(trial.progress for trial in sweep.summaries) >= 0.3
+    assert sweep.stopping_rule(20, rule=rule).pauses(TrialSummary(0, {}, protected=True), [], None) == []
 
 
 def test_a_slow_starter_is_compared_where_it_has_a_result():
@@ -170,11 +170,11 @@ def test_a_slow_starter_is_compared_where_it_has_a_result():
 
 
 def verdicts(rule, costs):
-    race = StoppingRule(
+    decider = StoppingRule(
         StoppingSettings(rule=rule, grace_epochs=0), marks=[0.5], earliest=0, trial_limit=9, must_complete=1, slots=1
     )
-    entries = [TrialSummary(n, {}, "stopped", 0.5, [(0.5, cost)]) for n, cost in enumerate(costs)]
-    return [race.goes_on(entry, entries[: n + 1], None) for n, entry in enumerate(entries)]
+    summaries = [TrialSummary(n, {}, "stopped", 0.5, [(0.5, cost)]) for n, cost in enumerate(costs)]
+    return [decider.goes_on(trial, summaries[: n + 1], None) for n, trial in enumerate(summaries)]
 
 
 def test_asha_and_median_match_hand_worked_verdicts():
@@ -185,9 +185,9 @@ def test_asha_and_median_match_hand_worked_verdicts():
 def test_extending_promotes_stopped_trials():
     sweep = Sweep().run(20, budget=4)
     before = sweep.complete
-    for entry in sweep.entries:
-        entry.state = "stopped" if entry.state == "paused" else entry.state
-    assert sweep.race(20).next(sweep.entries, 4, True) is None
+    for trial in sweep.summaries:
+        trial.state = "stopped" if trial.state == "paused" else trial.state
+    assert sweep.stopping_rule(20).next(sweep.summaries, 4, True) is None
     assert set(sweep.run(20, budget=9).complete) > set(before) and 8 < sweep.spent <= 9 + 1e-6
     assert len(sweep.run(20, rule="none").complete) == 20
 
@@ -195,14 +195,14 @@ def test_extending_promotes_stopped_trials():
 @pytest.mark.parametrize("seed", range(12))
 def test_a_late_newcomer_completes_if_it_is_the_best(seed):
     sweep = Sweep(seed=seed).run(4).run(6).run(7)
-    assert len(sweep.entries) == 7 and sweep.ranking[0] in sweep.complete
+    assert len(sweep.summaries) == 7 and sweep.ranking[0] in sweep.complete
 
 
 def test_an_interrupted_trial_is_resumed():
-    entries = [TrialSummary(0, {}, "paused", 0.4, [(0.4, 1.0)], protected=True), TrialSummary(1, {}, "paused", 0.0)]
+    summaries = [TrialSummary(0, {}, "paused", 0.4, [(0.4, 1.0)], protected=True), TrialSummary(1, {}, "paused", 0.0)]
     for rule in RULES:
-        assert Sweep().race(2, rule=rule).next(entries, None, True) == 0
-        assert Sweep().race(2, rule=rule).next(entries[1:], None, True) == 1
+        assert Sweep().stopping_rule(2, rule=rule).next(summaries, None, True) == 0
+        assert Sweep().stopping_rule(2, rule=rule).next(summaries[1:], None, True) == 1
 
 
 def test_a_shrinking_estimate_of_the_budget_still_ends_with_a_winner():
@@ -216,33 +216,33 @@ def test_a_shrinking_estimate_of_the_budget_still_ends_with_a_winner():
 def test_hopeless_trials_never_resume_and_the_rest_are_few(rule, trials, budget):
     sweep, given_up, held = Sweep(slots=4), {}, []
 
-    def watch(race):
+    def watch(decider):
         if sweep.ticks % 10 == 0:
-            hopeless = race.hopeless(sweep.entries, budget)
-            given_up.update({n: sweep.entries[n].progress for n in hopeless if n not in given_up})
-            held.append(sum(entry.state == "paused" for entry in sweep.entries) - len(hopeless))
+            hopeless = decider.hopeless(sweep.summaries, budget)
+            given_up.update({n: sweep.summaries[n].progress for n in hopeless if n not in given_up})
+            held.append(sum(trial.state == "paused" for trial in sweep.summaries) - len(hopeless))
 
     sweep.run(trials, budget, watch, rule=rule)
-    assert len(given_up) > len(sweep.entries) / 3 and max(held) <= 100
-    assert all(sweep.entries[number].progress == progress for number, progress in given_up.items())
+    assert len(given_up) > len(sweep.summaries) / 3 and max(held) <= 100
+    assert all(sweep.summaries[number].progress == progress for number, progress in given_up.items())
 
 
 def test_hopeless_trials_come_worst_first():
     sweep = Sweep().run(30)
-    hopeless = sweep.race(30).hopeless(sweep.entries, None)
+    hopeless = sweep.stopping_rule(30).hopeless(sweep.summaries, None)
     assert len(hopeless) > 10
-    assert hopeless == sorted(hopeless, key=lambda number: (sweep.entries[number].progress, -sweep.quality(number)))
+    assert hopeless == sorted(hopeless, key=lambda number: (sweep.summaries[number].progress, -sweep.quality(number)))
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_decision_stays_quick_among_thousands(rule):
-    chance, entries = random.Random(0), []
+    chance, summaries = random.Random(0), []
     for number in range(2000):
         cost, epochs = chance.random(), chance.choice([1] * 6 + [3, 3, 9])
-        entries.append(TrialSummary(number, {}, "paused", epochs / 27, [((e + 1) / 27, cost) for e in range(epochs)]))
-    race, start = Sweep().race(None, rule=rule), time.thread_time()
+        summaries.append(TrialSummary(number, {}, "paused", epochs / 27, [((e + 1) / 27, cost) for e in range(epochs)]))
+    decider, start = Sweep().stopping_rule(None, rule=rule), time.thread_time()
     for _ in range(10):
-        race.next(entries, 400, True)
+        decider.next(summaries, 400, True)
     assert (time.thread_time() - start) / 10 < 0.03  # several times the usual cost, for slow machines
 
 

@@ -8,7 +8,6 @@ from torch.utils.data import Dataset
 
 from trainables import SettingError
 
-
 MAX_ROWS_FOR_PERIOD = 20_000
 
 

@@ -44,7 +44,9 @@ def sample_step_prior(examples: int, series: int, points: int, generator: Genera
         return torch.randn(examples, *shape, generator=generator)
 
     coefficients = normal(1, 2 * HARMONICS) + drawn["departure"] * normal(series, 2 * HARMONICS)
-    values = drawn["season"].masked_fill(seasonless, 0) * season(coefficients, drawn["period"], drawn["falloff"], points)
+    values = drawn["season"].masked_fill(seasonless, 0) * season(
+        coefficients, drawn["period"], drawn["falloff"], points
+    )
     values += drawn["slow"] * autoregressive(normal(series, points), drawn["slow_steps"])
     values += drawn["fast"] * autoregressive(normal(series, points), drawn["fast_steps"])
     values += drawn["noise"] * normal(series, points)

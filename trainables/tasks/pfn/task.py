@@ -58,7 +58,15 @@ class Pfn(Task):
     )
 
     def __post_init__(self) -> None:
-        counts = ("horizon", "context", "held_out", "steps_per_epoch", "val_examples", "series_windows", "series_period")
+        counts = (
+            "horizon",
+            "context",
+            "held_out",
+            "steps_per_epoch",
+            "val_examples",
+            "series_windows",
+            "series_period",
+        )
         sizes = ("width", "heads", "conv_layers", "layers", "mup_base_width")
         for name, least in {"history": 4, "infill": 0, **dict.fromkeys(counts + sizes, 1)}.items():
             if (value := getattr(self, name)) is not None and value < least:
