@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from search_spaces import SpaceError
 from sweeps.config.load import load_config
 from sweeps.config.overrides import Override, parse_overrides
-from sweeps.config.tasks import build_task, import_task
 from sweeps.driver import run_sweep
 from sweeps.results.folder import SweepFolder
+from sweeps.serving.model_code import trained_task
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import Task
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    """A sweep's folder, read on demand. `code` is where the task's module is, if it has moved since."""
+    """A sweep's folder, read on demand. `code` is a folder to use instead of the code that trained the models."""
 
     folder: str
     code: str | None = None
@@ -70,14 +70,20 @@ class Result:
         from trainables.training.single import load_model
 
         folder = Location(self.folder) / part
-        return load_model(exported_task(folder, self.code), (folder / name).uri)
+        with trained_task(folder, _read_export(folder), self.code) as task:
+            return load_model(task, (folder / name).uri)
+
+
+def _read_export(folder: Location) -> dict[str, Any]:
+    if (exported := (folder / "export.json").read_json()) is None:
+        raise SettingError(f"There is no model in {folder} yet. Run the sweep to its end.")
+    return exported
 
 
 def exported_task(folder: Location, code: str | None = None) -> Task:
     """The task of a `best/` or `pruned/` folder."""
-    if (exported := (folder / "export.json").read_json()) is None:
-        raise SettingError(f"There is no model in {folder} yet. Run the sweep to its end.")
-    return build_task(import_task(exported["task"]["_target_"], code or exported["code"]), exported["task"])
+    with trained_task(folder, _read_export(folder), code) as task:
+        return task
 
 
 def sweep(space: str | os.PathLike[str], *overrides: str | Mapping[str, Any], **settings: Any) -> Result:

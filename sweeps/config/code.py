@@ -1,8 +1,9 @@
-"""Fingerprints of a task's code."""
+"""A task's own modules: finding them by their imports, and their fingerprints."""
 
 import ast
 import hashlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainables.identity import TASK_VERSIONS
@@ -11,49 +12,67 @@ PLATFORM = ("trainables", "sweeps", "search_spaces")
 VERSION_OF = "version of "
 
 
+def import_root(kind: type) -> Path | None:
+    """The folder on `sys.path` from which a class was imported, or None if it has no source file."""
+    file = Path(getattr(sys.modules[kind.__module__], "__file__", None) or "")
+    if file.suffix != ".py":
+        return None
+    depth = kind.__module__.count(".")
+    return file.parents[depth + 1 if file.name == "__init__.py" else depth]
+
+
+def is_installed(root: Path) -> bool:
+    return root.name.endswith("-packages")
+
+
+def walk_imports(root: Path, module: str, with_packages: bool = True) -> tuple[dict[str, Path], set[str]]:
+    """The files, by module name, of a module and all that it imports from `root`. Also the other names it imports.
+
+    `with_packages` adds the `__init__.py` of each package above those modules. Nothing is imported.
+    """
+    files: dict[str, Path] = {}
+    seen, waiting = set(), [module]
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        top, package = name.partition(".")[0], name.rpartition(".")[0]
+        # Beside an installed task lie all the other installed packages.
+        if top in PLATFORM or (is_installed(root) and top != module.partition(".")[0]):
+            continue
+        if with_packages and package:
+            waiting.append(package)
+        base = root.joinpath(*name.split("."))
+        if file := next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None):
+            files[name] = file
+            waiting += _imports(file, name if file.name == "__init__.py" else package)
+    return files, seen - files.keys()
+
+
+def _imports(file: Path, package: str) -> Iterator[str]:
+    """The names that a file imports, made absolute. In `from a import b`, `a.b` may be a module too."""
+    parts = package.split(".")
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = parts[: len(parts) - node.level + 1] if node.level else []
+            if base := ".".join(filter(None, [*parents, node.module])):
+                yield base
+                yield from (f"{base}.{alias.name}" for alias in node.names if alias.name != "*")
+
+
 def code_fingerprints(kind: type) -> dict[str, str]:
-    """Of the task's module and all that it imports from beside it, by module name, without comments or layout.
+    """A hash for each of the task's own modules, which ignores comments and layout.
 
     A built-in task has a version instead, which is left out while it is 1.
     """
-    file = getattr(sys.modules[kind.__module__], "__file__", None)
-    if not file or not file.endswith(".py"):
+    if (root := import_root(kind)) is None:
         return {}
-    depth = kind.__module__.count(".") + file.endswith("__init__.py")
-    root, found, waiting = Path(file).parents[depth], {}, [kind.__module__]
-    while waiting:
-        name = waiting.pop()
-        if name.startswith("trainables.tasks."):
-            found |= _version(name.split(".")[2])
-        base = root.joinpath(*name.split("."))
-        path = next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None)
-        if path and name not in found and _is_the_tasks(name, kind.__module__, root):
-            tree = ast.parse(path.read_bytes())
-            found[name] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
-            waiting += _imports(tree, name if path.name == "__init__.py" else name.rpartition(".")[0])
+    files, others = walk_imports(root, kind.__module__, with_packages=False)
+    codes = {name: ast.unparse(ast.parse(file.read_bytes())) for name, file in files.items()}
+    found = {name: hashlib.sha256(code.encode()).hexdigest()[:16] for name, code in codes.items()}
+    for task in {name.split(".")[2] for name in others if name.startswith("trainables.tasks.")}:
+        if (version := TASK_VERSIONS.get(task, 1)) != 1:
+            found[f"{VERSION_OF}trainables.tasks.{task}"] = str(version)
     return found
-
-
-def _version(task: str) -> dict[str, str]:
-    version = TASK_VERSIONS.get(task, 1)
-    return {} if version == 1 else {f"{VERSION_OF}trainables.tasks.{task}": str(version)}
-
-
-def _is_the_tasks(name: str, module: str, root: Path) -> bool:
-    """Beside an installed task lie all the other installed packages."""
-    top = name.partition(".")[0]
-    if top in PLATFORM:
-        return False
-    return top == module.partition(".")[0] or not root.name.endswith("-packages")
-
-
-def _imports(tree: ast.AST, package: str) -> list[str]:
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            parents = package.split(".")[: len(package.split(".")) - node.level + 1] if node.level else []
-            base = ".".join(filter(None, [*parents, node.module]))
-            names += [base, *(f"{base}.{alias.name}" for alias in node.names if alias.name != "*")]
-    return [name for name in names if name and not name.startswith(".")]

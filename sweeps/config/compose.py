@@ -21,6 +21,7 @@ from sweeps.config.yaml_text import read_yaml
 from trainables.errors import SettingError, nearest
 
 SHORTHANDS = {"stopping": "rule", "pruning": "preset", "objective": "metric"}
+SWITCH_WORDS = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
 SUFFIXES = (".yaml", ".yml")
 
 
@@ -40,6 +41,12 @@ class Composed:
     typed: dict[str, str] = field(default_factory=dict)
     preset_keys: set[str] = field(default_factory=set)
     overridden: set[str] = field(default_factory=set)
+
+    def code_folder(self) -> str:
+        """Where the task's module is looked for first: `code`, or else beside the space that names the task."""
+        if code := self.typed.get("code") or self.tree.get("code"):
+            return os.path.normpath(self.origins["code"] / os.path.expanduser(str(code)))
+        return str(self.origins.get("task._target_", self.path.parent))
 
 
 def find_space(name: str, folder: Path, besides: Path | None = None) -> Path:
@@ -164,11 +171,7 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
 
 def as_switch(value: Any) -> Any:
     """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
-    return (
-        {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
-        if isinstance(value, str)
-        else value
-    )
+    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _drop_unreachable(composed: Composed, changed: set[str]) -> None:

@@ -3,18 +3,20 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sweeps.config import keys
+from sweeps.config.checked import Config
 from sweeps.config.code import VERSION_OF
-from sweeps.config.load import Config
+from sweeps.config.launch_values import OUTPUT_KEYS
 from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
+PROJECT_SUFFIXES = (".py", ".pyc", ".yaml", ".yml", ".log", ".out", ".err")
 WHOLE_BYTES = 256 * 2**20
-"""Data up to this size is hashed whole. Of more, evenly spaced samples of about this total are."""
+"""Data up to this size is hashed whole. Larger data is sampled evenly, to about this total."""
 
 
 def digest(value: Any, length: int = 16) -> str:
@@ -54,20 +56,18 @@ def portable(value: Any, home: Path) -> Any:
 
 
 def sweep_name(config: Config) -> str:
-    return config.settings.name or f"{config.space_name}-{digest(problem(config), 8)}"
+    return config.settings.name or config.default_name or f"{config.space_name}-{digest(problem(config), 8)}"
 
 
 def fingerprints(config: Config) -> dict[str, str]:
-    """Of the task's code, and of every file that a setting names."""
+    """Hashes of the task's code, and of every file that a setting names."""
     found = {f"code {name}": mark for name, mark in config.code_marks.items()}
-    holds_paths = config.template.holds_paths
-    choices = [{key: one} for key in filter(holds_paths, config.space.keys) for one in config.space.choices(key) or ()]
-    for values in filter(config.feasible, (config.baseline | choice for choice in ({}, *choices))):
-        for key, value in config.recipe(values).flat().items():
-            if holds_paths(key) and key != "pruning.checkpoint" and value is not None:
-                for path in value if isinstance(value, list) else [value]:
-                    name = portable(path, config.template.composed.path.parent)
-                    found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from")
+    launch = config.template.launch
+    outputs = [config.settings.results, *(launch[key] for key in OUTPUT_KEYS if key in launch)]
+    for key, path in dict.fromkeys(config.named_paths()):
+        if key != "pruning.checkpoint":
+            name = portable(path, config.template.composed.path.parent)
+            found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from", outputs)
     return found
 
 
@@ -79,7 +79,11 @@ def changed_fingerprints(before: Mapping[str, str], now: Mapping[str, str]) -> l
     return sorted(key for key in compared if before.get(key) != now.get(key))
 
 
-def file_fingerprint(path: str, weights: bool = False) -> str:
+def file_fingerprint(path: str, weights: bool = False, outputs: Sequence[str] = ()) -> str:
+    """A hash of a file or folder. With `weights`, a sweep's folder stands for its winner.
+
+    `outputs` are the folders that this command writes to. They are no data, although they may lie within it.
+    """
     location = Location(path)
     if weights and (location / "best" / "model.safetensors").exists():
         location = location / "best" / "model.safetensors"
@@ -87,8 +91,9 @@ def file_fingerprint(path: str, weights: bool = False) -> str:
         return "absent"
     if not location.local:
         return digest(location.files()) if location.is_folder() else hashlib.sha256(location.read()).hexdigest()[:16]
-    sizes = location.files() if location.is_folder() else {"": os.path.getsize(location.uri)}
-    sizes = {name: size for name, size in sorted(sizes.items()) if not any(p.startswith(".") for p in name.split("/"))}
+    if location.uri in outputs:
+        return "absent"  # which marks an output
+    sizes = _data_sizes(location, outputs) if location.is_folder() else {"": os.path.getsize(location.uri)}
     hasher = hashlib.sha256(json.dumps(sizes).encode())
     stride = max(1, -(-sum(sizes.values()) // WHOLE_BYTES))
     chunks = [(name, start) for name, size in sizes.items() for start in range(0, size, 2**20)]
@@ -97,3 +102,13 @@ def file_fingerprint(path: str, weights: bool = False) -> str:
             file.seek(start)
             hasher.update(file.read(2**20))
     return hasher.hexdigest()[:16]
+
+
+def _data_sizes(folder: Location, outputs: Sequence[str]) -> dict[str, int]:
+    """The size of each file in a folder, without hidden files and outputs."""
+    written = [os.path.relpath(os.path.realpath(one), os.path.realpath(folder.uri)) + "/" for one in outputs]
+    sizes = {name: size for name, size in sorted(folder.files().items()) if "/." not in f"/{name}"}
+    if any(not one.startswith("../") for one in written):
+        # This is the project's own folder. Its code and spaces are compared apart, and its logs are no data.
+        sizes = {name: size for name, size in sizes.items() if not name.endswith(PROJECT_SUFFIXES)}
+    return {name: size for name, size in sizes.items() if not name.startswith(tuple(written))}

@@ -1,111 +1,82 @@
 """Checking a composed space as a whole. Platform keys are checked first, since importing the task takes seconds."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from search_spaces import Space
 from sweeps.config import keys
+from sweeps.config.checked import Config, own_values
 from sweeps.config.code import code_fingerprints
-from sweeps.config.compose import compose
+from sweeps.config.compose import Composed, compose
+from sweeps.config.identity import sweep_name
+from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
-from sweeps.config.recipes import Recipe, Template
+from sweeps.config.recipes import Template
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_task
+from sweeps.redaction import HIDDEN, is_redacted
 from sweeps.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
+from trainables.storage import Location
+from trainables.task import Task
+
+__all__ = ["Config", "check_platform_keys", "load_config"]
 
 FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
 
 
-@dataclass(frozen=True)
-class Config:
-    """A sweep's checked settings. `baseline` holds trial 0's values of the searched keys."""
-
-    settings: SweepSettings
-    template: Template
-    space: Space
-    baseline: dict[str, Any]
-    code: str
-    code_marks: dict[str, str]
-
-    @property
-    def space_name(self) -> str:
-        return self.template.composed.path.stem
-
-    @property
-    def searches_pruning(self) -> bool:
-        return any(key.startswith("pruning.") for key in self.space.keys)
-
-    def recipe(self, values: Mapping[str, Any]) -> Recipe:
-        """A trial from before a key was searched has the baseline's value for it."""
-        recipe = self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
-        if self._shared_val_batch and "val_batch_size" not in recipe.train:
-            recipe.train["val_batch_size"] = self._shared_val_batch
-        return recipe
-
-    @cached_property
-    def _shared_val_batch(self) -> int | None:
-        """A loss across rows depends on the batch, so trials with other batch sizes still validate with one."""
-        train = self.template.composed.tree.get("train") or {}
-        varies = any(
-            f"train.{name}" in self.space.keys or "${" in str(train.get(name))
-            for name in ("batch_size", "accumulation")
-        )
-        return (
-            min(self.settings.train.validation_rows, 64) if varies and self.settings.folds.val_fraction != 0 else None
-        )
-
-    @cached_property
-    def _all_baseline(self) -> dict[str, Any]:
-        return _own_values(self.template, self.space)
-
-    def admits(self, values: Mapping[str, Any]) -> bool:
-        """Whether a trial from an earlier command still fits the conditions, the constraints and the task."""
-        same_keys = self.space.active({**self._all_baseline, **values}).keys() == values.keys()
-        return same_keys and not self.space.violated(values) and self.feasible(values)
-
-    def feasible(self, values: Mapping[str, Any]) -> bool:
-        try:
-            self.recipe(values)
-        except SettingError:
-            return False
-        return True
-
-
 def load_config(overrides: Sequence[Override]) -> Config:
     composed = compose(overrides)
-    template = Template(composed)
-    check_platform_keys(template)
-    target = keys.get(composed.tree, "task._target_")
-    beside = composed.origins.get("task._target_", composed.path.parent)
-    code = composed.typed.get("code") or str(keys.get(composed.tree, "code") or "")
-    code = located(os.path.normpath(composed.origins["code"] / os.path.expanduser(code))) if code else str(beside)
-    kind = import_task(target, code, fresh=True)
-    template.know_task(kind)
-    settings = _settings(template.resolve({}, paths=True))
-    space = Space(composed.search, settings.constraints, template.kind_of, template.value_of)
-    own = _own_values(template, space)
-    config = Config(
-        _settings(template.resolve(own, paths=True)), template, space, space.active(own), code, code_fingerprints(kind)
-    )
-    if broken := space.violated(config.baseline):
+    check_platform_keys(Template(composed))
+    launch, code = launch_values(composed), located(composed.code_folder())
+    kind = import_task(keys.get(composed.tree, "task._target_"), code, fresh=True)
+    config = _configure(composed, kind, code, launch)
+    if launch:
+        config = _as_first_launched(config, kind)
+    if broken := config.space.violated(config.baseline):
         raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
     _check_recipes(config)
+    _check_paths(config)
     _check_combination(config)
+    for key in launch.keys() & set(OUTPUT_KEYS):
+        os.makedirs(config.template.launch[key], exist_ok=True)  # as Hydra does
     return config
+
+
+def _configure(composed: Composed, kind: type[Task], code: str, launch: dict[str, Any]) -> Config:
+    template = Template(composed, launch)
+    template.know_task(kind)
+    constraints = _settings(template.resolve({}, paths=True)).constraints
+    space = Space(composed.search, constraints, template.kind_of, template.value_of)
+    own = own_values(template, space)
+    settings = _settings(template.resolve(own, paths=True))
+    return Config(settings, template, space, space.active(own), code, code_fingerprints(kind))
+
+
+def _as_first_launched(config: Config, kind: type[Task]) -> Config:
+    """The config with the time and directory of the command that started this sweep, if an earlier one did."""
+    composed, launch, results = config.template.composed, config.template.launch, Location(config.settings.results)
+    name = sweep_name(config)
+    if not (results / name).exists():  # if it does, an earlier release has named it after the values themselves
+        name = config.settings.name or sweep_name(_configure(composed, kind, config.code, constant_values(launch)))
+    with contextlib.suppress(ValueError):  # a damaged manifest is reported when the folder is opened
+        launch = kept_values(launch, ((results / name / "sweep.json").read_json() or {}).get("launch", {}))
+    kept = _configure(composed, kind, config.code, launch)
+    place = {"results": config.settings.results, "name": config.settings.name}
+    settings = kept.settings.model_copy(update={key: value for key, value in place.items() if value})
+    return dataclasses.replace(kept, settings=settings, default_name=name)
 
 
 def _settings(tree: dict[str, Any]) -> SweepSettings:
     values = {key: value for key, value in tree.items() if key != "task"}
-    return parse(
-        SweepSettings,
-        {"results": os.path.abspath("results")} | {k: v for k, v in values.items() if v is not None or k != "results"},
-    )
+    if values.get("results") is None:
+        values["results"] = os.path.abspath("results")
+    return parse(SweepSettings, values)
 
 
 def check_platform_keys(template: Template) -> None:
@@ -117,6 +88,8 @@ def check_platform_keys(template: Template) -> None:
     for key, value in plain.items():
         if value == "???":  # Hydra's mark for a value that must be given
             raise SettingError(f"This space needs a value for {key}. Add {key}=... to the command.")
+        if key.startswith("task.") and is_redacted(value, key):
+            raise SettingError(f"{key} holds {HIDDEN}, which stands for a secret that was not stored. Add {key}=...")
         keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
     settings = _settings(tree)
     for key in composed.search:
@@ -126,20 +99,6 @@ def check_platform_keys(template: Template) -> None:
             raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
     for prefix in ("", "folds", "stopping", "tracking"):
         refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
-
-
-def _own_values(template: Template, space: Space) -> dict[str, Any]:
-    """The space's own value of every searched key. A required field that has none takes the middle of its range."""
-    values: dict[str, Any] = {}
-    for key in space.keys:
-        unset = keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
-        if unset and key.startswith(keys.NAMED_ENTRIES):
-            values[key] = 1.0
-        else:
-            values[key] = space.middle(key) if unset else template.value_of(key, values)
-        if isinstance(values[key], list) and len(values[key]) == 1 and values[key][0] in (space.choices(key) or ()):
-            values[key] = values[key][0]
-    return values
 
 
 def _check_recipes(config: Config) -> None:
@@ -167,21 +126,22 @@ def _check_recipes(config: Config) -> None:
             f"train.loss_weights is searched while {total[0]}, their weighted total, ranks the trials, so the smallest "
             "weights would win. Rank on one term or on a score: objective.metric=val/NAME."
         )
-    for key, value in baseline.flat().items():
-        for path in value if isinstance(value, list) else [value]:
+
+
+def _check_paths(config: Config) -> None:
+    """A task's path may name an output, so it must exist only if it looks like a data file."""
+    for key, value in config.recipe(config.baseline).flat().items():
+        if not config.template.holds_paths(key):
+            continue
+        for path in filter(None, value if isinstance(value, list) else [value]):
             is_input = str(path).lower().endswith(DATA_SUFFIXES) or not key.startswith("task.")
-            if (
-                config.template.holds_paths(key)
-                and path
-                and is_input
-                and "://" not in path
-                and not os.path.exists(path)
-            ):
+            if is_input and "://" not in path and not os.path.exists(path):
                 raise SettingError(f"{key}={path} does not exist.")
 
 
 def _check_combination(config: Config) -> None:
     settings, pruning = config.settings, config.settings.pruning
+    # Each of these is false, or says what a setting that cannot take effect would need.
     several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
     joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"
     skipped = pruning.checkpoint and "a search, which pruning.checkpoint skips"

@@ -62,8 +62,7 @@ def help_text(space: Sequence[str]) -> str:
     lines += [f"  {f'{key}={default}':<32} {meaning.replace('`', '')}" for key, default, meaning in settings_rows()]
     if space:
         composed = compose(parse_overrides(space))
-        beside = composed.origins.get("task._target_", composed.path.parent)
-        kind = import_task(keys.get(composed.tree, "task._target_"), str(beside))
+        kind = import_task(keys.get(composed.tree, "task._target_"), composed.code_folder())
         lines += ["", f"Settings of {kind.__name__}:"]
         for key, field in task_fields(kind).items():
             default = "required" if field.is_required() else to_jsonable_python(field.default, fallback=repr)

@@ -1,5 +1,6 @@
 """A trial's recipe: the space's settings with its searched values filled in, resolved and checked."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Mapping
@@ -9,9 +10,11 @@ from typing import Any, Literal
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
 from sweeps.config.compose import Composed, as_switch
+from sweeps.config.launch_values import pinned
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, plain_types, task_fields
 from sweeps.uploads import located
@@ -24,12 +27,13 @@ from trainables.training.settings import TrainSettings
 
 SECTIONS = ("task", "train", "pruning")
 PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
+RANGE_FIELDS = ("choices", "low", "high", "step")
 OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Plain JSON, to travel to a worker. `idle` holds the given keys that were left out, with their need."""
+    """A trial's settings as plain JSON. `idle` maps each given key that has no effect to what it would need."""
 
     task: dict[str, Any]
     train: dict[str, Any]
@@ -42,10 +46,13 @@ class Recipe:
 
 
 class Template:
-    """The composed tree, with the types of its keys. It knows the task's keys once `task_class` is set."""
+    """The composed tree, with the types of its keys. It knows the task's keys after `know_task`.
 
-    def __init__(self, composed: Composed) -> None:
-        self.composed = composed
+    `launch` holds the values of `${now:...}` and `${hydra:...}`.
+    """
+
+    def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
+        self.composed, self.launch = composed, launch or {}
         self.fields = dotted_fields(SweepSettings) | dotted_fields(TrainSettings, "pruning.train.")
         self.task_class: type[Task] | None = None
         self._defaults = {
@@ -56,25 +63,33 @@ class Template:
         self.task_class = kind
         self.fields |= task_fields(kind)
         self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
-        self._settle_switches()
-
-    def _settle_switches(self) -> None:
-        """Conditions and constraints see values before pydantic has converted them."""
         tree, search = self.composed.tree, self.composed.search
-        switches = {key for key, field in self.fields.items() if plain_types(field.annotation) == {bool}}
-
-        def settled(value: Any) -> Any:
-            return list(map(as_switch, value)) if isinstance(value, list) else as_switch(value)
-
-        for key in switches & keys.flatten(tree).keys():
-            keys.put(tree, key, settled(keys.get(tree, key)))
+        for key, value in keys.flatten(tree).items():
+            if self._types(key) == {bool}:  # a quoted number stays as written, since it is part of the sweep's name
+                keys.put(tree, key, self._converted(key, value))
         for key, written in search.items():
-            if key in switches:
-                search[key] = (
-                    {n: settled(v) for n, v in written.items()} if isinstance(written, dict) else settled(written)
-                )
-            if isinstance(written, dict) and isinstance(when := written.get("when"), dict):
-                when |= {name: settled(when[name]) for name in switches & when.keys()}
+            if not isinstance(written, dict):
+                search[key] = self._converted(key, written)
+                continue
+            written |= {field: self._converted(key, written[field]) for field in RANGE_FIELDS if field in written}
+            if isinstance(when := written.get("when"), dict):
+                when |= {name: self._converted(name, wanted) for name, wanted in when.items()}
+
+    def _types(self, key: str, items: bool = False) -> set[Any]:
+        return plain_types(self.fields[key].annotation, items) if key in self.fields else set()
+
+    def _converted(self, key: str, value: Any) -> Any:
+        """Text as the switch or number that pydantic will make of it, for ranges, conditions and constraints."""
+        if isinstance(value, list):
+            return [self._converted(key, item) for item in value]
+        allowed = {float} if key.startswith(keys.NAMED_ENTRIES) else self._types(key, items=True)
+        if self._types(key) == {bool}:
+            return as_switch(value)
+        if isinstance(value, str) and allowed & {int, float} and not allowed & {str, Any}:
+            for number in (int, float):
+                with contextlib.suppress(ValueError):
+                    return number(value)
+        return value
 
     def kind_of(self, key: str) -> Literal["int", "float", "other"] | None:
         if key.startswith(keys.NAMED_ENTRIES):
@@ -84,11 +99,11 @@ class Template:
             if nested or key.startswith(OPEN_KEYS) or (key.startswith("task.") and self.task_class is None):
                 return None
             raise SettingError(f"{key} is not a setting. {nearest(key, self.fields)}")
-        allowed = plain_types(self.fields[key].annotation)
+        allowed = self._types(key)
         return None if Any in allowed else "float" if float in allowed else "int" if int in allowed else "other"
 
     def holds_paths(self, key: str) -> bool:
-        return key in PATH_KEYS or (key in self.fields and Path in plain_types(self.fields[key].annotation, items=True))
+        return key in PATH_KEYS or Path in self._types(key, items=True)
 
     def default(self, key: str) -> Any:
         return _as_json(self._defaults.get(key, keys.MISSING))
@@ -100,14 +115,14 @@ class Template:
         if _interpolates(value):
             value = keys.get(self.resolve(values), key)
         default = self.default(key)
-        return value if value is not None or default is keys.MISSING else default
+        return self._converted(key, value) if value is not None or default is keys.MISSING else default
 
     def resolve(self, values: Mapping[str, Any], paths: bool = False) -> dict[str, Any]:
         """The whole tree for these searched values, with interpolations followed and, with `paths`, paths absolute."""
         composed = self.composed
         tree = copy.deepcopy(composed.tree)
         for key, text in composed.typed.items():
-            if key in self.fields and plain_types(self.fields[key].annotation) <= {str, Path}:
+            if key in self.fields and self._types(key) <= {str, Path}:
                 keys.put(tree, key, text)  # name=1e3 is a name
         for key, value in values.items():
             keys.put(tree, key, copy.deepcopy(value))
@@ -121,7 +136,7 @@ class Template:
         return tree
 
     def _interpolate(self, tree: dict[str, Any]) -> dict[str, Any]:
-        flat, full = keys.flatten(tree), copy.deepcopy(tree)
+        flat, full = keys.flatten(tree), pinned(tree, self.launch)
         text = repr(tree)
         for key in self._defaults:
             if key in text and key not in flat and self.default(key) is not keys.MISSING:
@@ -141,7 +156,7 @@ class Template:
         return key not in self.fields or self.fields[key].annotation not in (int, float, str, bool)
 
     def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
-        """`values` are the active ones among the `searched` keys. The others take no value at all."""
+        """The recipe for `values`. A `searched` key that is not among them is inactive, and takes its default."""
         assert self.task_class is not None
         tree = self.resolve(values, paths=True)
         for key in searched:
@@ -180,6 +195,4 @@ def _absolute(value: Any, origin: Path, is_input: bool = True) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    from pydantic_core import to_jsonable_python
-
     return value if value is keys.MISSING else to_jsonable_python(value, fallback=repr)

@@ -5,22 +5,29 @@ import importlib
 import importlib.machinery
 import os
 import sys
+import time
 import traceback
 import types
 import typing
 from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
+from sweeps.config import keys
+from sweeps.config.code import walk_imports
 from trainables.errors import SettingError, nearest
 from trainables.settings import Float, Int, explain, listed
 from trainables.task import Task
 
+IMPORTED_AT = "__imported_at__"
+"""The attribute in which `import_task` notes when it read one of the user's modules."""
+
 
 def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
-    """`code` is searched first. `fresh` reads a module there again, since it may have been edited."""
+    """Import a task's class, looking in `code` first. With `fresh`, modules there are read again, in case of edits."""
     module_name, _, name = str(target).replace(":", ".").rpartition(".")
     if not module_name or not isinstance(target, str):
         raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")
@@ -31,8 +38,11 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
         if code not in sys.path[:1]:
             sys.path[:] = [code, *(entry for entry in sys.path if entry != code)]
         loaded = getattr(sys.modules.get(top), "__spec__", spec)
-        if fresh or getattr(loaded, "origin", None) != spec.origin:
-            _forget(top)
+        if fresh:
+            forget_modules({top, *outdated_packages(target, code)})
+        elif getattr(loaded, "origin", None) != spec.origin:
+            forget_modules({top})
+    known, started = set(sys.modules), time.time()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
@@ -42,6 +52,9 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(code)]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise SettingError(f"Importing {module_name} failed{place}: {type(error).__name__}: {error}") from error
+    for new in sys.modules.keys() - known:
+        if str(getattr(sys.modules[new], "__dict__", {}).get("__file__")).startswith(code):
+            vars(sys.modules[new])[IMPORTED_AT] = started
     kind = getattr(module, name, None)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         tasks = [key for key, value in vars(module).items() if isinstance(value, type) and Task in value.__mro__[1:]]
@@ -51,10 +64,37 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
     return kind
 
 
-def _forget(top: str) -> None:
+def outdated_packages(target: str, code: str) -> set[str]:
+    """The top-level names of a task's own modules, unless this process has imported them all as they are in `code`."""
+    try:
+        files, _ = walk_imports(Path(code), target.replace(":", ".").rpartition(".")[0])
+    except SyntaxError:  # the import will say where
+        return set()
+    # A file that is named like a library which is already in use has never been imported.
+    files = {name: file for name, file in files.items() if not _is_library(name.partition(".")[0])}
+    loaded = {name: file for name, file in files.items() if name in sys.modules}
+    if loaded and all(_is_current(sys.modules[name], file) for name, file in loaded.items()):
+        return set()
+    return {name.partition(".")[0] for name in files}
+
+
+def _is_library(name: str) -> bool:
+    return name in sys.stdlib_module_names or "-packages/" in str(getattr(sys.modules.get(name), "__file__", ""))
+
+
+def _is_current(module: types.ModuleType, file: Path) -> bool:
+    """Whether a module came from this file, which has not changed since. The user's own imports have no known time."""
+    if Path(getattr(module, "__file__", None) or "").resolve() != file.resolve():
+        return False
+    import psutil
+
+    return file.stat().st_ctime < vars(module).get(IMPORTED_AT, psutil.Process().create_time())
+
+
+def forget_modules(packages: set[str]) -> dict[str, types.ModuleType]:
+    """Take these top-level modules and all below them out of `sys.modules`, and return them."""
     importlib.invalidate_caches()
-    for name in [name for name in sys.modules if name == top or name.startswith(f"{top}.")]:
-        del sys.modules[name]
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
 
 
 @lru_cache(maxsize=32)
@@ -85,14 +125,19 @@ def task_fields(kind: type) -> dict[str, Any]:
     return {f"task.{field.alias}": field for field in task_schema(kind).model_fields.values()}
 
 
-def build_task(kind: type, values: Mapping[str, Any]) -> Task:
+def build_task(kind: type, values: Mapping[str, Any], unchecked: Mapping[str, Any] | None = None) -> Task:
+    """Check the values against the fields' types. `unchecked` then replaces some of them, by dotted key."""
     schema = task_schema(kind)
     try:
         checked = schema.model_validate({name: value for name, value in values.items() if name != "_target_"})
     except ValidationError as error:
         raise SettingError(explain(error, task_fields(kind), "task.")) from None
+    fields = {name.removeprefix("field_"): getattr(checked, name) for name in checked.model_fields_set}
+    for key, value in (unchecked or {}).items():
+        field = key.partition(".")[0]
+        keys.put(fields, key if isinstance(fields[field], dict) else field, value)
     try:
-        return kind(**{name.removeprefix("field_"): getattr(checked, name) for name in checked.model_fields_set})
+        return kind(**fields)
     except (ValueError, AssertionError) as error:
         raise SettingError(str(error) or f"{kind.__name__} refuses its settings: {dict(values)}.") from None
 

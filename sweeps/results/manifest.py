@@ -12,7 +12,7 @@ from typing import Any
 from sweeps.config import identity, keys
 from sweeps.config.load import Config
 from sweeps.config.range_limits import range_limits
-from sweeps.redaction import redact
+from sweeps.redaction import may_equal, redact
 from sweeps.results.folder import FORMAT, SweepFolder
 from trainables.errors import SettingError
 
@@ -55,6 +55,7 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
         "objective": [objective.model_dump() for objective in settings.objective],
         "folds": settings.folds.count,
         "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
+        "launch": redact(config.template.launch),
         "room": range_limits(config),
         "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
@@ -66,7 +67,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{key} was {before.get(key, 'its default')!r} and is now {now.get(key, 'its default')!r}"
         for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
+        if not may_equal(before.get(key), now.get(key))
     ]
 
 

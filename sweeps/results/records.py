@@ -53,6 +53,7 @@ class Manifest(TypedDict):
     settings: dict[str, Any]
     versions: dict[str, str | None]
     git_commit: str | None
+    launch: NotRequired[dict[str, Any]]
     rows: NotRequired[dict[str, str | None]]
     facts: NotRequired[Facts]
     test_scorings: NotRequired[int]

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from sweeps.config import keys
+from sweeps.config.launch_values import LAUNCH_CALL
 from sweeps.config.load import Config
 from sweeps.redaction import redact
 
@@ -44,8 +45,8 @@ def sweep_space(config: Config) -> str:
     for key in recipe.idle.keys() & composed.preset_keys:
         keys.drop(tree, key)
     for key, value in keys.flatten(composed.tree).items():
-        if isinstance(value, str) and "${" in value:
-            keys.put(tree, key, value)  # it follows each trial, and may stand for a secret
+        if isinstance(value, str) and "${" in LAUNCH_CALL.sub("", value):
+            keys.put(tree, key, value)  # an interpolation may differ between trials, or hold a secret
     search = dict(composed.search)
     for key in filter(config.template.holds_paths, search):
         if choices := config.space.choices(key):
@@ -57,6 +58,6 @@ def sweep_space(config: Config) -> str:
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     """`best/space.yaml`: one trial on its own."""
     recipe = config.recipe(values)
-    tree: dict[str, Any] = _shared(config) | {"task": recipe.task, "train": recipe.train, "trials": 1}
+    tree: dict[str, Any] = _shared(config) | {"task": config.stored_task(recipe), "train": recipe.train, "trials": 1}
     tree["objective"] = tree["objective"][:1]
     return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))

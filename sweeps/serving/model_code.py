@@ -1,58 +1,40 @@
 """The user's code that a model needs: finding it, saving it beside the weights, and importing it again."""
 
-import ast
 import atexit
 import contextlib
-import importlib
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
+from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
+from sweeps.config.secrets import restore_secrets
+from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
 from trainables.storage import Location
+from trainables.task import Task
 
-PLATFORM = ("trainables", "search_spaces", "sweeps")
 REQUIRED = ("mlflow", "torch", "numpy", "pandas", "pydantic", "safetensors", "scikit-learn", "scipy")
 
 
 def task_sources(kind: type) -> tuple[dict[str, Path], set[str]]:
-    """The task's module and all that it imports from beside it, by relative path, and the other packages it imports."""
-    module = sys.modules[kind.__module__]
-    file, top = Path(getattr(module, "__file__", None) or ""), kind.__module__.partition(".")[0]
+    """The task's own files by relative path, and the other packages that they import."""
+    root, top = import_root(kind), kind.__module__.partition(".")[0]
     if top in PLATFORM:
         return {}, set()
-    if not file.is_file() or top == "__main__":
+    if root is None or top == "__main__":
         raise ValueError(f"{kind.__name__} is not defined in a module of its own.")
-    root = file.parents[kind.__module__.count(".") + (file.name == "__init__.py")]
-    if root.name in ("site-packages", "dist-packages"):
+    if is_installed(root):
         return {}, {top}
-    files: dict[str, Path] = {}
-    others, waiting = set(), [kind.__module__]
-    while waiting:
-        parts = waiting.pop().split(".")
-        stems = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        own = [name for stem in stems for name in (f"{stem}.py", f"{stem}/__init__.py") if (root / name).is_file()]
-        if parts[0] in PLATFORM or not own:
-            others.add(parts[0])
-            continue
-        for name in own:
-            if name not in files:
-                files[name] = root / name
-                waiting += _imports(files[name], name.split("/")[:-1])
-    return files, others - {*PLATFORM, *sys.stdlib_module_names}
-
-
-def _imports(file: Path, package: list[str]) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = [*(package[: len(package) - node.level + 1] if node.level else []), *filter(None, [node.module])]
-            yield from (".".join([*base, alias.name]) for alias in node.names)
+    files, others = walk_imports(root, kind.__module__)
+    own = {name.partition(".")[0] for name in files}
+    packages = {name.partition(".")[0] for name in others} - {*own, *PLATFORM, *sys.stdlib_module_names}
+    return {file.relative_to(root).as_posix(): file for file in files.values()}, packages
 
 
 def requirements(imported: set[str]) -> list[str]:
@@ -65,7 +47,7 @@ def requirements(imported: set[str]) -> list[str]:
 
 
 def code_folder(saved: Location, original: str | None) -> str:
-    """Where to import a model's code from: the user's folder while it is unchanged, for the files beside the code."""
+    """Where to import a model's code from. The user's folder is preferred while unchanged, since it has data files."""
     sources = {name: (saved / name).read() for name in saved.files() if name.endswith(".py")}
     with contextlib.suppress(OSError):
         if original and all(Path(original, name).read_bytes() == content for name, content in sources.items()):
@@ -79,14 +61,20 @@ def code_folder(saved: Location, original: str | None) -> str:
 
 
 @contextlib.contextmanager
-def own_modules(folder: str) -> Iterator[None]:
-    """Import from the folder afresh, and then give the names back: two models may each have a `model.py`."""
-    tops = {name.removesuffix(".py") for name in os.listdir(folder)} - set(PLATFORM)
-    names = [name for name in sys.modules if name.partition(".")[0] in tops]
-    before, path = {name: sys.modules.pop(name) for name in names}, list(sys.path)
-    importlib.invalidate_caches()
+def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None = None) -> Iterator[Task]:
+    """The task of an exported model, from the code that trained it unless `code` names a folder to use instead.
+
+    Build the model inside the block. After it, module names mean what they did before: two sweeps may each have a
+    `model.py`, and the user's may have been edited since.
+    """
+    target, path = exported["task"]["_target_"], list(sys.path)
+    code = os.path.abspath(os.path.expanduser(code)) if code else code_folder(folder / "code", exported.get("code"))
+    packages = outdated_packages(target, code)
+    before = forget_modules(packages)
     try:
-        yield
+        yield build_task(import_task(target, code), *restore_secrets(exported["task"]))
     finally:
+        elsewhere = {name for name in packages if code not in path and PathFinder.find_spec(name, path)}
+        forget_modules(elsewhere | (packages & before.keys()))
         sys.modules.update(before)
-        sys.path[:] = [*path, folder]  # last, for imports inside functions
+        sys.path[:] = path if code in path else [*path, code]  # for imports inside the model's methods

@@ -9,9 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sweeps.config.tasks import build_task, import_task
 from sweeps.serving.batch_layout import assembler, flatten
-from sweeps.serving.model_code import code_folder, own_modules
+from sweeps.serving.model_code import trained_task
 from trainables.data.batches import Placement, join_rows, to_host
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -105,7 +104,6 @@ class Served:
 def load_served(data: str) -> Served:
     """From the `data` folder of a logged model."""
     folder = Location(data)
-    exported, code = (folder / "export.json").read_json(), code_folder(folder / "code", None)
-    with own_modules(code):
-        task = build_task(import_task(exported["task"]["_target_"], code), exported["task"])
+    exported = (folder / "export.json").read_json()
+    with trained_task(folder, exported) as task:
         return Served(Predictor(task, folder / "model.safetensors"), exported["interface"])

@@ -48,7 +48,7 @@ def export_stages(context: Context, trial: Trial, weights: Location | None = Non
     yield each([needed(context.job("export", "saving the winner", recipe, arguments), exported)])
     (best / "space.yaml").write(trial_space(context.config, trial.values))
     (best / "export.json").write_json(
-        mark | exported | {"code": redact(context.config.code), "task": redact(recipe.task)}, indent=2
+        mark | exported | {"code": redact(context.config.code), "task": context.config.stored_task(recipe)}, indent=2
     )
     context.folder.run(trial.number, None).delete()
 

@@ -52,7 +52,7 @@ def export_level(
         folder.delete()
         files = {"pruned": levels.weights(level).uri, "dense": levels.weights(level.dense).uri, "folder": folder.uri}
         job = context.job("export_pruned", "saving the pruned model", recipe, {"train": recipe.train, **files})
-        exported = {"key": level.key, "code": redact(context.config.code), "task": redact(recipe.task)}
+        exported = {"key": level.key, "code": redact(context.config.code), "task": context.config.stored_task(recipe)}
         yield each([needed(job, exported)])
         (folder / "export.json").write_json(exported, indent=2)
     own, dense = (levels.run(one).result or {} for one in (level, level.dense))

@@ -60,20 +60,12 @@ def _code_folder(config: "Config") -> str | None:
     return os.path.dirname(os.path.abspath(place))
 
 
-def _named_paths(config: "Config") -> Iterator[str]:
-    holds_paths = config.template.holds_paths
-    choices = [{key: one} for key in filter(holds_paths, config.space.keys) for one in config.space.choices(key) or ()]
-    for values in filter(config.feasible, (config.baseline | choice for choice in ({}, *choices))):
-        for key, value in config.recipe(values).flat().items():
-            paths = value if isinstance(value, list) else [value]
-            yield from (path for path in paths if holds_paths(key) and path and os.path.exists(path))
-
-
 def prepare_transfer(
     config: "Config", folder: Location, nodes: Sequence[Mapping[str, Any]]
 ) -> tuple[Transfer, list[str]]:
     """Try every node that could run a slot. Also returns notes for the user."""
-    bundles, notes = plan_bundles(_code_folder(config), _named_paths(config), LIMIT_BYTES)
+    paths = [path for _, path in config.named_paths() if os.path.exists(path)]
+    bundles, notes = plan_bundles(_code_folder(config), paths, LIMIT_BYTES)
     transfer = Transfer(folder, os.getcwd(), bundles, list(map(stamp, bundles)))
     lacking = _survey(transfer, nodes)
     for address, missing in lacking.items():

@@ -1,0 +1,99 @@
+"""A sweep's settings after they have been checked, from which each trial's recipe is made."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from search_spaces import Space
+from sweeps.config import keys
+from sweeps.config.recipes import Recipe, Template
+from sweeps.config.secrets import without_secrets
+from sweeps.config.settings import SweepSettings
+from trainables.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Config:
+    """A sweep's checked settings. `baseline` holds trial 0's values of the searched keys.
+
+    `default_name` is set if the sweep's name cannot be worked out from these values, since they hold the time.
+    """
+
+    settings: SweepSettings
+    template: Template
+    space: Space
+    baseline: dict[str, Any]
+    code: str
+    code_marks: dict[str, str]
+    default_name: str | None = None
+
+    @property
+    def space_name(self) -> str:
+        return self.template.composed.path.stem
+
+    @property
+    def searches_pruning(self) -> bool:
+        return any(key.startswith("pruning.") for key in self.space.keys)
+
+    def recipe(self, values: Mapping[str, Any]) -> Recipe:
+        """The recipe for these searched values. A key that was not yet searched in a trial takes the baseline's."""
+        recipe = self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+        if self._shared_val_batch and "val_batch_size" not in recipe.train:
+            recipe.train["val_batch_size"] = self._shared_val_batch
+        return recipe
+
+    def stored_task(self, recipe: Recipe) -> dict[str, Any]:
+        """The recipe's task as it may be written to a file."""
+        return without_secrets(recipe.task, self.template.composed.tree["task"])
+
+    def named_paths(self) -> Iterator[tuple[str, str]]:
+        """Each path that a trial can be given, with its key."""
+        holds_paths = self.template.holds_paths
+        choices = [{key: one} for key in filter(holds_paths, self.space.keys) for one in self.space.choices(key) or ()]
+        for values in filter(self.feasible, (self.baseline | choice for choice in ({}, *choices))):
+            for key, value in self.recipe(values).flat().items():
+                if holds_paths(key) and value is not None:
+                    yield from ((key, path) for path in (value if isinstance(value, list) else [value]))
+
+    @cached_property
+    def _shared_val_batch(self) -> int | None:
+        """A loss across rows depends on the batch, so trials with other batch sizes still validate with one."""
+        train = self.template.composed.tree.get("train") or {}
+        varies = any(
+            f"train.{name}" in self.space.keys or "${" in str(train.get(name))
+            for name in ("batch_size", "accumulation")
+        )
+        if not varies or self.settings.folds.val_fraction == 0:
+            return None
+        return min(self.settings.train.validation_rows, 64)
+
+    @cached_property
+    def _all_baseline(self) -> dict[str, Any]:
+        return own_values(self.template, self.space)
+
+    def admits(self, values: Mapping[str, Any]) -> bool:
+        """Whether a trial from an earlier command still fits the conditions, the constraints and the task."""
+        same_keys = self.space.active({**self._all_baseline, **values}).keys() == values.keys()
+        return same_keys and not self.space.violated(values) and self.feasible(values)
+
+    def feasible(self, values: Mapping[str, Any]) -> bool:
+        try:
+            self.recipe(values)
+        except SettingError:
+            return False
+        return True
+
+
+def own_values(template: Template, space: Space) -> dict[str, Any]:
+    """The space's own value of every searched key. A required field that has none takes the middle of its range."""
+    values: dict[str, Any] = {}
+    for key in space.keys:
+        unset = keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
+        if unset and key.startswith(keys.NAMED_ENTRIES):
+            values[key] = 1.0
+        else:
+            values[key] = space.middle(key) if unset else template.value_of(key, values)
+        if isinstance(values[key], list) and len(values[key]) == 1 and values[key][0] in (space.choices(key) or ()):
+            values[key] = values[key][0]
+    return values
