@@ -17,7 +17,7 @@ from trainables.exports.checks import FileChecks, Finding, brief, checked_rows
 from trainables.exports.folders import export_adapter, export_pretrained
 from trainables.huggingface.pretrained import outermost
 from trainables.pruning.export import exported_bytes
-from trainables.pruning.measure import example_batch, latencies_ms, speed_up
+from trainables.pruning.measure import compare_latency, example_batch
 from trainables.storage import Location, StorageError
 from trainables.task import overrides
 from trainables.training.checkpoints import Checkpoints
@@ -169,12 +169,12 @@ def export_pruned(inputs: JobInputs, train: dict[str, Any], pruned: str, dense: 
         export_pretrained(checks, weights, target)
         reference = _open(inputs, train, dense)[1]
         batch = example_batch(evaluator, fold)
-        dense_ms, pruned_ms = latencies_ms(evaluator, [reference.model, evaluator.model], batch, seconds=1.0)
+        latency = compare_latency(evaluator, reference.model, batch, seconds=1.0)
         found = _test_and_report(inputs, evaluator, 0, target) | _interface(inputs, target, SPARSE_MODEL)
         found["dense_test"] = reference.metrics("test", fold.sets["test"]) if "test" in fold.sets else {}
         _export_program(checks, batch, target)
         found["checks"] = checks.as_json()
-    return found | {"latency_ms": pruned_ms, "dense_latency_ms": dense_ms, "speed_up": speed_up(dense_ms, pruned_ms)}
+    return found | latency
 
 
 def _export_program(checks: FileChecks, batch: Any, target: Location) -> None:

@@ -1,40 +1,16 @@
 """Which weights go. Counts are exact, masks only ever shrink, and ties go by position."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from trainables.errors import SettingError
 from trainables.pruning.levels import Cut
 from trainables.task import PruneGroup
-from trainables.training.lora import layer_weights
-from trainables.training.patterns import inside, select
 
-LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
 Tensors = Mapping[str, Tensor]
-
-
-def maskable(model: nn.Module, cut: Cut, copies: Iterable[str]) -> list[str]:
-    """The names of the weights to prune. Of tied weights, the first name stands for all."""
-    matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1 and not inside(name, copies)]
-    if cut.include:
-        names = select(matrices, cut.include, "pruning.include")
-    else:
-        layers = set(layer_weights(model, LAYERS, copies))
-        # Left whole: lookup tables, norms, and bare parameters of one row, such as class tokens and positions.
-        tables = set(layer_weights(model, (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm), copies))
-        others = {name for name in matrices if name not in tables and len(model.get_parameter(name)) > 1}
-        names = [name for name in matrices if name in layers | others] or matrices
-    excluded = set(select(names, cut.exclude, "pruning.exclude"))
-    names = [name for name in names if name not in excluded]
-    if cut.structure == "blocks":
-        names = [name for name in names if model.get_parameter(name).shape[1] % int(cut.block.split(":")[1]) == 0]
-    if not names:
-        fits = f" whose inputs divide into blocks of {cut.block}" * (cut.structure == "blocks")
-        raise SettingError(f"The model has no weight matrix to prune{fits}. Check pruning.include and pruning.exclude.")
-    return names
 
 
 def keep_highest(scores: Tensor, count: int) -> Tensor:
@@ -59,10 +35,14 @@ def _scores(weight: Tensor, kept: Tensor | None, cut: Cut, generator: Generator)
 
 
 def magnitude_masks(
-    weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator
+    weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator, needed: Tensors | None = None
 ) -> dict[str, Tensor]:
+    """`needed` marks weights that stay whatever their size."""
     scores = {name: _scores(weight, kept.get(name), cut, generator) for name, weight in weights.items()}
     floors = {name: max(1, math.ceil(cut.floor * len(flat) - 1e-9)) for name, flat in scores.items()}
+    for name, mask in (needed or {}).items():
+        scores[name] = scores[name].masked_fill(mask.flatten(), math.inf)
+        floors[name] = max(floors[name], int(mask.sum()))
     if cut.criterion == "layer":
         masks = [keep_highest(flat, max(floors[name], _left(len(flat), sparsity))) for name, flat in scores.items()]
     else:
@@ -84,16 +64,19 @@ def _left(size: int, sparsity: float) -> int:
     return size - round(size * sparsity)
 
 
-def block_masks(weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator) -> dict[str, Tensor]:
-    """Blocks run along the input dimension, as sparse tensor cores expect."""
+def block_masks(
+    weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator, inputs_first: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """Blocks run along the input dimension, as sparse tensor cores expect. It is the second, or else the first."""
     size = int(cut.block.split(":")[1])
     masks = {}
     for name, weight in weights.items():
-        scores = _scores(weight, kept.get(name), cut, generator).view(weight.shape).movedim(1, -1)
+        inputs = 0 if name in inputs_first else 1
+        scores = _scores(weight, kept.get(name), cut, generator).view(weight.shape).movedim(inputs, -1)
         blocks = scores.reshape(-1, size)
         best = blocks.argsort(dim=1, descending=True, stable=True)[:, : _left(size, sparsity)]
         mask = torch.zeros_like(blocks, dtype=torch.bool).scatter_(1, best, True) & (blocks >= 0)
-        masks[name] = mask.view(scores.shape).movedim(-1, 1).contiguous()
+        masks[name] = mask.view(scores.shape).movedim(-1, inputs).contiguous()
     return masks
 
 

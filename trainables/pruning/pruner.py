@@ -1,6 +1,8 @@
 """Training one pruning level."""
 
+import contextlib
 import dataclasses
+import fnmatch
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,16 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainables.calling import logits_of
 from trainables.data.batches import Placement
 from trainables.data.parts import Fold
 from trainables.errors import SettingError
 from trainables.pruning import criteria
-from trainables.pruning.channels import ChannelCutter
+from trainables.pruning.channels.cutter import ChannelCutter
 from trainables.pruning.distillation import distance
+from trainables.pruning.example import Example
 from trainables.pruning.levels import Level
+from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
 from trainables.pruning.masks import Masks, masks_of
 from trainables.pruning.surgery import Surgery, replay_cuts
-from trainables.seeds import Purpose, derive, generator
+from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
 from trainables.task import PruneGroup, Task
@@ -62,6 +67,7 @@ class LevelPruner:
         self.fold, self.folder, self.device = fold, folder, ranks.device
         self.cuts: list[Surgery] = []
         self.names: list[str] = []
+        self.inputs_first: set[str] = set()
         self.groups: list[PruneGroup] = []
         self.teacher: nn.Module | None = None
         self.seed = level.seed
@@ -118,12 +124,7 @@ class LevelPruner:
         if cut is None:
             return model, kept
         if cut.structure == "channels":
-            place = Placement(double=self.settings.precision == "fp64")
-            batch = next(dataclasses.replace(self.fold.sample(2), place=place).batches(2))
-            uncut = fresh_model(self.task, state, self.settings, level.seed)
-            random = generator(level.seed, Purpose.PRUNE, level.number)
-            cuts, self.lost = ChannelCutter(self.task, batch, uncut, cut, random).remove(model, level.sparsity)
-            self.cuts += cuts
+            self._remove_channels(model, state)
             return model, masks_of(model.state_dict(), kept)
         self.groups = list(self.task.prune_groups(model))
         if cut.structure == "groups" and not self.groups:
@@ -131,8 +132,37 @@ class LevelPruner:
                 f"pruning.structure=groups needs groups, but {type(self.task).__name__}.prune_groups gives none."
             )
         self.lost = criteria.share_of_units(self.groups, level.sparsity) if cut.structure == "groups" else None
-        self.names = [] if cut.structure == "groups" else criteria.maskable(model, cut, self.task.copies(model))
+        if cut.structure != "groups":
+            example = self._example(self.settings.batch_size // self.settings.accumulation, self.device)
+            self.names = maskable(model.to(self.device), cut, self.task.copies(model), example)
+            model.cpu()
+        self.inputs_first = {name for name in self.names if input_dimension(model, name) == 0}
         return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
+
+    def _example(self, rows: int, device: torch.device) -> Example:
+        seed_all(derive(Purpose.PRUNE))  # a dataset may draw its augmentations, and all ranks must cut alike
+        part = dataclasses.replace(self.fold.sample(rows), place=Placement(device, self.settings.precision == "fp64"))
+        return Example(self.task, next(part.batches(rows)))
+
+    def _remove_channels(self, model: nn.Module, state: Any) -> None:
+        level = self.level
+        assert level.cut is not None
+        if (saved := self._saved_facts()) is not None:
+            replay_cuts(model, saved["cuts"][len(self.cuts) :])
+            self.cuts, self.lost = saved["cuts"], saved["sparsity"]
+            return
+        uncut = fresh_model(self.task, state, self.settings, level.seed)
+        cutter = ChannelCutter(model, uncut, self._example(2, torch.device("cpu")), level.cut)
+        self.cuts += cutter.remove(level.sparsity, generator(level.seed, Purpose.PRUNE, level.number))
+        self.lost = cutter.share_removed()
+
+    def _saved_facts(self) -> dict[str, Any] | None:
+        """Those of a level that is being resumed. Its checkpoint only fits the cut that was made then."""
+        folder = self.folder / self.level.key
+        for name in fnmatch.filter(folder.names(), "best-*.safetensors"):
+            with contextlib.suppress(SettingError):  # a damaged file says nothing, and the cut is made again
+                return read_weights(folder / name).facts
+        return None
 
     def masks_at(self, sparsity: float, model: nn.Module, kept: Mapping[str, Tensor], step: int) -> dict[str, Tensor]:
         cut, weights = self.level.cut, merged_state(model)
@@ -140,8 +170,13 @@ class LevelPruner:
         random = generator(self.level.seed, Purpose.PRUNE, self.level.number, step)
         if cut.structure == "groups":
             return {**kept, **criteria.group_masks(weights, kept, sparsity, self.groups, cut, random)}
-        choose = criteria.block_masks if cut.structure == "blocks" else criteria.magnitude_masks
-        return {**kept, **choose({name: weights[name] for name in self.names}, kept, sparsity, cut, random)}
+        chosen, needed = {name: weights[name] for name in self.names}, {}
+        for name, gains in norm_gains(model).items():
+            if name in chosen:
+                chosen[name], needed[name] = normalised_weight(weights[name], weights[gains])
+        if cut.structure == "blocks":
+            return {**kept, **criteria.block_masks(chosen, kept, sparsity, cut, random, self.inputs_first)}
+        return {**kept, **criteria.magnitude_masks(chosen, kept, sparsity, cut, random, needed)}
 
     def _cuts_due(self, step: int, total: int) -> int:
         """How many of a gradual run's cuts come before this update."""
@@ -168,7 +203,7 @@ class LevelPruner:
         weight, temperature = self.level.distill
         with torch.no_grad():
             taught = predict_pair(self.task, self.teacher, batch)[0]
-        return weight * distance(predict_pair(self.task, model, batch)[0], taught, temperature)
+        return weight * distance(logits_of(predict_pair(self.task, model, batch)[0]), logits_of(taught), temperature)
 
 
 class Rehearsal(LevelPruner):
@@ -176,6 +211,9 @@ class Rehearsal(LevelPruner):
 
     def __init__(self, spec: RunSpec, level: Level, fold: Fold, ranks: Ranks) -> None:
         super().__init__(spec, dataclasses.replace(level, gradual=None, start="trained"), fold, Location(""), ranks)
+
+    def _saved_facts(self) -> None:
+        return None
 
     def weights_of(self, level: Level) -> Weights:
         state = fit_state(self.task, self.fold)

@@ -19,7 +19,7 @@ from trainables.training.spec import Callbacks
 
 @dataclass(frozen=True)
 class Pruned:
-    """`figures` holds `sparsity`, `nonzeros`, `bytes`, `latency_ms` and `layers`."""
+    """`figures` holds `sparsity`, `parameters`, `nonzeros`, `bytes`, `latency_ms` and `layers`."""
 
     chain: Chain
     level: Level

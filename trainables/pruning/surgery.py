@@ -1,18 +1,30 @@
-"""Removed channels as plain data, so that a shrunken model can be rebuilt from its class without torch-pruning."""
+"""Removed channels as plain data, so that a shrunken model can be rebuilt from its class."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from trainables.pruning.layers import owner
 
 Surgery = dict[str, dict[str, Any]]
-"""`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps names like fc.in_features to values."""
+"""`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps names like fc.in_features to values.
+
+For the second dimension of a grouped convolution, the kept indices are one list for each group.
+"""
 
 
-def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    path, _, attribute = name.rpartition(".")
-    return model.get_submodule(path), attribute
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def _selected(tensor: Tensor, selections: Iterable[Any]) -> Tensor:
+    for dimension, kept in selections:
+        indices = torch.atleast_2d(torch.tensor(kept, device=tensor.device))
+        parts = zip(tensor.chunk(len(indices)), indices, strict=True)
+        tensor = torch.cat([part.index_select(dimension, own) for part, own in parts])
+    return tensor
 
 
 def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
@@ -20,51 +32,21 @@ def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
         # Tied weights stay tied. Holding the old tensor keeps its id from being used again.
         replaced: dict[int, tuple[Any, Any]] = {}
         for name, selections in surgery["tensors"].items():
-            old = getattr(*_owner(model, name))
+            old = getattr(*owner(model, name))
             if id(old) not in replaced:
-                new = old.detach()
-                for dimension, kept in selections:
-                    new = new.index_select(dimension, torch.tensor(kept, device=new.device))
+                new = _selected(old.detach(), selections)
                 replaced[id(old)] = old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            setattr(*_owner(model, name), replaced[id(old)][1])
+            setattr(*owner(model, name), replaced[id(old)][1])
         for name, value in surgery["attributes"].items():
-            setattr(*_owner(model, name), tuple(value) if isinstance(value, list) else value)
+            setattr(*owner(model, name), tuple(value) if isinstance(value, list) else value)
 
 
-def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-
-
-def sizes(model: nn.Module) -> dict[str, Any]:
-    """Every module attribute that could be a size."""
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) is int or (isinstance(value, tuple) and all(type(item) is int for item in value))
-    }
-
-
-def number_elements(model: nn.Module) -> None:
-    """Overwrite each tensor with its elements' positions, so that `observed_surgery` can see which ones remain."""
-    for tensor in named_tensors(model).values():
-        if tensor.is_floating_point():
-            tensor.data = torch.arange(tensor.numel(), dtype=torch.float64).view(tensor.shape)
-
-
-def observed_surgery(whole: nn.Module, numbered: nn.Module, copies: Mapping[str, str]) -> Surgery:
-    """What was done to a numbered copy of `whole`, extended to the modules that trail the changed ones."""
-    before = named_tensors(whole)
-    tensors: dict[str, Any] = {}
-    for name, tensor in named_tensors(numbered).items():
-        shape = before[name].shape
-        for dimension in (dimension for dimension, size in enumerate(shape) if tensor.shape[dimension] != size):
-            along = tensor.detach().movedim(dimension, 0).reshape(tensor.shape[dimension], -1)[:, 0].long()
-            kept = torch.unravel_index(along, shape)[dimension].tolist()
-            tensors.setdefault(name, []).append([dimension, kept])
-    old = sizes(whole)
-    surgery = {"tensors": tensors, "attributes": {n: size for n, size in sizes(numbered).items() if size != old.get(n)}}
-    for changes in surgery.values():
-        for copy, source in copies.items():
-            changes |= {copy + n[len(source) :]: how for n, how in changes.items() if n.startswith(f"{source}.")}
-    return surgery
+@torch.no_grad()
+def zero_cut_weights(model: nn.Module, tensors: Mapping[str, Any]) -> None:
+    """Zero what a surgery's `tensors` would remove from the parameters."""
+    for name, weight in model.named_parameters():
+        if name in tensors:
+            positions = torch.arange(weight.numel()).view(weight.shape)
+            kept = torch.zeros(weight.numel(), dtype=torch.bool)
+            kept[_selected(positions, tensors[name])] = True
+            weight.masked_fill_(~kept.view(weight.shape), 0)

@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 from trainables import PruneGroup, SettingError
-from trainables.pruning.criteria import block_masks, group_masks, magnitude_masks, maskable
+from trainables.pruning.criteria import block_masks, group_masks, magnitude_masks
 from trainables.pruning.levels import Cut, sparsities
+from trainables.pruning.maskable import maskable
 from trainables.pruning.settings import PruningSettings
 
 

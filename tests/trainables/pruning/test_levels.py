@@ -256,7 +256,7 @@ def test_the_sparsity_of_a_channel_level_is_what_was_reached():
     assert level.figures["sparsity"] == pytest.approx(11 / 12)
 
 
-def test_a_split_that_torch_pruning_cannot_follow_does_not_hang():
+def test_a_layer_that_is_reshaped_by_fixed_numbers_stays_whole_and_the_others_shrink():
     class Unpacked(Fused):
         def forward(self, x):
             q, k, v = self.qkv(x.view(-1, 3, 2)).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
@@ -266,7 +266,8 @@ def test_a_split_that_torch_pruning_cannot_follow_does_not_hang():
         def model(self, state):
             return nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), Unpacked())
 
-    *_, level = prune(Heads(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
+    with pytest.warns(UserWarning, match=r"stay whole: 1 \(cutting it failed"):
+        *_, level = prune(Heads(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
     assert level.fitted.model[0].out_features == 4
 
 

@@ -27,7 +27,6 @@ class SpectralMix(nn.Module):
         with torch.autocast(field.device.type, enabled=False):
             spectrum = torch.fft.rfft(field.to(self.weight.dtype), dim=2)[:, :, :modes]
             spectrum = torch.fft.fft(spectrum, dim=1)
-            # Indexed, since torch-pruning cannot trace a concatenation of spectra.
             rows = torch.arange(2 * modes, device=field.device)
             rows = rows + (rows >= modes) * (height - 2 * modes)
             low = spectrum.permute(1, 2, 0, 3).index_select(0, rows)  # (2 * modes, modes, batch, channels)

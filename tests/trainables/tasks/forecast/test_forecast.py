@@ -98,9 +98,10 @@ def test_pruning_leaves_each_device_its_share_of_links_and_the_traffic_of_the_co
 @pytest.mark.timeout(60)
 def test_channels_are_removed_on_one_device_and_refused_on_several(ramp):
     pruning = {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5}
-    with pytest.warns(UserWarning, match="stay whole"):
+    with pytest.warns(UserWarning, match="Norms now average over fewer channels"):
         _, last = prune(dataclasses.replace(ramp, devices=1), {"steps": 1}, pruning)
     assert last.fitted.model.trunk.blocks[0].up.linear.out_features == 20
+    assert last.figures["sparsity"] == 0.5
     with pytest.raises(SettingError, match="No channel can be removed"):
         list(prune(ramp, {"steps": 1}, pruning))
 

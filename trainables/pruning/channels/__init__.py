@@ -1,0 +1,1 @@
+"""Removing whole channels and attention heads: trace which ones belong together, choose, cut, and check."""

@@ -1,0 +1,63 @@
+"""Running the user's model on one batch, in order to watch what it does."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainables.data.batches import map_leaves, tensors_in
+from trainables.seeds import Purpose, derive, seed_all
+from trainables.task import Task, overrides
+from trainables.training.evaluation import predict_pair
+from trainables.training.terms import read_terms, without_gradients
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Make attention and recurrent layers run as separate matrix products, which a fused kernel would hide."""
+    backends: Any = torch.backends
+    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
+    backends.mha.set_fastpath_enabled(False)
+    backends.mkldnn.enabled = backends.cudnn.enabled = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        backends.mha.set_fastpath_enabled(before[0])
+        backends.mkldnn.enabled, backends.cudnn.enabled = before[1:]
+
+
+def operation_name(operation: Any) -> str:
+    """`add` for both aten.add.Tensor and aten.add_.Tensor."""
+    return str(operation.overloadpacket.__name__).removesuffix("_")
+
+
+@dataclass(frozen=True)
+class Example:
+    """A task and one of its batches. Every call draws the same random numbers."""
+
+    task: Task
+    batch: Any
+
+    def losses(self, model: nn.Module) -> list[Tensor]:
+        """The terms that training adds up."""
+        terms = read_terms(self._call(self.task.loss, model), torch.device("cpu"))
+        return [term.value for term in terms.values() if term.added]
+
+    def predictions(self, model: nn.Module) -> list[Tensor]:
+        try:
+            return tensors_in(self._call(lambda model, batch: predict_pair(self.task, model, batch)[0], model))
+        except Exception:
+            if overrides(self.task, "predict"):
+                raise
+            return []  # the default `predict` does not fit every task
+
+    def _call(self, method: Any, model: nn.Module) -> Any:
+        seed_all(derive(Purpose.PRUNE))
+        with plain_kernels():
+            # The containers are copied, since a task may pop its labels from the batch.
+            return without_gradients(lambda: method(model, map_leaves(self.batch, lambda leaf: leaf)))
