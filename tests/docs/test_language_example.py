@@ -1,0 +1,40 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from tests.support import ROOT, read_json, sweep_inline
+
+EXAMPLE = ROOT / "docs" / "examples" / "language"
+
+
+def test_the_page_shows_the_files_as_they_are():
+    page = (ROOT / "docs" / "huggingface.md").read_text()
+    assert (EXAMPLE / "language.py").read_text() in page and (EXAMPLE / "language.yaml").read_text() in page
+
+
+def test_the_folders_give_the_reported_loss_on_text_tokenized_by_their_own_tokenizer(tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "language")
+    subprocess.run([sys.executable, folder / "make_text.py"], check=True)
+    letters = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / "gpt2")
+    sizes = {"vocab_size": len(letters), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder / "gpt2")
+    words = f"task.pretrained={folder / 'gpt2'}", "train.batch_size=32", "pruning=oneshot", "pruning.sparsity=0.3"
+    result = sweep_inline(folder / "language.yaml", *words)
+
+    summary, load = read_json(result / "summary.json"), transformers.AutoModelForCausalLM.from_pretrained
+    tokens = transformers.AutoTokenizer.from_pretrained(result / "best" / "hf")((folder / "notes.txt").read_text())
+    blocks = torch.tensor(tokens.input_ids).unfold(0, 32, 32)[np.load(result / "splits.npz")["val_0"]]
+    adapted = peft.PeftModel.from_pretrained(load(folder / "gpt2"), result / "best" / "adapter")
+    for model, stage in (load(result / "best/hf"), "best"), (adapted, "best"), (load(result / "pruned/hf"), "pruning"):
+        assert model(input_ids=blocks, labels=blocks).loss.item() == pytest.approx(summary[stage]["score"], rel=1e-6)
+    assert load(folder / "gpt2")(input_ids=blocks, labels=blocks).loss > summary["best"]["score"] + 1e-3
