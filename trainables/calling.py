@@ -1,6 +1,5 @@
 """Calling a model on a batch for a task that has no `predict`, and reading what comes back."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -21,8 +20,10 @@ def call_model(model: Any, batch: Any) -> Any:
         return model(batch)
     if len(keywords) == 1 and not (is_transformers_model(model) or is_peft_model(model)):
         # `forward(self, x)` may also want the whole dict, and read x["x"] from it.
-        with contextlib.suppress(TypeError, AttributeError, KeyError):
+        try:
             return model(batch)
+        except Exception:
+            return logits_of(model(**keywords))
     return logits_of(model(**keywords))
 
 
@@ -30,7 +31,10 @@ def _keywords(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The entries to call the model with. There are none if `forward` needs an argument that the batch lacks."""
     if is_peft_model(model):
         model = model.get_base_model()
-    parameters = inspect.signature(model.forward).parameters.values()
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except ValueError:  # TorchScript
+        return {}
     named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
     required = {one.name for one in named if one.default is one.empty}
     if not required <= batch.keys():

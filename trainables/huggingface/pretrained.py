@@ -81,7 +81,7 @@ def save_pretrained(model: Any, folder: str, kept: Kept) -> list[str]:
         config.tie_word_embeddings = False
     saved = copy.copy(model)
     saved.config = config
-    saved.save_pretrained(folder, state_dict=state | restored)
+    saved.save_pretrained(folder, state_dict=state | restored, max_shard_size="2GB")  # each is copied through memory
     return sorted(restored)
 
 
