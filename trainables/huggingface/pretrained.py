@@ -56,6 +56,8 @@ def kept_indices(cuts: Sequence[Surgery], path: str) -> Kept:
             plain = name.removeprefix(prefix).removeprefix("base_model.model.").replace(".base_layer.", ".")
             dimensions = kept.setdefault(plain, {})
             for dimension, indices in selections:
+                if isinstance(indices[0], list):  # a grouped convolution keeps other inputs in each group
+                    continue
                 earlier = dimensions.get(dimension)
                 dimensions[dimension] = torch.tensor(indices) if earlier is None else earlier[indices]
     return kept
@@ -104,36 +106,42 @@ def load_pretrained(like: Any, folder: str) -> nn.Module:
 
 def load_original(model: Any) -> nn.Module | None:
     """The pretrained model that this one started from, with this one's sizes; None if it is not on this machine."""
-    if not model.name_or_path:
+    if (folder := _folder_with(model, "config.json")) is None:
         return None
     try:
-        return type(model).from_pretrained(
-            model.name_or_path, config=fit_config(model)[0], ignore_mismatched_sizes=True, local_files_only=True
-        )
-    except OSError:
+        return type(model).from_pretrained(folder, config=fit_config(model)[0], ignore_mismatched_sizes=True)
+    except OSError:  # the task took only the config from there
         return None
+
+
+def _folder_with(model: Any, file: str) -> str | None:
+    """The local folder that the model was loaded from, if it holds this file. A hub's name could lead to a download."""
+    from transformers.utils import cached_file
+
+    try:
+        found = cached_file(model.name_or_path, file, local_files_only=True) if model.name_or_path else None
+    except (OSError, ValueError):
+        return None
+    return found and os.path.dirname(found)
 
 
 def find_tokenizer(model: Any, holders: Iterable[Any]) -> Any:
     """The first of these objects' `tokenizer`; else the one stored beside the pretrained model, if there is one."""
-    from transformers import AutoConfig, AutoTokenizer
-    from transformers.utils import cached_file
+    from transformers import AutoTokenizer
 
     for holder in holders:
         tokenizer = getattr(holder, "tokenizer", None)
         if inspect.ismethod(tokenizer):
             tokenizer = tokenizer()
         if isinstance(tokenizer, str | os.PathLike):
-            return AutoTokenizer.from_pretrained(tokenizer, local_files_only=True)
+            return AutoTokenizer.from_pretrained(tokenizer, local_files_only=True, trust_remote_code=False)
         if hasattr(tokenizer, "save_pretrained"):
             return tokenizer
     model = base_of(model)
-    try:
-        cached_file(model.name_or_path, "tokenizer_config.json", local_files_only=True)
-        stored = AutoConfig.from_pretrained(model.name_or_path, local_files_only=True)
-    except (OSError, ValueError):
+    if (folder := _folder_with(model, "tokenizer_config.json")) is None:
         return None
+    stored = type(model.config).from_pretrained(folder)
     # A task that resized the vocabulary uses another tokenizer than the stored one.
     if getattr(stored, "vocab_size", None) != getattr(model.config, "vocab_size", None):
         return None
-    return AutoTokenizer.from_pretrained(model.name_or_path, local_files_only=True)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -86,6 +86,7 @@ def test_a_language_model_with_lora_loads_merged_as_an_adapter_and_pruned(tmp_pa
 @pytest.mark.parametrize(("own", "train"), [(False, {"lora": ["c_fc"]}), (True, {})])
 def test_the_adapter_of_a_model_with_random_weights_brings_its_base(tmp_path, own, train):
     result = sweep(tmp_path, "Language", train, own_adapter=own)
+    assert "best/" not in notes(result)
     assert_scores(result, peft.AutoPeftModelForCausalLM.from_pretrained(result / "best" / "adapter"))
     assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "hf"))
 
@@ -120,3 +121,28 @@ def test_a_head_that_no_config_describes_leaves_a_note_and_no_folder(tmp_path, b
     result = sweep(tmp_path, "DeepHead", {}, pretrained=bases["bert"])
     assert outcomes(result, "best") == {"model.safetensors": "same", "hf": "left_out"}
     assert "There is no best/hf/" in notes(result) and not (result / "best" / "hf").exists()
+
+
+def test_pruning_keeps_a_users_own_adapter_and_says_what_merging_it_does(tmp_path, bases):
+    words = "pruning=oneshot", "pruning.sparsity=0.5"
+    result = sweep(tmp_path, "Language", {}, *words, pretrained=bases["gpt2"], own_adapter=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(bases["gpt2"])
+    assert_scores(result, peft.PeftModel.from_pretrained(base, result / "best" / "adapter"))
+    assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "pruned" / "hf"), "pruning")
+    factors = [weight for name, weight in load_file(result / "pruned" / "model.safetensors").items() if "lora_" in name]
+    assert len(factors) == 4 and all(weight.all() for weight in factors)
+    assert "fills the zeros" in notes(result)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "zeros"),
+    [
+        ("Language", {"n_inner": 32, "n_head": 2}, True),
+        ("Llama", {"intermediate_size": 16, "num_attention_heads": 2}, False),
+    ],
+)
+def test_removed_channels_go_into_the_config_as_far_as_it_can_say_them(tmp_path, kind, sizes, zeros):
+    result = sweep(tmp_path, kind, {}, "pruning=oneshot", "pruning.structure=channels", "pruning.sparsity=0.5")
+    assert sizes.items() <= read_json(result / "pruned" / "hf" / "config.json").items()
+    assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "pruned" / "hf"), "pruning")
+    assert ("hold zeros there" in notes(result)) == zeros
