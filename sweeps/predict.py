@@ -12,7 +12,7 @@ sheet, encoding, decimal (point or comma), date_order (day_first or month_first)
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +23,14 @@ from sweeps.results.folder import SweepFolder
 from sweeps.serving.model_code import code_folder
 from sweeps.serving.model_package import WEIGHTS
 from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
+from trainables.data.files import Source
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import overrides
 
 if TYPE_CHECKING:
     from sweeps.serving.predictor import Predictor
+    from trainables.data.columns import Cells
 
 READER_OPTIONS = ("sheet", "encoding", "decimal", "date_order")
 
@@ -46,11 +48,18 @@ def main(words: Sequence[str]) -> int:
         raise SettingError(f"batch_size={size} must be a whole number from 1 on.")
     folder, exported = _exported(words[0], part := given.get("model", "best"))
     predictor = _predictor(folder / WEIGHTS[part], folder, exported, given.get("code"))
+    from trainables.data.tables import open_table  # pandas is slow to import
+
     options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        predictions = predictor.table(_read(source, exported, options), int(size))
-        table = with_predictions(original_cells(source, options), predictions)
-    for text in dict.fromkeys(str(warning.message) for warning in caught or ()):
+        cells = open_table(Source(source, ""), **options)
+        predictions = predictor.table(_model_columns(cells, exported, predictor.state), int(size))
+        table = with_predictions(original_cells(cells), predictions)
+    # Each batch of rows can repeat a note, with examples of its own.
+    notes: dict[str, str] = {}
+    for text in (str(warning.message) for warning in caught or ()):
+        notes.setdefault(text.partition(", such as ")[0], text)
+    for text in notes.values():
         print(f"Note: {text}", file=sys.stderr)
     Location(str(target)).write(WRITERS[target.suffix.lower()](table))
     print(f"Wrote {len(table):,} rows to {target}, with {', '.join(table.columns[-predictions.shape[1] :][:10])}.")
@@ -98,14 +107,20 @@ def _predictor(weights: Location, folder: Location, exported: dict[str, Any], co
     return Predictor(task, weights)
 
 
-def _read(source: Path, exported: dict[str, Any], options: dict[str, Any]) -> Any:
+def _model_columns(cells: "Cells", exported: dict[str, Any], state: Any) -> Any:
     """Where the model names its columns, they are read as in training, and the others are not looked at."""
-    from trainables import read_table
+    from trainables.data.tables import find_columns, read_columns
 
     kinds = exported.get("interface", {}).get("columns") or {}
     columns = [name for names in kinds.values() for name in names]
-    text, numbers = kinds.get("text", ()), kinds.get("numbers", ())
-    return read_table(source, columns=columns, text=text, numbers=numbers, by_line=True, option_prefix="", **options)
+    text, numbers = kinds.get("text", []), kinds.get("numbers", [])
+    formats = dict(state.get("column_formats", {})) if isinstance(state, Mapping) else {}
+    if exported["task"]["_target_"].startswith("trainables.tasks.tabular."):
+        # That task matches text to its vocabularies, which its older models have too. It must tell NA from a gap.
+        formats |= {name: {"kind": "text", "na_is_a_code": True} for name in text}
+        table = read_columns(cells, columns, text, numbers, formats=formats)
+        return table.fillna(dict.fromkeys(find_columns(table, text, cells.source.path), ""))
+    return read_columns(cells, columns, text, numbers, formats=formats)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ def _cell(value: Any) -> Any:
 def rows_csv(columns: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for row in (columns, *rows):
+    for row in itertools.chain([columns], rows):
         cells = [_cell(value) for value in row]
         if any(isinstance(cell, str) and (";" in cell or "\t" in cell) for cell in cells):
             # Where the list separator is a semicolon, a spreadsheet would split the cell.

@@ -4,13 +4,13 @@ YAML 1.1 reads `no` as false, `010` as 8, `1:30` as 90 and `1e-3` as text. Here 
 setting's type does the rest.
 """
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from trainables.data.files import Source, decode
 from trainables.errors import SettingError
 
 MAX_BYTES = 256 * 1024
@@ -46,7 +46,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SettingError(f"{path} is larger than {MAX_BYTES // 1024} KB, the limit for a space.")
-        text = _decode(path.read_bytes())
+        text = _plain_indents(decode(path.read_bytes(), Source(path)))
         _check_size(text, path)
         content = yaml.load(text, _Loader)
     except OSError as error:
@@ -65,16 +65,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")
+def _plain_indents(text: str) -> str:
     # Text pasted from a web page is indented with no-break spaces, which YAML would take for part of a name.
-    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0+|\xa0+(?=#)", lambda found: " " * len(found[0]), text).rstrip("\x1a")
+    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0+|\xa0+(?=#)", lambda found: " " * len(found[0]), text)
 
 
 def _check_size(text: str, path: Path) -> None:

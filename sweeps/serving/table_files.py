@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections import UserString
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,21 +13,22 @@ from trainables.csv_text import rows_csv
 if TYPE_CHECKING:
     import pandas as pd
 
+    from trainables.data.columns import Cells
+
 SIGNED_NUMBER = re.compile(r"[+-][\d., %]*")
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 
 
-def original_cells(path: Path, options: dict[str, Any]) -> "pd.DataFrame":
-    """The rows that `read_table` gives, before their cells are interpreted."""
+def original_cells(cells: "Cells") -> "pd.DataFrame":
+    """The table's cells as the file has them: those of a Parquet file keep their own types."""
     import pandas as pd
 
-    from trainables.data.cells import Source
-    from trainables.data.tables import open_table, read_bytes
+    from trainables.data.tables import PARQUET_START, read_bytes
 
-    if (content := read_bytes(path)).startswith(b"PAR1\x15"):
+    if cells.separator is None and (content := read_bytes(Path(cells.source.path))).startswith(PARQUET_START):
         frame = pd.read_parquet(io.BytesIO(content), dtype_backend="pyarrow")
         return frame.reset_index(drop=not any(frame.index.names) and frame.index.dtype.kind != "M")
-    return open_table(Source(path, ""), **options).frame
+    return cells.frame
 
 
 def with_predictions(cells: "pd.DataFrame", predictions: "pd.DataFrame") -> "pd.DataFrame":
@@ -41,13 +43,14 @@ def with_predictions(cells: "pd.DataFrame", predictions: "pd.DataFrame") -> "pd.
     return pd.concat([cells, predictions.rename(columns=names).set_axis(cells.index)], axis=1)
 
 
-def _rows(table: "pd.DataFrame") -> Any:
-    # Through its text, a 32-bit float keeps its own digits instead of gaining nine more.
-    narrow = {name: table[name].astype("str").astype("float64") for name in table if table[name].dtype == "float32"}
-    table = table.copy()
-    for name, column in narrow.items():
-        table[name] = column
-    return table.astype(object).where(table.notna(), None).itertuples(index=False, name=None)
+def _rows(table: "pd.DataFrame") -> Iterator[tuple[Any, ...]]:
+    """As Python's own values, with None where one is missing."""
+    columns = []
+    for _, column in table.items():
+        # Through its text, a 32-bit float keeps its own digits instead of gaining nine more.
+        exact = column.astype("str").astype("float64") if column.dtype == "float32" else column
+        columns.append(exact.to_numpy(object, na_value=None))
+    return zip(*columns, strict=True)
 
 
 def _csv(table: "pd.DataFrame") -> bytes:

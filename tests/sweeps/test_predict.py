@@ -47,6 +47,29 @@ def test_the_cells_stay_as_they_were_beside_the_original_labels(tabular, new):
     assert float(rows[0]["probability_groß"]) + float(rows[0]["probability_=small"]) == pytest.approx(1)
 
 
+def test_a_note_is_given_once_however_many_batches_find_it(tabular, new, capsys):
+    new.write_text("size,shop\n1,p\n2,q\n3,r\n")
+    main([str(tabular), "input=new.csv", "output=out.csv", "batch_size=1"])
+    assert capsys.readouterr().err.count("absent in training") == 1
+
+
+def test_each_row_alone_is_predicted_as_among_the_others(tmp_path, new):
+    header = "deck;area;built;price\n"
+    rows = ["NA;1.234;01/02/2020;10", ";1.234;01/02/2020;20", "Gd;987,5;13/02/2020;30,5", "Ex;1.100,5;03/04/2021;40"]
+    (tmp_path / "t.csv").write_text(header + "\n".join([*rows[:3], "Ex;5,5;13/04/2021;12", rows[3]] * 10))
+    words = [f"task.path={tmp_path / 't.csv'}", "task.target=price", "trials=1", "finalists=0", "train.epochs=1"]
+    folder = sweep_inline("tabular", *words, results=tmp_path)
+
+    def predicted(rows):
+        new.write_text(header + "\n".join(rows))
+        main([str(folder), "input=new.csv", "output=out.csv"])
+        return list(pd.read_csv("out.csv")["prediction"])
+
+    together = predicted(rows)
+    assert len(set(together)) == 4
+    assert [predicted([row])[0] for row in rows] == pytest.approx(together, rel=1e-6)  # other batches round otherwise
+
+
 def test_a_workbook_holds_no_formula_and_parquet_keeps_its_types(tabular, new):
     main([str(tabular), "input=new.csv", "output=out.xlsx"])
     cells = [row[0] for row in openpyxl.load_workbook("out.xlsx").active.iter_rows(min_row=2)]

@@ -1,16 +1,22 @@
-"""From a column of text to numbers, and the spellings of a missing value.
+"""From a column of text to numbers or categories, and the spellings of a missing value.
 
-A column is a Series of stripped text, named after its header and indexed by line of the file.
+A column is a Series of stripped text, named after its header and indexed by line of the file. The rules are applied to
+its distinct values, with Arrow's string functions.
 """
 
 import re
-import warnings
-from dataclasses import dataclass
-from pathlib import Path
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from trainables.errors import SettingError
+from trainables.data.files import Source
+
+Decimal = Literal["point", "comma"]
 
 MISSING_ANYWHERE = frozenset(
     {"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", "#n/a", "#na", "#nv"}
@@ -18,139 +24,181 @@ MISSING_ANYWHERE = frozenset(
 )
 # Among words, these can be categories of their own.
 MISSING_AMONG_NUMBERS = MISSING_ANYWHERE | {"-", "--", "\u2013", "\u2014", ".", "..", "none", "nil", "missing", "-nan"}
+NA_CODES = ("NA", "Na")  # Namibia, North America or sodium
+YES_OR_NO = ("true", "false", "yes", "no")
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 NUMBER_LIKE = re.compile(r"[-+\u2212(]?[$€£¥]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?[-)%]?")
 UNCLEAR_POINT = r"[-+]?[1-9]\d{0,2}\.\d{3}"
-_PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_UNIT = r"^(?P<sign>[-+]?)(?P<before>[$€£¥]?) ?(?P<number>.*?\d)(?P<after> ?[%$€£¥]| ?°[CF]?| [^\W\d][\w/]{0,5}|)$"
+_EXPONENT = r"(?:[eE][-+]?\d+)?"
+_PLAIN = rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
+_UNIT = r"^(?P<sign>[-+]?)(?P<before>[$€£¥]?) ?(?P<number>.*?\d)(?P<after> ?[%$€£¥]| ?°[CF]?| [\pL_][\pL\d_/]{0,5}|)$"
 
 
-@dataclass(frozen=True)
-class Source:
-    """The file that messages speak of. `option_prefix` is set when its user can reach the reader's options."""
+def matches(values: Any, pattern: str) -> np.ndarray:
+    """Which of these texts match as a whole."""
+    return np.asarray(pc.match_substring_regex(values, f"^(?:{pattern})$"))
 
-    path: Path | str
-    option_prefix: str | None = None
 
-    def or_set(self, option: str, value: str) -> str:
-        """The end of a sentence that offers an option as a second way out."""
-        return "" if self.option_prefix is None else f", or set {self.option_prefix}{option}={value}"
+def _is_among(values: Any, spellings: frozenset[str]) -> np.ndarray:
+    return np.asarray(pc.is_in(pc.ascii_lower(values), pa.array(list(spellings))))
 
-    def warn(self, finding: str) -> None:
-        warnings.warn(f"{self.path} {finding}", UserWarning, stacklevel=3)
 
-    def refuse(self, cells: pd.Series, problem: str) -> SettingError:
-        """An error about the first of these cells."""
-        more = f" (and {len(cells) - 1} more)" if len(cells) > 1 else ""
-        where = f"{self.path}, line {cells.index[0]}, column {cells.name!r}"
-        return SettingError(f"{where}: {str(cells.iloc[0])!r}{more} {problem}")
+def _respell(values: pa.Array, chosen: np.ndarray, change: Callable[[str], str]) -> pa.Array:
+    """Apply a Python function to the chosen few."""
+    if not chosen.any():
+        return values
+    changed = [change(value) for value in values.filter(chosen).to_pylist()]
+    return pc.replace_with_mask(values, chosen, pa.array(changed, values.type))
 
 
 def present(cells: pd.Series) -> pd.Series:
     """The cells that would not be missing in a column of numbers or dates."""
-    return cells[cells.notna() & ~cells.str.lower().isin(MISSING_AMONG_NUMBERS)]
+    return cells[cells.notna() & ~_is_among(pa.array(cells), MISSING_AMONG_NUMBERS)]
 
 
-def to_text(cells: pd.Series) -> pd.Series:
-    """The column as text, with NaN where a value is missing."""
-    missing = cells.str.lower().isin(MISSING_ANYWHERE)
-    others = cells[~missing].dropna()
-    if len(others) and others.str.fullmatch("[A-Z][A-Za-z]?").all() and (others.str.len() == 2).any():
-        missing &= ~cells.isin(["NA", "Na"])  # Namibia, North America or sodium, among such codes
-    return cells.mask(missing)
+class Distinct:
+    """A column's distinct `values` in order of appearance, less the missing ones, and how often each occurs."""
+
+    def __init__(self, cells: pd.Series, missing: frozenset[str] = MISSING_AMONG_NUMBERS) -> None:
+        encoded = pa.chunked_array(pa.array(cells)).combine_chunks().dictionary_encode()
+        kept = ~_is_among(encoded.dictionary, missing)
+        self.cells, self.values = cells, encoded.dictionary.filter(kept)
+        # Each cell's place in `values`. A missing cell points just past their end.
+        places = np.append(np.where(kept, kept.cumsum() - 1, len(self.values)), len(self.values))
+        self._places = places[np.asarray(encoded.indices.fill_null(len(kept)))]
+        self.counts = np.bincount(self._places, minlength=len(self.values))[: len(self.values)]
+
+    def where(self, chosen: np.ndarray) -> pd.Series:
+        """The cells that hold the chosen values."""
+        return self.cells[np.append(chosen, False)[self._places]]
+
+    def spread(self, results: Any) -> pd.Series:
+        """The column with each value replaced by its result, and with gaps where it is missing."""
+        spread = pa.array(results).take(pa.array(self._places, mask=self._places == len(self.values)))
+        return pd.Series(spread.to_pandas().array, self.cells.index, name=self.cells.name, copy=False)
+
+    def are_slips(self, odd: np.ndarray) -> bool:
+        """Whether the odd values are slips in a column of another kind, and not categories such as 1, 2, 3, many."""
+        if odd.all():
+            return not len(odd)
+        cells = self.counts.sum()
+        rare = cells >= 8 and self.counts[odd].sum() <= max(1, cells // 200)
+        return not odd.any() or rare or (len(odd) > 10 and odd.mean() <= 0.1)
 
 
-@dataclass(frozen=True)
-class Readings:
-    """A column's present cells as numbers under either decimal mark, with NaN where a cell does not fit it."""
+class Numbers:
+    """A column's distinct values as numbers under either decimal mark, with NaN where one does not fit that mark."""
 
-    cells: pd.Series
-    point: pd.Series
-    comma: pd.Series
-    unit: str = ""
+    def __init__(self, column: Distinct) -> None:
+        self.column, self.unit = column, ""
+        values = column.values
+        has_mark = matches(values, r"(?s).*[.,].*").any()
+        # A number would lose the zeros of 007, or the end of a long serial number.
+        self.is_code = not has_mark and matches(values, r"0\d+|\d{16,}").any()
+        if matches(values, _PLAIN).all():
+            self.point = np.asarray(values.cast("float64"))
+            self.comma = _under(values, "comma") if has_mark else self.point
+        else:
+            spelt, self.unit = _without_unit(_respell(values, matches(values, r"\(.*|.*-|.*[^ -~].*"), _plain_sign))
+            self.point, self.comma = _under(spelt, "point"), _under(spelt, "comma")
+        self.odd = np.isnan(self.point) & np.isnan(self.comma)
 
     @property
-    def mark(self) -> str | None:
+    def mark(self) -> Decimal | None:
         """The decimal mark that more cells fit, if either."""
-        lead = self.point.count() - self.comma.count()
-        return "." if lead > 0 else "," if lead < 0 else None
+        lead = self.column.counts[np.isnan(self.comma)].sum() - self.column.counts[np.isnan(self.point)].sum()
+        if lead == 0:
+            return None
+        return "point" if lead > 0 else "comma"
 
     @property
-    def odd(self) -> pd.Series:
-        """The cells that are no number under either mark."""
-        return self.cells[self.point.isna() & self.comma.isna()]
+    def unclear(self) -> np.ndarray:
+        """Which values depend on the decimal mark, as 1.234 does."""
+        return (self.point != self.comma) & ~self.odd
 
-    @property
-    def is_code(self) -> bool:
-        """Whether a number would lose something: the zeros of 007, or the end of a long serial number."""
-        if self.cells.str.contains(r"[.,]").any():
+    def under(self, mark: Decimal, source: Source) -> pd.Series:
+        """The column as floats, or as integers if all are whole and none is missing."""
+        values = self.comma if mark == "comma" else self.point
+        if (unfit := np.isnan(values)).any():
+            raise source.refuse(self.column.where(unfit), f"does not fit a column with a decimal {mark}. Use one mark.")
+        is_complete = self.column.counts.sum() == len(self.column.cells)
+        are_whole = (np.abs(values) < 2**53).all() and (values == values.round()).all()
+        return self.column.spread(values.astype("int64") if is_complete and are_whole else values)
+
+    def look_like_amounts(self) -> bool:
+        """Whether a column with odd values is more likely measurements than categories such as 1, 2, 3, many."""
+        numbers, counts = np.fmax(self.point, self.comma)[~self.odd], self.column.counts
+        if self.is_code or not len(numbers):
             return False
-        return bool(self.cells.str.fullmatch(r"0\d+|\d{16,}").any())
+        if matches(self.column.values.filter(self.odd), r"[<>≤≥]=? ?[-+]?[\d.,]+(?:[eE][-+]?\d+)?.{0,8}").any():
+            return True
+        return counts[self.odd].sum() < counts.sum() / 2 and (len(numbers) > 10 or (numbers != numbers.round()).any())
 
 
-def read_numbers(cells: pd.Series) -> Readings:
-    """Try a column as numbers."""
-    cells = present(cells)
-    spelt, unit = cells, ""
-    if not cells.str.fullmatch(_PLAIN).all():
-        spelt, unit = _without_unit(_plain_signs(cells))
-    return Readings(cells, _under(spelt, ".", ","), _under(spelt, ",", "."), unit)
+def _plain_sign(cell: str) -> str:
+    cell = re.sub("^[\u2212\u2013]", "-", unicodedata.normalize("NFKC", cell))
+    return re.sub(r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2", cell)
 
 
-def _plain_signs(cells: pd.Series) -> pd.Series:
-    spelt = cells.str.normalize("NFKC").str.replace("^[\u2212\u2013]", "-", regex=True)
-    return spelt.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
+def _without_unit(values: pa.Array) -> tuple[pa.Array, str]:
+    """Strip a unit or currency that every value shares."""
+    first = pc.extract_regex(values[:1], _UNIT)[0].as_py()
+    if not first or not (first["before"] or first["after"]):
+        return values, ""
+    sign, before, number, after = pc.extract_regex(values, _UNIT).flatten()
+    nothing = pa.scalar("", values.type)
+    units = pc.utf8_trim_whitespace(pc.binary_join_element_wise(before, after, nothing)).drop_null().unique()
+    if len(units) > 1:
+        return values, ""
+    return pc.coalesce(pc.binary_join_element_wise(sign, number, nothing), values), units[0].as_py()
 
 
-def _without_unit(cells: pd.Series) -> tuple[pd.Series, str]:
-    """Strip a unit or currency that every cell shares."""
-    if not re.match(_UNIT, cells.iloc[0]):
-        return cells, ""
-    parts = cells.str.extract(_UNIT)
-    units = (parts["before"] + parts["after"]).str.strip().dropna()
-    if units.nunique() != 1 or not units.iloc[0]:
-        return cells, ""
-    return (parts["sign"] + parts["number"]).fillna(cells).rename(cells.name), units.iloc[0]
+def _under(values: pa.Array, mark: Decimal) -> np.ndarray:
+    dot, group = (r"\.", "[, '\u2019]") if mark == "point" else (",", "[. '\u2019]")
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+"
+    if mark == "point":
+        whole += rf"|[1-9]\d?(?:{group}\d\d)+,\d{{3}}"  # India's 1,23,456
+    fits = matches(values, rf"[-+]?(?:(?:(?:{whole})(?:{dot}\d*)?|{dot}\d+){_EXPONENT}|[iI]nf(?:inity)?)")
+    plain = pc.replace_substring(pc.replace_substring_regex(values.filter(fits), group, ""), ",", ".")
+    numbers = np.full(len(values), np.nan)
+    numbers[fits] = plain.cast("float64")
+    return numbers
 
 
-def _under(cells: pd.Series, mark: str, thousands: str) -> pd.Series:
-    group, dot = f"[{thousands} '\u2019]", re.escape(mark)
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:{group}[0-9]{{2}})+,[0-9]{{3}})"
-    if mark == ",":
-        whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+)"  # without India's 1,23,456
-    fits = cells.str.fullmatch(
-        rf"[-+]?(?:(?:{whole}(?:{dot}[0-9]*)?|{dot}[0-9]+)(?:[eE][-+]?[0-9]+)?|[iI]nf(?:inity)?)"
-    )
-    plain = cells[fits].str.replace(group, "", regex=True).str.replace(mark, ".", regex=False)
-    return plain.astype("float64").reindex(cells.index)
+def na_is_a_code(values: Sequence[str] | pa.Array) -> bool:
+    """Whether `NA` is a code in a column with these values: it is among other codes of two letters."""
+    values = pa.array(values, pa.large_string())
+    others = values.filter(~_is_among(values, MISSING_ANYWHERE))
+    return bool(matches(others, "[A-Z][A-Za-z]?").all() and matches(others, "..").any())
 
 
-def mostly(cells: pd.Series, odd: pd.Series) -> bool:
-    """Whether the odd cells are slips in a column of another kind, and not categories such as 1, 2, 3, many."""
-    if len(odd) == len(cells):
-        return False
-    rare = len(cells) >= 8 and len(odd) <= max(1, len(cells) // 200)
-    return rare or (cells.nunique() > 10 and odd.nunique() <= 0.1 * cells.nunique())
+def to_text(column: Distinct, keep_na: bool, respelt: dict[str, str]) -> pd.Series:
+    """The column as text, with NaN where a value is missing."""
+    values = _respell(column.values, np.asarray(pc.is_in(column.values, pa.array(respelt, "str"))), respelt.__getitem__)
+    text = column.spread(values).astype("str")
+    return text.mask(column.cells.isin(NA_CODES), column.cells) if keep_na else text
 
 
-def to_numbers(readings: Readings, source: Source, decimal: str | None, usual_marks: str = ".") -> pd.Series:
-    """Settle on one reading. `usual_marks` holds the decimal marks that the rest of the file makes plausible."""
-    cells, mark = readings.cells, decimal or readings.mark
-    if len(odd := readings.odd):
-        as_text = source.or_set("text", f"[{cells.name}] for categories")
-        raise source.refuse(odd, f"is not a number. Correct or empty the cell{as_text}.")
-    if mark is None and len(unclear := cells[readings.point != readings.comma]):
-        if len(usual_marks) != 1 and not readings.point.isna().any():
-            raise source.refuse(
-                unclear,
-                "can hold a decimal mark or a thousands mark. Save the file with commas between cells, decimal points "
-                f"and no thousands marks{source.or_set('decimal', 'point or comma')}.",
-            )
-        mark = usual_marks[:1]
-    values = readings.comma if mark == "," else readings.point
-    if values.isna().any():
-        name = "comma" if mark == "," else "point"
-        raise source.refuse(cells[values.isna()], f"does not fit a column with a decimal {name}. Use one mark.")
-    if readings.unit:
-        source.warn(f"has {readings.unit!r} beside the numbers of column {cells.name!r}. They are read without it.")
-    return values
+def plain_typography(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY)
+
+
+def find_respellings(column: Distinct, source: Source) -> dict[str, str]:
+    """Spellings that differ only in typography, each with the commonest one. Others that look alike get a warning."""
+    values = column.values.take(np.argsort(-column.counts, kind="stable"))
+    looks = _respell(values, ~np.asarray(pc.string_is_ascii(values)), plain_typography)
+    if _is_among(looks, frozenset(YES_OR_NO)).all():
+        looks = pc.ascii_lower(looks)
+    loose = pc.utf8_rtrim(_respell(pc.ascii_lower(looks), ~np.asarray(pc.string_is_ascii(looks)), str.casefold), ".")
+    if len(loose.unique()) == len(loose):
+        return {}
+    table = pa.table({"value": values, "look": looks, "loose": loose}).to_pandas()
+    table["usual"] = table.groupby("look")["value"].transform("first")
+    kept = table[table["value"] == table["usual"]]
+    if len(repeats := kept["loose"][kept["loose"].duplicated()]):
+        alike = list(kept["value"][kept["loose"] == repeats.iloc[0]])
+        source.warn(
+            f"has {alike} in column {column.cells.name!r}, which count as different. If they are not, spell them alike."
+        )
+    return dict(table.drop(kept.index)[["value", "usual"]].to_numpy())

@@ -1,105 +1,133 @@
-"""From a file's bytes to rows of text: encodings, separators and workbooks."""
+"""From delimited text to rows of cells."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
-import warnings
-import zipfile
+from array import array
 from collections import Counter
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from trainables.data.cells import NUMBER_LIKE, UNCLEAR_POINT, Source
-from trainables.errors import SettingError, nearest
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+from trainables.data.cells import NUMBER_LIKE
+from trainables.data.files import Source
+from trainables.errors import SettingError
+
 SAMPLE_ROWS = 200
+CHUNK_CELLS = 50_000
+"""How many cells are Python strings at a time, which take several times the memory of Arrow's."""
+
+NumberedRows = Iterable[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A file's rows that hold anything, each with the line on which it starts. A workbook has no separator."""
+    """A file's rows that hold anything. They can differ in width, so their cells lie end to end in one array."""
 
-    rows: list[list[str]]
-    lines: list[int]
-    separator: str | None
+    cells: pa.Array
+    starts: np.ndarray
+    widths: np.ndarray
+    lines: np.ndarray
+
+    @classmethod
+    def of(cls, rows: NumberedRows) -> "Grid":
+        """From each row with the line on which it starts."""
+        chunks, widths, lines = [], array("q"), array("q")
+        cells: list[str] = []
+        for line, row in rows:
+            if row and (row[0].strip() or "".join(row).strip()):
+                cells += row
+                widths.append(len(row))
+                lines.append(line)
+            if len(cells) > CHUNK_CELLS:
+                chunks.append(_stripped(cells))
+                cells = []
+        sizes = np.asarray(widths)
+        return cls(pa.concat_arrays([*chunks, _stripped(cells)]), sizes.cumsum() - sizes, sizes, np.asarray(lines))
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, rows: Any) -> "Grid":
+        """The rows that a slice or a mask selects."""
+        return replace(self, starts=self.starts[rows], widths=self.widths[rows], lines=self.lines[rows])
+
+    def row(self, index: int) -> list[str]:
+        return self.cells.slice(self.starts[index], self.widths[index]).to_pylist()
+
+    def head(self, count: int) -> list[list[str]]:
+        return [self.row(index) for index in range(min(count, len(self)))]
+
+    def column(self, index: int) -> pa.Array:
+        """With an empty cell for each row that is too short."""
+        return self.cells.take(pa.array(self.starts + index, mask=self.widths <= index)).fill_null("")
+
+    def holds(self, index: int, text: str) -> np.ndarray:
+        """Which rows have this text in that column."""
+        return np.asarray(pc.equal(self.column(index), text))
 
 
-def decode(data: bytes, source: Source, encoding: str | None = None) -> str:
-    """Text in the given encoding, else the one its mark announces, else UTF-8, else Windows-1252."""
-    encoding = encoding or next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    head = data[:400]
-    if encoding is None and head.count(0) > len(head) / 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except LookupError:
-        raise SettingError(f"{encoding!r} is not an encoding. Examples: utf-8, cp1252, shift_jis.") from None
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise SettingError(
-                f"{source.path} is not {encoding} text (byte {error.start}). Save it as UTF-8."
-            ) from None
-        text = data.decode("cp1252", errors="replace")
-        example = re.search(r"\w*[^\x00-\x7f]+\w*", text)
-        source.warn(
-            f"is not UTF-8, and is read as Windows-1252. If {example[0] if example else ''!r} is misspelt, "
-            f"save the file as UTF-8{source.or_set('encoding', 'NAME')}."
-        )
-    if len(re.findall(r"[\x01-\x08\x0e-\x19]", text[:2000])) > 3:
-        raise SettingError(f"{source.path} is not a text file. Save it as CSV, TSV, xlsx or Parquet.")
-    return tidy(text)
+def _stripped(cells: list[str]) -> pa.Array:
+    return pc.utf8_trim_whitespace(pa.array(cells, pa.large_string()))
 
 
 def tidy(text: str) -> str:
     """One spelling for text that looks the same: composed accents, plain spaces, nothing invisible."""
     if not text.isascii():
-        text = re.sub("[\u00a0\u202f\u2009]", " ", re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFC", text)))
-    return text.replace("\0", "").rstrip("\x1a")
+        text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+        text = text.replace("\u00a0", " ").replace("\u202f", " ").replace("\u2009", " ")
+    return text.replace("\0", "")
 
 
-def text_grid(text: str, source: Source) -> Grid:
-    """Split delimited text."""
+def split_text(text: str, source: Source) -> tuple[NumberedRows, str]:
+    """The rows of delimited text, and its separator."""
+    text = tidy(text).replace("\r\n", "\n").replace("\r", "\n")
     # Lines that are no data are blanked, not removed, so that messages count lines as an editor does.
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if "```" in text:
+        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     if hint := re.match(r'(?i)"?sep=(.)"?[^\w\n]*(?=\n)', text):
         text, separator = text[hint.end() :], hint[1]
     else:
         separator = _find_separator(text)
     if separator == " ":
-        text = re.sub(r"(?m)^ +| +$", "", text)
-    rows, lines, line = [], [], 1
+        return _rows((line.strip(" \n") + "\n" for line in _lines(text)), separator, source), separator
     # A space after a closing quote is harmless. Any other stray quote could swallow rows, so reading is strict.
-    if separator != " ":
-        text = re.sub(rf'(?m)(?<=[^"{re.escape(separator)}\s])" +(?={re.escape(separator)}|$)', '"', text)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    text = re.sub(rf'(?m)" (?<=[^"{re.escape(separator)}\s]" ) *(?={re.escape(separator)}|$)', '"', text)
+    return _rows(_lines(text), separator, source), separator
+
+
+def _lines(text: str) -> Iterator[str]:
+    """A part of the text at a time: all of its lines at once would take several times its memory."""
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + 2**16) + 1 or len(text)
+        yield from io.StringIO(text[start:end])
+        start = end
+
+
+def _rows(lines: Iterable[str], separator: str, source: Source) -> NumberedRows:
+    # Unlike the parsers of pandas and Arrow, this one keeps rows of any width and counts the lines inside quotes.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                rows.append(cells)
-                lines.append(line)
+            yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         raise SettingError(
             f'{source.path}, line {line}: a quote does not close at the end of its cell ({error}). Write "" for a '
             "quote inside a quoted cell."
         ) from None
-    return Grid(rows, lines, separator)
 
 
 def _find_separator(text: str) -> str:
-    lines = list(islice((line for line in io.StringIO(text) if line.strip()), SAMPLE_ROWS))
+    lines = list(islice((line for line in _lines(text) if line.strip()), SAMPLE_ROWS))
     lines = [line for line in lines if not line.startswith("# ")] or lines
     if len(lines) > 1 and "," not in lines[0] and all(NUMBER_LIKE.fullmatch(line.strip()) for line in lines[1:]):
         return ";"  # one column, whose commas are decimal
@@ -122,48 +150,5 @@ def _fit(lines: list[str], separator: str) -> tuple[float, float]:
         return 0, 0
     # Rows of another width count for something: some programs leave out a row's empty last cells.
     regular = (max(widths.values()) + widths.total()) / (2 * len(rows))
-    cells = [cell.strip() for row in rows for cell in row]
+    cells = [cell.strip() for row in rows for cell in row[:100]]
     return regular, sum(bool(NUMBER_LIKE.fullmatch(cell)) for cell in cells) / len(cells)
-
-
-def workbook_grid(data: bytes, source: Source, sheet: str | None) -> Grid:
-    """The named sheet of an xlsx workbook, or the first visible one that holds a table."""
-    import openpyxl
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # openpyxl remarks on styles and extensions that it skips
-            book = openpyxl.load_workbook(io.BytesIO(data), data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError, ValueError, SyntaxError):
-        raise SettingError(f"{source.path} is an archive, but no readable xlsx workbook. Save it as CSV.") from None
-    if sheet is not None:
-        named = {page.title.strip().casefold(): page for page in book.worksheets}
-        if (key := sheet.strip().casefold()) not in named:
-            raise SettingError(f"{source.path} has no sheet {sheet!r}. {nearest(sheet, book.sheetnames)}")
-        return _sheet_grid(named[key])
-    grids = {page.title: _sheet_grid(page) for page in book.worksheets if page.sheet_state == "visible"}
-    tables = [name for name, grid in grids.items() if sum(sum(map(bool, row)) > 1 for row in grid.rows) > 1]
-    if len(tables) > 1:
-        source.warn(
-            f"has tables on the sheets {tables}, and the first is read. For another, move it to the front"
-            f"{source.or_set('sheet', 'NAME')}."
-        )
-    return grids[tables[0]] if tables else max(grids.values(), key=lambda grid: len(grid.rows))
-
-
-def _sheet_grid(page: Any) -> Grid:
-    rows = [[_cell_text(value) for value in row] for row in page.iter_rows(values_only=True)]
-    for merged in page.merged_cells.ranges:
-        # A cell merged downwards stands for each of its rows.
-        for row in rows[merged.min_row : merged.max_row]:
-            row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
-    lines = [line for line, row in enumerate(rows, 1) if any(row)]
-    return Grid([rows[line - 1] for line in lines], lines, None)
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, float):
-        # A stored number is never in doubt: a fourth decimal keeps 1.234 from passing for thousands.
-        return f"{value!r}0" if re.fullmatch(UNCLEAR_POINT, repr(value)) else repr(value).removesuffix(".0")
-    if isinstance(value, datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    return "" if value is None else tidy(str(value)).strip()

@@ -7,9 +7,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from trainables.data.cells import Source, present
-from trainables.data.dates import CLOCK, from_day_numbers, to_dates
-from trainables.data.tables import Cells, DateOrder, Decimal, column_key, find_column, open_table
+from trainables.data.cells import Decimal, Distinct, present
+from trainables.data.columns import Cells
+from trainables.data.dates import CLOCK, DateOrder, from_day_numbers, to_dates
+from trainables.data.files import Source
+from trainables.data.tables import column_key, find_column, open_table
 from trainables.errors import SettingError
 
 TIME_NAMES = ("timestamp", "datetime", "date", "time", "ds", "ts", "unixtime", "epoch", "datum")
@@ -86,15 +88,20 @@ def _times(cells: Cells, time: str | None, wanted: list[str]) -> tuple[pd.Series
         return _from_numbers(cells.numbers(name)), [name, *counters]
     if _is_clock(cells.frame[name]):
         clock = present(cells.frame[name])
-        stamps = to_dates("1970-01-01 " + clock, cells.source, None).reindex(cells.frame.index)
+        stamps = _stamps("1970-01-01 " + clock, cells)
         # Without dates, a clock that falls back by more than half a day has passed midnight.
         days = (stamps.diff() < pd.Timedelta(hours=-12)).cumsum()
         return stamps + pd.to_timedelta(days, unit="D"), [name, *counters]
     clocks = [other for other in keys.values() if _is_clock(cells.frame[other])]
     if clocks and cells.frame[name].dtype == "str" and not cells.frame[name].str.contains(":").any():
         joined = (present(cells.frame[name]) + " " + present(cells.frame[clocks[0]])).dropna().rename(name)
-        return to_dates(joined, cells.source, cells.date_order).reindex(cells.frame.index), [name, clocks[0], *counters]
+        return _stamps(joined, cells), [name, clocks[0], *counters]
     return cells.dates(name), [name, *counters]
+
+
+def _stamps(spellings: pd.Series, cells: Cells) -> pd.Series:
+    stamps, _ = to_dates(Distinct(spellings), cells.source, cells.date_order)
+    return stamps.reindex(cells.frame.index)
 
 
 def _is_clock(column: pd.Series) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainables import SettingError
+from trainables.data.files import check_unpacked_size
 from trainables.errors import import_extra, nearest
 
 
@@ -32,6 +33,8 @@ def read_arrays(path: Path, setting: str, keys: Mapping[str, str]) -> list[Tenso
         stored = readers[suffix](path, set(keys.values()))
     except SettingError:
         raise
+    except MemoryError as error:
+        raise SettingError(f"{source} does not fit in memory, or is damaged: {error}") from None
     except pickle.UnpicklingError:
         raise SettingError(
             f"{source} is damaged, or holds more than tensors and could run code when loaded. "
@@ -49,6 +52,8 @@ def _read_npz(path: Path, wanted: set[str]) -> dict[str, Any]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not an archive. Save it with numpy.savez.")
     with np.load(path, allow_pickle=False) as archive:
+        sizes = [entry.file_size for entry in archive.zip.infolist() if entry.filename.removesuffix(".npy") in wanted]
+        check_unpacked_size(path, sum(sizes), path.stat().st_size)
         return {key: archive[key] if key in wanted else None for key in archive.files}
 
 

@@ -1,10 +1,8 @@
 """Labelled images from IDX files or a folder per class, for the tasks that classify them."""
 
-import gzip
 import math
 import re
 import warnings
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from trainables import Rows, SettingError
+from trainables.data.files import read_bytes
 from trainables.tasks.parts import PART_NAMES
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -135,14 +134,13 @@ def _idx_parts(files: Mapping[tuple[str, str], Path], size: int | None) -> dict[
 
 
 def _read_idx(file: Path) -> np.ndarray:
+    data = read_bytes(file)
     try:
-        data = file.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         if data[:2] != b"\0\0":
             raise ValueError("it does not start with two zero bytes")
         shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
         return np.frombuffer(data, IDX_TYPES[data[2]], offset=4 + shape.nbytes).reshape(shape)
-    except (OSError, EOFError, zlib.error, ValueError, LookupError) as error:
+    except (ValueError, LookupError) as error:
         raise SettingError(f"{file} is not a whole IDX file ({error}). Fetch it again.") from None
 
 

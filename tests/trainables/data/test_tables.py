@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import json
 import subprocess
 import sys
 import warnings
@@ -169,6 +170,7 @@ def test_day_numbers_are_dates_only_under_that_name(read):
         ("<script>", "=1+1", "a;b"),
         ("NA", "DE", "FR"),
         ("None", "Some", "-"),
+        ("4711-03-12", "5120-11-02"),
         ("1.2.10", "1.3.11", "2.1.12"),
         ("12345678901234567", "12345678901234568"),
         ("1", "2", "3", "4+") * 5,
@@ -191,6 +193,100 @@ def test_a_first_row_of_data_is_not_lost_as_a_header(read):
     assert list(read("400,410,label\n0.1,0.2,a\n0.3,0.4,b\n")) == ["400", "410", "label"]
 
 
+def test_a_table_of_words_without_a_header_keeps_every_row(read):
+    rows = ["north,stayed", "south,stayed", "north,left", "north,stayed", "south,left"]
+    with pytest.warns(UserWarning, match="no row of column names"):
+        assert [",".join(row) for row in read("\n".join(rows)).to_numpy()] == rows
+    assert len(read("\n".join(["region,fate", *rows, "region,fate", *rows]))) == 10
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Ada,north,left\nBo,north,stayed\nCy,south,left\n",
+        "Ada,36,1.7\nBo,25,1.8\nCy,61,1.6\n",
+        "north\nsouth\nnorth\n",
+        "north,cold\nsouth,warm\n" * 5,
+    ],
+)
+def test_a_header_that_looks_like_data_is_named(read, content):
+    with pytest.warns(UserWarning, match="line 1, which looks like data"):
+        read(content)
+
+
+def test_a_two_digit_year_in_the_future_is_named(read):
+    with pytest.warns(UserWarning, match="'1/31/67' on line 3 is in 2067"):
+        assert list(read(column("1/31/70", "1/31/67"))["x"].dt.year) == [1970, 2067]
+
+
+@pytest.mark.parametrize(
+    ("cells", "years"),
+    [
+        (("2024-01-31", "9999-12-31", "9999-12-31"), [2024, 9999, 9999]),
+        (("2024-01-31 10:00", "9999-12-31 23:59:59.9999999"), [2024, 9999]),
+        (("31/12/9999", "01/01/0001"), [9999, 1]),
+        (("31-Jan-2024", "01-Feb-2024", "31-Dec-4712"), [2024, 2024, 4712]),
+    ],
+)
+def test_far_dates_are_dates(read, cells, years):
+    assert list(read(column(*cells))["x"].dt.year) == years
+
+
+@pytest.mark.parametrize("odd", [("<0.01",) * 3, ("> 90", "<0.01", "≤1"), ("trace", "ND", "ND")])
+def test_measurements_that_become_text_are_named(read, odd):
+    content = column(0.5, 0.25, 0.5, 1.5, 0.25, *odd)
+    with pytest.warns(UserWarning, match=f"3 cell.*'{odd[0]}' .line 7. among the numbers of column 'x'"):
+        assert read(content)["x"].dtype == "str"
+    assert read(content, text=["x"])["x"].dtype == "str"
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        ("NA", "Gd", "Ex"),
+        ("NA", "Good", "DE"),
+        ("12", "007", "abc"),
+        ("it\u2019s", "it's", "it's", "other"),
+        ("YES", "Yes", "Yes", "no"),
+        ("01/02/2024", "01/31/2024"),
+        ("01.02.2024", "01.31.2024"),
+        ("1.234", "0,5"),
+        ("1,234", "1,234.5"),
+    ],
+)
+def test_with_its_formats_any_part_of_a_file_reads_as_in_the_whole(read, training):
+    formats = {}
+    whole = read(column(*training), formats=formats)["x"]
+    for count in range(1, len(training)):
+        with warnings.catch_warnings(action="ignore"):
+            part = read(column(*training[:count]).replace("\tx", "\tX"), formats=json.loads(json.dumps(formats)))["X"]
+        pd.testing.assert_series_equal(part, whole[:count], check_names=False, check_dtype=False)
+
+
+def test_a_later_file_that_shows_its_own_habits_is_read_by_them(read):
+    formats = {}
+    read("a;b;day\n1.234,5;0,5;31/01/2024\n", formats=formats)
+    later = read("a,b,day\n1.234,0.5,01/31/2024\n", formats=formats)
+    assert list(later.iloc[0]) == [1.234, 0.5, datetime(2024, 1, 31)]
+    with pytest.warns(UserWarning, match="'1.234' in column 'a'.*decimal comma, as in the training file"):
+        assert read("a,b\n1.234,2\n", formats=formats)["a"][0] == 1234
+
+
+def test_another_unit_than_in_training_is_named(read):
+    formats = {}
+    with pytest.warns(UserWarning, match="'kg' beside"):
+        read(column("5 kg"), formats=formats)
+    with pytest.warns(UserWarning, match="'lb' beside.*not converted to the training file's 'kg'"):
+        read(column("5 lb"), formats=formats)
+
+
+def test_rows_keep_their_lines_across_the_readers_chunks(read):
+    rows = [f'{number},"a\nb"' if number % 1000 == 0 else f"{number},c" for number in range(30_000)]
+    table = read("n,text\n" + "\n".join(rows), by_line=True)
+    assert list(table["n"]) == list(range(30_000))
+    assert (table.index[-1], (table["text"] == "a\nb").sum()) == (30_031, 30)
+
+
 def test_a_first_row_with_gaps_is_not_taken_for_units(read):
     assert len(read("name,a,b\nx,NA,NA\ny,1,2\nz,3,4\n")) == 3
 
@@ -211,6 +307,31 @@ def test_workbook_skips_notes_and_keeps_stored_numbers(read):
     assert list(table.loc[3]) == [datetime(2024, 1, 2), 1.234, "007"]
     with pytest.raises(SettingError, match="Did you mean 'Data'"):
         read(saved.getvalue(), sheet="Date")
+
+
+def saved(book):
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+@pytest.mark.timeout(60)
+def test_formats_far_beyond_a_workbooks_table_cost_nothing(read):
+    book = openpyxl.Workbook()
+    for row in (["shop", "x"], ["north", 1], [None, 2], ["south", 3]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.active.merged_cells.add("D9:XFD1048575")
+    book.active["XFD1048576"].number_format = "0.00"
+    assert read(saved(book)).to_dict("list") == {"shop": ["north", "north", "south"], "x": [1, 2, 3]}
+
+
+def test_a_sheet_past_the_limit_is_refused(read):
+    book = openpyxl.Workbook()
+    for number in range(4000):
+        book.active.append([number, number])
+    book.active["XFD1"] = "stray"
+    with pytest.raises(SettingError, match="as far as column XFD. The limit is 50,000,000 cells"):
+        read(saved(book))
 
 
 def test_parquet_gives_the_clean_result(read):

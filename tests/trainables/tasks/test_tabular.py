@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,26 @@ def test_new_files_get_the_original_labels_without_the_training_data(table, task
         predictions(task, model, run.state, pd.DataFrame({"x": [0], "code": ["new"]}))
     with pytest.raises(SettingError, match="held numbers in training"):
         task.inputs(pd.DataFrame({"x": ["high"], "code": ["007"]}), run.state)
+
+
+@pytest.mark.parametrize("grades", [("NA", "Gd", "Ex"), ("NA", "Good", "Ex"), ("it's", "Gd", "Ex")])
+@pytest.mark.parametrize("has_formats", [True, False])
+def test_a_rows_inputs_do_not_depend_on_the_rest_of_its_file(table, task_on, tmp_path, grades, has_formats):
+    task = task_on(table.assign(code=np.resize(grades, 150)), features=("code", "x"))
+    run = fit(task, {"steps": 1})
+    state = {key: value for key, value in run.state.items() if has_formats or key != "column_formats"}
+    cell = grades[0].replace("'", "\u2019")
+    for others in ("", "Ex,1\n", "Good,1\n"):
+        (tmp_path / "new.csv").write_text(f"code,x\n{cell},0\n{others}")
+        with warnings.catch_warnings(action="ignore"):
+            _, keys = task.inputs(read_table(tmp_path / "new.csv", text=state["text"]), state)
+        assert keys[0] == run.data["train"].dataset.tensors[1][0]
+
+
+def test_a_date_that_stands_for_no_end_is_named(table, task_on):
+    with pytest.warns(UserWarning, match="'until' holds 9999-12-31"):
+        run = fit(task_on(table.assign(until=np.resize(["2024-01-31", "9999-12-31"], 150))), {"steps": 1})
+    assert run.state["dates"] == ["until"] and math.isfinite(run.metrics["val/loss"])
 
 
 def test_regression_scores_are_in_the_datas_units(table, task_on):

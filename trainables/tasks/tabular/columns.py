@@ -72,7 +72,8 @@ def choose_features(candidates: pd.DataFrame, target: pd.Series, kind: str, list
                 else "is left out. To use it, list it in task.features"
             )
             warn(f"Column {name!r} {fault}, and {fate}.")
-            chosen += [name] * listed
+            if listed:
+                chosen.append(name)
         else:
             chosen.append(name)
             if ID_NAME.search(name) and not listed and column.nunique() > MOST_INFERRED_CLASSES:

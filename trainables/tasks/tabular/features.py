@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from trainables import SettingError
-from trainables.data.tables import find_column
+from trainables.data.cells import MISSING_ANYWHERE, NA_CODES, na_is_a_code, plain_typography
+from trainables.data.columns import ColumnFormat
+from trainables.data.tables import find_columns
 from trainables.tasks.tabular.columns import as_labels, warn
 
 
@@ -20,10 +22,12 @@ class Table(TensorDataset):
     """Rows of (numbers, category keys, target).
 
     `layout` names the `numbers`, `dates` and `text` columns and the target's `classes`, which are None in regression.
-    `spellings` turns a key back into its category.
+    Its `column_formats` say how the file's columns were read. `spellings` turns a key back into its category.
     """
 
-    def __init__(self, features: pd.DataFrame, target: pd.Series, kind: str) -> None:
+    def __init__(
+        self, features: pd.DataFrame, target: pd.Series, kind: str, formats: Mapping[str, ColumnFormat]
+    ) -> None:
         kinds = {name: column.dtype.kind for name, column in features.items()}
         self.layout: dict[str, Any] = {
             "numbers": [name for name in kinds if kinds[name] in "iuf"],
@@ -31,22 +35,35 @@ class Table(TensorDataset):
             "text": [name for name in kinds if kinds[name] not in "iufM"],
             "target": target.name,
             "classes": None,
+            "column_formats": {name: formats[name] for name in kinds if name in formats},
         }
         if kind == "classification":
             codes, classes = pd.factorize(target, sort=True)
             self.layout["classes"] = list(as_labels(pd.Series(classes)))
             targets = torch.tensor(codes).long()
         else:
-            targets = torch.tensor(_floats(target))
-        for column in [*(features[name] for name in self.layout["numbers"]), *[target] * (kind == "regression")]:
-            if column.std() < 1e-5 * abs(column.mean()):
-                warn(
-                    f"Column {column.name!r} varies too little around {column.mean():.6g} for 32-bit floats. "
-                    "Subtract that."
-                )
+            _check_spread(target)
+            targets = torch.tensor(_floats(target.to_frame())[:, 0])
+        for name in self.layout["numbers"]:
+            _check_spread(features[name])
+        for name in self.layout["dates"]:
+            _check_years(features[name])
         labels = [label for name in self.layout["text"] for label in as_labels(features[name]).unique()]
         self.spellings = dict(zip(category_keys(labels), labels, strict=True))
         super().__init__(*encode(features, self.layout), targets)
+
+
+def _check_spread(column: pd.Series) -> None:
+    if column.std() < 1e-5 * abs(column.mean()):
+        warn(f"Column {column.name!r} varies too little around {column.mean():.6g} for 32-bit floats. Subtract that.")
+
+
+def _check_years(column: pd.Series) -> None:
+    if len(far := column[column.dt.year.isin([1, 9999])]):
+        warn(
+            f"Column {column.name!r} holds {far.iloc[0].date()}, which dwarfs the differences between its other dates. "
+            "If that stands for no date, empty those cells, or set task.scaling=robust."
+        )
 
 
 def category_keys(labels: Iterable[str]) -> list[int]:
@@ -56,7 +73,7 @@ def category_keys(labels: Iterable[str]) -> list[int]:
 
 def encode(table: pd.DataFrame, layout: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """Numbers (rows, columns), NaN where missing, and category keys (rows, text columns)."""
-    numbers = [_floats(table[name]) for name in layout["numbers"]]
+    numbers = list(_floats(table[layout["numbers"]]).T)
     numbers += [feature for name in layout["dates"] for feature in _calendar(table[name])]
     keys = []
     for name in layout["text"]:
@@ -69,11 +86,14 @@ def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> Tensor:
     return torch.from_numpy(np.stack(columns, axis=1).astype(dtype) if columns else np.empty((rows, 0), dtype))
 
 
-def _floats(column: pd.Series) -> np.ndarray:
-    values = column.to_numpy("float64", na_value=np.nan)
-    if len(huge := column[np.abs(values) > np.finfo(np.float32).max]):
-        where = f"{column.index.name or 'row'} {huge.index[0]}"
-        raise SettingError(f"Column {column.name!r} holds {huge.iloc[0]} on {where}. Correct or empty the cell.")
+def _floats(table: pd.DataFrame) -> np.ndarray:
+    values = table.to_numpy("float64", na_value=np.nan)
+    if len(huge := np.argwhere(np.abs(values) > np.finfo(np.float32).max)):
+        row, column = huge[0]
+        raise SettingError(
+            f"Column {table.columns[column]!r} holds {values[row, column]} on {table.index.name or 'row'} "
+            f"{table.index[row]}. Correct or empty the cell."
+        )
     return values.astype(np.float32)
 
 
@@ -86,43 +106,60 @@ def _calendar(stamps: pd.Series) -> list[np.ndarray]:
 
 def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
     """A new table's columns under the names, and of the kinds, that they had in training."""
-    columns = {}
-    for name in (*state["numbers"], *state["dates"], *state["text"]):
-        column = table[find_column(table, name, "The table to predict on")].rename(name)
-        if name in state["text"]:
-            columns[name] = _known_spellings(column, state["vocabularies"][state["text"].index(name)])
-            continue
-        if name in state["dates"]:
-            values = pd.to_datetime(column.astype("str"), format="ISO8601", utc=True, errors="coerce").dt.tz_localize(
-                None
-            )
-        else:
-            values = pd.to_numeric(column.astype("str") if column.dtype.kind == "M" else column, errors="coerce")
-        if len(odd := column[values.isna() & (as_labels(column) != "")]):
-            kind = "dates such as 2024-01-31" if name in state["dates"] else "numbers"
-            raise SettingError(f"Column {name!r} held {kind} in training, but here holds {odd.iloc[0]!r}. Correct it.")
-        columns[name] = values
-    return pd.DataFrame(columns)
+    names = [*state["numbers"], *state["dates"], *state["text"]]
+    table = table[find_columns(table.columns.tolist(), names, "The table to predict on")].set_axis(names, axis=1)
+    kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
+    for name in (name for name in state["numbers"] if kinds[name] not in "iuf"):
+        column = table[name].astype("str") if kinds[name] == "M" else table[name]
+        table[name] = _converted(column, pd.to_numeric(column, errors="coerce"), "numbers")
+    for name in state["dates"]:
+        stamps = pd.to_datetime(table[name].astype("str"), format="ISO8601", utc=True, errors="coerce")
+        table[name] = _converted(table[name], stamps.dt.tz_localize(None), "dates such as 2024-01-31")
+    for name, vocabulary in zip(state["text"], state["vocabularies"], strict=True):
+        # Models from before formats were saved have only their vocabulary to go by.
+        saved = state.get("column_formats", {}).get(name) or {"na_is_a_code": na_is_a_code(vocabulary)}
+        table[name] = _known_spellings(table[name], vocabulary, saved)
+    return table
 
 
-def _known_spellings(column: pd.Series, vocabulary: Sequence[str]) -> pd.Series:
-    """Match labels to the vocabulary. A file whose only codes are 1e5 or 7.50 arrives with numbers in their place."""
+def _converted(column: pd.Series, values: pd.Series, kind: str) -> pd.Series:
+    if len(odd := column[values.isna() & (as_labels(column) != "")]):
+        raise SettingError(
+            f"Column {column.name!r} held {kind} in training, but here holds {odd.iloc[0]!r}. Correct it."
+        )
+    return values
+
+
+def _known_spellings(column: pd.Series, vocabulary: list[str], saved: ColumnFormat) -> pd.Series:
+    """Match labels to the vocabulary, each by itself. Codes such as 1e5 or 7.50 can arrive as numbers."""
 
     def loosely(label: str) -> object:
         try:
-            return float(label) if column.dtype.kind in "iuf" else label.casefold()
+            return float(label) if column.dtype.kind in "iuf" else plain_typography(label).casefold()
         except ValueError:
             return label
+
+    def match(label: str) -> str:
+        if label in vocabulary or (saved.get("na_is_a_code") and label in NA_CODES):
+            return label
+        if label.lower() in MISSING_ANYWHERE:
+            return ""
+        candidates = alike.get(loosely(label), [])
+        return candidates[0] if len(candidates) == 1 else saved.get("respelt", {}).get(label, label)
 
     alike: dict[object, list[str]] = {}
     for label in vocabulary:
         alike.setdefault(loosely(label), []).append(label)
     labels = as_labels(column).str.strip().str.normalize("NFC")
-    strangers = [label for label in labels.unique() if label not in vocabulary]
-    matched = {label: alike[loosely(label)][0] for label in strangers if len(alike.get(loosely(label), ())) == 1}
-    if unknown := [label for label in strangers if label not in matched]:
+    codes = [code for code in NA_CODES if code in vocabulary]
+    if codes and "" not in vocabulary and column.hasnans:
+        # pandas, and our reader without the training file's formats, turn the code NA into NaN.
+        warn(f"Column {column.name!r} had the category {codes[0]!r} and no gaps in training, so NaN counts as that.")
+        labels = labels.mask(column.isna(), codes[0])
+    matched = {label: match(label) for label in labels.unique()}
+    if unknown := [label for label, known in matched.items() if known not in vocabulary]:
         warn(
-            f"Column {column.name!r} has {len(unknown)} value(s) that were rare or absent in training, such as "
-            f"{unknown[:3]}. They count as no category."
+            f"Column {column.name!r} has values that were rare or absent in training, such as {unknown[:3]}. "
+            "They count as no category."
         )
-    return labels.map(lambda label: matched.get(label, label))
+    return labels.map(matched)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainables import Mean, Rows, SettingError, Task, read_table
+from trainables.data.columns import ColumnFormat
 from trainables.data.tables import find_column
 from trainables.tasks.parts import part_names
 from trainables.tasks.scores import plain_scores
@@ -63,7 +64,8 @@ class Tabular(Task):
             raise SettingError(f"task.{idle[0]} says how to read a file, and has no effect without task.path.")
 
     def data(self) -> Rows:
-        table = self._read()
+        formats: dict[str, ColumnFormat] = {}
+        table = self._read(formats)
         if self.path and not self.target:
             raise SettingError(f"Set task.target to the column to predict. {self.path} has: {', '.join(table)}.")
         where = self.path or "The built-in table"
@@ -83,11 +85,11 @@ class Tabular(Task):
             table = without_lone_classes(table, target)
         candidates = table[listed or [name for name in table if name not in (target, splitter)]]
         features = candidates[choose_features(candidates, table[target], kind, bool(listed))]
-        dataset = Table(features, table[target], kind)
+        dataset = Table(features, table[target], kind, formats)
         labels = dataset.tensors[2].numpy() if kind == "classification" else None
         return Rows(dataset, labels=labels, **(self._split_by(table[splitter]) if splitter else {"test": 0.2}))
 
-    def _read(self) -> pd.DataFrame:
+    def _read(self, formats: dict[str, ColumnFormat]) -> pd.DataFrame:
         if self.path is None:
             from sklearn.datasets import load_breast_cancer
 
@@ -102,6 +104,7 @@ class Tabular(Task):
             columns=[*self.features, *roles] if self.features and self.target else None,
             numbers=[self.target] if self.target and self.kind == "regression" else [],
             skip=self.ignore,
+            formats=formats,
             by_line=True,
             option_prefix="task.",
             **{name: getattr(self, name) for name in READER_OPTIONS},
