@@ -20,7 +20,7 @@ from sweeps.config.words import read_words
 from sweeps.errors import exit_status
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
-from sweeps.serving.model_code import code_folder
+from sweeps.serving.model_code import trained_task
 from sweeps.serving.model_package import WEIGHTS
 from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
 from trainables.data.files import Source
@@ -53,7 +53,7 @@ def main(words: Sequence[str]) -> int:
     options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         cells = open_table(Source(source, ""), **options)
-        predictions = predictor.table(_model_columns(cells, exported, predictor.state), int(size))
+        predictions = predictor.table(_model_columns(cells, exported, predictor), int(size))
         table = with_predictions(original_cells(cells), predictions)
     # Each batch of rows can repeat a note, with examples of its own.
     notes: dict[str, str] = {}
@@ -89,33 +89,30 @@ def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
 
 
 def _predictor(weights: Location, folder: Location, exported: dict[str, Any], code: str | None) -> "Predictor":
-    from sweeps.config.tasks import build_task, import_task
-
     target = exported["task"]["_target_"]
-    if code is None:
-        code = code_folder(folder / "code", exported["code"])
-    elif target.startswith("trainables.tasks."):
+    if code is not None and target.startswith("trainables.tasks."):
         raise SettingError(f"code={code} has no effect: {target} is built in. Leave it out.")
-    task = build_task(import_task(target, os.path.abspath(os.path.expanduser(code)), fresh=True), exported["task"])
-    if not overrides(task, "inputs"):
-        raise SettingError(
-            f"{target} has no method inputs(self, table, state), which turns a table into a batch. "
-            "Add it, and give code= the folder that holds the module."
-        )
     from sweeps.serving.predictor import Predictor
 
-    return Predictor(task, weights)
+    with trained_task(folder, exported, code) as task:
+        if not overrides(task, "inputs"):
+            raise SettingError(
+                f"{target} has no method inputs(self, table, state), which turns a table into a batch. "
+                "Add it, and give code= the folder that holds the module."
+            )
+        return Predictor(task, weights)
 
 
-def _model_columns(cells: "Cells", exported: dict[str, Any], state: Any) -> Any:
+def _model_columns(cells: "Cells", exported: dict[str, Any], predictor: "Predictor") -> Any:
     """Where the model names its columns, they are read as in training, and the others are not looked at."""
     from trainables.data.tables import find_columns, read_columns
 
     kinds = exported.get("interface", {}).get("columns") or {}
     columns = [name for names in kinds.values() for name in names]
     text, numbers = kinds.get("text", []), kinds.get("numbers", [])
+    state = predictor.state
     formats = dict(state.get("column_formats", {})) if isinstance(state, Mapping) else {}
-    if exported["task"]["_target_"].startswith("trainables.tasks.tabular."):
+    if any(base.__module__.startswith("trainables.tasks.tabular.") for base in type(predictor.task).__mro__):
         # That task matches text to its vocabularies, which its older models have too. It must tell NA from a gap.
         formats |= {name: {"kind": "text", "na_is_a_code": True} for name in text}
         table = read_columns(cells, columns, text, numbers, formats=formats)
