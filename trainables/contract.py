@@ -23,7 +23,7 @@ from trainables.training.rebuild import rebuild
 from trainables.training.reports import make_report, save_report
 from trainables.training.single import fitted, read_arguments
 from trainables.training.spec import Callbacks, RunSpec
-from trainables.training.weights import Weights, read_weights
+from trainables.training.weights import Weights, encode_state, read_weights
 
 STEPS = 3
 
@@ -111,4 +111,10 @@ def _check_runs(spec: RunSpec, fold: Fold, ranks: Ranks, folder: Location) -> No
 
 
 def _first_difference(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> str | None:
-    return next((name for name in first if not torch.equal(first[name], second[name])), None)
+    return next((name for name in first if not _equal(first[name], second[name])), None)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return torch.equal(first.to_dense(), second.to_dense())
+    return encode_state(first) == encode_state(second)

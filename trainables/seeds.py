@@ -4,6 +4,7 @@ Each batch and each update is seeded afresh, so a checkpoint needs no generator 
 this run or another, can change a draw.
 """
 
+import pickle
 import random
 from enum import IntEnum
 
@@ -38,13 +39,25 @@ def derive(*parts: int) -> int:
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the CPU's generators and the device's. With no device, that is the GPU which `.cuda()` would choose."""
     # torch.manual_seed also queues work for every kind of accelerator, which costs more than a small update.
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type == "cuda":
+    if device is None:
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed(seed)
+    elif device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
 
 
 def generator(*parts: int) -> torch.Generator:
     return torch.Generator().manual_seed(derive(*parts))
+
+
+def generator_states(device: torch.device) -> bytes:
+    """Changes with every draw from the generators that `seed_all` seeds."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps(([state.numpy() for state in states], np.random.get_state(), random.getstate()))

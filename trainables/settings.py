@@ -1,11 +1,13 @@
 """The base of every group of settings, and how values are checked against one."""
 
 import re
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from trainables.directions import known_mode, usual_mode, worsens_as_loss_falls
 from trainables.errors import SettingError, nearest
 
 
@@ -114,28 +116,35 @@ def idle_message(key: str, need: str) -> str:
     return f"{key} would have no effect: it needs {need}. Change that, or drop the setting with {key}=null."
 
 
-HIGHER_IS_BETTER = {"acc", "accuracy", "auc", "auroc", "auprc", "f1", "r2", "precision", "recall", "iou", "dice"}
-HIGHER_IS_BETTER |= {"spearman", "pearson", "bleu", "psnr", "ssim", "reward"}
-
-
 class Objective(Settings):
     """What ranks checkpoints and trials."""
 
     metric: str = Field("val/loss", description="The metric that ranks checkpoints and trials.")
     mode: Literal["min", "max"] = Field(
         "min",
-        description="Whether lower or higher is better. If unset, `max` for accuracy, AUROC, F1, R2 and the like.",
+        description="Whether lower or higher is better. If unset, `max` for accuracy, AUROC, F1, R2, mAP and the like.",
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _usual_direction(cls, values: Any) -> Any:
+    def _usual_direction(cls, values: Any, validate: Callable[[Any], "Objective"]) -> "Objective":
         values = {"metric": values} if isinstance(values, str) else values
-        if isinstance(values, Mapping) and values.get("mode") is None:
-            words = set(re.split(r"[\W_]+", str(values.get("metric", "")).lower()))
-            rises = words & HIGHER_IS_BETTER and not words & {"loss", "error"}
-            return {**values, "mode": "max" if rises else "min"}
-        return values
+        if not isinstance(values, Mapping) or values.get("mode") is not None:
+            return validate(values)
+        objective = validate({**values, "mode": usual_mode(str(values.get("metric", "")))})
+        objective.model_fields_set.discard("mode")  # so that `given` tells a guess from the user's choice
+        return objective
+
+    def check_direction(self, history: Sequence[Mapping[str, float]], loss_terms: Collection[str]) -> None:
+        """Warn if the mode is a guess that these validations contradict."""
+        guessed = not (self.given("mode") or known_mode(self.metric) or self.metric.partition("/")[2] in loss_terms)
+        if guessed and worsens_as_loss_falls(history, self.metric, self.mode):
+            moves, kept, other = ("rises", "lowest", "max") if self.mode == "min" else ("falls", "highest", "min")
+            warnings.warn(
+                f"{self.metric} {moves} as the loss falls, but its {kept} value counts as the best. If that is wrong, "
+                f"set objective.mode={other}. If it is right, set objective.mode={self.mode}.",
+                stacklevel=2,
+            )
 
     def cost(self, value: float) -> float:
         """The value with its sign set so that lower is better."""

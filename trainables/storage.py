@@ -1,15 +1,18 @@
 """Files on a disk or in an object store, written whole or not at all."""
 
 import contextlib
+import io
 import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 PARTIAL = ".partial"
 
@@ -79,26 +82,39 @@ class Location:
 
     def write(self, content: bytes | str, durable: bool = True) -> None:
         """Replace the file in one step. Only files that can be rebuilt should pass `durable=False`."""
+        data = content.encode() if isinstance(content, str) else content
+        if self.local:
+            self.write_with(lambda path: Path(path).write_bytes(data), durable)
+        else:
+            self._upload(io.BytesIO(data))
+
+    def write_with(self, save: Callable[[str], object], durable: bool = True) -> None:
+        """Like `write`, for content that is too large to copy in memory: `save` writes it to a local path."""
         try:
-            self._write(content.encode() if isinstance(content, str) else content, durable)
+            if self.local:
+                self._replace(save, durable)
+                return
+            with tempfile.TemporaryDirectory() as folder:
+                save(path := os.path.join(folder, "upload"))
+                with open(path, "rb") as content:
+                    self._upload(content)
         except StorageError:
             raise
         except OSError as error:
             raise StorageError(f"Cannot write {str(self).partition('?')[0]}: {error.strerror or error}.") from error
 
-    def _write(self, content: bytes, durable: bool) -> None:
-        if not self.local:
-            # An object store shows an object only once its upload is complete.
-            with self._remote() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
-                file.write(content)
-            return
+    def _upload(self, content: BinaryIO) -> None:
+        # An object store shows an object only once its upload is complete.
+        with self._remote() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
+            shutil.copyfileobj(content, file, 2**23)
+
+    def _replace(self, save: Callable[[str], object], durable: bool) -> None:
         os.makedirs(os.path.dirname(self.uri) or ".", exist_ok=True)
         partial = f"{self.uri}.{uuid.uuid4().hex[:8]}{PARTIAL}"
         try:
-            with open(partial, "wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
+            save(partial)
+            if durable:
+                with open(partial, "r+b") as file:
                     os.fsync(file.fileno())
             os.replace(partial, self.uri)
         except BaseException:

@@ -1,7 +1,11 @@
 """The training batches of each update, as a function of the step alone."""
 
 import math
+import multiprocessing
+import pickle
+import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from trainables.data.batches import slice_rows
+from trainables.data.batches import slice_rows, tensors_in
 from trainables.data.parts import Fold, RowPart, stream_layout
 from trainables.errors import SettingError
 from trainables.seeds import Purpose, derive, generator, seed_all
@@ -85,12 +89,15 @@ class Feed(Dataset):
         return self._order[1]
 
     def shares(self, start: int, stop: int, ranks: Ranks) -> Iterator[Share]:
+        if start < stop:
+            self._warn_of_repeated_draws(start)
         if not self.settings.loader_workers:
             source, whole = self.source, self.ranks == self.settings.accumulation == 1
             if whole and not isinstance(source, Stream) and source.plain_tensors:
                 return self._whole_batches(source, start, stop)
             return (self[step] for step in range(start, stop))
-        loader = DataLoader(
+        loader = partial(
+            DataLoader,
             self,
             batch_size=None,
             sampler=range(start, stop),
@@ -98,7 +105,30 @@ class Feed(Dataset):
             num_workers=self.settings.loader_workers,
             pin_memory=ranks.device.type == "cuda",
         )
-        return (share for share in loader)
+        try:
+            batches = iter(loader())
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            # Where processes start afresh, they get the data by pickle, which refuses lambdas and local classes.
+            if "fork" not in multiprocessing.get_all_start_methods():
+                raise SettingError(f"train.loader_workers needs data that can be pickled: {error}.") from None
+            batches = iter(loader(multiprocessing_context="fork"))
+        return (share for share in batches)
+
+    def _warn_of_repeated_draws(self, step: int) -> None:
+        """Each process has a copy of a generator that the data keeps for itself, so all of them draw the same."""
+        workers, source = self.settings.loader_workers, self.source
+        if isinstance(source, RowPart) and source.plain_tensors:
+            return
+        # The ranks are meant to draw alike from a stream, and then take their parts.
+        copies = workers if isinstance(source, Stream) else max(1, workers) * self.ranks
+        if copies > 1 and not _same_tensors(self[step].batches, self[step].batches):
+            setting = f"train.loader_workers={workers}" if workers > 1 else f"workers={self.ranks}"
+            warnings.warn(
+                f"The task's data has randomness that the run's seed does not reach. If it keeps a generator of its "
+                f"own, then with {setting} every process repeats the same draws. Draw from the global generators of "
+                "torch, numpy or random, or reseed yours for each row from np.random.randint(2**31).",
+                stacklevel=2,
+            )
 
     def _whole_batches(self, source: RowPart, start: int, stop: int) -> Iterator[Share]:
         """What `self[step]` gives where nothing is split, by a shorter path."""
@@ -108,6 +138,11 @@ class Feed(Dataset):
             first = within * size
             count = size if within < steps - 1 else self.epoch_rows - first
             yield Share([source.fetch(self.order(epoch)[first : first + count])], [count], count)
+
+
+def _same_tensors(first: Any, second: Any) -> bool:
+    ones, others = ([tensor.to_dense().nan_to_num() for tensor in tensors_in(batch)] for batch in (first, second))
+    return len(ones) == len(others) and all(map(torch.equal, ones, others))
 
 
 def _unchanged(share: Any) -> Any:

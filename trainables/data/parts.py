@@ -97,6 +97,14 @@ class DrawnPart:
 Part = RowPart | DrawnPart
 
 
+def some_rows(part: Part, count: int) -> Part:
+    """At most `count` rows, evenly spread. Of a stream's draws, which are in no order, the first few serve."""
+    if isinstance(part, DrawnPart):
+        return dataclasses.replace(part, rows=min(part.rows, count, 4 * DRAW_SIZE))
+    spread = np.linspace(0, len(part) - 1, min(len(part), count)).astype(int)
+    return dataclasses.replace(part, indices=part.indices[spread])
+
+
 @dataclass(frozen=True, eq=False)
 class Fold:
     """The data of one run. `sets` holds "val", the extra sets and "test", where they exist."""

@@ -11,6 +11,7 @@ from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.lora import adapters, add_adapters, plain_name
+from trainables.training.model_state import Modes, is_dense, load_state, read_modes, resize_buffers, restore_modes
 from trainables.training.patterns import inside, matches, select
 from trainables.training.settings import TrainSettings
 from trainables.training.weights import Weights, fingerprint, read_weights
@@ -45,21 +46,23 @@ def load_exactly(model: nn.Module, weights: Weights, origin: str, skipped: set[s
     if weights.facts.get("base"):
         raise SettingError(f"{origin} holds only the trained part of a model. Use the sweep's best/model.safetensors.")
     skipped = skipped or set()
-    own = {name: tensor for name, tensor in model.state_dict().items() if name not in skipped}
     given = {name: tensor for name, tensor in weights.tensors.items() if name not in skipped}
-    loaded = {own[name].data_ptr() for name in given if name in own}  # a file may hold one name of tied weights
-    problems = [f"it lacks {name}" for name in own if name not in given and own[name].data_ptr() not in loaded]
+    resize_buffers(model, given, placeholders_only="init_from" in origin)
+    own = {name: tensor for name, tensor in model.state_dict().items() if name not in skipped}
+    places = {name: tensor.data_ptr() if is_dense(tensor) else id(tensor) for name, tensor in own.items()}
+    loaded = {places[name] for name in given if name in own}  # a file may hold one name of tied weights
+    problems = [f"it lacks {name}" for name in own if name not in given and places[name] not in loaded]
     problems += [f"the model has no {name}" for name in given if name not in own]
     problems += [
         f"{name} is {tuple(given[name].shape)} there and {tuple(own[name].shape)} in the model"
         for name in own
-        if name in given and given[name].shape != own[name].shape
+        if name in given and isinstance(own[name], Tensor) and given[name].shape != own[name].shape
     ]
     if problems:
         more = f" ({len(problems) - 1} more differences)" if len(problems) > 1 else ""
         advice = " List the parts that should start fresh in train.init_skip." if "init_from" in origin else ""
         raise SettingError(f"{origin} does not fit the model: {problems[0]}{more}.{advice}")
-    model.load_state_dict(given, strict=False)
+    load_state(model, given)
 
 
 @dataclass(frozen=True)
@@ -70,14 +73,27 @@ class Adapted:
     still: list[nn.Module]
     frozen: set[str]
     base: str | None
+    built_modes: Modes
 
     def train(self) -> None:
         self.model.train()
         for module in self.still:
-            module.training = False
+            if isinstance(module, nn.RNNBase):
+                # cuDNN refuses gradients through a recurrent layer in eval mode, which differs only in its dropout.
+                module.dropout = 0.0
+            else:
+                module.training = False
+
+    def as_built(self) -> nn.Module:
+        """The model in the modes that a fresh one has, which is how its state is saved and loaded.
+
+        Some layers change their weights with their mode, such as adapters that merge themselves in `eval()`.
+        """
+        restore_modes(self.built_modes)
+        return self.model
 
     def trained_state(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.model.state_dict().items() if name not in self.frozen}
+        return {name: tensor for name, tensor in self.as_built().state_dict().items() if name not in self.frozen}
 
     def load_trained(self, tensors: Mapping[str, Tensor], base: str | None, origin: object) -> None:
         if base != self.base:
@@ -85,9 +101,10 @@ class Adapted:
                 f"{origin} was trained on a different base model (fingerprint {base}, now {self.base}). "
                 "Give it the same starting weights and the same freeze and LoRA settings."
             )
+        resize_buffers(self.model, tensors)
         if differing := tensors.keys() ^ self.trained_state().keys():
             raise SettingError(f"{origin} does not fit the model: only one of them has {min(differing)}.")
-        self.model.load_state_dict(tensors, strict=False)
+        load_state(self.model, tensors)
 
 
 def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> Adapted:
@@ -96,7 +113,7 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
     for name in copies:
         model.get_submodule(name).requires_grad_(False)
     if not (settings.freeze or settings.lora):
-        return Adapted(model, [], set(), None)
+        return Adapted(model, [], set(), None, read_modes(model))
     names = [name for name, _ in model.named_parameters(remove_duplicate=False) if not inside(name, copies)]
     chosen = set(names if settings.lora else select(names, settings.freeze, "train.freeze"))
     chosen -= set(select(sorted(chosen), settings.unfreeze, "train.unfreeze"))
@@ -116,7 +133,8 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
     statistics = {id(b) for m in still if isinstance(m, nn.modules.batchnorm._NormBase) for b in m.buffers()}
     state = model.state_dict(keep_vars=True)
     frozen = {name for name, tensor in state.items() if id(tensor) in held | statistics}
-    return Adapted(model, still, frozen, fingerprint({plain_name(name): state[name] for name in frozen}))
+    base = fingerprint({plain_name(name): state[name] for name in frozen})
+    return Adapted(model, still, frozen, base, read_modes(model))
 
 
 def _still_modules(model: nn.Module, held: set[int], settings: TrainSettings) -> list[nn.Module]:
@@ -131,5 +149,4 @@ def _still_modules(model: nn.Module, held: set[int], settings: TrainSettings) ->
             frozen = frozen and not any(matches(path, pattern) for pattern in settings.unfreeze)
         if frozen:
             still.update((id(inner), inner) for inner in module.modules())
-    # cuDNN refuses to pass gradients through a recurrent layer in eval mode.
-    return [module for module in still.values() if not (isinstance(module, nn.RNNBase) and not module.dropout)]
+    return list(still.values())

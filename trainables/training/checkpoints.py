@@ -2,62 +2,152 @@
 
 `latest.pt` names the best weights that go with it. New weights get a new name and the old ones are deleted last, so
 a crash at any moment leaves a matching pair. `result.json` marks the run as ended, and replaces `latest.pt`.
+
+A run is a function of its seed. So where one of these files is damaged, it is trained again, with a warning.
 """
 
-import dataclasses
 import io
+import json
+import pickle
+import time
+import warnings
+import zipfile
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainables.errors import SettingError
 from trainables.storage import PARTIAL, Location
+from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.spec import RunResult
-from trainables.training.weights import Weights
+from trainables.training.weights import Weights, is_whole
 
 FORMAT = 1
+LARGE_BYTES, LONG_HISTORY = 32 * 2**20, 100
+"""From either size on, saving may cost as much as the training between two validations."""
+TIME_SHARE = 0.1
+"""The share of the training time that such checkpoints may take."""
+
+NUMPY_TYPES = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
+NUMPY_TYPES += [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]  # type: ignore[list-item]
+"""What loading numpy's numbers and arrays calls. They hold no code, and optimisers often keep them."""
+
+
+class UnusableCheckpoint(Exception):
+    """The message completes "The checkpoint ..."."""
 
 
 class Checkpoints:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self._named: str | None = None  # the best weights that `latest.pt` names
+        self._large = False
+        self._next_due = 0.0
 
     def read_result(self) -> RunResult | None:
-        """The result of a run that has ended, unless its weights have been cleaned away since."""
-        stored = (self.folder / "result.json").read_json()
-        if stored is None or (stored["state"] == "complete" and not (self.folder / stored["weights"]).exists()):
+        """The result of a run that has ended, unless it or its weights have been damaged or cleaned away since."""
+        try:
+            stored = (self.folder / "result.json").read_json()
+            if stored is None:
+                return None
+            self._check_format(stored.pop("format"))
+            result = RunResult(**stored)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
+            self.warn_of_restart("has a damaged result.json")
             return None
-        self._check_format(stored.pop("format"))
-        return RunResult(**stored)
+        if result.state == "complete" and not is_whole(weights := self.folder / str(result.weights)):
+            # Weights that are simply absent were deleted on purpose, to bound the disk.
+            if weights.exists():
+                self.warn_of_restart(f"has a damaged {result.weights}")
+            return None
+        return result
 
     def read_latest(self) -> dict[str, Any] | None:
+        """None if there is no checkpoint. Raises `UnusableCheckpoint` if the run cannot go on from it."""
+        file = self.folder / "latest.pt"
         try:
-            content = (self.folder / "latest.pt").read()
+            with open(file.uri, "rb") if file.local else io.BytesIO(file.read()) as content:
+                latest = _load(content)
         except FileNotFoundError:
             return None
-        latest = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         self._check_format(latest["format"])
+        self._named = json.loads(latest["loop"])[0]["weights"]
+        if self._named and not is_whole(self.folder / self._named):
+            raise UnusableCheckpoint(f"needs {self._named}, which is missing or damaged")
         return latest
+
+    def warn_of_restart(self, cause: str) -> None:
+        warnings.warn(f"The checkpoint in {self.folder} {cause}. That run is trained again.", stacklevel=2)
 
     def _check_format(self, version: int) -> None:
         if version > FORMAT:
             raise SettingError(f"{self.folder} was written by a newer release (format {version}). Upgrade.")
 
     def write_weights(self, name: str, weights: Weights) -> None:
-        (self.folder / name).write(weights.to_bytes())
+        weights.write(self.folder / name)
+
+    def is_due(self, validations: int) -> bool:
+        """Whether a checkpoint that nobody has asked for is worth its time."""
+        return not (self._large or validations > LONG_HISTORY) or time.perf_counter() >= self._next_due
 
     def write_latest(self, latest: dict[str, Any], best: str | None) -> None:
-        content = io.BytesIO()
-        torch.save({**latest, "format": FORMAT}, content)
-        (self.folder / "latest.pt").write(content.getvalue())
-        self._tidy(best)
+        started = time.perf_counter()
+
+        def save(path: str) -> None:
+            with open(path, "wb") as file:
+                _save({**latest, "format": FORMAT}, file)
+                self._large = file.tell() >= LARGE_BYTES
+
+        (self.folder / "latest.pt").write_with(save)
+        self._named = best
+        self.tidy(best)
+        now = time.perf_counter()
+        self._next_due = now + (now - started) / TIME_SHARE
 
     def write_result(self, result: RunResult) -> None:
-        (self.folder / "result.json").write_json({"format": FORMAT, **dataclasses.asdict(result)})
+        (self.folder / "result.json").write_json({"format": FORMAT, **vars(result)})
         (self.folder / "latest.pt").delete()
-        self._tidy(result.weights)
+        self._named = None
+        self.tidy(result.weights)
 
-    def _tidy(self, best: str | None) -> None:
+    def tidy(self, best: str | None) -> None:
         for name in self.folder.names():
-            if name != best and (name.startswith("best-") or name.endswith(PARTIAL)):
+            if name not in (best, self._named) and (name.startswith("best-") or name.endswith(PARTIAL)):
                 (self.folder / name).delete()
+
+
+def _save(latest: dict[str, Any], file: Any) -> None:
+    try:
+        torch.save(latest, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch's second error, from closing the archive on a full disk
+            raise error.__context__ from None
+        raise
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise SettingError(
+            f"The state of train.optimizer, or of the task's param_groups, cannot be saved: {error}. "
+            "Keep only tensors, numbers and text in it."
+        ) from None
+
+
+def _load(content: Any) -> dict[str, Any]:
+    try:
+        # torch.load does not compare the archive's checksums.
+        if torch.serialization.get_crc32_options() and zipfile.ZipFile(content).testzip():
+            raise zipfile.BadZipFile
+        content.seek(0)
+        with torch.serialization.safe_globals(NUMPY_TYPES):  # type: ignore[arg-type]
+            try:
+                return torch.load(content, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                content.seek(0)
+                kinds = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(content)))
+    except Exception as error:  # damage to an archive shows as almost any kind of error
+        if is_out_of_memory(error):
+            raise
+        raise UnusableCheckpoint("is damaged") from error
+    raise UnusableCheckpoint(
+        f"holds {kinds or 'objects'}, which cannot be loaded safely. Keep only tensors, numbers, text, lists and dicts "
+        "in the state of train.optimizer"
+    )

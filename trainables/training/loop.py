@@ -14,13 +14,16 @@ from trainables.seeds import Purpose, derive
 from trainables.storage import Location
 from trainables.task import Progress, overrides
 from trainables.training import diagnostics
-from trainables.training.checkpoints import Checkpoints
+from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
 from trainables.training.energy import EnergyMeter, find_counters
 from trainables.training.evaluation import Evaluator
+from trainables.training.export_check import Claim, check_export
+from trainables.training.history import Report
 from trainables.training.loop_state import LoopState
 from trainables.training.metric_totals import MetricTotals
+from trainables.training.model_state import unsaved_state
 from trainables.training.optimizers import set_rates, switch_to_amsgrad
-from trainables.training.precision import torch_flags
+from trainables.training.precision import explained_errors, torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report, save_report
 from trainables.training.rollback import Rollback
@@ -31,26 +34,54 @@ from trainables.training.update import Updater
 WINDOW = 50
 """Updates between two looks at the device: for skipped updates, the clock and the energy counters."""
 
+DIRECTION_VALIDATIONS = 10
+"""The first validations, in which the objective's direction is compared with the loss."""
+
 Ending = tuple[Any, str]
 
 
 def train(
-    spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, callbacks: Callbacks, pruner: Pruner | None = None
+    spec: RunSpec,
+    fold: Fold,
+    folder: Location,
+    ranks: Ranks,
+    callbacks: Callbacks,
+    pruner: Pruner | None = None,
+    checks_export: bool = False,
 ) -> RunResult:
-    """Train from the folder's checkpoint, or from the start. A run that has ended just returns its result."""
+    """Train from the folder's checkpoint, or from the start. A run that has ended just returns its result.
+
+    With `checks_export`, the first validation is repeated on a model built from the weights. A sweep needs none of
+    that, since it starts with `preflight`.
+    """
     checkpoints = Checkpoints(folder)
     if result := ranks.agree(checkpoints.read_result() if ranks.leads else None):
         if ranks.leads:
             callbacks.report(result.history)
         return result
     with torch_flags(spec.train, ranks.device):
-        latest = checkpoints.read_latest()
-        if len(set(ranks.gather(latest and latest["loop"]))) > 1:
-            raise SettingError(f"The workers do not see the same files in {folder}.")
+        latest = _read_latest(checkpoints, ranks)
         setup = set_up(spec, fold, ranks, pruner, json.loads(latest["state"]) if latest else None)
         loop = _Loop(setup, fold, checkpoints, ranks, callbacks, latest)
         del latest  # it is as large as the model and its optimiser
-        return loop.run()
+        loop.checks_export = checks_export
+        with explained_errors(setup.model, spec.train):
+            return loop.run()
+
+
+def _read_latest(checkpoints: Checkpoints, ranks: Ranks) -> dict[str, Any] | None:
+    latest, cause = None, None
+    try:
+        latest = checkpoints.read_latest()
+    except UnusableCheckpoint as error:
+        cause = str(error)
+    causes, positions = zip(*ranks.gather((cause, latest and latest["loop"])), strict=True)
+    if causes[0]:
+        checkpoints.warn_of_restart(causes[0])
+        return None
+    if len(set(positions)) > 1:
+        raise SettingError(f"The workers do not see the same files in {checkpoints.folder}.")
+    return latest
 
 
 class _Loop:
@@ -60,17 +91,17 @@ class _Loop:
         self.setup, self.fold, self.checkpoints, self.ranks, self.callbacks = setup, fold, checkpoints, ranks, callbacks
         self.spec = spec = setup.spec
         self.settings = settings = spec.train
-        self.tally = MetricTotals(ranks)
+        self.metric_totals = MetricTotals(ranks)
         penalty = setup.pruner.penalty if setup.pruner else None
         self.updater = Updater(
-            spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.tally, penalty
+            spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.metric_totals, penalty
         )
         self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, callbacks.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
-        self.memory = LoopState(setup, self.tally, self.updater.scaler, self.rollback)
+        self.loop_state = LoopState(setup, self.metric_totals, self.updater.scaler, self.rollback)
         if latest:
-            self.memory.restore(latest, checkpoints.folder)
-        self.at, self.selection = self.memory.at, self.memory.selection
+            self.loop_state.restore(latest, checkpoints.folder)
+        self.at, self.selection = self.loop_state.at, self.loop_state.selection
         self.per_epoch = setup.feed.steps_per_epoch
         self.last = setup.schedule.total if spec.last_step is None else min(spec.last_step, setup.schedule.total)
         if spec.refit:
@@ -79,6 +110,8 @@ class _Loop:
         self.gauge = diagnostics.MemoryGauge(ranks.device)
         self.clock = time.perf_counter()
         self.timing = diagnostics.Timing()
+        self.checks_export = False
+        self.saved_reports = len(self.at.history)
 
     def run(self) -> RunResult:
         ending = None
@@ -95,6 +128,7 @@ class _Loop:
             while ending is None:
                 if pauses and pauses[0] <= self.at.step:
                     pauses = [step for step in pauses if step > self.at.step]
+                    self._save()
                     if not self.ranks.agree(self.ranks.leads and self.callbacks.go_on()):
                         return self._result("paused", "paused by the stopping rule")
                     self.clock = time.perf_counter()
@@ -108,6 +142,7 @@ class _Loop:
                 elif until in pauses or late:
                     self._probe()
                 if late and not ending:
+                    self._save()
                     return self._result("paused", "the time was up")
         result = self._result(*ending)
         if self.ranks.leads:
@@ -141,7 +176,7 @@ class _Loop:
                 setup.masks.apply()
             self._keep_snapshot()
             self.callbacks.pulse()
-        self.tally.read()
+        self.metric_totals.read()
         examples = setup.feed.examples(until) - setup.feed.examples(first)
         self.timing.add(until - first, examples, time.perf_counter() - started, waited)
 
@@ -154,6 +189,7 @@ class _Loop:
     def _keep_snapshot(self) -> None:
         if self.at.step == self.spec.snapshot_step and self.ranks.leads:
             self.checkpoints.write_weights("rewind.safetensors", self.setup.weights())
+            self.setup.adapted.train()
 
     def _count_cost(self) -> None:
         now = time.perf_counter()
@@ -165,7 +201,7 @@ class _Loop:
     def _look(self) -> Ending | None:
         """Whether the run must end before its next validation."""
         self._count_cost()
-        totals = self.tally.totals
+        totals = self.metric_totals.totals
         # Loss scaling skips updates by design while it looks for its scale.
         tolerated = WINDOW if self.updater.scaler else min(WINDOW, max(3, self.per_epoch))
         if totals.streak >= tolerated or (self.at.step == self.last == totals.skipped):
@@ -177,7 +213,7 @@ class _Loop:
     def _measure(self, extras: bool) -> dict[str, float]:
         self.ranks.share_buffers(self.setup.model)
         schedule, last_update = self.setup.schedule, max(0, self.at.step - 1)
-        metrics = self.tally.metrics(self.settings.loss_weights) | {"train/lr": schedule.rate(last_update)}
+        metrics = self.metric_totals.metrics(self.settings.loss_weights) | {"train/lr": schedule.rate(last_update)}
         if self.settings.weight_decay_end is not None:
             metrics["train/weight_decay"] = schedule.weight_decay(last_update)
         for name in ["val"] * ("val" in self.fold.sets) + self.fold.extras * extras:
@@ -209,8 +245,8 @@ class _Loop:
         if self.rollback and at.step:
             if self.rollback.check(metrics["train/loss"], broken is not None):
                 self.setup.masks.apply()
-                self.tally.totals.streak = 0
-                self.tally.restart()
+                self.metric_totals.totals.streak = 0
+                self.metric_totals.restart()
                 metrics = self._measure(extras) | {k: v for k, v in metrics.items() if k.startswith("train/")}
                 hopeless = at.step == self.last and self.rollback.state["reference"] is None
                 broken = ("diverged", "no update survived a rollback") if hopeless else self._diverged(metrics)
@@ -218,6 +254,7 @@ class _Loop:
                     ending = ("complete", "trained to the end") if at.step == self.last else None
             metrics["train/rollbacks"] = self.rollback.state["count"]
         if broken is None:
+            self._check_claims(metrics, ending is not None)
             early = self._select(metrics, ending is not None)
             if early and not extras:
                 for name in self.fold.extras:
@@ -225,9 +262,21 @@ class _Loop:
             ending, extras = ending or early, extras or early is not None
             if self.ranks.leads:
                 self._keep_extras(extras)
-        self.tally.restart()
+        self.metric_totals.restart()
         self._publish(metrics, self.selection.score, broken or ending)
         return broken or ending
+
+    def _check_claims(self, metrics: dict[str, float], final: bool) -> None:
+        at, setup = self.at, self.setup
+        if self.checks_export and at.step and at.validations == 1 and "val" in self.fold.sets:
+            progress = Progress(at.step, setup.schedule.total, at.step / self.per_epoch)
+            claim = Claim(self.fold.sets["val"], metrics, unsaved_state(setup.model), progress)
+            if not self.settings.diagnostics:
+                self.updater.drop_gradients()  # to make room for the second model
+            check_export(self.spec, setup.weights(), claim, self.ranks, self.callbacks.pulse)
+        if at.validations <= DIRECTION_VALIDATIONS and (final or len(at.history) >= 2):
+            history = [*(report["metrics"] for report in at.history), metrics]
+            self.spec.objective.check_direction(history, self.metric_totals.totals.added)
 
     def _select(self, metrics: dict[str, float], final: bool) -> Ending | None:
         at, setup, objective = self.at, self.setup, self.spec.objective
@@ -272,14 +321,28 @@ class _Loop:
         metrics = metrics | self.timing.take() | {"speed/peak_memory_mb": self.gauge.peak_mb()}
         if self.settings.diagnostics:
             metrics |= diagnostics.statistics(self.setup.model)
-        place = {"step": at.step, "epoch": at.step / self.per_epoch, "examples": self.setup.feed.examples(at.step)}
-        place |= {"seconds": at.seconds, "time": time.time()}
-        report = place | {"warm": at.step >= schedule.warmup, "score": score, "metrics": metrics}
+        report = Report(
+            step=at.step,
+            epoch=at.step / self.per_epoch,
+            examples=self.setup.feed.examples(at.step),
+            seconds=at.seconds,
+            time=time.time(),
+            warm=at.step >= schedule.warmup,
+            score=score,
+            metrics=metrics,
+        )
         at.history.append(report)
         if self.ranks.leads:
-            if ending is None:
-                self.checkpoints.write_latest(self.memory.dump(), at.weights)
+            if ending is None and self.checkpoints.is_due(len(at.history)):
+                self._save()
+            elif self.selection.step == at.step:
+                self.checkpoints.tidy(at.weights)
             self.callbacks.report([report])
+
+    def _save(self) -> None:
+        if self.ranks.leads and self.saved_reports < len(self.at.history):
+            self.checkpoints.write_latest(self.loop_state.dump(), self.at.weights)
+            self.saved_reports = len(self.at.history)
 
     def _result(self, state: Any, reason: str) -> RunResult:
         at, best = self.at, self.selection

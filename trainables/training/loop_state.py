@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.amp import GradScaler
 
+from trainables.training.history import Report
 from trainables.training.metric_totals import MetricTotals, Totals
+from trainables.training.optimizers import load_optimizer
 from trainables.training.rollback import Rollback
 from trainables.training.selection import Selection
 from trainables.training.setup import Setup
-from trainables.training.spec import Report
 
 
 @dataclass
@@ -28,7 +29,7 @@ class LoopState:
     """The parts of a run that change. `dump` and `restore` are the content of `latest.pt`."""
 
     setup: Setup
-    tally: MetricTotals
+    metric_totals: MetricTotals
     scaler: GradScaler | None
     rollback: Rollback | None
     at: Position = field(default_factory=Position)
@@ -37,7 +38,7 @@ class LoopState:
     def dump(self) -> dict[str, Any]:
         setup = self.setup
         return {
-            "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.tally.totals)]),
+            "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.metric_totals.totals)]),
             "state": json.dumps(setup.state),
             "base": setup.adapted.base,
             "model": setup.adapted.trained_state(),
@@ -51,10 +52,14 @@ class LoopState:
     def restore(self, latest: dict[str, Any], origin: object) -> None:
         setup = self.setup
         position, selection, totals = json.loads(latest["loop"])
-        self.at, self.selection, self.tally.totals = Position(**position), Selection(**selection), Totals(**totals)
+        self.at, self.selection, self.metric_totals.totals = (
+            Position(**position),
+            Selection(**selection),
+            Totals(**totals),
+        )
         setup.adapted.load_trained(latest["model"], latest["base"], origin)
         setup.masks.set(latest["masks"])
-        setup.optimizer.load_state_dict(latest["optimizer"])
+        load_optimizer(setup.optimizer, latest["optimizer"])
         setup.schedule.load_state_dict(latest["schedule"])
         if self.scaler:
             self.scaler.load_state_dict(latest["scaler"])

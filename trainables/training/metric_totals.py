@@ -40,14 +40,17 @@ class MetricTotals:
         self._names: list[str] = []
         self._terms: list[tuple[int, int, Mapping[str, tuple[Number, Number | None]]]] = []
         self._norms: list[Number] = []
-        self._keep: Callable[[Tensor], Number] = Tensor.item if ranks.on_host else Tensor.detach
+        self._keep: Callable[[Tensor], Number] = Tensor.item if ranks.on_host else _copied
 
     def name_terms(self, names: list[str], added: list[str]) -> None:
         self._names = names
         self.totals.added = [name for name in added if name != PENALTY]
 
     def add_terms(self, terms: Mapping[str, Term], rows: int) -> None:
-        kept = {name: (self._keep(term.value), term.weight) for name, term in terms.items()}
+        kept = {
+            name: (self._keep(value), None if weight is None else self._keep(weight))
+            for name, (value, weight, _) in terms.items()
+        }
         self._terms.append((len(self._norms), rows, kept))
 
     def add_loss(self, loss: Tensor, rows: int) -> None:
@@ -89,6 +92,11 @@ class MetricTotals:
 
     def restart(self) -> None:
         self.totals = Totals(added=self.totals.added, skipped=self.totals.skipped, streak=self.totals.streak)
+
+
+def _copied(value: Tensor) -> Tensor:
+    """A term may be a parameter or a buffer, which the next update changes in place."""
+    return value.detach().clone()
 
 
 def _floats(numbers: Sequence[Any]) -> list[float]:

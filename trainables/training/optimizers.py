@@ -1,9 +1,11 @@
 """Building the optimiser and its groups."""
 
+import inspect
 import math
 import pkgutil
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -17,7 +19,7 @@ from trainables.training.settings import TrainSettings
 
 def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Optimizer:
     groups = _groups(task, model, settings)
-    fused = all(parameter.is_floating_point() for group in groups for parameter in group["params"])
+    fused = all(_can_fuse(parameter) for group in groups for parameter in group["params"])
     if isinstance(settings.optimizer, dict):
         return _own_optimizer(groups, settings, dict(settings.optimizer))
     if settings.optimizer != "sgd":
@@ -32,6 +34,18 @@ def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Op
     return optimizer
 
 
+def _can_fuse(parameter: torch.Tensor) -> bool:
+    """Fused kernels walk through a parameter and its moments by address, and are silently wrong if those differ.
+
+    That is so for a slice, which has gaps.
+    """
+    return parameter.is_floating_point() and parameter.stride() == moment_strides(parameter)
+
+
+def moment_strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter).stride()
+
+
 def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, arguments: dict[str, Any]) -> Optimizer:
     target = arguments.pop("_target_")
     if _decays(settings):
@@ -40,7 +54,11 @@ def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, argume
         kind = pkgutil.resolve_name(target)
         if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
             raise TypeError("it is not a torch.optim.Optimizer")
-        return kind(groups, **{"lr": settings.lr, **arguments})
+        optimizer = kind(groups, **{"lr": settings.lr, **arguments})
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise TypeError("its step needs a closure. For such an optimiser, bring your own loop with `script:`")
+        return optimizer
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise SettingError(f"train.optimizer._target_={target} cannot be built: {error}.") from None
 
@@ -49,6 +67,8 @@ def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[
     trainable = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:
         raise SettingError("The model has no parameter left to train. Check train.freeze and train.unfreeze.")
+    if sparse := [name for name, parameter in trainable.items() if parameter.layout != torch.strided]:
+        raise SettingError(f"The parameter {sparse[0]} is sparse. Train its values, and keep its indices in a buffer.")
     select(trainable, list(settings.lr_scales), "train.lr_scales")
     own = [dict(group) for group in task.param_groups(model)]
     owner = {
@@ -81,6 +101,31 @@ def _members(given: Any, model: nn.Module) -> list[torch.Tensor]:
 
 def _decays(settings: TrainSettings) -> bool:
     return settings.given("weight_decay") or settings.given("weight_decay_end")
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Like `load_state_dict`, which would cast every tensor to its parameter's type, and garble text and arrays."""
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        optimizer.load_state_dict(saved)
+        return
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    parameters = dict(zip(numbers, (one for group in optimizer.param_groups for one in group["params"]), strict=False))
+    states, kept = dict(saved["state"]), {}
+    for number in states.keys() & parameters.keys():
+        if isinstance(state := states[number], dict):
+            kept[number] = {key: value for key, value in state.items() if _is_garbled(key, value, parameters[number])}
+            states[number] = state | dict.fromkeys(kept[number])
+    optimizer.load_state_dict(saved | {"state": states})
+    for number, entries in kept.items():
+        parameter = parameters[number]
+        for key, value in entries.items():
+            optimizer.state[parameter][key] = value.to(parameter.device) if torch.is_tensor(value) else value
+
+
+def _is_garbled(key: Any, value: Any, parameter: torch.Tensor) -> bool:
+    if isinstance(value, torch.Tensor):
+        return key != "step" and value.dtype != parameter.dtype
+    return isinstance(value, str | np.ndarray)
 
 
 def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainables.errors import SettingError
 from trainables.training.settings import TrainSettings
@@ -22,24 +24,59 @@ def autocast(settings: TrainSettings, device: torch.device) -> Any:
 @contextlib.contextmanager
 def restored_flags() -> Iterator[None]:
     """Undo whatever the settings or the user's code switch inside the block."""
-    switches = [(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic")]
+    cudnn = torch.backends.cudnn
     pairs: list[tuple[Any, Any]] = [
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_num_threads, torch.set_num_threads),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        *((partial(getattr, cudnn, name), partial(setattr, cudnn, name)) for name in ("benchmark", "deterministic")),
     ]
-    before = [getattr(owner, name) for owner, name in switches], [read() for read, _ in pairs]
+    before = [read() for read, _ in pairs]
+    with _restored_tf32():
+        try:
+            yield
+        finally:
+            for (read, write), value in zip(pairs, before, strict=True):
+                if read() != value:
+                    write(value)
+
+
+@contextlib.contextmanager
+def _restored_tf32() -> Iterator[None]:
+    """Torch has two sets of switches for TF32. Reading the older set raises once the newer one contradicts it."""
+    backends = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    # Parents come before their children, which inherit from them.
+    owners: list[Any] = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    owners += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    matmul, convolutions = torch.get_float32_matmul_precision, lambda: cudnn.allow_tf32
+    old_matmul, old_convolutions = _or_none(matmul), _or_none(convolutions)
+    before = [owner.fp32_precision for owner in owners]
+
+    def restore_newer() -> None:
+        for owner, value in zip(owners, before, strict=True):
+            for attempt in ("none", value):  # "none" inherits
+                if owner.fp32_precision != value:
+                    owner.fp32_precision = attempt
+
     try:
         yield
     finally:
-        for (owner, name), value in zip(switches, before[0], strict=True):
-            setattr(owner, name, value)
-        for (read, write), value in zip(pairs, before[1], strict=True):
-            if read() != value:
-                write(value)
+        restore_newer()
+        if _or_none(matmul) != old_matmul:
+            torch.set_float32_matmul_precision(old_matmul or "highest")
+        if _or_none(convolutions) != old_convolutions:
+            cudnn.allow_tf32 = old_convolutions is not False
+        restore_newer()  # the older switches set the newer ones too
+
+
+def _or_none(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except RuntimeError:
+        return None
 
 
 @contextlib.contextmanager
@@ -50,6 +87,8 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
         if settings.tf32 is not None:
             torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
             torch.backends.cudnn.allow_tf32 = settings.tf32
+            for layers in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+                layers.fp32_precision = "tf32" if settings.tf32 else "ieee"
         if settings.precision == "fp64":
             torch.set_default_dtype(torch.float64)
         if settings.deterministic:
@@ -62,3 +101,18 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
             if settings.compile:
                 # Past a few recompilations of one function, torch would silently stop compiling it.
                 torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def explained_errors(model: nn.Module, settings: TrainSettings) -> Iterator[None]:
+    """`model.double()` leaves complex tensors as they are. They are not converted here: a model may rely on that."""
+    try:
+        yield
+    except RuntimeError as error:
+        state = model.state_dict() if settings.precision == "fp64" and "complex" in str(error).lower() else {}
+        for name in (name for name, value in state.items() if getattr(value, "dtype", None) == torch.complex64):
+            raise SettingError(
+                f"With train.precision=fp64, {name} is still complex64: {error}. Build it with "
+                "dtype=torch.get_default_dtype().to_complex(), or use fp32."
+            ) from error
+        raise

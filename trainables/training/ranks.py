@@ -1,5 +1,6 @@
 """The processes that train one model together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -61,8 +62,16 @@ class Ranks:
         if self.size > 1:
             # A buffer that is not saved may be a cache, of another size on each rank.
             saved = model.state_dict(keep_vars=True).values()
-            for buffer in (one for one in saved if isinstance(one, Tensor) and not isinstance(one, nn.Parameter)):
-                dense = buffer.contiguous()
-                dist.broadcast(dense, src=0)
-                if dense is not buffer and not self.leads and 0 not in buffer.stride():
-                    buffer.copy_(dense)
+            self._share(one for one in saved if isinstance(one, Tensor) and not isinstance(one, nn.Parameter))
+
+    def share_start(self, model: nn.Module) -> None:
+        """Give every rank the leader's parameters and buffers, in case the task builds them from a seed of its own."""
+        self._share([*model.parameters(), *model.buffers()])
+
+    def _share(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in (one.detach() for one in tensors if one.layout == torch.strided and one.numel()):
+            dense = tensor.contiguous()
+            # As bytes, since gloo and NCCL each lack some types.
+            dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)
+            if dense is not tensor and not self.leads and 0 not in tensor.stride():
+                tensor.copy_(dense)

@@ -7,6 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from trainables.training.adapting import Adapted
+from trainables.training.model_state import load_state
+from trainables.training.optimizers import load_optimizer
 from trainables.training.weights import snapshot
 
 GOOD_FACTOR = 1.1
@@ -34,8 +36,8 @@ class Rollback:
     def check(self, loss: float, broken: bool) -> bool:
         """Judge the training loss since the last validation. Returns whether the run was rolled back."""
         if broken or not math.isfinite(loss) or self._above(loss, self.factor):
-            self.adapted.model.load_state_dict(self.state["model"], strict=False)
-            self.optimizer.load_state_dict(copy.deepcopy(self.state["optimizer"]))
+            load_state(self.adapted.as_built(), self.state["model"])
+            load_optimizer(self.optimizer, copy.deepcopy(self.state["optimizer"]))
             self.state["count"] += 1
             return True
         if not self._above(loss, GOOD_FACTOR):

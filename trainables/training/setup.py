@@ -7,19 +7,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainables.data.feed import Feed
-from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold
-from trainables.errors import SettingError
+from trainables.data.parts import Fold
 from trainables.pruning.masks import Masks, masks_of
 from trainables.seeds import Purpose, derive, seed_all
-from trainables.task import Task, overrides
+from trainables.task import Task
 from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, starting_model
+from trainables.training.idle import check_hooks, check_settings
 from trainables.training.lora import merged_state
 from trainables.training.optimizers import build_optimizer
 from trainables.training.ranks import Ranks
 from trainables.training.schedules import Schedule
-from trainables.training.settings import TrainSettings
 from trainables.training.spec import Pruner, RunSpec
-from trainables.training.weights import Weights, decode_state, encode_state, snapshot
+from trainables.training.weights import Weights, decode_state, encode_state
 
 
 def fit_state(task: Task, fold: Fold) -> Any:
@@ -51,16 +50,17 @@ class Setup:
         return self.adapted.model
 
     def weights(self) -> Weights:
-        """The present weights: only those that train, except in a pruning level, whose successor needs all."""
+        """The present weights, not copied: only those that train, but all in a level, whose successor needs them."""
+        model = self.adapted.as_built()
         facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
         facts |= {"seed": self.spec.seed, "validation_rows": self.spec.train.validation_rows}
         if self.pruner:
-            return Weights(snapshot(merged_state(self.model)), facts | self.pruner.facts, snapshot(self.masks.kept))
+            return Weights(merged_state(model), facts | self.pruner.facts, self.masks.kept)
         if self.adapted.base is None:
-            return Weights(snapshot(merged_state(self.model)), facts)
+            return Weights(merged_state(model), facts)
         adapting = self.spec.train.model_dump(include=ADAPTING_FIELDS)
         facts |= {"base": self.adapted.base, "adapting": adapting}
-        return Weights(snapshot(self.adapted.trained_state()), facts)
+        return Weights(self.adapted.trained_state(), facts)
 
 
 def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None, state: Any = None) -> Setup:
@@ -75,36 +75,12 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
     else:
         model, pruned = starting_model(task, decode_state(state), settings, spec.seed)
         kept = masks_of(model.state_dict(), pruned)
+    check_hooks(task, model)
     adapted = adapt(task, model, settings, spec.seed)
     model.to(ranks.device)
     masks = Masks(model, task.copies(model), kept)
     feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
-        _refuse_idle(task, settings, fold, schedule, in_level=pruner is not None)
+        check_settings(task, settings, fold, schedule, in_level=pruner is not None)
     return Setup(spec, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
-
-
-def _refuse_idle(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule, in_level: bool) -> None:
-    """The settings whose effect depends on the data."""
-    epochs = schedule.total / schedule.steps_per_epoch
-    drawn = [isinstance(part, DrawnPart) for part in fold.sets.values()]
-    if drawn and all(drawn) and (settings.val_batch_size or 0) > DRAW_SIZE:
-        raise SettingError(f"train.val_batch_size cannot exceed {DRAW_SIZE}, the rows that a stream draws at a time.")
-    needs = {
-        "score_before": settings.score_before and "val" not in fold.sets and "a validation set",
-        "val_batch_size": not fold.sets and "a validation or test set",
-        "extra_val_every": not fold.extras and "extra validation sets",
-        "extra_val_figures": settings.extra_val_figures and not overrides(task, "report") and "a task with `report`",
-        "amsgrad_epoch": (settings.amsgrad_epoch or 0) >= epochs
-        and not in_level
-        and f"more than the run's {epochs:g} epochs",
-    }
-    for name, need in needs.items():
-        if need and settings.given(name):
-            raise SettingError(f"train.{name} would have no effect: it needs {need}.")
-    if schedule.warmup >= schedule.total and settings.schedule != "constant":
-        raise SettingError(
-            f"train.schedule={settings.schedule} would have no effect: the warm-up takes {schedule.warmup} updates, "
-            f"and the whole run {schedule.total}.{' Shorten it with pruning.train.warmup_epochs.' * in_level}"
-        )

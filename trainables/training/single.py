@@ -18,12 +18,14 @@ from trainables.settings import Objective, parse, refuse_idle
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.evaluation import Evaluator
+from trainables.training.export_check import warn_if_score_is_lost
+from trainables.training.history import Report
 from trainables.training.loop import train as run_loop
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.settings import TrainSettings
-from trainables.training.spec import Callbacks, Report, RunResult, RunSpec
+from trainables.training.spec import Callbacks, RunResult, RunSpec
 from trainables.training.weights import Weights, decode_state, read_weights
 
 
@@ -55,7 +57,7 @@ class Fitted:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model as safetensors, for `load_model` or `train.init_from`."""
-        Location(str(path)).write(self._weights.to_bytes())
+        self._weights.write(Location(str(path)))
 
 
 def fitted(spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, result: RunResult) -> Fitted:
@@ -126,7 +128,12 @@ def fit(
     with run_folder(folder, ranks) as location:
         if ranks.leads:
             _claim(location, describe((spec, parse(FoldSettings, folds or {}), fold)))
-        return fitted(spec, data, location, ranks, run_loop(spec, data, location, ranks, Callbacks(report)))
+        result = run_loop(spec, data, location, ranks, Callbacks(report), checks_export=True)
+        best = fitted(spec, data, location, ranks, result)
+    if "val" in data.sets and best.history[0]["epoch"] != result.best_epoch:
+        with torch_flags(spec.train, ranks.device):
+            warn_if_score_is_lost(best._evaluator, data.sets["val"], best.metrics["val/loss"])
+    return best
 
 
 def _claim(folder: Location, description: str) -> None:
@@ -140,5 +147,6 @@ def _claim(folder: Location, description: str) -> None:
 
 def load_model(task: Task, path: str | os.PathLike[str]) -> nn.Module:
     """Rebuild the task's model from a checkpoint or a sweep's folder, in eval mode. No data is read."""
-    with torch.random.fork_rng(devices=[]):
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
         return rebuild(task, read_weights(Location(str(path))), path)

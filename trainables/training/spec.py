@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from trainables.pruning.masks import Masks
 from trainables.settings import Objective
 from trainables.task import Task
+from trainables.training.history import Report
 from trainables.training.settings import TrainSettings
-
-Report = dict[str, Any]
-"""One validation: `step`, `epoch`, `examples`, `seconds`, `time`, `metrics`, `score` and `warm` (past the warm-up)."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainables.errors import SettingError, nearest
+from trainables.huggingface.kinds import is_model_output
 from trainables.task import Mean, Metric
 
 T = TypeVar("T")
@@ -24,6 +25,10 @@ def read_terms(returned: Any, device: torch.device) -> dict[str, Term]:
     """A lone term is named "loss"."""
     if isinstance(returned, Tensor) and returned.ndim == 0:
         return {"loss": Term(returned, None, True)}
+    if is_model_output(returned):
+        returned = returned.get("loss")
+        if returned is None:
+            raise SettingError("The task's loss returned a model's outputs with no loss. Give the batch `labels`.")
     named = returned if isinstance(returned, Mapping) else {"loss": returned}
     terms = {name: _read_term(name, term, device) for name, term in named.items()}
     added = [name for name, term in terms.items() if term.added]

@@ -3,41 +3,30 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from trainables.data.batches import Placement
 from trainables.data.feed import Share
+from trainables.errors import SettingError
 from trainables.pruning.masks import Masks
 from trainables.seeds import seed_all
 from trainables.task import Task
+from trainables.training.gradient_exchange import average_gradients, has_custom_backward, wrap_for_ddp
 from trainables.training.metric_totals import PENALTY, MetricTotals
+from trainables.training.model_state import unchanged_buffers
+from trainables.training.optimizers import moment_strides
 from trainables.training.precision import HALF, autocast
-from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
 
 Penalty = Callable[[nn.Module, Any], Tensor]
 LONE = {"loss": (False, True)}
-
-
-class _Wrapper(nn.Module):
-    """What DDP wraps. Its forward is the whole loss, so a loss that calls only submodules still syncs gradients."""
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self.model = model
-        # A rank that gets no row of a short batch differentiates this instead, and so still joins the exchange.
-        self.anchor = nn.Parameter(torch.zeros((), device=device))
-
-    def forward(self, compute: Callable[[], Tensor | None], _: Tensor) -> Tensor:
-        loss = compute()
-        return self.anchor * 0 if loss is None or not loss.requires_grad else loss
 
 
 class Updater:
@@ -51,34 +40,35 @@ class Updater:
         settings: TrainSettings,
         ranks: Ranks,
         masks: Masks,
-        tally: MetricTotals,
+        metric_totals: MetricTotals,
         penalty: Penalty | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings, self.ranks = model, optimizer, settings, ranks
-        self.masks, self.tally, self.penalty = masks, tally, penalty
+        self.masks, self.metric_totals, self.penalty = masks, metric_totals, penalty
         self.place = Placement(ranks.device, settings.precision == "fp64")
         self.loss = torch.compile(task.loss) if settings.compile else task.loss
         self.parameters: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         scaled = settings.precision == "fp16" and settings.loss_scaling
         self.scaler = torch.amp.GradScaler(ranks.device.type) if scaled else None
         self.on_host = ranks.on_host
+        fused = bool(optimizer.defaults.get("fused"))
+        self.fused_strides = list(map(moment_strides, self.parameters)) if fused else []
         # Off the CPU, asking whether a gradient is finite would wait for the device. Fused kernels decide there.
-        self.decides_on_device = not self.on_host and bool(optimizer.defaults.get("fused"))
-        self.sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-        self.step = QuickStep(optimizer)
+        self.decides_on_device = not self.on_host and fused
+        self.sparse = False
         self.layout: dict[str, tuple[bool, bool]] | None = None
         self.weighted: list[str] = []
         self.plain = ranks.size == 1 and not (penalty or settings.loss_weights or settings.precision in HALF)
-        self.ddp = None
-        if ranks.size > 1:
-            wrapper = _Wrapper(model, ranks.device)
-            self.ddp = DistributedDataParallel(wrapper, find_unused_parameters=True, forward_sync_buffers=False)
+        self.ddp = wrap_for_ddp(model, ranks) if ranks.size > 1 else None
+        # A compiled graph is one custom function, which DDP can see through.
+        self.graph_checked = settings.compile
 
     def update(self, share: Share, seed: int) -> None:
         batches = [self.place(batch) for batch in share.batches]
-        for parameter in self.parameters:
-            parameter.grad = None
-        split = self.ddp is not None or len(batches) > 1
+        self.drop_gradients()
+        if self.fused_strides and self.fused_strides != list(map(Tensor.stride, self.parameters)):
+            self._restore_layouts()
+        split = self.ranks.size > 1 or len(batches) > 1
         if split and self.layout is None:
             layouts = self.ranks.gather(kinds(self._rehearse(batches[:1], seed)[0]) if batches else None)
             self._learn(layouts[0] or {})
@@ -88,28 +78,44 @@ class Updater:
         seed_all(seed, self.ranks.device)
         if self.plain and not split:
             self._backward(self._whole_loss(batches[0], share.rows))
-        elif self.ddp is None:
+        elif self.ranks.size == 1:
             for batch, size in zip(batches, share.sizes, strict=True):
                 self._backward(self._micro_loss(batch, size, share.rows, totals))
         else:
-            self._distributed_backward(self.ddp, batches, share, totals)
+            self._distributed_backward(batches, share, totals)
         self._apply()
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def _whole_loss(self, batch: Any, rows: int) -> Tensor | None:
         """The commonest update, one batch and one number, without the bookkeeping of terms."""
         loss = self.loss(self.model, batch)
         if isinstance(loss, Tensor) and loss.ndim == 0 and self.layout == LONE:
-            self.tally.add_loss(loss, rows)
+            self.metric_totals.add_loss(loss, rows)
             return loss
         return self._combined(read_terms(loss, self.ranks.device), rows, rows, None)
 
-    def _distributed_backward(
-        self, ddp: DistributedDataParallel, batches: list[Any], share: Share, totals: Mapping[str, Tensor] | None
-    ) -> None:
+    def _distributed_backward(self, batches: list[Any], share: Share, totals: Mapping[str, Tensor] | None) -> None:
         for index, (batch, size) in enumerate(list(zip(batches, share.sizes, strict=True)) or [(None, 0)]):
-            with ddp.no_sync() if index < len(batches) - 1 else contextlib.nullcontext():
-                compute = lambda batch=batch, size=size: self._micro_loss(batch, size, share.rows, totals)  # noqa: E731
-                self._backward(ddp(compute, ddp.module.anchor))
+            compute: Callable[[], Tensor | None] = partial(self._micro_loss, batch, size, share.rows, totals)
+            if not self.graph_checked:
+                compute = self._check_graph(compute())
+            if self.ddp is None:
+                self._backward(compute())
+                continue
+            with self.ddp.no_sync() if index < len(batches) - 1 else contextlib.nullcontext():
+                self._backward(self.ddp(compute, self.ddp.module.anchor))
+        if self.ddp is None:
+            average_gradients(self.parameters, self.ranks)
+
+    def _check_graph(self, loss: Tensor | None) -> Callable[[], Tensor | None]:
+        """Give up DDP if the first loss shows that it would fail. Returns a function that gives that loss again."""
+        self.graph_checked = True
+        if any(self.ranks.gather(has_custom_backward(loss))):
+            self.ddp = None
+        return lambda: loss
 
     def _backward(self, loss: Tensor | None) -> None:
         if loss is not None and loss.requires_grad:
@@ -126,20 +132,17 @@ class Updater:
         added = [name for name, (_, is_added) in layout.items() if is_added]
         check_weights(self.settings.loss_weights, added)
         self.layout, self.weighted = layout, [name for name in added if layout[name][0]]
-        self.tally.name_terms(list(layout), added)
+        self.metric_totals.name_terms(list(layout), added)
 
     def _rehearse(self, batches: list[Any], seed: int) -> list[dict[str, Term]]:
         """The terms that these batches will give, found without leaving a trace in the model."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers() if 0 not in buffer.stride()]
 
         def compute() -> list[dict[str, Term]]:
             seed_all(seed, self.ranks.device)
             return [self._terms(batch) for batch in batches]
 
-        terms = without_gradients(compute)
-        for buffer, before in buffers:
-            buffer.detach().copy_(before)
-        return terms
+        with unchanged_buffers(self.model):
+            return without_gradients(compute)
 
     def _total_weights(self, micro_terms: list[dict[str, Term]]) -> dict[str, Tensor]:
         """Each weighted term's weight over the whole update."""
@@ -163,7 +166,7 @@ class Updater:
         if not size:
             return None
         check_same_kinds(self.layout or {}, kinds(terms))
-        self.tally.add_terms(terms, size)
+        self.metric_totals.add_terms(terms, size)
         loss = None
         for name, term in terms.items():
             if not term.added:
@@ -179,6 +182,8 @@ class Updater:
 
     def _apply(self) -> None:
         settings, optimizer = self.settings, self.optimizer
+        if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in self.parameters):
+            self._settle_sparse_gradients()
         if self.scaler:
             self.scaler.unscale_(optimizer)
         if settings.l1:
@@ -189,13 +194,13 @@ class Updater:
         if self.sparse:
             gradients = self._coalesced()
         if not gradients:
-            self.tally.end_update(0.0 if self.on_host else torch.zeros((), device=self.ranks.device))
+            self.metric_totals.end_update(0.0 if self.on_host else torch.zeros((), device=self.ranks.device))
             return
         norms = torch._foreach_norm(gradients)
         if self.on_host and not (settings.clip or self.scaler):
             if math.isfinite(size := math.hypot(*map(Tensor.item, norms))):
-                self.step(every_gradient=len(gradients) == len(self.parameters))
-            self.tally.end_update(size)
+                self._step()
+            self.metric_totals.end_update(size)
             return
         norm = torch.linalg.vector_norm(torch.stack(norms))
         if settings.clip:
@@ -207,8 +212,34 @@ class Updater:
             optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
         elif math.isfinite(norm.item()):
-            self.step(every_gradient=len(gradients) == len(self.parameters))
-        self.tally.end_update(norm.item() if self.on_host else norm)
+            self._step()
+        self.metric_totals.end_update(norm.item() if self.on_host else norm)
+
+    def _step(self) -> None:
+        try:
+            self.optimizer.step()
+        except RuntimeError as error:
+            if "sparse" not in str(error).lower():
+                raise
+            names = [name for name, one in self.model.named_parameters() if one.grad is not None and one.grad.is_sparse]
+            raise SettingError(
+                f"train.optimizer cannot take these gradients, which are sparse for {', '.join(names) or 'none'}: "
+                f"{str(error).splitlines()[0].rstrip('.')}. Use adamw, adam or sgd, which take both kinds."
+            ) from error
+
+    def _restore_layouts(self) -> None:
+        """Fused kernels need a parameter laid out like its moments, which `weight.data = qr(weight).Q` undoes."""
+        for parameter, strides in zip(self.parameters, self.fused_strides, strict=True):
+            if parameter.stride() != strides:
+                parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.detach())
+        self.masks.set(self.masks.kept)
+
+    def _settle_sparse_gradients(self) -> None:
+        """The built-in optimisers have dense moments, and get dense gradients. The user's own gets them as they are."""
+        self.sparse = isinstance(self.settings.optimizer, dict)
+        for parameter in () if self.sparse else self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_dense()
 
     def _coalesced(self) -> list[Tensor]:
         """The gradients' own values, so that those of a sparse embedding can be measured and clipped too."""
@@ -224,8 +255,8 @@ class Updater:
     def _add_l1(self, strength: float) -> None:
         for parameter in self.parameters:
             if parameter.ndim > 1:
-                pull = parameter.sgn() * strength
-                parameter.grad = pull if parameter.grad is None else parameter.grad.add_(pull)
+                pull = parameter.sgn().mul_(strength)
+                parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
 
 
 def _wide(value: Tensor) -> torch.dtype:

@@ -1,6 +1,8 @@
 """Weight files: safetensors whose header also carries the task's state and how the model was made."""
 
 import base64
+import contextlib
+import copy
 import hashlib
 import io
 import json
@@ -8,6 +10,7 @@ import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,26 +29,116 @@ MASK = "mask:"
 
 @dataclass(frozen=True)
 class Weights:
-    """Tensors, and facts about them. results/README.md lists the facts."""
+    """A state dict, and facts about it. results/README.md lists the facts.
 
-    tensors: dict[str, Tensor]
+    Like a state dict, `tensors` may also hold sparse tensors and what `get_extra_state` returns.
+    """
+
+    tensors: dict[str, Any]
     facts: dict[str, Any] = field(default_factory=dict)
     masks: dict[str, Tensor] = field(default_factory=dict)
 
     def to_bytes(self, compact: bool = False) -> bytes:
         """`compact` stores each pruned tensor as a bitmap and its non-zero values."""
-        tensors, shapes = pack(self.tensors, self.facts.get("pruned", []) if compact else [])
-        tensors |= {MASK + name: mask for name, mask in self.masks.items()}
-        header = {"format": "pt", HEADER_KEY: json.dumps({**self.facts, "format": FORMAT, "packed": shapes})}
-        return safetensors.torch.save(tensors, header)
+        return safetensors.torch.save(*self._content(compact))
+
+    def write(self, location: Location, compact: bool = False) -> None:
+        """Write what `to_bytes` gives, without holding a copy of it."""
+        tensors, header = self._content(compact)
+
+        def save(path: str) -> None:
+            # safetensors replaces the file by one that only its owner can read.
+            Path(path).touch()
+            permissions = os.stat(path).st_mode
+            try:
+                safetensors.torch.save_file(tensors, path, header)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None
+            os.chmod(path, permissions)
+
+        location.write_with(save)
+
+    def _content(self, compact: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+        tensors, encoded = _encode_entries(self.tensors | {MASK + name: mask for name, mask in self.masks.items()})
+        tensors, shapes = pack(_separate(tensors), self.facts.get("pruned", []) if compact else [])
+        facts = {**self.facts, "format": FORMAT, "packed": shapes} | ({"encoded": encoded} if encoded else {})
+        return tensors, {"format": "pt", HEADER_KEY: json.dumps(facts)}
 
 
-def snapshot(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """CPU copies that share no memory, so that tied weights are saved under both their names."""
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in state.items()
-    }
+def _encode_entries(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The state as tensors that safetensors can hold, and as JSON that says how to get the other entries back."""
+    tensors: dict[str, Tensor] = {}
+    encoded: dict[str, Any] = {}
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or value.is_quantized:
+            encoded[name] = {"value": _encode_extra(name, value)}
+        elif value.layout != torch.strided:
+            sparse = value.detach().to_sparse_coo().coalesce()
+            tensors |= {f"{name}:indices": sparse.indices(), f"{name}:values": sparse.values()}
+            encoded[name] = {"sparse": list(value.shape)}
+        elif value.dtype in (torch.complex32, torch.complex128):
+            tensors[name] = torch.view_as_real(value.detach().resolve_conj())
+            encoded[name] = {"complex": True}
+        else:
+            tensors[name] = value
+    return tensors, encoded
+
+
+def _encode_extra(name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        with contextlib.suppress(SettingError):
+            return encode_state(value)
+    kind = "a quantised tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise SettingError(
+        f"The model's state {name} is {kind}, which a weight file cannot hold. Keep only plain tensors and JSON values "
+        "in the state dict: change get_extra_state, or quantise the model after the export."
+    )
+
+
+def _decode_entries(tensors: dict[str, Any], encoded: Mapping[str, Any]) -> dict[str, Any]:
+    for name, how in encoded.items():
+        if "sparse" in how:
+            indices, values = tensors.pop(f"{name}:indices"), tensors.pop(f"{name}:values")
+            tensors[name] = torch.sparse_coo_tensor(indices, values, how["sparse"], check_invariants=True).coalesce()
+        elif "complex" in how:
+            tensors[name] = torch.view_as_complex(tensors[name])
+        else:
+            tensors[name] = decode_state(how["value"])
+    return tensors
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors that share no memory, so that tied weights are saved under both their names."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return separate
+
+
+def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU, in which no two entries share memory."""
+
+    def copy_of(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        memory_format = torch.contiguous_format if value.layout == torch.strided else torch.preserve_format
+        return value.detach().to("cpu", copy=True, memory_format=memory_format)
+
+    return {name: copy_of(value) for name, value in state.items()}
+
+
+def is_whole(location: Location) -> bool:
+    """Whether a safetensors file is there and as long as its header says. An object store shows only whole uploads."""
+    if not location.local:
+        return location.exists()
+    try:
+        with safetensors.safe_open(location.uri, "numpy"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
 
 
 def read_weights(location: Location) -> Weights:
@@ -68,7 +161,8 @@ def read_weights(location: Location) -> Weights:
     if facts.get("format", FORMAT) > FORMAT:
         raise SettingError(f"{location} was written by a newer release (format {facts['format']}). Upgrade.")
     masks = {name.removeprefix(MASK): tensors.pop(name) for name in list(tensors) if name.startswith(MASK)}
-    return Weights(unpack(tensors, facts.pop("packed", {})), facts, masks)
+    tensors = _decode_entries(unpack(tensors, facts.pop("packed", {})), facts.pop("encoded", {}))
+    return Weights(tensors, facts, masks)
 
 
 def load_sparse(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -80,7 +174,9 @@ def _state_dict(loaded: Any) -> dict[str, Tensor]:
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
             loaded = loaded[key]
-    if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
+    if not isinstance(loaded, Mapping) or not all(
+        isinstance(value, Tensor) or str(name).endswith("_extra_state") for name, value in loaded.items()
+    ):
         raise ValueError("it holds more than named tensors.")
     return dict(loaded)
 

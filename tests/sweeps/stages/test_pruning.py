@@ -131,7 +131,6 @@ def test_pruning_settings_are_searched_against_non_zeros_and_share_the_dense_run
     [
         ("pruning.exclude=tail", "selects nothing"),
         ("pruning.structure=groups", "prune_groups"),
-        ("pruning.train={schedule:cosine,warmup_epochs:5}", "the warm-up takes"),
         ("pruning.sparsity=0.999", "floors add up"),
     ],
 )

@@ -13,6 +13,14 @@ INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
 COARSE_SIDE = 4
 
 
+def resize(field: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """Interpolate (batch, channels, *grid) linearly."""
+    if len(grid) == 1 and torch.are_deterministic_algorithms_enabled() and not field.is_cpu:
+        # On a GPU, torch has a deterministic backward pass in two and three dimensions only.
+        return resize(field[:, :, None], (1, *grid))[:, :, 0]
+    return nn.functional.interpolate(field, grid, mode=INTERPOLATIONS[len(grid)])
+
+
 class Reconstructor(nn.Module):
     """A network between its two scalers: takes and returns the data's own units."""
 
@@ -101,6 +109,5 @@ class CnnTransformer(nn.Module):
         fine = self.stem(x.flatten(0, 1).movedim(-1, 1))  # (batch * time, channels, *x_grid)
         tokens = self.attention(self.embed(self.down(fine).flatten(1)).unflatten(0, frames))
         coarse = self.expand(tokens.flatten(0, 1)).unflatten(1, (-1, *self.coarse_grid))
-        mode = INTERPOLATIONS[len(self.y_grid)]
-        both = torch.cat([nn.functional.interpolate(part, self.y_grid, mode=mode) for part in (fine, coarse)], dim=1)
+        both = torch.cat([resize(part, self.y_grid) for part in (fine, coarse)], dim=1)
         return self.head(both).movedim(1, -1).unflatten(0, frames)

@@ -1,0 +1,112 @@
+"""What a model holds besides parameters of a fixed shape: its modes, buffers that grow, and plain attributes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Modes = list[tuple[nn.Module, bool]]
+
+
+def read_modes(model: nn.Module) -> Modes:
+    return [(module, module.training) for module in model.modules()]
+
+
+def restore_modes(modes: Modes) -> None:
+    """Parents come first, since `train` also switches their children."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def resize_buffers(model: nn.Module, saved: Mapping[str, Any], placeholders_only: bool = False) -> None:
+    """Give buffers their saved shapes. Some take their size from the first batch, as quantisation observers do.
+
+    A placeholder is a buffer that is None, is empty or holds one number.
+    """
+    device = next(model.parameters(), torch.empty(0)).device
+    for path, module in model.named_modules(remove_duplicate=False):
+        # `named_buffers` leaves out those that are None.
+        for name, buffer in list(module._buffers.items()):
+            tensor = saved.get(f"{path}.{name}".lstrip("."))
+            if not isinstance(tensor, Tensor):
+                continue
+            if buffer is None:
+                setattr(module, name, tensor.to(device, copy=True))
+            elif is_dense(buffer) and buffer.shape != tensor.shape and (buffer.numel() <= 1 or not placeholders_only):
+                buffer.data = buffer.new_empty(tensor.shape)
+
+
+def load_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Load some or all of a state dict that was saved by this version of the model's code."""
+    resize_buffers(model, saved)
+    # The model's own state dict carries its modules' versions. Without them, a module would assume an old format.
+    state = model.state_dict()
+    layouts = {name: own.layout for name, own in state.items() if isinstance(own, Tensor) and not is_dense(own)}
+    state.clear()
+    state.update(saved)
+    state.update({name: saved[name].to_sparse(layout=layouts[name]) for name in layouts.keys() & saved.keys()})
+    model.load_state_dict(state, strict=False)
+
+
+@contextlib.contextmanager
+def unchanged_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what running the model does to its buffers in place."""
+    buffers = [(one, one.clone()) for one in model.buffers() if is_dense(one) and 0 not in one.stride()]
+    yield
+    for buffer, before in buffers:
+        if buffer.shape == before.shape:
+            buffer.detach().copy_(before)
+        else:
+            buffer.data = before
+
+
+def unsaved_state(model: nn.Module) -> dict[str, Any]:
+    """A summary of each attribute and buffer that the state dict leaves out, by name."""
+    saved, found = model.state_dict().keys(), {}
+    for path, module in model.named_modules():
+        held = {**vars(module), **dict(module.named_buffers(recurse=False))}
+        for name in held.keys() - _MODULE_INTERNALS:
+            found[f"{path}.{name}".lstrip(".")] = held[name]
+    return summaries({name: value for name, value in found.items() if name not in saved})
+
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def summaries(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Small values that differ where numbers, arrays or containers of them do. Other objects are left out."""
+    found = {name: _summary(value) for name, value in values.items()}
+    return {name: summary for name, summary in found.items() if summary is not None}
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return f"{value.shape} {np.abs(value.astype(float)).sum()}"
+    if isinstance(value, nn.Parameter):
+        return None
+    if is_dense(value) and not value.is_meta:
+        return f"{tuple(value.shape)} {magnitude(value)}"
+    if isinstance(value, bool | int | float | np.number):
+        return repr(value)
+    if isinstance(value, list | tuple | dict):
+        items: Iterable[Any] = value.values() if isinstance(value, dict) else value
+        return len(value), [_summary(item) for item in list(items)[-8:] if not isinstance(item, list | tuple | dict)]
+    return None
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The sum of the absolute values, in double precision, so that a small change anywhere shows."""
+    parts = tensor.detach().reshape(-1).split(2**20)
+    return sum(part.cpu().to(torch.cdouble if part.is_complex() else torch.double).abs().sum().item() for part in parts)
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))
