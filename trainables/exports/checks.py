@@ -144,28 +144,28 @@ class FileChecks:
             self.record(name, finding, cause and f"{title} {finding} as reported. {cause}")
 
     def _cause(self, loaded: nn.Module, weights: Weights) -> str:
-        seeded, unsaved = _unsaved_tensors(self.evaluator.model), _unsaved_tensors(loaded)
-        if self.compare(self.evaluator.model).agrees:
-            drawn = [name for name in unsaved if name in seeded and not torch.equal(seeded[name], unsaved[name])]
+        own = self.evaluator.model
+        if self.compare(own).agrees:
+            if damaged := differing(own.state_dict(), loaded.state_dict()):
+                return f"It does not hold the checkpoint's {_some(damaged)}. Delete export.json, and run again."
+            drawn = _some(differing(_unsaved_tensors(own), _unsaved_tensors(loaded))) or "something"
             return (
-                f"The model draws {_some(drawn) or 'something'} at random when it is built, and does not save it. "
-                "sweeps.load and sweeps.predict use the run's seed, and give the reported score. To load the file "
-                "yourself, keep such values in register_buffer or return them from prepare, and train again."
+                f"The model draws {drawn} at random when it is built, and does not save it. sweeps.load and "
+                "sweeps.predict use the run's seed, and give the reported score. To load the file yourself, keep "
+                "such values in register_buffer or return them from prepare, and train again."
             )
         # Files that are converted from these weights can do no better than they do.
-        self.expected = self._score(self.evaluator.model)
-        way_out = "The file is kept, and the test score and the other files are those of its weights."
-        state = loaded.state_dict()
-        saved = {name: tensor for name, tensor in weights.tensors.items() if isinstance(state.get(name), Tensor)}
-        if changed := [name for name, tensor in saved.items() if not torch.equal(state[name].cpu(), tensor)]:
+        self.expected = self._score(own)
+        kept = "The file is kept, and the test score and the other files are those of its weights."
+        if changed := differing(weights.tensors, loaded.state_dict()):
             return (
                 f"The model changes {_some(changed)} in eval() or while it is scored. Leave saved tensors as they are "
-                f"there, and train again. {way_out}"
+                f"there, and train again. {kept}"
             )
-        suspects = _some(list(unsaved)) or "a plain attribute"
+        suspects = _some(list(_unsaved_tensors(loaded))) or "a plain attribute"
         return (
-            f"Training changes something that state_dict() does not hold, such as {suspects}. "
-            f"Keep it in a persistent buffer (register_buffer), and train again. {way_out}"
+            f"The trained model had something that state_dict() does not hold, such as {suspects}. "
+            f"Keep it in a persistent buffer (register_buffer), and train again. {kept}"
         )
 
     def check_program(self, folder: Location, name: str) -> None:
@@ -231,7 +231,18 @@ def _unsaved_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
     saved = model.state_dict()
     held = attributes | dict(model.named_buffers())
-    return {name: tensor.cpu() for name, tensor in held.items() if name not in saved}
+    return {name: tensor for name, tensor in held.items() if name not in saved}
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The names under which both hold a tensor, but not the same."""
+    return [
+        name
+        for name, one in first.items()
+        if isinstance(one, Tensor)
+        and isinstance(other := second.get(name), Tensor)
+        and not torch.equal(one.cpu().to_dense(), other.cpu().to_dense())
+    ]
 
 
 def _some(names: list[str]) -> str:

@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 
 from trainables.errors import import_extra
-from trainables.exports.checks import FileChecks, Finding, brief
+from trainables.exports.checks import FileChecks, Finding, brief, differing
 from trainables.huggingface import pretrained
-from trainables.huggingface.adapters import as_peft_model, detach_adapters, own_tensors, save_peft_model
+from trainables.huggingface.adapters import as_peft_model, detach_adapters, save_peft_model
 from trainables.huggingface.kinds import is_peft_model, is_transformers_model
 from trainables.storage import Location, StorageError
 from trainables.training.adapting import starting_model
@@ -115,7 +115,8 @@ def _converted(checks: FileChecks, checkpoint: Weights) -> tuple[str, Any, nn.Mo
     prefix = f"{path}.".lstrip(".")
     part, base = model.get_submodule(path), start.get_submodule(path)
     detached = {name.removeprefix(prefix): adapter for name, adapter in detached.items()}
-    saved_whole = own_tensors(part, base)
+    # The adapter must bring what a base built afresh lacks: tensors that trained, and those drawn at random.
+    saved_whole = set(differing(part.state_dict(), base.state_dict()))
     if saved_whole & detached.keys():  # the base itself is random, and will be saved beside the adapter
         saved_whole = {name.removeprefix(prefix) for name in checkpoint.tensors} & saved_whole
     return path, as_peft_model(part, detached, saved_whole), base

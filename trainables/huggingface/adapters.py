@@ -26,16 +26,6 @@ def detach_adapters(model: nn.Module) -> dict[str, Adapter]:
     return found
 
 
-def own_tensors(model: nn.Module, start: nn.Module) -> set[str]:
-    """The names of the tensors that a base built afresh lacks: those that trained, and those drawn at random."""
-    fresh = start.state_dict()
-    return {
-        name
-        for name, tensor in model.state_dict().items()
-        if torch.is_tensor(tensor) and not torch.equal(tensor, fresh[name])
-    }
-
-
 def as_peft_model(model: nn.Module, detached: Mapping[str, Adapter], saved_whole: Collection[str]) -> Any:
     """Wrap the model in peft's adapters, holding these factors. The layers of `saved_whole` go into the file too."""
     import peft

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
+from trainables.pruning.sparse import pack
 
 TASKS = """
 import random
@@ -82,6 +83,16 @@ def test_a_file_that_misses_its_score_is_kept_and_the_cause_is_named(tmp_path, o
     )
     assert cause in notes and "register_buffer" in notes
     assert "head.weight" in load_file(result / "best" / "model.safetensors")
+
+
+def test_a_file_that_was_written_wrongly_is_named(tmp_path, monkeypatch):
+    def lossy(tensors, names):
+        return pack({name: tensor.round() if name in names else tensor for name, tensor in tensors.items()}, names)
+
+    monkeypatch.setattr("trainables.training.weights.pack", lossy)
+    _, found, notes = sweep(tmp_path, "", *PRUNE)
+    assert [name for name, one in found.items() if one["outcome"] != "same"] == ["pruned/model.sparse.safetensors"]
+    assert "does not hold the checkpoint's hidden.weight" in notes
 
 
 def test_a_score_that_is_random_raises_no_alarm(tmp_path):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from sweeps.serving.predictor import Predictor, Served
 from tests.support import read_json, sweep_inline
+from tests.sweeps.results.test_lease import results, server  # noqa: F401
 from tests.trainables.huggingface import tiny
 from trainables.storage import Location
 
@@ -31,13 +32,13 @@ def bases(tmp_path_factory):
     return {name: str(folder / name) for name in ("gpt2", "bert")}
 
 
-def sweep(folder, kind, train, *words, **fields):
+def sweep(folder, kind, train, *words, store=None, **fields):
     module = f"{folder.name}_task"
     shutil.copy(tiny.__file__, folder / f"{module}.py")
     train = {"steps": 6, "lr": 0.03, "batch_size": 8, **train}
     space = {"task": {"_target_": f"{module}.{kind}", **fields}, "train": train, "trials": 1, "finalists": 0}
     (folder / "space.yaml").write_text(yaml.safe_dump(space))
-    return sweep_inline(folder / "space.yaml", *words)
+    return sweep_inline(folder / "space.yaml", *words, results=store)
 
 
 def validation_batch(result, collate=tiny.padded):
@@ -146,3 +147,16 @@ def test_removed_channels_go_into_the_config_as_far_as_it_can_say_them(tmp_path,
     assert sizes.items() <= read_json(result / "pruned" / "hf" / "config.json").items()
     assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "pruned" / "hf"), "pruning")
     assert ("hold zeros there" in notes(result)) == zeros
+
+
+@pytest.mark.slow
+def test_the_folders_reach_a_store_without_its_password(tmp_path, results):  # noqa: F811
+    sweep(tmp_path, "Language", LORA, store=results.uri)
+    stored, copy = results / results.names()[0], tmp_path / "copy"
+    for name in stored.files():
+        (Location(str(copy)) / name).write((stored / name).read())
+    assert_scores(copy, transformers.AutoModelForCausalLM.from_pretrained(copy / "best" / "hf"))
+    base = transformers.AutoModelForCausalLM.from_pretrained(copy / "best" / "adapter" / "base")
+    assert_scores(copy, peft.PeftModel.from_pretrained(base, copy / "best" / "adapter"))
+    assert "hush" not in (copy / "best" / "adapter" / "adapter_config.json").read_text()
+    assert read_json(copy / "best" / "export.json")["checks"]["hf"]["outcome"] == "same"
