@@ -4,10 +4,12 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Literal
 
+from sweeps.cluster.opening import open_pool as open_ray_pool
 from sweeps.config.identity import sweep_name
 from sweeps.config.load import Config
+from sweeps.config.settings import DEFAULT_TRIALS
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
@@ -17,9 +19,10 @@ from sweeps.results.spaces import sweep_space
 from sweeps.results.writer import ResultsWriter
 from sweeps.search.samplers.sampler import sampler_for
 from sweeps.signals import Interrupted, signals_interrupt
-from sweeps.stages.context import Context, Status
-from sweeps.stages.dispatch import Dispatcher
-from sweeps.stages.sequence import sweep_stages
+from sweeps.stages.context import Context
+from sweeps.stages.sequence import run_stages
+from sweeps.stages.stage import Pool, Supervisor
+from sweeps.stages.status import Status
 from sweeps.stages.trials import earlier_summaries
 from sweeps.terminal import closing_lines, showing
 from sweeps.tracking.launch import check_store, mirroring, tracking_uri
@@ -27,26 +30,10 @@ from sweeps.uploads import refuse_temporary
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
 
-
-class Pool(Protocol):
-    """Somewhere to run jobs."""
-
-    slots: int
-
-    def drive(self, dispatcher: Dispatcher) -> None:
-        """Run jobs until the dispatcher is finished, calling its `tick` often."""
+OpenPool = Callable[[Config, SweepFolder, Supervisor], contextlib.AbstractContextManager[Pool]]
 
 
-OpenPool = Callable[[Config, SweepFolder], contextlib.AbstractContextManager[Pool]]
-
-
-def _ray_pool(config: Config, folder: SweepFolder) -> contextlib.AbstractContextManager[Pool]:
-    from sweeps.cluster import open_pool
-
-    return open_pool(config, folder)
-
-
-def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
+def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolder:
     """Run or carry on the sweep, print its outcome, and return its folder."""
     settings, name = config.settings, sweep_name(config)
     sampler_for(config)  # these two refuse bad input, early
@@ -55,36 +42,39 @@ def run_sweep(config: Config, open_pool: OpenPool = _ray_pool) -> SweepFolder:
     refuse_temporary(settings.results, uri)
     with exclusive(folder.root) as may_write, signals_interrupt() as check_signals:
         check_store(uri)
-        context = Context(config, _open_writer(folder, config, name), Status())
-        context.writer.may_write = may_write
+        writer, status = _open_writer(folder, config, name), Status()
+        writer.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
-        known = f", carrying on from {len(context.writer.trials)} trials" * bool(context.writer.trials)
+        known = f", carrying on from {len(writer.trials)} trials" if writer.trials else ""
         print(f"Sweep {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
         with (
-            _mirroring_past_sigterm(context.writer, uri),
+            _mirroring_past_sigterm(writer, uri),
             contextlib.ExitStack() as later,
-            _closing(context.writer),
-            showing(context) as refresh,
+            _closing(writer),
+            showing(config, writer, status) as refresh,
         ):
 
             def tick() -> None:
                 check_signals()
-                context.writer.flush()
+                writer.flush()
                 refresh()
 
-            context.status.begin("starting Ray")
+            status.begin("starting Ray")
             tick()
-            _run_stages(context, later.enter_context(open_pool(config, folder)), tick)
-    print("\n".join(closing_lines(folder, context.writer.summary, uri)), flush=True)
+            supervisor = Supervisor(tick, status.note, _trials_ahead(config, writer))
+            pool = later.enter_context(open_pool(config, folder, supervisor))
+            with contextlib.closing(pool):
+                run_stages(Context(config, writer, status, pool))
+    print("\n".join(closing_lines(folder, writer.summary, uri)), flush=True)
     return folder
 
 
-def _run_stages(context: Context, pool: Pool, tick: Callable[[], None]) -> None:
-    context.slots = pool.slots
-    context.status.begin(f"checking one batch in the first slot of {pool.slots}")
-    with contextlib.closing(sweep_stages(context)) as stages:  # type: ignore[type-var]
-        pool.drive(Dispatcher(stages, pool.slots, context.config.settings.retries, context.status.note, tick))
+def _trials_ahead(config: Config, writer: ResultsWriter) -> int:
+    """As far as it is sure. That many slots can start while the first one is checking the task."""
+    if config.settings.pruning.checkpoint or not config.space.keys:
+        return 0
+    return (config.settings.trial_limit or DEFAULT_TRIALS) - len(writer.trials)
 
 
 def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWriter:
@@ -93,7 +83,9 @@ def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWrite
     trials = folder.read_trials() if stored else []
     has_results = any(trial.score is not None for trial in trials) or bool(folder.experiment_names())
     manifest = open_manifest(folder, config, name, has_results)
-    changed = stored is not None and any(stored[key] != manifest[key] for key in ("problem", "fingerprints"))
+    changed = stored is not None and (
+        stored["problem"] != manifest["problem"] or stored["fingerprints"] != manifest["fingerprints"]
+    )
     if changed and not has_results:
         # Nothing was worth keeping, as after a bug that has now been mended.
         (folder / "trials").delete()
@@ -116,23 +108,28 @@ def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWrite
 @contextlib.contextmanager
 def _closing(writer: ResultsWriter) -> Iterator[None]:
     """However the command ends, no trial is left running."""
-    state = "failed"
     try:
         yield
-        state = "finished"
     except (Interrupted, SystemExit):  # from ray.init to the next tick, SIGTERM goes to Ray's handler, which exits
-        state = "interrupted"
+        with contextlib.suppress(StorageError):
+            _close(writer, "interrupted")
         raise SweepError("Interrupted. Nothing is lost: the same command carries on.") from None
-    finally:
-        with contextlib.suppress(*[StorageError] * (state != "finished")):
-            for trial in writer.trials.values():
-                if trial.state == "running":
-                    trial.interrupt()
-                    writer.save_trial(trial)
-            writer.manifest["state"] = state
-            writer.flush(now=True)
-            _write_report(writer.folder)
-            writer.changed("end")
+    except BaseException:
+        with contextlib.suppress(StorageError):  # it must not hide the first error
+            _close(writer, "failed")
+        raise
+    _close(writer, "finished")
+
+
+def _close(writer: ResultsWriter, state: Literal["finished", "interrupted", "failed"]) -> None:
+    for trial in writer.trials.values():
+        if trial.state == "running":
+            trial.interrupt()
+            writer.save_trial(trial)
+    writer.manifest["state"] = state
+    writer.flush(now=True)
+    _write_report(writer.folder)
+    writer.changed("end")
 
 
 def _write_report(folder: SweepFolder) -> None:

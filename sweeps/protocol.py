@@ -1,14 +1,15 @@
-"""What the driver and a slot say to each other. Plain data: the processes in between import nothing heavy."""
+"""What the driver and a slot say to each other. It is plain data, so the processes between them import little."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
 class Job:
     """One piece of work for one slot. Running it again after a crash is always safe.
 
-    `context` holds what all of a sweep's jobs share: `code`, `code_marks`, `objective` and `folds`.
+    `context` holds what all of a sweep's jobs share: `code`, `code_marks`, `objective` and `folds`. `pauses` are the
+    numbers of examples at which the run saves itself and asks whether to go on.
     """
 
     kind: Literal["check", "train", "level", "export", "export_pruned"]
@@ -33,8 +34,16 @@ class Failure:
 class Outcome:
     result: Any = None
     failure: Failure | None = None
-    notes: list[str] = field(default_factory=list)
 
 
-Event = tuple[Literal["reports", "pause", "end"], Any]
-"""Validations so far; a request for a verdict; or the `Outcome`."""
+class Event(NamedTuple):
+    """Something that a running job tells the driver.
+
+    reports   a list of validations
+    note      a warning for the user
+    rung      the run has saved itself at one of its `pauses`, and waits to hear whether it goes on
+    end       the job's `Outcome`
+    """
+
+    kind: Literal["reports", "note", "rung", "end"]
+    content: Any = None

@@ -10,7 +10,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -18,10 +17,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweeps.config.load import Config
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
+from sweeps.results.records import Summary
 from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
-from sweeps.stages.context import Context
+from sweeps.results.writer import ResultsWriter
+from sweeps.stages.status import Status
 
 ROWS = 10
 COLOURS = {"running": "cyan", "complete": "green", "failed": "red", "diverged": "red"}
@@ -30,17 +32,13 @@ QUIET_SECONDS = 30
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 90
-        else f"{seconds / 60:.0f} min"
-        if seconds < 5400
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 @contextlib.contextmanager
-def showing(context: Context) -> Iterator[Callable[[], None]]:
+def showing(config: Config, writer: ResultsWriter, status: Status) -> Iterator[Callable[[], None]]:
     """Yields a function to call often. It draws only when something is due."""
     console = Console(highlight=False, markup=False, emoji=False)
     live = Live(console=console, auto_refresh=False, transient=True) if sys.stdout.isatty() else None
@@ -48,10 +46,10 @@ def showing(context: Context) -> Iterator[Callable[[], None]]:
 
     def refresh() -> None:
         nonlocal drawn
-        lines, context.status.lines = context.status.lines, []
+        lines, status.lines = status.lines, []
         if live is None:
             if lines or time.monotonic() - drawn > QUIET_SECONDS:
-                headline = _headline(context)
+                headline = _headline(config, writer, status)
                 for line in lines or [headline]:
                     print(f"{line}  [{headline}]" if line.startswith("trial ") else line, flush=True)
                 drawn = time.monotonic()
@@ -60,7 +58,7 @@ def showing(context: Context) -> Iterator[Callable[[], None]]:
             if not line.startswith("trial ") or " failed " in line:  # the table shows the rest
                 console.print(line, soft_wrap=True)
         if lines or time.monotonic() - drawn > 0.5:
-            live.update(_panel(context), refresh=True)
+            live.update(_panel(config, writer, status), refresh=True)
             drawn = time.monotonic()
 
     with live or contextlib.nullcontext():
@@ -70,11 +68,11 @@ def showing(context: Context) -> Iterator[Callable[[], None]]:
             refresh()
 
 
-def _headline(context: Context) -> str:
-    status, limit = context.status, context.config.settings.trial_limit
+def _headline(config: Config, writer: ResultsWriter, status: Status) -> str:
+    limit = config.settings.trial_limit
     parts = [status.stage]
     if status.stage == "searching":
-        parts.append(f"{len(context.writer.trials)}{f' of {limit}' if limit else ''} started")
+        parts.append(f"{len(writer.trials)}{f' of {limit}' if limit else ''} started")
     if status.leader:
         parts.append(f"leader: trial {status.leader.number} at {status.leader.score:.5g}")
     if (left := status.seconds_left()) is not None:
@@ -82,31 +80,34 @@ def _headline(context: Context) -> str:
     return ", ".join(parts)
 
 
-def _panel(context: Context) -> Group:
-    trials = list(context.writer.trials.values())
+def _panel(config: Config, writer: ResultsWriter, status: Status) -> Group:
+    trials = list(writer.trials.values())
     running = [trial for trial in trials if trial.state == "running"]
+    objective, complete = config.settings.objective[0], [trial for trial in trials if trial.state == "complete"]
+    leaders = sorted(complete, key=lambda trial: objective.cost(trial.score or 0.0))[:3]
     recent = sorted((t for t in trials if t.state not in ("running", "complete")), key=lambda t: -(t.ended or 0))
     table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
-    for name in ("trial", "state", "epochs", context.objective.metric):
+    for name in ("trial", "state", "epochs", objective.metric):
         table.add_column(Text(name), justify="left" if name == "state" else "right", no_wrap=True)
     table.add_column("settings", no_wrap=True, ratio=1)
-    for trial in [*context.ranking()[:3], *running, *recent][:ROWS]:
+    for trial in [*leaders, *running, *recent][:ROWS]:
         short = {key.rpartition(".")[2]: value for key, value in redact(trial.values).items()}
         score = "" if trial.score is None else f"{trial.score:.5g}"
         state = Text(trial.state, COLOURS.get(trial.state, "dim"))
         table.add_row(str(trial.number), state, f"{trial.epochs:.4g}", score, Text(settings_text(short)))
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())
-    done = context.status.done
+    done = status.done
     bar = ProgressBar(total=None if done is None else 1, completed=done or 0, width=50)
-    headline = _headline(context)
+    headline = _headline(config, writer, status)
     heading = Text(headline[0].upper() + headline[1:], "bold")
     return Group(heading, bar, Text(""), table, Text(counts, "dim")) if trials else Group(heading, bar)
 
 
-def closing_lines(folder: SweepFolder, summary: dict[str, Any], tracking_uri: str | None) -> list[str]:
+def closing_lines(folder: SweepFolder, summary: Summary, tracking_uri: str | None) -> list[str]:
     lines = ["", *_small_tables(folder), *search_verdict(summary)]
     if best := summary["best"]:
-        lines += [f"Its settings: {settings_text(best['searched'])}"] * bool(best["searched"])
+        if best["searched"]:
+            lines.append(f"Its settings: {settings_text(best['searched'])}")
         joules = best["metrics"].get("joules")
         counts = ", ".join(f"{count} {state}" for state, count in summary["counts"].items())
         lines.append(

@@ -15,6 +15,7 @@ import yaml
 from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.driver import run_sweep
+from sweeps.protocol import Event
 from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
@@ -39,25 +40,49 @@ def write_space(folder, **changes):
 
 
 class InlinePool:
-    """The real dispatcher, jobs and training, without Ray. `on_event(job, event)` may raise, to act as a crash."""
+    """The real stages, jobs and training, without Ray. `on_event(job, event)` may raise, to act as a crash."""
 
     def __init__(self, slots=1, on_event=None):
         self.slots, self.on_event, self.jobs = slots, on_event or (lambda job, event: None), []
+        self.runner = JobRunner(Ranks())
 
-    def drive(self, dispatcher):
-        runner, waiting = JobRunner(Ranks()), []
-        while waiting := waiting + dispatcher.take():
-            token, job = waiting.pop(0)
-            self.jobs.append(job)
+    def open(self, config, folder, supervisor):
+        self.tick = supervisor.tick
+        return contextlib.nullcontext(self)
 
-            def send(*event, token=token, job=job):
-                verdict = dispatcher.handle(token, pickle.loads(pickle.dumps(event)))
-                self.on_event(job, event)
-                return verdict
+    def close(self):
+        pass
 
-            callbacks = Callbacks(report=lambda reports: send("reports", reports), go_on=lambda: send("pause", None))
-            send("end", runner.run(pickle.loads(pickle.dumps(job)), callbacks))
-            dispatcher.tick()
+    def run(self, job, on_event):
+        """Returns the last decision of `on_event`. As on Ray, a job that is paused at a rung sends no end."""
+        self.jobs.append(job)
+        decision = None
+
+        def send(kind, content=None):
+            nonlocal decision
+            event = pickle.loads(pickle.dumps(Event(kind, content)))
+            decision = on_event(event)
+            self.on_event(job, event)
+            return decision == "CONTINUE"
+
+        callbacks = Callbacks(report=lambda reports: send("reports", reports), go_on=lambda: send("rung"))
+        outcome = self.runner.run(pickle.loads(pickle.dumps(job)), callbacks, lambda text: send("note", text))
+        if decision != "PAUSE":
+            send("end", outcome)
+        self.tick()
+        return decision
+
+    def tune(self, stage):
+        """What Tune does with a stage. The slots' jobs run one after another."""
+        running = []
+        while True:
+            while len(running) < self.slots and (trial := stage.promote() or stage.suggest()):
+                running.append((trial, trial.next_job()))
+            if not running:
+                return
+            trial, job = running.pop(0)
+            if self.run(job, trial.on_event) == "CONTINUE":
+                running.append((trial, trial.next_job()))
 
 
 def configure(space, *words):
@@ -67,7 +92,7 @@ def configure(space, *words):
 def sweep_inline(space, *words, pool=None, results=None):
     """Run a sweep in this process, with MLflow off unless a word turns it on. Returns its folder."""
     config = configure(space, f"results={results or Path(space).parent / 'results'}", "tracking.uri=none", *words)
-    return Path(run_sweep(config, lambda *_: contextlib.nullcontext(pool or InlinePool())).root.uri)
+    return Path(run_sweep(config, (pool or InlinePool()).open).root.uri)
 
 
 def command(module, *words, **options):

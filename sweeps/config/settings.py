@@ -70,6 +70,9 @@ class SweepSettings(Settings):
     accept_changes: bool = Field(False, description="Carry on a sweep although its data, code or settings changed.")
     keep: Keep = Keep()
     tracking: Tracking = Tracking()
+    callbacks: Several[dict[str, Any]] = Field(
+        (), description="Ray Tune callbacks, such as its TensorBoard and W&B loggers, each as `{_target_: ...}`."
+    )
 
     slots: Int | None = Field(None, ge=1, description="Trials at once; as many as fit if unset.")
     workers: Int = Field(1, ge=1, description="DDP processes per trial.")
@@ -89,6 +92,13 @@ class SweepSettings(Settings):
         if isinstance(sampler, dict) and not isinstance(sampler.get("_target_"), str):
             raise ValueError("Input should name a class, as in {_target_: optuna.samplers.TPESampler}")
         return sampler
+
+    @field_validator("callbacks")
+    @classmethod
+    def _name_classes(cls, callbacks: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
+        if not all(isinstance(one.get("_target_"), str) for one in callbacks):
+            raise ValueError("Input should name a class, as in [{_target_: ray.tune.logger.TBXLoggerCallback}]")
+        return callbacks
 
     @field_validator("name")
     @classmethod

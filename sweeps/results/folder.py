@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sweeps.results.records import ExperimentRecord, LevelRecord, Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -29,20 +30,20 @@ class SweepFolder:
     def levels(self) -> Location:
         return self.root / "pruning" / "levels"
 
-    def read_manifest(self) -> dict[str, Any] | None:
+    def read_manifest(self) -> Manifest | None:
         manifest = read_record(self.root / "sweep.json")
         if manifest is not None and manifest["format"] > FORMAT:
             raise SettingError(f"{self.root} was written by a newer release (format {manifest['format']}). Upgrade.")
         return manifest
 
-    def require_manifest(self) -> dict[str, Any]:
+    def require_manifest(self) -> Manifest:
         if (manifest := self.read_manifest()) is None:
             inside = [name for name in self.root.names() if (self.root / name / "sweep.json").exists()]
             hint = f" These inside it are: {', '.join(inside[:10])}." if inside else ""
             raise SettingError(f"{self.root} is not a sweep's folder: it has no sweep.json.{hint}")
         return manifest
 
-    def read_summary(self) -> dict[str, Any] | None:
+    def read_summary(self) -> Summary | None:
         return read_record(self.root / "summary.json")
 
     def read_trial(self, number: int) -> Trial | None:
@@ -56,10 +57,10 @@ class SweepFolder:
     def experiment_names(self) -> list[str]:
         return [name for name in (self.root / "pruning").names() if name != "levels" and not name.startswith(".")]
 
-    def read_experiment(self, name: str) -> dict[str, Any] | None:
+    def read_experiment(self, name: str) -> ExperimentRecord | None:
         return read_record(self.root / "pruning" / name / "experiment.json")
 
-    def read_level(self, key: str) -> dict[str, Any] | None:
+    def read_level(self, key: str) -> LevelRecord | None:
         return read_record(self.levels / key / "level.json")
 
 

@@ -14,45 +14,49 @@ from sweeps.config.load import Config
 from sweeps.config.range_limits import range_limits
 from sweeps.redaction import may_equal, redact
 from sweeps.results.folder import FORMAT, SweepFolder
+from sweeps.results.records import Manifest
 from trainables.errors import SettingError
 
 PACKAGES = ("sweep-and-prune", "torch", "ray", "optuna", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn")
 
 
-def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> dict[str, Any]:
+def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> Manifest:
     """The stored manifest brought up to date, or a new one. A sweep with results refuses a change."""
-    stored = folder.read_manifest()
-    foreign = [] if stored else [file for file in folder.root.names() if not file.endswith((".lock", ".partial"))]
-    if foreign:
-        raise SettingError(f"{folder.root} holds other files, such as {foreign[0]}. Choose another name=.")
-    manifest = stored or {
+    stored, manifest = folder.read_manifest(), _new_manifest(config, name)
+    if stored is None:
+        if foreign := [file for file in folder.root.names() if not file.endswith((".lock", ".partial"))]:
+            raise SettingError(f"{folder.root} holds other files, such as {foreign[0]}. Choose another name=.")
+        return manifest
+    manifest = stored | manifest
+    manifest["format"], manifest["id"], manifest["changes"] = stored["format"], stored["id"], stored["changes"]
+    manifest["created"], manifest["seconds"] = stored["created"], stored["seconds"]
+    if has_results:
+        before, now = stored["fingerprints"], manifest["fingerprints"]
+        found = differences(stored["problem"], manifest["problem"])
+        found += [f"{key} has changed" for key in identity.changed_fingerprints(before, now)]
+        accept(manifest, found, config, folder)
+        manifest["fingerprints"] = before | {key: value for key, value in now.items() if before.get(key) != "absent"}
+    return manifest
+
+
+def _new_manifest(config: Config, name: str) -> Manifest:
+    settings = config.settings
+    fixed = config.recipe(config.baseline).flat() | keys.flatten(
+        settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
+    )
+    return {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
         "created": time.time(),
         "seconds": 0.0,
         "changes": [],
-    }
-    fingerprints = identity.fingerprints(config)
-    if stored and has_results:
-        before = stored["fingerprints"]
-        # A file that was absent at first is an output, and one that only some trials name may come or go.
-        compared = {key for key in before.keys() & fingerprints.keys() if before[key] != "absent"}
-        found = differences(stored["problem"], redact(identity.problem(config)))
-        found += [f"{key} has changed" for key in sorted(compared) if before[key] != fingerprints[key]]
-        accept(manifest, found, config, folder)
-        fingerprints = before | {key: value for key, value in fingerprints.items() if before.get(key) != "absent"}
-    settings = config.settings
-    fixed = config.recipe(config.baseline).flat() | keys.flatten(
-        settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
-    )
-    return manifest | {
         "name": name,
         "space": config.space_name,
         "experiment": settings.tracking.experiment or config.space_name,
         "state": "running",
         "problem": redact(identity.problem(config)),
-        "fingerprints": fingerprints,
-        "objective": [objective.model_dump() for objective in settings.objective],
+        "fingerprints": identity.fingerprints(config),
+        "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],
         "folds": settings.folds.count,
         "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
         "launch": redact(config.template.launch),
@@ -71,7 +75,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def accept(manifest: dict[str, Any], found: list[str], config: Config, folder: SweepFolder) -> None:
+def accept(manifest: Manifest, found: list[str], config: Config, folder: SweepFolder) -> None:
     """Note the differences if the user has accepted them, and refuse otherwise."""
     if not found:
         return

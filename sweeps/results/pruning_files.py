@@ -1,7 +1,6 @@
 """A pruning experiment's files. Each has a subfolder, and the latest is also copied to the top of the sweep."""
 
-from typing import Any
-
+from sweeps.results.records import ExperimentRecord
 from sweeps.results.writer import ResultsWriter
 from trainables.csv_text import rows_csv
 
@@ -20,20 +19,21 @@ COLUMNS = [
 ]
 
 
-def write_experiment(writer: ResultsWriter, record: dict[str, Any]) -> None:
+def write_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
     folder = writer.folder / "pruning" / record["name"]
     table = rows_csv(
-        COLUMNS, ([row[column] for column in COLUMNS] for row in record["rows"] if row["state"] != "running")
+        COLUMNS, ([row.get(column) for column in COLUMNS] for row in record["rows"] if row["state"] != "running")
     )
     for place in (folder, writer.folder.root):
         (place / "pruning.csv").write(table, durable=False)
     writer.save(f"pruning/{record['name']}", lambda: (folder / "experiment.json").write_json(record))
 
 
-def publish_experiment(writer: ResultsWriter, record: dict[str, Any]) -> None:
+def publish_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
     from sweeps.results.pruning_plot import pruning_png
 
     folder, top, chosen = writer.folder / "pruning" / record["name"], writer.folder.root, record["chosen"]
+    assert chosen is not None
     layers = [[name, left, size, 1 - left / size] for name, (left, size) in chosen["layers"].items()]
     (folder / "pruned" / "layers.csv").write(rows_csv(["layer", "nonzeros", "weights", "sparsity"], layers))
     plot = pruning_png(record, writer.manifest["objective"][0])
@@ -42,6 +42,5 @@ def publish_experiment(writer: ResultsWriter, record: dict[str, Any]) -> None:
     (top / "pruned").delete()
     for name in (folder / "pruned").files():
         (top / "pruned" / name).write((folder / "pruned" / name).read())
-    writer.summary["pruning"] = {"name": record["name"]} | {
-        key: value for key, value in chosen.items() if key != "layers"
-    }
+    writer.summary["pruning"] = shown = chosen | {"name": record["name"]}
+    del shown["layers"]

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sweeps.results.records import RunRecord
+from trainables.training.history import Report
+
 State = Literal["running", "paused", "complete", "stopped", "diverged", "failed"]
 
 
@@ -13,10 +16,10 @@ State = Literal["running", "paused", "complete", "stopped", "diverged", "failed"
 class Run:
     """One fold of a trial, or one pruning level. `result` is there once it has ended."""
 
-    history: list[dict[str, Any]] = field(default_factory=list)
-    result: dict[str, Any] | None = None
+    history: list[Report] = field(default_factory=list)
+    result: RunRecord | None = None
 
-    def extend(self, reports: Sequence[dict[str, Any]]) -> None:
+    def extend(self, reports: Sequence[Report]) -> None:
         """A resumed run tells its history again. What is recorded stays as it is, so every step appears once."""
         for report in reports:
             if not self.history or report["step"] > self.history[-1]["step"]:
@@ -32,7 +35,13 @@ class Run:
             return self.result["score"]
         return self.history[-1]["score"] if self.history else None
 
-    def last(self, key: str) -> float:
+    @property
+    def weights(self) -> str:
+        """The file name of a complete run's best checkpoint."""
+        assert self.result is not None and self.result["weights"] is not None
+        return self.result["weights"]
+
+    def last(self, key: Literal["epoch", "seconds"]) -> float:
         return self.history[-1][key] if self.history else 0
 
 

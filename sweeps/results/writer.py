@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from sweeps.results.folder import SweepFolder
+from sweeps.results.records import Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.csv_text import rows_csv
 
@@ -18,12 +18,12 @@ class ResultsWriter:
     It hears "stage" when the search is over, and "end" when the command is.
     """
 
-    def __init__(self, folder: SweepFolder, manifest: dict[str, Any], trials: list[Trial]) -> None:
+    def __init__(self, folder: SweepFolder, manifest: Manifest, trials: list[Trial]) -> None:
         self.folder, self.manifest = folder, manifest
         self.trials = {trial.number: trial for trial in trials}
         self.changed: Callable[[str], None] = lambda name: None
         self.may_write: Callable[[], None] = lambda: None  # raises once another driver has the folder
-        self.summary: dict[str, Any] = {}
+        self.summary: Summary = {}
         self._waiting: dict[str, Callable[[], None]] = {}
         self._rows: dict[int, str] = {}
         self._table_is_stale = self._counting = True
@@ -78,7 +78,7 @@ class ResultsWriter:
     def _table(self) -> str:
         others = [objective["metric"] for objective in self.manifest["objective"][1:]]
         searched = list(self.manifest["search"])
-        spread = ["score_std"] * (self.manifest["folds"] > 1)
+        spread = ["score_std"] if self.manifest["folds"] > 1 else []
         for number, trial in self.trials.items():
             if number not in self._rows:
                 metrics = trial.metrics() if others else {}
@@ -90,7 +90,9 @@ class ResultsWriter:
                     int(epochs) if epochs % 1 == 0 else epochs,
                     round(trial.seconds, 3),
                 ]
-                row += [*map(trial.values.get, searched), *[trial.spread] * len(spread), *map(metrics.get, others)]
+                row += map(trial.values.get, searched)
+                row += [trial.spread] if spread else []
+                row += map(metrics.get, others)
                 self._rows[number] = rows_csv([*row, trial.reason], [])
         header = rows_csv(["trial", "state", "score", "epochs", "seconds", *searched, *spread, *others, "reason"], [])
         return header + "".join(self._rows[number] for number in sorted(self.trials))

@@ -1,21 +1,19 @@
 """The confirmation stage: the leaders and the baseline, rerun on fresh seeds that they share."""
 
 import statistics
-import time
-from collections.abc import Iterator
-from typing import Any
 
-from sweeps.protocol import Outcome
+from sweeps.protocol import Job, Outcome
+from sweeps.results.records import Confirmation, Finalist
 from sweeps.results.trial import Trial
 from sweeps.search.statistics import compare
-from sweeps.stages.context import Context
-from sweeps.stages.dispatch import PendingJob
+from sweeps.stages.context import Context, has_passed
+from sweeps.stages.stage import Decision, StageTrial
 
 COST_SHARE = 0.3
 """Confirmation costs about this share of the search, but has at least two seeds."""
 
 
-class Finalists:
+class Confirm:
     def __init__(self, context: Context, search_cost: float) -> None:
         self.context, settings = context, context.config.settings
         self.folds = settings.folds.count
@@ -25,42 +23,34 @@ class Finalists:
             self.candidates.append(baseline)
         count = settings.finalist_seeds or min(10, max(2, round(COST_SHARE * search_cost / len(self.candidates))))
         # With nothing to compare, reruns are only made on request.
-        count *= len(self.candidates) > 1 or settings.given("finalists") or settings.given("finalist_seeds")
+        if len(self.candidates) == 1 and not (settings.given("finalists") or settings.given("finalist_seeds")):
+            count = 0
         self.seeds = range(settings.seed + 1, settings.seed + 1 + count)
-        self._total = len(self.candidates) * count * self.folds
+        self.deadline = context.deadline()
+        # Seed by seed, so that whenever time runs out, all have had the same seeds.
+        self._waiting = [(trial, seed) for seed in self.seeds for trial in self.candidates]
 
-    def orders(self) -> Iterator[PendingJob]:
-        """Seed by seed, so that whenever time runs out, all have had the same seeds."""
-        for seed in self.seeds:
-            for trial in self.candidates:
-                for fold in range(self.folds):
-                    if (deadline := self.context.deadline()) is not None and time.time() >= deadline:
-                        return
-                    if str(fold) not in trial.reruns.get(str(seed), {}):
-                        yield self._order(trial, seed, fold, deadline)
+    def run(self) -> Confirmation | None:
+        if self.seeds:
+            self.context.status.begin(f"confirming {len(self.candidates)} trials on {len(self.seeds)} fresh seeds", 0)
+            self.context.pool.tune(self)
+        return self._verdict()
 
-    def _order(self, trial: Trial, seed: int, fold: int, deadline: float | None) -> PendingJob:
-        def ended(outcome: Outcome) -> None:
-            state = "failed" if outcome.failure else outcome.result["state"]
-            if state == "paused":
-                return
-            if outcome.failure and outcome.failure.kind in ("lost", "memory"):
-                # That says nothing about the configuration, so the next command tries it again.
-                self.context.status.note(f"Seed {seed} is left out, as {label} failed: {outcome.failure.message}")
-                return
-            trial.reruns.setdefault(str(seed), {})[str(fold)] = outcome.result["score"] if state == "complete" else None
-            self.context.writer.save_trial(trial)
-            self.context.folder.run(trial.number, fold, seed).delete()
-            done = sum(len(one.reruns.get(str(seed), ())) for one in self.candidates for seed in self.seeds)
-            self.context.status.done = done / self._total
-            if state != "complete":
-                reason = outcome.failure.message if outcome.failure else outcome.result["reason"]
-                self.context.status.note(f"Trial {trial.number} did not complete on seed {seed}: {reason}")
+    def promote(self) -> None:
+        """Confirmation runs are never paused."""
 
-        label = f"trial {trial.number} on seed {seed}"
-        return PendingJob(self.context.train_job(label, trial, fold, seed, deadline=deadline), ended)
+    def suggest(self) -> StageTrial | None:
+        while self._waiting and not has_passed(self.deadline):
+            trial, seed = self._waiting.pop(0)
+            if len(trial.reruns.get(str(seed), ())) < self.folds:
+                return ConfirmationRun(self, trial, seed)
+        return None
 
-    def verdict(self) -> dict[str, Any] | None:
+    def show_progress(self) -> None:
+        done = sum(len(trial.reruns.get(str(seed), ())) for trial in self.candidates for seed in self.seeds)
+        self.context.status.done = done / (len(self.candidates) * len(self.seeds) * self.folds)
+
+    def _verdict(self) -> Confirmation | None:
         """The summary's `confirmation`, or None if there is too little to go on. The winner comes first."""
         objective = self.context.objective
         seeds = [
@@ -77,9 +67,45 @@ class Finalists:
                 cause = "fewer than two fresh seeds were finished" if means else "every finalist broke on a fresh seed"
                 self.context.status.note(f"The winner is not confirmed: {cause}.")
             return None
-        finalists = []
+        finalists: list[Finalist] = []
         for estimate in compare({number: list(map(objective.cost, each)) for number, each in means.items()}):
             low, high = sorted(map(objective.cost, (estimate.low, estimate.high)))
-            figures = {"mean": objective.cost(estimate.mean), "low": low, "high": high, "behind": estimate.behind}
-            finalists.append({"trial": estimate.trial, **figures, "scores": means[estimate.trial]})
+            number, mean = estimate.trial, objective.cost(estimate.mean)
+            finalists.append(
+                Finalist(trial=number, mean=mean, low=low, high=high, behind=estimate.behind, scores=means[number])
+            )
         return {"seeds": list(map(int, seeds)), "finalists": finalists, "broken": broken}
+
+
+class ConfirmationRun(StageTrial):
+    """One finalist on one fresh seed. Each of its folds is a job."""
+
+    def __init__(self, stage: Confirm, trial: Trial, seed: int) -> None:
+        settings = {"stage": "confirm", "trial": trial.number, "seed": seed} | stage.context.settings_of(trial)
+        super().__init__(stage.context.status, f"trial-{trial.number}-seed-{seed}", settings)
+        self.stage, self.trial, self.seed = stage, trial, seed
+        self._label = f"trial {trial.number} on seed {seed}"
+        self._folds = [fold for fold in range(stage.folds) if str(fold) not in trial.reruns.get(str(seed), {})]
+
+    def next_job(self) -> Job:
+        context, deadline = self.stage.context, self.stage.deadline
+        return context.train_job(self._label, self.trial, self._folds[0], self.seed, deadline=deadline)
+
+    def on_end(self, outcome: Outcome) -> Decision:
+        context, trial, seed, failure = self.stage.context, self.trial, self.seed, outcome.failure
+        state = "failed" if failure else outcome.result["state"]
+        if state == "paused":  # budget.hours is spent
+            return "STOP"
+        if failure and failure.kind in ("lost", "memory"):
+            # That says nothing about the configuration, so the next command tries it again.
+            self.status.note(f"Seed {seed} is left out, as {self._label} failed: {failure.message}")
+            return "STOP"
+        fold = self._folds.pop(0)
+        trial.reruns.setdefault(str(seed), {})[str(fold)] = outcome.result["score"] if state == "complete" else None
+        context.writer.save_trial(trial)
+        context.folder.run(trial.number, fold, seed).delete()
+        self.stage.show_progress()
+        if state != "complete":
+            reason = failure.message if failure else outcome.result["reason"]
+            self.status.note(f"Trial {trial.number} did not complete on seed {seed}: {reason}")
+        return "CONTINUE" if self._folds and not has_passed(self.stage.deadline) else "STOP"

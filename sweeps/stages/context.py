@@ -6,49 +6,23 @@ from typing import Any
 
 from sweeps.config.load import Config
 from sweeps.config.recipes import Recipe
-from sweeps.protocol import Job
+from sweeps.protocol import Event, Job
 from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
+from sweeps.stages.stage import Pool, result_of
+from sweeps.stages.status import Status
 from trainables.settings import Objective
 
 
 @dataclass
-class Status:
-    """What the terminal shows besides the trials. `done` is the finished share of the present stage."""
-
-    stage: str = "starting"
-    done: float | None = None
-    since: float = field(default_factory=time.monotonic)
-    done_before: float = 0.0
-    leader: Trial | None = None
-    lines: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def begin(self, stage: str, done: float | None = None) -> None:
-        self.stage, self.done, self.done_before, self.since = stage, done, done or 0.0, time.monotonic()
-        self.lines.append(f"{stage[0].upper()}{stage[1:]} ...")
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-            self.lines.append(f"Note: {text}")
-
-    def seconds_left(self) -> float | None:
-        if self.done is None or self.done - self.done_before < 0.02:
-            return None
-        return (time.monotonic() - self.since) * max(0.0, 1 - self.done) / (self.done - self.done_before)
-
-
-@dataclass
 class Context:
-    """`facts` is what the first batch showed. `outdated` trials no longer fit the space, and cannot win."""
+    """`outdated` trials were made by an earlier command, no longer fit the space, and cannot win."""
 
     config: Config
     writer: ResultsWriter
     status: Status
-    slots: int = 1
-    facts: dict[str, Any] = field(default_factory=dict)
+    pool: Pool
     outdated: set[int] = field(default_factory=set)
 
     @property
@@ -60,7 +34,14 @@ class Context:
         return self.config.settings.objective[0]
 
     def job(self, kind: Any, label: str, recipe: Recipe, arguments: dict[str, Any], **options: Any) -> Job:
-        return make_job(self.config, kind, label, recipe, arguments, **options)
+        config, settings = self.config, self.config.settings
+        shared = {
+            "code": config.code,
+            "code_marks": config.code_marks,
+            "objective": self.objective.model_dump(),
+            "folds": settings.folds.model_dump(exclude_unset=True),
+        }
+        return Job(kind, label, shared, recipe.task, arguments, **options)
 
     def train_job(self, label: str, trial: Trial, fold: int | None, seed: int | None = None, **options: Any) -> Job:
         """One fold of a trial; with no fold, its refit; with a seed, a rerun."""
@@ -68,6 +49,23 @@ class Context:
         arguments = {"train": recipe.train, "fold": fold, "folder": folder.uri, "refit": options.pop("refit", None)}
         arguments["seed"] = self.config.settings.seed if seed is None else seed
         return self.job("train", label, recipe, arguments, **options)
+
+    def run(self, job: Job) -> Any:
+        """The result of a job whose failure ends the sweep."""
+        outcomes = []
+
+        def on_event(event: Event) -> None:
+            if event.kind == "note":
+                self.status.note(event.content)
+            elif event.kind == "end":
+                outcomes.append(event.content)
+
+        self.pool.run(job, on_event)
+        return result_of(job.label, outcomes[0])
+
+    def settings_of(self, trial: Trial) -> dict[str, Any]:
+        """The trial's searched values and the space's fixed ones, by dotted key."""
+        return self.config.recipe(trial.values).flat() | trial.values
 
     def deadline(self, share: float = 1.0) -> float | None:
         """The Unix time at which this share of `budget.hours` is spent."""
@@ -87,9 +85,5 @@ class Context:
         return self.objective.cost(trial.score or 0.0), trial.number
 
 
-def make_job(config: Config, kind: Any, label: str, recipe: Recipe, arguments: dict[str, Any], **options: Any) -> Job:
-    settings = config.settings
-    folds = settings.folds.model_dump(exclude_unset=True)
-    context = {"code": config.code, "objective": settings.objective[0].model_dump(), "folds": folds}
-    context["code_marks"] = config.code_marks
-    return Job(kind, label, context, recipe.task, arguments, **options)
+def has_passed(deadline: float | None) -> bool:
+    return deadline is not None and time.time() >= deadline

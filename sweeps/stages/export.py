@@ -2,81 +2,80 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator
 from typing import Any
 
 from sweeps.config.identity import digest
 from sweeps.errors import SweepError
-from sweeps.protocol import Job, Outcome
 from sweeps.redaction import redact
 from sweeps.results.spaces import trial_space
 from sweeps.results.trial import Trial
 from sweeps.stages.context import Context
-from sweeps.stages.dispatch import PendingJob, Stage, each, result_of
 from trainables.storage import Location
 
 
-def needed(job: Job, into: dict[str, Any]) -> PendingJob:
-    """An order whose failure ends the sweep, and whose result is put into a dict."""
-    return PendingJob(job, lambda outcome: into.update(result_of(job, outcome)))
+def objective_on_test(context: Context) -> str:
+    """The objective's name on the test set: `val/fit/loss` becomes `test/fit/loss`."""
+    return "test/" + context.objective.metric.partition("/")[2]
 
 
-def export_stages(context: Context, trial: Trial, weights: Location | None = None) -> Iterator[Stage]:
-    """Fill `best/`, unless it already holds this winner: the test set is scored once. `weights` replace the folds'."""
-    best = context.folder / "best"
-    mark = {"trial": trial.number, "problem": digest(context.writer.manifest["changes"])}
+def note_failed_checks(context: Context, exported: dict[str, Any]) -> None:
+    """A file that missed its score when it was written stays in the notes of every later command."""
+    for found in exported.get("checks", {}).values():
+        if found.get("note"):
+            context.status.note(found["note"])
+
+
+def export_winner(context: Context, trial: Trial, weights: Location | None = None) -> None:
+    """Fill `best/`, unless it already holds this winner. `weights` replace those of the trial's folds."""
+    best, manifest = context.folder / "best", context.writer.manifest
+    mark = {"trial": trial.number, "problem": digest(manifest["changes"])}
     stored = (best / "export.json").read_json()
     if stored and mark.items() <= stored.items() and (best / "model.safetensors").exists():
+        note_failed_checks(context, stored)
         return
     context.status.begin("saving the winner")
-    if weights is None:
-        yield each(_retrain(context, trial, fold) for fold in range(len(trial.runs)) if not _has(context, trial, fold))
-    files = [weights.uri] if weights else [_file(context, trial, fold).uri for fold in range(len(trial.runs))]
-    refit: dict[str, Any] = {}
-    if len(files) > 1:
-        job = context.train_job("the refit on all rows", trial, None, refit=_refit(trial))
-        yield each([needed(job, refit)])
-        if refit["state"] != "complete":
-            raise SweepError(f"The refit of trial {trial.number} on all rows diverged: {refit['reason']}.")
-    recipe = context.config.recipe(trial.values)
-    refit_file = (context.folder.run(trial.number, None) / refit["weights"]).uri if refit else None
-    exported: dict[str, Any] = {}
+    files = [weights.uri] if weights else [_fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
+    refit_file = _train_on_all_rows(context, trial).uri if len(files) > 1 else None
+    # Sweeps of the first release kept no count, but had scored the test set if they had an export.
+    manifest.setdefault("test_scorings", 1 if stored else 0)
+    context.writer.save_manifest()
     for described in (context.folder / "summary.json", best / "export.json"):
         described.delete()  # neither may outlast the model that it describes
     best.delete()
+    recipe = context.config.recipe(trial.values)
     arguments = {"train": recipe.train, "folds": files, "refit": refit_file, "folder": best.uri}
-    yield each([needed(context.job("export", "saving the winner", recipe, arguments), exported)])
+    exported = context.run(context.job("export", "saving the winner", recipe, arguments))
     (best / "space.yaml").write(trial_space(context.config, trial.values))
+    manifest["test_scorings"] += 1
+    context.writer.save_manifest()
     (best / "export.json").write_json(
         mark | exported | {"code": redact(context.config.code), "task": context.config.stored_task(recipe)}, indent=2
     )
     context.folder.run(trial.number, None).delete()
 
 
-def _file(context: Context, trial: Trial, fold: int) -> Location:
-    return context.folder.run(trial.number, fold) / (trial.runs[fold].result or {})["weights"]
-
-
-def _has(context: Context, trial: Trial, fold: int) -> bool:
-    return _file(context, trial, fold).exists()
-
-
-def _retrain(context: Context, trial: Trial, fold: int) -> PendingJob:
-    """Its weights were cleaned away before it won. The score is taken again, since it must belong to the weights."""
-    job = context.train_job(f"trial {trial.number}", trial, fold)
-
-    def ended(outcome: Outcome) -> None:
-        if (result := result_of(job, outcome))["state"] != "complete":
+def _fold_weights(context: Context, trial: Trial, fold: int) -> Location:
+    """If they were cleaned away, the fold trains again. Its score is taken anew, since it must belong to them."""
+    folder, run = context.folder.run(trial.number, fold), trial.runs[fold]
+    if not (folder / run.weights).exists():
+        result = context.run(context.train_job(f"trial {trial.number}", trial, fold))
+        if result["state"] != "complete":
             raise SweepError(f"Trial {trial.number} did not complete when it was trained again: {result['reason']}.")
-        trial.runs[fold].result = result
+        run.result = result
         context.writer.save_trial(trial)
+    return folder / run.weights
 
-    return PendingJob(job, ended)
+
+def _train_on_all_rows(context: Context, trial: Trial) -> Location:
+    result = context.run(context.train_job("the refit on all rows", trial, None, refit=_refit(trial)))
+    if result["state"] != "complete":
+        raise SweepError(f"The refit of trial {trial.number} on all rows diverged: {result['reason']}.")
+    return context.folder.run(trial.number, None) / result["weights"]
 
 
 def _refit(trial: Trial) -> dict[str, Any]:
     """As long as the folds took to reach their best, on average, with the plateau cuts of the fold nearest to that."""
-    lengths = [(run.result or {})["best_epoch"] for run in trial.runs]
+    lengths = [run.result["best_epoch"] or 0.0 for run in trial.runs if run.result]
     epochs = statistics.fmean(lengths)
     history = trial.runs[min(range(len(lengths)), key=lambda fold: abs(lengths[fold] - epochs))].history
     # A report gives the rate of the updates before it.

@@ -1,17 +1,17 @@
 """Running pruning levels, each once, for whoever needs them."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from sweeps.config.identity import digest, file_fingerprint, portable
 from sweeps.config.recipes import Recipe
-from sweeps.protocol import Outcome
+from sweeps.protocol import Job, Outcome
+from sweeps.results.records import LevelRecord, LevelRow, RunRecord
 from sweeps.results.trial import Run
 from sweeps.stages.context import Context
-from sweeps.stages.dispatch import PendingJob
-from trainables.pruning.levels import Level
+from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
+from trainables.training.history import Report
 
 
 def dense_level(context: Context, recipe: Recipe, source: str | None) -> Level:
@@ -31,18 +31,20 @@ class Levels:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.running: set[str] = set()
+        self.running: dict[str, float] = {}  # when each started
         self._runs: dict[str, Run] = {}
 
     def run(self, level: Level) -> Run:
         if level.key not in self._runs:
-            stored = self.context.folder.read_level(level.key) or {"history": [], "result": None}
-            failed = stored["result"] and stored["result"]["state"] == "failed"
-            self._runs[level.key] = Run(stored["history"], None if failed else stored["result"])
+            stored = self.context.folder.read_level(level.key)
+            run = Run(stored["history"], stored["result"]) if stored else Run()
+            if run.result and run.result["state"] == "failed":
+                run.result = None
+            self._runs[level.key] = run
         return self._runs[level.key]
 
     def weights(self, level: Level) -> Location:
-        return self.context.folder.levels / level.key / (self.run(level).result or {})["weights"]
+        return self.context.folder.levels / level.key / self.run(level).weights
 
     def recover(self, level: Level) -> None:
         """A level whose weights were cleaned away counts as not yet trained."""
@@ -53,29 +55,44 @@ class Levels:
         waits = level.parent is not None and not self.run(level.parent).complete
         return not waits and level.key not in self.running and self.run(level).result is None
 
-    def order(
-        self, level: Level, recipe: Recipe, label: str, ended: Callable[[Outcome], None], **options: Any
-    ) -> PendingJob:
-        run, context = self.run(level), self.context
-        self.running.add(level.key)
-        started = time.time()
+    def start(self, level: Level, recipe: Recipe, label: str, deadline: float | None = None) -> Job:
+        self.running[level.key] = time.time()
+        arguments = {"level": level, "folder": self.context.folder.levels.uri}
+        return self.context.job("level", label, recipe, arguments, deadline=deadline)
 
-        def save(now: bool) -> None:
-            file = context.folder.levels / level.key / "level.json"
-            context.writer.save(f"levels/{level.key}", lambda: file.write_json(vars(run) | {"started": started}), now)
+    def extend(self, level: Level, reports: Sequence[Report]) -> None:
+        self.run(level).extend(reports)
+        self._save(level, self.running[level.key], now=False)
 
-        def reported(reports: Sequence[dict[str, Any]]) -> None:
-            run.extend(reports)
-            save(now=False)
+    def end(self, level: Level, outcome: Outcome) -> None:
+        if failure := outcome.failure:
+            self.run(level).result = RunRecord(
+                state="failed", reason=failure.message, score=None, metrics={}, weights=None, best_epoch=None
+            )
+        elif outcome.result["state"] != "paused":
+            self.run(level).result = outcome.result
+        self._save(level, self.running.pop(level.key), now=True)
 
-        def record(outcome: Outcome) -> None:
-            self.running.discard(level.key)
-            if failure := outcome.failure:
-                run.result = {"state": "failed", "reason": failure.message, "score": None, "metrics": {}}
-            elif outcome.result["state"] != "paused":
-                run.result = outcome.result
-            save(now=True)
-            ended(outcome)
+    def _save(self, level: Level, started: float, now: bool) -> None:
+        run, file = self.run(level), self.context.folder.levels / level.key / "level.json"
+        record = LevelRecord(history=run.history, result=run.result, started=started)
+        self.context.writer.save(f"levels/{level.key}", lambda: file.write_json(record), now)
 
-        job = context.job("level", label, recipe, {"level": level, "folder": context.folder.levels.uri}, **options)
-        return PendingJob(job, record, reported)
+    def row(self, trial: int | None, chain: Chain, level: Level) -> LevelRow:
+        """A line of `pruning.csv`."""
+        run = self.run(level)
+        metrics = run.result["metrics"] if run.result else {}
+        return LevelRow(
+            trial=trial,
+            schedule=chain.schedule,
+            control=chain.control,
+            seed=chain.seed,
+            level=level.number,
+            key=level.key,
+            state=run.result["state"] if run.result else "running",
+            score=run.score if run.complete else None,
+            sparsity=metrics["sparsity"] if run.complete else level.sparsity,
+            nonzeros=metrics.get("nonzeros"),
+            bytes=metrics.get("bytes"),
+            latency_ms=metrics.get("latency_ms"),
+        )

@@ -6,8 +6,8 @@ that, only the ends of folds can be compared.
 
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
+from sweeps.results.records import Facts
 from sweeps.results.trial import Trial
 from sweeps.search.summary import TrialSummary
 from trainables.settings import Objective
@@ -20,7 +20,7 @@ MAX_MARKS = 500
 class ProgressScale:
     """`facts` describe the baseline's first fold."""
 
-    facts: dict[str, Any]
+    facts: Facts
     folds: int
 
     @property
@@ -58,7 +58,7 @@ class ProgressScale:
         return min(limits) / self.examples
 
     def update(self, summary: TrialSummary, trial: Trial, objectives: tuple[Objective, ...]) -> None:
-        """Bring an entry up to date with its trial."""
+        """Bring a summary up to date with its trial."""
         cost, first_end = objectives[0].cost, 1 / self.folds
         first = trial.runs[0].history if trial.runs else []
         points = [(report["examples"] / self.examples, report["score"]) for report in first if report["warm"]]
@@ -70,7 +70,7 @@ class ProgressScale:
             within = trial.runs[-1].last("epoch") / self.epochs if trial.runs and not trial.runs[-1].complete else 0
             summary.progress = len(scores) / self.folds + min(within, 0.999 * first_end)
         summary.curve = [(progress, cost(score)) for progress, score in points if score is not None]
-        # The race may resume a stopped entry, so one that gave up of its own accord is shown to it as failed.
+        # A stopping rule may resume a stopped trial, so one that ended itself early is shown to it as failed.
         summary.state = "failed" if trial.final and trial.state == "stopped" else trial.state
         summary.costs = costs_of(trial, objectives)
 

@@ -2,78 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from sweeps.config.identity import digest
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
-from sweeps.protocol import Outcome
-from sweeps.redaction import redact
-from sweeps.results.pruning_files import publish_experiment, write_experiment
+from sweeps.protocol import Job, Outcome
+from sweeps.results.pruning_files import write_experiment
+from sweeps.results.records import ExperimentRecord
 from sweeps.stages.context import Context
-from sweeps.stages.dispatch import PendingJob, Stage, each, result_of
-from sweeps.stages.export import needed
+from sweeps.stages.export_level import export_level
 from sweeps.stages.levels import Levels, dense_level
+from sweeps.stages.stage import Decision, StageTrial, result_of
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
-
-FIGURES = ("sparsity", "nonzeros", "bytes", "latency_ms")
-
-
-def level_row(levels: Levels, trial: int | None, chain: Chain, level: Level) -> dict[str, Any]:
-    """A line of `pruning.csv`."""
-    result = levels.run(level).result or {"state": "running", "metrics": {}}
-    row = {
-        "trial": trial,
-        "schedule": chain.schedule,
-        "control": chain.control,
-        "seed": chain.seed,
-        "level": level.number,
-    }
-    row |= {name: result["metrics"].get(name) for name in FIGURES} | {"state": result["state"], "key": level.key}
-    complete = result["state"] == "complete"
-    return row | {
-        "score": result["score"] if complete else None,
-        "sparsity": row["sparsity"] if complete else level.sparsity,
-    }
-
-
-def export_level(
-    context: Context, levels: Levels, record: dict[str, Any], recipe: Recipe, level: Level
-) -> Iterator[Stage]:
-    """Fill the experiment's `pruned/`, unless it already holds this level: the test set is scored once."""
-    folder = context.folder / "pruning" / record["name"] / "pruned"
-    exported = (folder / "export.json").read_json() or {}
-    if exported.get("key") != level.key:
-        context.status.begin("saving the pruned model")
-        (folder / "export.json").delete()
-        folder.delete()
-        files = {"pruned": levels.weights(level).uri, "dense": levels.weights(level.dense).uri, "folder": folder.uri}
-        job = context.job("export_pruned", "saving the pruned model", recipe, {"train": recipe.train, **files})
-        exported = {"key": level.key, "code": redact(context.config.code), "task": context.config.stored_task(recipe)}
-        yield each([needed(job, exported)])
-        (folder / "export.json").write_json(exported, indent=2)
-    own, dense = (levels.run(one).result or {} for one in (level, level.dense))
-    test = "test/" + context.objective.metric.partition("/")[2]
-    record["chosen"] |= {
-        **{name: own["metrics"][name] for name in FIGURES},
-        **{f"dense_{name}": dense["metrics"][name] for name in ("nonzeros", "bytes")},
-        **{name: exported[name] for name in ("latency_ms", "dense_latency_ms", "speed_up")},
-        "key": level.key,
-        "level": level.number,
-        "seed": level.seed,
-        "score": own["score"],
-        "dense_score": dense["score"],
-        "test_score": exported["test"].get(test),
-        "dense_test_score": exported["dense_test"].get(test),
-        # Against the dense sizes, since a layer that lost channels holds no zeros.
-        "layers": {name: [left, dense["layers"][name][1]] for name, (left, _) in own["layers"].items()},
-    }
-    record["state"] = "finished"
-    write_experiment(context.writer, record)
-    publish_experiment(context.writer, record)
+from trainables.training.history import Report
 
 
 class Experiment:
@@ -86,17 +30,43 @@ class Experiment:
         self.chains = plan_chains(dense_level(context, recipe, source), self.settings)
         described = self.settings.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint"})
         name = f"{self.settings.preset}-{digest([described, self.chains[0].levels[0].key], 8)}"
-        earlier = context.folder.read_experiment(name) or {"started": time.time()}
-        self.record = {"name": name, "trial": trial, "settings": described, "started": earlier["started"]}
-        self.record |= {"state": "running", "rows": [], "chosen": None}
-        self._failure: tuple[Any, Outcome] | None = None
+        earlier = context.folder.read_experiment(name)
+        started = earlier["started"] if earlier else time.time()
+        self.record = ExperimentRecord(
+            name=name, trial=trial, settings=described, started=started, state="running", rows=[], chosen=None
+        )
+        self._runs = [ChainRun(self, chain) for chain in self.chains]
+        self._first_failure: tuple[str, Outcome] | None = None
 
-    def stages(self) -> Iterator[Stage]:
-        self.context.status.begin("pruning", self._save())
-        yield self._next_order
+    def run(self) -> None:
+        self.context.status.begin("pruning", self.save())
+        self.context.pool.tune(self)
         chain, level, within = self._choose()
         self.record["chosen"] = {"trial": self.trial, "schedule": chain.schedule, "within_tolerance": within}
-        yield from export_level(self.context, self.levels, self.record, self.recipe, level)
+        export_level(self.context, self.levels, self.record, self.recipe, level)
+
+    def promote(self) -> StageTrial | None:
+        """A chain is paused while another one trains a level that they share."""
+        best = self._most_urgent()
+        return best if best and best.started else None
+
+    def suggest(self) -> StageTrial | None:
+        return self._most_urgent()
+
+    def _most_urgent(self) -> "ChainRun | None":
+        """The longest remaining chain goes first, so that the slots finish together. Controls fill the gaps."""
+
+        def urgency(run: ChainRun) -> tuple[bool, int]:
+            return run.chain.control != "reinit", len(self.levels_left(run.chain))
+
+        idle = [run for run in self._runs if run.level is None and self.ready_level(run.chain)]
+        return max(idle, key=urgency, default=None)
+
+    def levels_left(self, chain: Chain) -> list[Level]:
+        return [level for level in self._wanted(chain) if self.levels.run(level).result is None]
+
+    def ready_level(self, chain: Chain) -> Level | None:
+        return next(filter(self.levels.ready, self._wanted(chain)), None)
 
     def _wanted(self, chain: Chain) -> Iterator[Level]:
         """With `stop_early`, a chain ends after its first level outside the tolerance."""
@@ -114,41 +84,23 @@ class Experiment:
         dense = statistics.fmean(self.levels.run(level.dense).score or 0.0 for level in seeds)
         return cost(own) - cost(dense) - self.settings.allowance(dense) - 1e-12
 
-    def _next_order(self) -> PendingJob | None:
-        # The longest remaining chain goes first, so that the slots finish together. Controls fill the gaps.
-        ready = [
-            (chain.control != "reinit", len(chain.levels) - level.number, -index, level)
-            for index, chain in enumerate(self.chains)
-            for level in self._wanted(chain)
-            if self.levels.ready(level)
-        ]
-        if not ready:
-            return None
-        *_, index, level = max(ready, key=lambda candidate: candidate[:3])
-        chain = self.chains[-index]
-        control = "" if chain.control == "none" else f", {chain.control} control"
-        label = f"level {level.number} ({chain.schedule}{control}, seed {chain.seed})"
-        order = self.levels.order(level, self.recipe, label, lambda outcome: self._ended(order, level, outcome))
-        self._save()
-        return order
-
-    def _ended(self, order: PendingJob, level: Level, outcome: Outcome) -> None:
-        result = self.levels.run(level).result or {}
-        self.context.status.done = self._save()
+    def announce(self, label: str, level: Level, outcome: Outcome) -> None:
+        """Record and show how a level has ended."""
+        status, result = self.context.status, self.levels.run(level).result
+        assert result is not None
+        status.done = self.save()
         if result["state"] == "complete":
             sparsity, metric = result["metrics"]["sparsity"], self.context.objective.metric
-            self.context.status.lines.append(
-                f"{order.job.label}: sparsity {sparsity:.1%}, {metric} {result['score']:.5g}"
-            )
-            return
-        self.context.status.note(f"Pruning ends at {order.job.label}, which {result['state']}: {result['reason']}")
-        self._failure = self._failure or (order.job, outcome)
+            status.lines.append(f"{label}: sparsity {sparsity:.1%}, {metric} {result['score']:.5g}")
+        else:
+            status.note(f"Pruning ends at {label}, which {result['state']}: {result['reason']}")
+            self._first_failure = self._first_failure or (label, outcome)
 
-    def _save(self) -> float:
+    def save(self) -> float:
         """Returns the share of the levels that have ended."""
         pairs = [(chain, level) for chain in self.chains for level in self._wanted(chain)]
         started = [pair for pair in pairs if self.levels.run(pair[1]).result or pair[1].key in self.levels.running]
-        self.record["rows"] = [level_row(self.levels, self.trial, *pair) for pair in started]
+        self.record["rows"] = [self.levels.row(self.trial, *pair) for pair in started]
         write_experiment(self.context.writer, self.record)
         ended = {level.key: self.levels.run(level).result is not None for _, level in pairs if not level.source}
         return sum(ended.values()) / len(ended)
@@ -167,8 +119,47 @@ class Experiment:
                     level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
                     candidates.append(((max(0.0, shortfall), -level.sparsity, shortfall), chains[0], level))
         if not candidates:
-            if self._failure:
-                result_of(*self._failure)
+            if self._first_failure:
+                result_of(*self._first_failure)
             raise SweepError("No pruning level completed. pruning.csv shows how each one ended.")
         (shortfall, *_), chain, level = min(candidates, key=lambda candidate: candidate[0])
         return chain, level, shortfall == 0
+
+
+class ChainRun(StageTrial):
+    """The levels of one schedule, control and seed. Each level is a job. `level` is the one that is training."""
+
+    reports_levels = True
+
+    def __init__(self, experiment: Experiment, chain: Chain) -> None:
+        self.experiment, self.chain = experiment, chain
+        self.level: Level | None = None
+        self.started = False
+        self._label = ""
+        settings = {"stage": "prune", "trial": experiment.trial} | experiment.recipe.flat()
+        settings |= {"pruning.schedule": chain.schedule, "control": chain.control, "seed": chain.seed}
+        control = "" if chain.control == "none" else f"-{chain.control}"
+        super().__init__(experiment.context.status, f"prune-{chain.schedule}{control}-seed-{chain.seed}", settings)
+
+    def next_job(self) -> Job:
+        experiment, chain = self.experiment, self.chain
+        self.started, self.level = True, self.level or experiment.ready_level(chain)
+        assert self.level is not None
+        control = "" if chain.control == "none" else f", {chain.control} control"
+        self._label = f"level {self.level.number} ({chain.schedule}{control}, seed {chain.seed})"
+        job = experiment.levels.start(self.level, experiment.recipe, self._label)
+        experiment.save()
+        return job
+
+    def on_reports(self, reports: Sequence[Report]) -> None:
+        assert self.level is not None
+        self.experiment.levels.extend(self.level, reports)
+
+    def on_end(self, outcome: Outcome) -> Decision:
+        experiment, level, self.level = self.experiment, self.level, None
+        assert level is not None
+        experiment.levels.end(level, outcome)
+        experiment.announce(self._label, level, outcome)
+        if experiment.ready_level(self.chain):
+            return "CONTINUE"
+        return "PAUSE" if experiment.levels_left(self.chain) else "STOP"

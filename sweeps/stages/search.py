@@ -2,56 +2,105 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from sweeps.config.stopping import StoppingSettings
-from sweeps.protocol import Outcome
+from sweeps.protocol import Job, Outcome
 from sweeps.results.trial import Run, Trial
 from sweeps.search.stopping.rule import StoppingRule
-from sweeps.search.summary import TrialSummary
-from sweeps.stages.context import Context
-from sweeps.stages.dispatch import PendingJob
+from sweeps.stages.context import Context, has_passed
 from sweeps.stages.retention import delete_surplus_checkpoints
+from sweeps.stages.stage import Decision, StageTrial
 from sweeps.stages.trials import Trials
+from trainables.training.history import Report
 
 SEARCH_SHARE = 0.75
 """The search's share of `budget.hours`, when finalists need the rest."""
 PLANNED_SHARE = 0.9
 """Of the time that is left, this much is planned for, so that the last promoted trials can finish."""
+RETENTION_SECONDS = 5
+"""Surplus checkpoints are looked for this often at most, unless a trial takes longer."""
 
 
 class Search:
+    """A search under one of the built-in stopping rules."""
+
     def __init__(self, context: Context, trials: Trials, confirms: bool) -> None:
         self.context, self.trials, self.scale = context, trials, trials.scale
         self.settings = settings = context.config.settings
-        stopping = settings.stopping if len(settings.objective) == 1 else StoppingSettings(rule="none")
+        built_in = len(settings.objective) == 1 and settings.stopping.scheduler is None
+        stopping = settings.stopping if built_in else StoppingSettings(rule="none")
         self.rule = StoppingRule(
             stopping,
             marks=self.scale.marks(),
             earliest=self.scale.earliest(stopping.grace_epochs),
             trial_limit=settings.trial_limit,
             must_complete=max(1, settings.finalists),
-            slots=context.slots,
+            slots=context.pool.slots,
         )
         self.deadline = context.deadline(SEARCH_SHARE if confirms else 1.0)
-        if self.deadline is not None and time.time() >= self.deadline:
+        if has_passed(self.deadline):
             context.status.note("Earlier commands have spent budget.hours. Raise it to search on.")
-        # Between two folds, and after an interruption, a trial goes on without being chosen again.
-        waiting = [trial for trial in context.writer.trials.values() if trial.interrupted]
-        self._going_on = [trial for trial in waiting if trial.number not in context.outdated]
-        for trial in self._going_on:
+        # A trial that the end of an earlier command cut off goes on without being chosen again.
+        self._unfinished = [trial for trial in context.writer.trials.values() if self._is_unfinished(trial)]
+        for trial in self._unfinished:
             trials.summaries[trial.number].state = "running"
-        self._pauses: dict[int, list[float]] = {}
+        self._has_room = False
         self._cleared: set[int] = set()
         self._began = time.time(), self._spent()
-        self._tidied = 0.0
+        self._last_retention = 0.0
 
-    @property
-    def _summaries(self) -> list[TrialSummary]:
-        return list(self.trials.summaries.values())
+    def run(self) -> None:
+        self.context.pool.tune(self)
+        self._finish(f"behind others under stopping={self.settings.stopping.rule}")
+
+    def promote(self) -> StageTrial | None:
+        self._has_room = False
+        if has_passed(self.deadline):
+            return None
+        self._show_progress()
+        if self._unfinished:
+            return self._resumed(self._unfinished.pop(0))
+        # The baseline comes first, whatever the plan, and also if its values were changed later.
+        choice = "new" if self.context.baseline() is None else self._choose()
+        if choice is None or choice == "new":
+            self._has_room = choice == "new"
+            return None
+        return self._resumed(self.context.writer.trials[int(choice)])
+
+    def suggest(self) -> StageTrial | None:
+        if not self._has_room:
+            return None
+        if trial := self.trials.start():
+            return SearchTrial(self, trial)
+        return self.promote()  # the space is used up, so the rule plans anew
+
+    def pauses(self, trial: Trial) -> list[float]:
+        """The progress values ahead of this trial at which it is judged."""
+        return self.rule.pauses(self.trials.summaries[trial.number], self.trials.current(), self._budget())
+
+    def goes_on(self, trial: Trial) -> bool:
+        return self.rule.goes_on(self.trials.summaries[trial.number], self.trials.current(), self._budget())
+
+    def after_job(self, trial: Trial) -> None:
+        if time.monotonic() - self._last_retention > RETENTION_SECONDS or trial.seconds > RETENTION_SECONDS:
+            delete_surplus_checkpoints(self.context, self._hopeless(), self._cleared)
+            self._last_retention = time.monotonic()
+
+    def _is_unfinished(self, trial: Trial) -> bool:
+        return trial.interrupted and trial.number not in self.context.outdated
+
+    def _choose(self) -> int | str | None:
+        return self.rule.next(self.trials.current(), self._budget(), not self.trials.used_up)
+
+    def _hopeless(self) -> list[int]:
+        return self.rule.hopeless(self.trials.current(), self._budget())
+
+    def _resumed(self, trial: Trial) -> "SearchTrial":
+        self._cleared.discard(trial.number)
+        return SearchTrial(self, trial)
 
     def _spent(self) -> float:
-        return sum([summary.progress for summary in self.trials.summaries.values()])
+        return sum(summary.progress for summary in self.trials.current())
 
     def _budget(self) -> float | None:
         """In the baseline's full trainings. Time is converted at the rate seen so far."""
@@ -60,104 +109,84 @@ class Search:
             now, spent, (began, spent_before) = time.time(), self._spent(), self._began
             rate = (spent - spent_before) / (now - began + 1e-9)
             known = spent - spent_before > 0.3 or now - began > 0.1 * (self.deadline - began)
-            guess = spent + self.context.slots + self.settings.finalists + 2
+            guess = spent + self.context.pool.slots + self.settings.finalists + 2
             limits.append(spent + PLANNED_SHARE * rate * (self.deadline - now) if known and rate else guess)
         return min(limits, default=None)
 
-    def next_order(self) -> PendingJob | None:
-        if self.deadline is not None and time.time() >= self.deadline:
-            return None
-        self._show_progress()
-        if self._going_on:
-            return self._order(self._going_on.pop(0))
-        # The baseline comes first, whatever the plan, and also if its values were changed later.
-        choice = "new" if self.context.baseline() is None else self._choose()
-        if choice == "new":
-            trial = self.trials.start()
-            return self._order(trial) if trial else self.next_order()
-        return None if choice is None else self._order(self.context.writer.trials[int(choice)])
-
-    def _choose(self) -> int | str | None:
-        return self.rule.next(self._summaries, self._budget(), not self.trials.used_up)
-
-    def _order(self, trial: Trial) -> PendingJob:
-        if trial.state != "running":
-            self.trials.set_state(trial, "running")
-        self._cleared.discard(trial.number)
-        if not trial.runs or trial.runs[-1].complete:
-            trial.runs.append(Run())
-        summary, fold = self.trials.summaries[trial.number], len(trial.runs) - 1
-        self._pauses[trial.number] = marks = self.rule.pauses(summary, self._summaries, self._budget())
-        # A run can only pause inside the first fold. The later marks are the ends of folds.
-        inside = [mark for mark in marks if fold == 0 and (self.scale.folds == 1 or mark * self.scale.folds < 1 - 1e-9)]
-        pauses = tuple(round(mark * self.scale.examples) for mark in inside)
-        job = self.context.train_job(f"trial {trial.number}", trial, fold, pauses=pauses, deadline=self.deadline)
-        return PendingJob(
-            job,
-            ended=lambda outcome: self._ended(trial, outcome),
-            reported=lambda reports: self._reported(trial, reports),
-            goes_on=lambda: self._goes_on(trial),
-        )
-
-    def _reported(self, trial: Trial, reports: Sequence[dict[str, Any]]) -> None:
-        trial.runs[-1].extend(reports)
-        self.trials.refresh(trial)
-        self.context.writer.save_trial(trial, now=False)
-
-    def _goes_on(self, trial: Trial) -> bool:
-        summary = self.trials.summaries[trial.number]
-        self._pauses[trial.number] = [mark for mark in self._pauses[trial.number] if mark > summary.progress + 1e-9]
-        return self.rule.goes_on(summary, self._summaries, self._budget())
-
-    def _ended(self, trial: Trial, outcome: Outcome) -> None:
-        if outcome.failure:
-            self.trials.fail(trial, outcome.failure)
-        elif (result := outcome.result)["state"] == "paused":
-            late = self.deadline is not None and time.time() >= self.deadline
-            self.trials.set_state(trial, "paused", result["reason"], interrupted=late)
-        else:
-            trial.runs[-1].result = result
-            if result["state"] != "complete" or len(trial.runs) == self.scale.folds:
-                self.trials.end(trial, result["state"], result["reason"])
-            else:
-                self._between_folds(trial)
-        if time.monotonic() - self._tidied > 5 or trial.seconds > 5:
-            self._tidy(self.rule.hopeless(self._summaries, self._budget()))
-
-    def _between_folds(self, trial: Trial) -> None:
-        summary = self.trials.refresh(trial)
-        judged = any(mark <= summary.progress + 1e-9 for mark in self._pauses[trial.number])
-        if judged and not self._goes_on(trial):
-            self.trials.set_state(trial, "paused", "paused by the stopping rule")
-        else:
-            self.context.writer.save_trial(trial)
-            self._going_on.append(trial)
-
-    def _tidy(self, hopeless: list[int]) -> None:
-        delete_surplus_checkpoints(self.context, hopeless, self._cleared)
-        self._tidied = time.monotonic()
-
     def _show_progress(self) -> None:
         """A rough share: under a stopping rule, a trial costs about a third of a full training."""
-        count, budget = self.settings.trial_limit, self._budget()
-        share = 1.0 if not self.rule.rungs else 0.3
-        planned = [max(count * share, min(count, 2.5 + self.settings.finalists))] if count else []
-        self.context.status.done = min(0.99, self._spent() / max(1e-9, min([*planned, *([budget] if budget else [])])))
+        limits = [budget] if (budget := self._budget()) else []
+        if count := self.settings.trial_limit:
+            share = 0.3 if self.rule.rungs else 1.0
+            limits.append(max(count * share, min(count, 2.5 + self.settings.finalists)))
+        self.context.status.done = min(0.99, self._spent() / max(1e-9, min(limits)))
 
-    def finish(self) -> None:
-        """What is still paused is now stopped. Extending the sweep may promote it."""
-        for trial in self.context.writer.trials.values():
-            if trial.state in ("running", "paused"):
-                cut_off = trial.interrupted or trial.state == "running"
-                reason = (
-                    "budget.hours was spent"
-                    if cut_off
-                    else f"behind others under stopping={self.settings.stopping.rule}"
-                )
-                trial.state, trial.reason, trial.interrupted = "stopped", reason, cut_off
-                trial.ended = trial.ended or time.time()
-                self.trials.refresh(trial)
-                self.context.writer.save_trial(trial)
-        stopped = [summary for summary in self._summaries if summary.state == "stopped"]
+    def _finish(self, reason: str) -> None:
+        self.trials.stop_the_rest(reason)
+        stopped = [summary for summary in self.trials.current() if summary.state == "stopped"]
         stopped.sort(key=lambda summary: (summary.progress, -summary.curve[-1][1] if summary.curve else 0))
-        self._tidy([summary.number for summary in stopped])
+        delete_surplus_checkpoints(self.context, [summary.number for summary in stopped], self._cleared)
+
+
+class SearchTrial(StageTrial):
+    """One configuration. Each of its folds is a job."""
+
+    def __init__(self, search: Search, trial: Trial) -> None:
+        settings = {"stage": "search", "trial": trial.number} | search.context.settings_of(trial)
+        super().__init__(search.context.status, f"trial-{trial.number}", settings)
+        self.search, self.trials, self.trial = search, search.trials, trial
+        self.stoppable = not self.trials.summaries[trial.number].protected
+        self._marks: list[float] = []
+
+    def next_job(self) -> Job:
+        trial, scale = self.trial, self.search.scale
+        if trial.state != "running":
+            self.trials.set_state(trial, "running")
+        if not trial.runs or trial.runs[-1].complete:
+            trial.runs.append(Run())
+        fold = len(trial.runs) - 1
+        self._marks = self.search.pauses(trial)
+        # A run can only pause inside the first fold. The later marks are the ends of folds.
+        inside = [mark for mark in self._marks if fold == 0 and (scale.folds == 1 or mark * scale.folds < 1 - 1e-9)]
+        pauses = tuple(round(mark * scale.examples) for mark in inside)
+        label, deadline = f"trial {trial.number}", self.search.deadline
+        return self.search.context.train_job(label, trial, fold, pauses=pauses, deadline=deadline)
+
+    def on_reports(self, reports: Sequence[Report]) -> None:
+        self.trials.extend(self.trial, reports)
+
+    def on_rung(self) -> Decision:
+        progress = self.trials.refresh(self.trial).progress
+        self._marks = [mark for mark in self._marks if mark > progress + 1e-9]
+        if self.search.goes_on(self.trial):
+            return "CONTINUE"
+        self.on_halt("PAUSE")
+        return "PAUSE"
+
+    def on_halt(self, decision: Decision) -> None:
+        if decision == "PAUSE":
+            self.trials.set_state(self.trial, "paused", "paused by the stopping rule")
+        else:
+            self.trials.set_state(self.trial, "stopped", f"stopped by {self.search.settings.stopping.scheduler_name}")
+        self.search.after_job(self.trial)
+
+    def on_end(self, outcome: Outcome) -> Decision:
+        trial, result = self.trial, outcome.result
+        if outcome.failure:
+            self.trials.fail(trial, outcome.failure)
+        elif result["state"] == "paused":  # by its deadline: a run that is paused at a rung sends no end
+            self.trials.set_state(trial, "paused", result["reason"], interrupted=True)
+        else:
+            trial.runs[-1].result = result
+            if result["state"] == "complete" and len(trial.runs) < self.search.scale.folds:
+                return self._after_fold()
+            self.trials.end(trial, result["state"], result["reason"])
+        self.search.after_job(trial)
+        return "STOP"
+
+    def _after_fold(self) -> Decision:
+        progress = self.trials.refresh(self.trial).progress
+        if any(mark <= progress + 1e-9 for mark in self._marks) and self.on_rung() == "PAUSE":
+            return "PAUSE"
+        self.search.context.writer.save_trial(self.trial)
+        return "STOP" if has_passed(self.search.deadline) else "CONTINUE"

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from sweeps.config.load import Config
 from sweeps.errors import SweepError
@@ -11,10 +12,12 @@ from sweeps.results.trial import Trial
 from sweeps.search.samplers.sampler import sampler_for
 from sweeps.search.summary import State, TrialSummary
 from sweeps.stages.context import Context
+from sweeps.stages.no_effect import keys_without_effect
 from sweeps.stages.progress import ProgressScale
 from trainables.errors import SettingError
 from trainables.settings import Objective, parse
 from trainables.storage import Location
+from trainables.training.history import Report
 from trainables.training.settings import TrainSettings
 
 SAME_FAILURES = 3
@@ -23,16 +26,18 @@ SAME_FAILURES_WITHOUT_BASELINE = 10
 
 
 class Trials:
-    """Keeps each trial's record and its entry, which is how the sampler and the stopping rule see it, in step."""
+    """Keeps each trial's record in step with its summary, which is what the sampler and the stopping rule see."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.config = context, context.config
         settings = self.config.settings
-        self.scale = ProgressScale(context.facts, settings.folds.count)
+        self.scale = ProgressScale(context.writer.manifest["facts"], settings.folds.count)
         self.sampler = sampler_for(self.config)
         self.earlier = earlier_summaries(self.config)
         self.summaries: dict[int, TrialSummary] = {}
         self.used_up = False
+        self.no_effect: list[str] = []
+        self._grown: set[int] = set()
         self._failures: Counter[str] = Counter()
         self._baseline_failure: str | None = None
         for trial in context.writer.trials.values():
@@ -43,7 +48,19 @@ class Trials:
             count = len(context.outdated)
             context.status.note(f"{count} earlier trials no longer fit the space's conditions, and cannot win.")
 
+    def extend(self, trial: Trial, reports: Sequence[Report]) -> None:
+        """Reports come often, so the trial's summary is only brought up to date when it is next asked for."""
+        trial.runs[-1].extend(reports)
+        self._grown.add(trial.number)
+        self.context.writer.save_trial(trial, now=False)
+
+    def current(self) -> list[TrialSummary]:
+        for number in list(self._grown):
+            self.refresh(self.context.writer.trials[number])
+        return list(self.summaries.values())
+
     def refresh(self, trial: Trial) -> TrialSummary:
+        self._grown.discard(trial.number)
         outdated = trial.number in self.context.outdated
         if trial.number not in self.summaries:
             length = (
@@ -64,10 +81,7 @@ class Trials:
         """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
         number = max(self.summaries, default=-1) + 1
         values = self.config.baseline if self.context.baseline() is None else None
-        if (
-            values is None
-            and (values := self.sampler.suggest(number, [*self.earlier, *self.summaries.values()])) is None
-        ):
+        if values is None and (values := self.sampler.suggest(number, [*self.earlier, *self.current()])) is None:
             self.used_up = True
             if self.config.space.keys:
                 self.context.status.note(f"The space is used up: it has no point beyond these {len(self.summaries)}.")
@@ -90,6 +104,31 @@ class Trials:
         trial.final = True
         self.set_state(trial, state, reason)
 
+    def stop_the_rest(self, reason: str) -> None:
+        """At the end of the search, what is still paused counts as stopped. Extending the sweep may promote it."""
+        for trial in self.context.writer.trials.values():
+            if trial.state not in ("running", "paused"):
+                continue
+            trial.interrupted = trial.interrupted or trial.state == "running"
+            trial.state, trial.ended = "stopped", trial.ended or time.time()
+            if trial.number in self.context.outdated:
+                trial.reason = "it no longer fits the space's conditions and constraints"
+            else:
+                trial.reason = "budget.hours was spent" if trial.interrupted else reason
+            self.refresh(trial)
+            self.context.writer.save_trial(trial)
+        self._note_keys_without_effect()
+
+    def _note_keys_without_effect(self) -> None:
+        found = keys_without_effect(self.context.writer.trials.values())
+        for key in found:
+            way_out = "The loop's own settings are under train., such as train.lr." if key.startswith("task.") else ""
+            self.context.status.note(
+                f"{key} has no effect: trials that differ in it give identical curves. "
+                f"Make the task use it, or stop searching it. {way_out}".rstrip()
+            )
+        self.no_effect = found
+
     def fail(self, trial: Trial, failure: Failure) -> None:
         trial.traceback = failure.traceback
         self.end(trial, "failed", ("out of memory: " if failure.kind == "memory" else "") + failure.message)
@@ -104,7 +143,7 @@ class Trials:
         limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
         # Quick failures come back first. While others are getting scores, they are only a bad region.
         hopeless = cause == self._baseline_failure or not any(
-            e.curve or (e.protected and e.state == "running") for e in self.summaries.values()
+            one.curve or (one.protected and one.state == "running") for one in self.current()
         )
         if self._failures[cause] >= limit and hopeless and not self.context.ranking():
             if failure.kind == "setting":
@@ -128,5 +167,6 @@ def earlier_summaries(config: Config) -> list[TrialSummary]:
     for trial in folder.read_trials() if "facts" in manifest else ():
         summary = TrialSummary(-1 - trial.number, config.baseline | trial.values)
         ProgressScale(manifest["facts"], manifest["folds"]).update(summary, trial, objectives)
-        summaries += [summary] * (trial.state != "running")
+        if trial.state != "running":
+            summaries.append(summary)
     return summaries

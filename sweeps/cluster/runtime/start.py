@@ -31,7 +31,6 @@ ALWAYS = {
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     # The results folder is the record, so Tune keeps none of its own.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output ignores verbose=0
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }

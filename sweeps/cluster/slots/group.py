@@ -88,7 +88,7 @@ class Group:
             return outcome
         self._dissolve()
         self._form()
-        return Outcome(failure=failures[0][1], notes=outcome.notes)
+        return Outcome(failure=failures[0][1])
 
     def _dissolve(self) -> None:
         if dist.is_initialized():

@@ -11,20 +11,7 @@ from typing import Any
 from ray.train import UserCallback
 from ray.train.backend import Backend, BackendConfig
 
-
-@dataclass(frozen=True)
-class SlotSpec:
-    number: int
-    mailbox: Any
-    workers: int
-    cpus: int
-    gpus: float
-    local: bool
-    timeout_s: float
-    idle_s: float
-    directory: str
-    logs: str
-    transfer: Any = None
+from sweeps.cluster.slots.spec import SlotSpec
 
 
 class _Backend(Backend):
@@ -53,7 +40,7 @@ class _ReportLoss(UserCallback):
         reason = "its worker was killed for using too much memory" if "low on memory" in text else "its worker died"
         if detail := re.search(r"worker exit detail: (.{20,160}?)\.( |$)", text):
             reason += f" ({detail[1]})"
-        self.spec.mailbox.lost.remote(self.spec.number, reason)
+        self.spec.queue.lost.remote(self.spec.number, reason)
 
 
 def _serve(config: dict[str, SlotSpec]) -> None:

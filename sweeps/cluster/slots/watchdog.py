@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from sweeps.worker.job_runner import Cancelled
+from sweeps.worker.failures import Cancelled
 
 GRACE_SECONDS = 5
 
@@ -20,8 +20,8 @@ GRACE_SECONDS = 5
 class Watchdog:
     """Training calls `pulse` at every update and validation batch. `each_second` runs on the watchdog's thread."""
 
-    def __init__(self, mailbox: Any, slot: int, timeout_s: float, each_second: Callable[[], None]) -> None:
-        self._mailbox, self._slot, self._timeout_s, self._each_second = mailbox, slot, timeout_s, each_second
+    def __init__(self, queue: Any, slot: int, timeout_s: float, each_second: Callable[[], None]) -> None:
+        self._queue, self._slot, self._timeout_s, self._each_second = queue, slot, timeout_s, each_second
         self._trainer = threading.get_ident()
         self._pulsed: float | None = None
         self._closed_at: float | None = None
@@ -41,7 +41,7 @@ class Watchdog:
             self._pulsed = None
 
     def _watch(self) -> None:
-        closed = self._mailbox.closed.remote()
+        closed = self._queue.closed.remote()
         while not ray.wait([closed], timeout=1)[0]:
             # Code that hangs while it holds the interpreter's lock stops this thread too. This timer needs no lock.
             faulthandler.dump_traceback_later(self._timeout_s + 60, exit=True, file=sys.__stderr__ or 2)
@@ -65,5 +65,5 @@ class Watchdog:
             f"at {os.path.basename(place.filename)} line {place.lineno}"
         )
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(self._mailbox.lost.remote(self._slot, reason, "".join(stack.format()[-12:])), timeout=10)
+            ray.get(self._queue.lost.remote(self._slot, reason, "".join(stack.format()[-12:])), timeout=10)
         os._exit(1)

@@ -1,31 +1,56 @@
-"""Tune's trainable: a thin proxy that relays one job's events. The training itself happens in a slot."""
+"""Tune's trainable. The training itself happens in a warm slot, whose validations become this trial's results."""
 
+from collections import deque
 from typing import Any
 
 import ray
 from ray import tune
 
-POLL_SECONDS = 5
+from sweeps.protocol import Event
+
+WAIT_SECONDS = 2
+"""A step returns after this long even without news, so that Tune can always stop the actor."""
 
 
-class Proxy(tune.Trainable):
+class SlotTrainable(tune.Trainable):
+    """A result holds the latest metrics, and under `event` what the scheduler is to act on, if anything."""
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         """No CPU, which would be taken from the slots: only a place on the driver's node."""
         return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
 
-    def setup(self, config: dict[str, Any]) -> None:
-        self._name: str | None = None
+    def setup(self, config: dict[str, Any], queue: Any = None) -> None:
+        self._queue = queue
         self.reset_config(config)
 
-    def reset_config(self, config: dict[str, Any]) -> bool:
-        if config["mailbox"] != self._name:
-            self._name, self._mailbox = config["mailbox"], ray.get_actor(config["mailbox"])
-        self._token, self._seen = config["token"], config["seen"]
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._events: deque[Event] = deque()
+        self._metrics: dict[str, Any] = {}
         return True
 
     def step(self) -> dict[str, Any]:
-        answer: Any = ray.get(self._mailbox.read.remote(self._token, self._seen, POLL_SECONDS))
-        events, ended = answer
-        self._seen += len(events)
-        return {"events": events, "done": ended}
+        if not self._events:
+            self._read()
+        event = self._events.popleft() if self._events else None
+        if event and event.kind == "reports":
+            report = event.content[0]
+            self._metrics = report["metrics"] | {name: report[name] for name in ("epoch", "step", "examples")}
+        elif event and event.kind == "end" and event.content.result:
+            self._metrics = self._metrics | event.content.result["metrics"]  # those of the best checkpoint
+        return self._metrics | {"event": event}
+
+    def train_buffered(self, buffer_time_s: float, max_buffer_length: int = 1000) -> list[dict[str, Any]]:
+        """Everything that has arrived goes to the driver in one message."""
+        results = [self.train()]
+        while self._events:
+            results.append(self.train())
+        return results
+
+    def _read(self) -> None:
+        events: Any = ray.get(self._queue.read.remote(self.trial_id, WAIT_SECONDS))
+        for event in events:
+            if event.kind == "reports":
+                self._events.extend(Event("reports", [report]) for report in event.content)
+            else:
+                self._events.append(event)

@@ -143,10 +143,10 @@ def test_code_that_a_method_imports_is_fingerprinted_too(tmp_path):
 
 def test_a_slot_that_reads_edited_code_ends_the_sweep(tmp_path):
     class Late(InlinePool):
-        def drive(self, dispatcher):
+        def open(self, *arguments):
             source = tmp_path / "toy.py"
             source.write_text(source.read_text().replace("relu()", "tanh()"))
-            super().drive(dispatcher)
+            return super().open(*arguments)
 
     with pytest.raises(SweepError, match="edited during the sweep"):
         sweep_inline(write_space(tmp_path), pool=Late())

@@ -1,0 +1,79 @@
+"""The trials that Tune is running or has paused, and their jobs in the slots' queue."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sweeps.cluster.slots.slots import Slots
+from sweeps.protocol import Event, Job
+from sweeps.stages.stage import StageTrial
+
+
+@dataclass
+class LiveTrial:
+    """`counters` are Tune's measures of progress. The trainable cannot keep them, as a paused trial loses its actor."""
+
+    id: str
+    trial: StageTrial
+    job: Job | None = None
+    token: int = -1
+    last_steps: dict[str, int] = field(default_factory=dict)  # by the folder of each run
+    counters: dict[str, Any] = field(default_factory=lambda: {"training_iteration": 0, "time_total_s": 0.0})
+    is_news: bool = False
+
+    def count(self, event: Event | None) -> None:
+        """Sets `is_news`: whether the event is a validation, or a finished level, that Tune has not yet heard."""
+        assert self.job is not None
+        self.is_news = False
+        if event and self.trial.reports_levels:
+            if event.kind == "end" and event.content.result and event.content.result["state"] == "complete":
+                self.counters["level"] = self.job.arguments["level"].number
+                self._advance(self.counters["time_total_s"] + event.content.result["metrics"]["seconds"])
+        elif event and event.kind == "reports":
+            report, run = event.content[0], self.job.arguments["folder"]
+            if report["step"] > self.last_steps.get(run, -1):
+                self.last_steps[run] = report["step"]
+                self.counters["fold"] = self.job.arguments["fold"]
+                self._advance(report["seconds"])
+
+    def _advance(self, seconds: float) -> None:
+        self.is_news = True
+        self.counters["training_iteration"] += 1
+        self.counters["time_total_s"] = seconds
+
+
+class LiveTrials:
+    """`running` and `paused` go by the trials' names. At most `capacity` run at once."""
+
+    def __init__(self, slots: Slots, capacity: int) -> None:
+        self.slots, self.capacity = slots, capacity
+        self.by_id: dict[str, LiveTrial] = {}
+        self.running: dict[str, LiveTrial] = {}
+        self.paused: dict[str, LiveTrial] = {}
+
+    @property
+    def has_free_slot(self) -> bool:
+        return len(self.running) < self.capacity
+
+    def add(self, trial_id: str, trial: StageTrial) -> None:
+        self.by_id[trial_id] = LiveTrial(trial_id, trial)
+        self.post_job(self.by_id[trial_id])
+
+    def post_job(self, live: LiveTrial) -> None:
+        """The job goes out at once, so the slot trains while Tune is still readying the trial's actor."""
+        self.paused.pop(live.trial.name, None)
+        self.running[live.trial.name] = live
+        live.job = live.trial.next_job()
+        live.token = self.slots.post(live.id, live.job)
+
+    def go_on(self, live: LiveTrial) -> None:
+        self.slots.queue.go_on.remote(live.token)
+
+    def dismiss(self, live: LiveTrial) -> None:
+        self.slots.queue.dismiss.remote(live.token)
+
+    def pause(self, live: LiveTrial) -> None:
+        self.paused[live.trial.name] = self.running.pop(live.trial.name)
+
+    def remove(self, live: LiveTrial) -> None:
+        self.running.pop(live.trial.name, None)
+        self.paused.pop(live.trial.name, None)
