@@ -1,5 +1,6 @@
 """Small tasks for the tests of the loop, and ways to run them."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,6 +90,30 @@ class Trailed(Small):
 
     def after_update(self, model, progress):
         update_ema(model.target, model.body, 0.5)
+
+
+class Centring(nn.Module):
+    """Keeps its running mean in a plain attribute, or in a buffer that is not saved."""
+
+    def __init__(self, buffer):
+        super().__init__()
+        if buffer:
+            self.register_buffer("mean", torch.zeros(6), persistent=False)
+        else:
+            self.mean = torch.zeros(6)
+
+    def forward(self, x):
+        if self.training:
+            self.mean = self.mean + x.abs().mean(0)
+        return x - self.mean
+
+
+@dataclass(frozen=True)
+class Centred(Small):
+    buffer: bool = False
+
+    def model(self, state):
+        return nn.Sequential(OrderedDict(centre=Centring(self.buffer), net=Net()))
 
 
 class Crash(Exception):

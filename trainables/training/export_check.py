@@ -15,7 +15,7 @@ from trainables.task import Progress, Task
 from trainables.training.batching_check import check_batching
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.evaluation import Evaluator
-from trainables.training.model_state import differing, unchanged_buffers, unsaved_state
+from trainables.training.model_state import differing, leaving_no_trace, unsaved_state
 from trainables.training.precision import HALF
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild
@@ -70,7 +70,7 @@ def check_export(spec: RunSpec, weights: Weights, claim: Claim, ranks: Ranks, pu
 
 def warn_if_score_is_lost(evaluator: Evaluator, part: Part, reported: float) -> None:
     """For a model that was built from its saved weights, after a run that reported this validation loss."""
-    with unchanged_buffers(evaluator.model):
+    with leaving_no_trace(evaluator.model):
         loss = evaluator.metrics("val", part)["val/loss"]
         gap = _relative(reported, loss)
         if gap <= 10 * _tolerance(evaluator) or gap <= 20 * _noise(evaluator, part, loss):

@@ -29,7 +29,8 @@ def is_dense(value: Any) -> bool:
 def resize_buffers(model: nn.Module, saved: Mapping[str, Any], placeholders_only: bool = False) -> None:
     """Give buffers their saved shapes. Some take their size from the first batch, as quantisation observers do.
 
-    A placeholder is a buffer that is None, is empty or holds one number.
+    A placeholder is a buffer that is None, is empty or holds one number. A sparse buffer also takes the saved
+    count of values.
     """
     device = next(model.parameters(), torch.empty(0)).device
     for path, module in model.named_modules(remove_duplicate=False):
@@ -40,6 +41,8 @@ def resize_buffers(model: nn.Module, saved: Mapping[str, Any], placeholders_only
                 continue
             if buffer is None:
                 setattr(module, name, tensor.to(device, copy=True))
+            elif not is_dense(buffer) and buffer.shape == tensor.shape:
+                setattr(module, name, tensor.to_sparse(layout=buffer.layout).to(buffer.device, copy=True))
             elif is_dense(buffer) and buffer.shape != tensor.shape and (buffer.numel() <= 1 or not placeholders_only):
                 buffer.data = buffer.new_empty(tensor.shape)
 
@@ -57,10 +60,14 @@ def load_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def unchanged_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo what running the model does to its buffers in place."""
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Undo what running the model does to its buffers and attributes, such as a count of its calls."""
+    tables = [(table, dict(table)) for module in model.modules() for table in (vars(module), module._buffers)]
     buffers = [(one, one.clone()) for one in model.buffers() if is_dense(one) and 0 not in one.stride()]
     yield
+    for table, entries in tables:
+        table.clear()
+        table.update(entries)
     for buffer, before in buffers:
         if buffer.shape == before.shape:
             buffer.detach().copy_(before)

@@ -18,7 +18,7 @@ from trainables.seeds import seed_all
 from trainables.task import Task
 from trainables.training.gradient_exchange import average_gradients, has_custom_backward, wrap_for_ddp
 from trainables.training.metric_totals import PENALTY, MetricTotals
-from trainables.training.model_state import unchanged_buffers
+from trainables.training.model_state import leaving_no_trace
 from trainables.training.optimizers import moment_strides
 from trainables.training.precision import HALF, autocast
 from trainables.training.ranks import Ranks
@@ -141,7 +141,7 @@ class Updater:
             seed_all(seed, self.ranks.device)
             return [self._terms(batch) for batch in batches]
 
-        with unchanged_buffers(self.model):
+        with leaving_no_trace(self.model):
             return without_gradients(compute)
 
     def _total_weights(self, micro_terms: list[dict[str, Term]]) -> dict[str, Tensor]:

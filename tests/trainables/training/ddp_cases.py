@@ -1,16 +1,21 @@
 """What each process of a real gloo group runs: python -m ... RANK SIZE FOLDER. It saves what it saw."""
 
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
-from tests.trainables.small import Small, Trailed, last_weights, run, series
-from trainables import Rows
+from tests.trainables.small import Centred, Small, Trailed, last_weights, run, series
+from trainables import Rows, SettingError
 from trainables.pruning.single import prune
+from trainables.training.preflight import preflight
+from trainables.training.ranks import Ranks
+from trainables.training.single import read_arguments
 
 EXACT = {"epochs": 2, "batch_size": 16, "precision": "fp64", "clip": 0.3, "lr": 0.05, "weight_decay": 0.1}
 KINDS = ("plain", "weighted", "masked", "stream", "submodules", "unused")
@@ -69,12 +74,39 @@ class Watched(Trailed):
         return super().loss(model, batch)
 
 
+@dataclass(frozen=True)
+class Recomputed(Small):
+    """Its body runs twice under reentrant activation checkpointing. It also has a spare layer and a sparse buffer."""
+
+    def model(self, state):
+        model = Small(kind="unused").model(state)
+        model.register_buffer("links", torch.eye(6).to_sparse())
+        return model
+
+    def loss(self, model, batch):
+        x = (model.links @ batch[0].T).T.requires_grad_()
+        hidden = sum(checkpoint(model.body, part, use_reentrant=True) for part in (x, 2 * x))
+        return torch.nn.functional.cross_entropy(model.head(hidden), batch[1])
+
+
+def checked(task):
+    """What the check before a search says on this rank."""
+    try:
+        with warnings.catch_warnings(record=True) as notes:
+            preflight(*read_arguments(task, {"lr": 0.05}, None, None, 0, 0), Ranks.current("cpu"))
+    except SettingError as error:
+        return [str(error)]
+    return [str(note.message) for note in notes]
+
+
 def observe(folder, accumulation=2):
     seen = {}
     for kind in KINDS:
         weights, result = last_weights(Small(kind=kind), EXACT | {"accumulation": accumulation}, folder / kind)
         seen[kind] = weights, series(result, "train/loss"), series(result, "val/loss")
     seen["weighted whole"] = last_weights(Small(kind="weighted"), EXACT, folder / "whole")[0]
+    seen["recomputed"] = last_weights(Recomputed(size=33), EXACT | {"accumulation": accumulation}, folder / "again")[0]
+    seen["checks"] = [checked(task) for task in (Small(dropout=0.3, norm=True), Centred())]
     for size in (21, 1):
         settings = {"epochs": 1, "score_before": True, "val_batch_size": 4}
         seen[f"val {size}"] = run(Small(val_size=size), settings, folder / f"val{size}").history[0]["metrics"]

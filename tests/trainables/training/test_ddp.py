@@ -32,7 +32,7 @@ def seen(tmp_path_factory):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("case", [*ddp_cases.KINDS, "weighted whole"])
+@pytest.mark.parametrize("case", [*ddp_cases.KINDS, "weighted whole", "recomputed"])
 def test_workers_and_micro_batches_change_only_rounding(seen, case, size):
     assert_same(seen[size][0][case], seen[1][0][case], tolerance=1e-9)
 
@@ -62,6 +62,12 @@ def test_every_rank_cuts_the_rate_when_one_process_would_also_after_a_resume_in_
     # The gain rises until epoch 4. Patience 2 runs out at epochs 7 and 10.
     expected = [0.1] * 7 + [0.05] * 3 + [0.025] * 2
     assert all(rank["rates"] == expected for ranks in seen.values() for rank in ranks)
+
+
+def test_the_check_before_a_search_gives_every_rank_the_same_verdict(seen):
+    for sound, broken in (rank["checks"] for ranks in seen.values() for rank in ranks):
+        assert sound == []
+        assert "not saved: centre.mean" in broken[0]
 
 
 def test_a_resume_with_dropout_and_batch_norm_is_exact_under_ddp(seen):
