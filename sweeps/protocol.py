@@ -25,9 +25,13 @@ class Job:
 class Failure:
     """`lost` means that the worker died or hung, `cancelled` that the driver is leaving; the rest are exceptions."""
 
-    kind: Literal["setting", "memory", "storage", "edited", "bug", "lost", "cancelled"]
+    kind: Literal["setting", "memory", "device", "storage", "edited", "bug", "lost", "cancelled"]
     message: str
     traceback: str = ""
+
+
+SLOT_FAULTS = ("memory", "device")
+"""Failures that a full GPU, a leak or an earlier CUDA error can cause. The worker's process is replaced after one."""
 
 
 @dataclass(frozen=True)

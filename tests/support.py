@@ -42,6 +42,8 @@ def write_space(folder, **changes):
 class InlinePool:
     """The real stages, jobs and training, without Ray. `on_event(job, event)` may raise, to act as a crash."""
 
+    device = "CPU"
+
     def __init__(self, slots=1, on_event=None):
         self.slots, self.on_event, self.jobs = slots, on_event or (lambda job, event: None), []
         self.runner = JobRunner(Ranks())

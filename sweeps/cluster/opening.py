@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
-from sweeps.cluster.runtime.start import connected
+from sweeps.cluster.runtime.start import Runtime, connected
 from sweeps.config.load import Config
+from sweeps.errors import SweepError
+from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.stages.stage import Pool, Supervisor
 
@@ -13,15 +16,27 @@ from sweeps.stages.stage import Pool, Supervisor
 def open_pool(config: Config, folder: SweepFolder, supervisor: Supervisor) -> Iterator[Pool]:
     with connected(config) as runtime:
         from sweeps.cluster.pool import RayPool
+        from sweeps.cluster.slots.private import without_barrier_actor
         from sweeps.cluster.tune.callbacks import UserCallbacks
         from sweeps.cluster.tune.schedulers import named_scheduler
 
         if config.settings.stopping.scheduler:
             named_scheduler(config)  # a bad one is refused before any training
-        with contextlib.closing(UserCallbacks(config, supervisor.note)) as callbacks:
+        with contextlib.closing(UserCallbacks(config, supervisor.note)) as callbacks, without_barrier_actor():
             pool = RayPool(config, folder, supervisor, runtime, callbacks)
             try:
                 yield pool
+            except SweepError:
+                _keep_ray_logs(runtime, folder)
+                raise
             finally:
                 pool.close()
                 pool.wait()
+
+
+def _keep_ray_logs(runtime: Runtime, folder: SweepFolder) -> None:
+    """An embedded Ray's logs are deleted with it, and may be all that explains a worker's death."""
+    logs = Path(runtime.scratch, "session_latest", "logs")
+    with contextlib.suppress(OSError):
+        for file in (*logs.glob("*.err"), *logs.glob("raylet.out")):
+            (folder / "logs" / "ray" / file.name).write(redact(file.read_text(errors="replace")), durable=False)

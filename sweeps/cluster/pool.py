@@ -10,7 +10,7 @@ import ray
 
 from sweeps.cluster.runtime.start import Runtime
 from sweeps.cluster.shipping.transfer import prepare_transfer
-from sweeps.cluster.slots.resources import fit_slots, workers_on
+from sweeps.cluster.slots.resources import plan_slots, workers_on
 from sweeps.cluster.slots.slots import Slots
 from sweeps.cluster.slots.spec import SlotSpec
 from sweeps.cluster.tune.callbacks import UserCallbacks
@@ -33,10 +33,11 @@ class RayPool:
     ) -> None:
         settings = self._settings = config.settings
         self._config, self._supervisor, self._runtime, self._callbacks = config, supervisor, runtime, callbacks
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        self.slots, gpus = fit_slots(settings, [node["Resources"] for node in nodes])
+        self.slots, gpus = plan_slots(settings, runtime, supervisor.note)
+        self.device = "GPU" if gpus else "CPU"
         transfer = None
         if not runtime.local:
+            nodes = [node for node in ray.nodes() if node["Alive"]]
             able = [node for node in nodes if workers_on(node["Resources"], settings.cpus, gpus)]
             transfer, notes = prepare_transfer(config, folder.root, able)
             for text in notes:

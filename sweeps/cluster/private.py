@@ -1,4 +1,4 @@
-"""Everything that touches Ray's private interfaces. tests/sweeps/cluster/test_private.py fails if Ray changes one."""
+"""The uses of Ray Core's private interfaces. tests/sweeps/cluster/test_private.py fails if Ray changes one."""
 
 import contextlib
 import json
@@ -6,12 +6,19 @@ import logging
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils, worker
+from ray._private import node, ray_constants, state, utils, worker
 
-UNUSED_CALLBACKS = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 @contextlib.contextmanager
@@ -22,15 +29,32 @@ def lean_head() -> Iterator[None]:
     the two also costs seconds of imports. The constant is read from the environment on import, which is too early if
     the user's program imported Ray first.
     """
+
+    def skip(*arguments: Any, **options: Any) -> None:
+        pass
+
     with (
-        mock.patch.object(node.Node, "start_api_server"),
-        mock.patch.object(node.Node, "start_monitor"),
-        mock.patch.object(node.Node, "start_log_monitor"),  # no worker's log is shown
+        replaced(node.Node, "start_api_server", skip),
+        replaced(node.Node, "start_monitor", skip),
+        replaced(node.Node, "start_log_monitor", skip),  # no worker's log is shown
         # This gives the node Ray's minimal agent. On a busy machine the full one can miss the raylet's 15 s deadline.
-        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        replaced(utils, "get_dashboard_dependency_error", ImportError),
+        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def stop_embedded_ray() -> None:
+    """Its processes ignore SIGTERM and hold nothing worth saving, so they are killed without being asked first."""
+    if (started := worker._global_node) is not None:
+        kill = started.kill_all_processes
+        with replaced(started, "kill_all_processes", lambda **options: kill(**options | {"allow_graceful": False})):
+            ray.shutdown()
+
+
+def autoscaler_limits() -> dict[str, float]:
+    """The most of each resource that the cluster can grow to. Empty if it has no autoscaler."""
+    return dict(state.state.get_max_resources_from_cluster_config() or {})
 
 
 def raylet_pid() -> int:
@@ -72,15 +96,4 @@ def job_client(address: str) -> Any:
 
 def without_raylet_messages() -> contextlib.AbstractContextManager[Any]:
     """The raylet's report of a dead worker is printed in spite of `log_to_driver=False`. The sweep gives its own."""
-    return mock.patch.object(worker, "_worker_logs_enabled", False)
-
-
-def without_helper_actors(trainer: Any) -> Any:
-    """Drop the two Train callbacks that start an actor each, at seconds of imports per slot.
-
-    A slot has no Ray dataset to shard. The placement group's cleaner needs the dashboard, and guards against a killed
-    controller in a job that lives on; a slot's group ends with its driver.
-    """
-    create = trainer._create_default_callbacks
-    trainer._create_default_callbacks = lambda: [one for one in create() if type(one).__name__ not in UNUSED_CALLBACKS]
-    return trainer
+    return replaced(worker, "_worker_logs_enabled", False)

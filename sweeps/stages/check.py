@@ -15,7 +15,7 @@ PRUNING_METRICS = ("sparsity", "nonzeros", "bytes", "latency_ms")
 def check(context: Context) -> None:
     """Puts what it finds into the manifest, as `facts`."""
     config, manifest = context.config, context.writer.manifest
-    context.status.begin(f"checking one batch in the first slot of {context.pool.slots}")
+    context.status.begin(f"checking one batch in the first slot of {context.pool.slots}, on the {context.pool.device}")
     recipe, level = config.recipe(config.baseline), None
     if config.settings.pruning.on:
         root = dense_level(context, recipe, None)

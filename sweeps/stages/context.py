@@ -38,7 +38,7 @@ class Context:
         shared = {
             "code": config.code,
             "code_marks": config.code_marks,
-            "objective": self.objective.model_dump(),
+            "objective": self.objective.model_dump(exclude_unset=True),
             "folds": settings.folds.model_dump(exclude_unset=True),
         }
         return Job(kind, label, shared, recipe.task, arguments, **options)

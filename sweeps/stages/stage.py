@@ -77,6 +77,7 @@ class Pool(Protocol):
     """The slots of a sweep."""
 
     slots: int
+    device: str
 
     def run(self, job: Job, on_event: Callable[[Event], None]) -> None:
         """Run a job that involves no decision, such as an export."""

@@ -132,7 +132,7 @@ class Trials:
     def fail(self, trial: Trial, failure: Failure) -> None:
         trial.traceback = failure.traceback
         self.end(trial, "failed", ("out of memory: " if failure.kind == "memory" else "") + failure.message)
-        if failure.kind == "memory":
+        if failure.kind == "memory":  # a large model is no bug
             return
         # The last frame says where it failed. The message may hold a trial's own numbers.
         frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]

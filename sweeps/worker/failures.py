@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from trainables.training.diagnostics import is_out_of_memory
 
 MAX_NOTES = 20
 """For each job."""
+DEVICE_ERROR = re.compile(r"AcceleratorError|(CUDA|HIP|cuDNN|NCCL|CUDA driver) (error|init)|CU(BLAS|DNN|FFT|SOLVER)_")
 OUR_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (sweeps, trainables))
 
 
@@ -44,7 +46,10 @@ def describe(error: BaseException, job: Job) -> Failure:
     if any(frame.filename.startswith(job.context["code"]) for frame in below):
         summary.stack = traceback.StackSummary.from_list(below)
     headline = f"{type(error).__name__}: {message}".splitlines()[0][:300]
-    return Failure("memory" if is_out_of_memory(error) else "bug", headline, redact("".join(summary.format())))
+    stack = redact("".join(summary.format()))
+    if is_out_of_memory(error):
+        return Failure("memory", headline, stack)
+    return Failure("device" if DEVICE_ERROR.search(f"{type(error).__name__}: {message}") else "bug", headline, stack)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What each of a slot's workers does with a job."""
 
+import contextlib
 import dataclasses
 import gc
 from collections.abc import Callable
@@ -43,5 +44,7 @@ class JobRunner:
         if outcome.failure or self.ranks.size > 1 or self.ranks.device.type == "cuda":
             gc.collect()  # reference cycles would keep a model, and DDP's hold on its process group, alive
         if self.ranks.device.type == "cuda":
-            torch.cuda.empty_cache()
+            # After a device-side assert every CUDA call raises. That must not replace the job's own outcome.
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.empty_cache()
         return outcome

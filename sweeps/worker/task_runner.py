@@ -36,8 +36,9 @@ class TaskRunner:
 
     def run(self, job: Job, callbacks: Callbacks) -> Any:
         context = job.context
+        # The import comes first, so that a flag which the task's module sets, such as TF32, holds for every job.
+        kind = import_task(job.task["_target_"], context["code"])
         with restored_flags():
-            kind = import_task(job.task["_target_"], context["code"])
             if not self._checked_code and code_fingerprints(kind) != context["code_marks"]:
                 raise Edited("The task's code was edited during the sweep, and a slot has just read the new version.")
             self._checked_code = True

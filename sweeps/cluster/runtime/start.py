@@ -19,6 +19,7 @@ from sweeps.cluster.runtime.reaper import reaping
 from sweeps.config.load import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
+from sweeps.signals import sigterm_blocked
 from trainables.errors import SettingError
 
 ALWAYS = {
@@ -26,6 +27,8 @@ ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # a slot that waits for resources then asks if it is still wanted
+    "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",  # a slot's controller runs in the driver
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
@@ -87,13 +90,13 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
 
         stack.enter_context(_quiet_logs())
         if not running:
-            from sweeps.cluster.private import raylet_pid, without_raylet_messages
+            from sweeps.cluster.private import raylet_pid, stop_embedded_ray, without_raylet_messages
 
             stack.enter_context(without_raylet_messages())
-            stack.callback(ray.shutdown)
+            stack.callback(stop_embedded_ray if embedded else ray.shutdown)
             if embedded:
                 _start(scratch)
-                stack.enter_context(reaping(raylet_pid(), scratch, ray.shutdown))
+                stack.enter_context(reaping(raylet_pid(), scratch, stop_embedded_ray))
             else:
                 from sweeps.cluster.runtime.join import join
 
@@ -125,7 +128,8 @@ def _start(scratch: str) -> None:
     # Ray's socket paths must be short, and its logs go with the scratch folder.
     temporary = scratch if len(scratch) < 36 else None
     try:
-        with lean_head():
+        # `timeout` and systemd signal every process. Ray's must outlive the driver, which closes the records first.
+        with lean_head(), sigterm_blocked():
             ray.init(
                 address="local",
                 include_dashboard=False,

@@ -1,13 +1,15 @@
 """A slot's process group, which outlives a trial's exception.
 
-When one rank raises, its peers stay blocked in a collective until its sockets close. So the rank destroys the group,
-which fails theirs; all swap outcomes through the store; and they start a new group.
+When one rank raises, its peers stay blocked in a collective. Under gloo the rank destroys the group, which closes its
+sockets and fails the peers too; all swap outcomes through the store, and they form a new group. Under NCCL destroying
+is itself collective, so the peers stay blocked: the rank then sends its failure to the driver, and ends the slot.
 """
 
 import gc
 import os
 import pickle
 import socket
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -18,21 +20,23 @@ import ray
 import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.nn  # noqa: F401
-from ray.train.collective import broadcast_from_rank_zero
 
+from sweeps.cluster.slots.link import QueueLink
+from sweeps.cluster.slots.spec import SlotSpec
 from sweeps.protocol import Outcome
 from trainables.training.ranks import Ranks
 
 FOREVER = timedelta(days=365)
 """The watchdog bounds every wait, and can say where it hangs."""
-PEERS_FAIL_WITHIN = timedelta(seconds=60)
+PEERS_FAIL_SECONDS = 15
+"""Longer than Ray Train takes to notice a dead rank, so a failure that outlasts it is no echo of one."""
 
 
 class Group:
-    def __init__(self, ranks: Ranks, local: bool) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Ranks, spec: SlotSpec, link: QueueLink) -> None:
+        self.ranks, self._spec, self._link = ranks, spec, link
         self._jobs = 0
-        host = "127.0.0.1" if local else ray.util.get_node_ip_address()
+        host = "127.0.0.1" if spec.local else ray.util.get_node_ip_address()
         # Gloo would go by the host's name, which often stands for a loopback address.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(one.address == host for one in addresses):
@@ -42,7 +46,7 @@ class Group:
 
     def _open_store(self, host: str) -> Any:
         if not self.ranks.leads:
-            host, port = broadcast_from_rank_zero(None)
+            host, port = ray.get(self._spec.queue.meet.remote(self._spec.number, None))
             return dist.TCPStore(host, port, timeout=FOREVER)
         # Left to itself, the store listens on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -50,7 +54,7 @@ class Group:
         store = dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, timeout=FOREVER, master_listen_fd=listener.detach()
         )
-        broadcast_from_rank_zero((host, port))
+        ray.get(self._spec.queue.meet.remote(self._spec.number, (host, port)))
         return store
 
     def _form(self) -> None:
@@ -72,23 +76,29 @@ class Group:
         return job
 
     def settle(self, outcome: Outcome) -> Outcome:
-        """The leader's outcome, or the first rank's failure, which caused the others'.
-
-        Raises if a peer does not answer, as when NCCL leaves it blocked. The slot must then be restarted.
-        """
-        order = 0
-        if outcome.failure:
-            order = self.store.add(f"{self._jobs}/failures", 1)
-            self._dissolve()
+        """The leader's outcome, or the failure of the rank that failed first, which caused the others'."""
+        order = self.store.add(f"{self._jobs}/failures", 1) if outcome.failure else 0
         keys = [f"{self._jobs}/{rank}" for rank in range(self.ranks.size)]
         self.store.set(keys[self.ranks.rank], pickle.dumps((order, outcome.failure)))
-        self.store.wait(keys, PEERS_FAIL_WITHIN if outcome.failure else FOREVER)
+        timer = threading.Timer(PEERS_FAIL_SECONDS, self._give_up, [outcome])
+        if order == 1:
+            timer.start()
+        if outcome.failure and self.ranks.device.type != "cuda":
+            self._dissolve()
+        self.store.wait(keys)
         failures = sorted(pair for pair in map(pickle.loads, self.store.multi_get(keys)) if pair[1])
+        if failures:
+            self._dissolve()
+        timer.cancel()
         if not failures:
             return outcome
-        self._dissolve()
         self._form()
         return Outcome(failure=failures[0][1])
+
+    def _give_up(self, outcome: Outcome) -> None:
+        self._link.end(outcome)
+        self._link.flush(now=True)
+        os._exit(1)
 
     def _dissolve(self) -> None:
         if dist.is_initialized():

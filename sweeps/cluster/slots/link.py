@@ -22,8 +22,8 @@ class QueueLink:
     Each call is waited for before the next is made, because Ray may deliver calls to an async actor in any order.
     """
 
-    def __init__(self, queue: Any, slot: int) -> None:
-        self._queue, self._slot = queue, slot
+    def __init__(self, queue: Any, slot: int, place: str) -> None:
+        self._queue, self._slot, self._place = queue, slot, place
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._taken = 0.0
@@ -50,7 +50,7 @@ class QueueLink:
 
     def take(self, seconds: float) -> Job | None:
         with self._lock:
-            answer = self._queue.take.remote(self._slot, self._drain(), seconds)
+            answer = self._queue.take.remote(self._slot, self._place, self._drain(), seconds)
         try:
             job: Any = ray.get(answer)
         except ray.exceptions.RayActorError:

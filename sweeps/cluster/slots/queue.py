@@ -1,16 +1,21 @@
 """The actor that hands jobs to the slots, and passes their events on. It imports nothing heavy, so jobs stay bytes.
 
 The driver posts a job under an address, which is the id of its Tune trial, and that trial's trainable reads the events
-at that address. A job whose worker dies goes back into the queue, and Tune hears only a note of it.
+at that address. A job that may have failed through its slot goes back into the queue, and Tune hears only a note.
 """
 
 import asyncio
 import contextlib
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from sweeps.protocol import Event, Failure, Outcome
+from sweeps.cluster.slots.blame import Attempts, Blame
+from sweeps.protocol import SLOT_FAULTS, Event, Failure, Outcome
+
+LOOK_SECONDS = 5
+"""Whether a job may return to the slot that failed it depends on the time, so idle slots look this often."""
 
 
 @dataclass
@@ -21,6 +26,7 @@ class _Posted:
     job: bytes
     examples: int = -1  # as of its furthest report
     losses: int = 0  # since it last made progress
+    attempts: Attempts = field(default_factory=Attempts)
     at_rung: bool = False
     dismissed: bool = False
 
@@ -28,8 +34,9 @@ class _Posted:
 class JobQueue:
     """Every method is async, so that Ray runs them all on one event loop."""
 
-    def __init__(self, retries: int) -> None:
-        self._retries = retries
+    def __init__(self, slots: int, retries: int) -> None:
+        self._retries, self._blame = retries, Blame(slots)
+        self._addresses: dict[int, tuple[str, int]] = {}
         self._posted: dict[int, _Posted] = {}
         self._waiting: deque[_Posted] = deque()
         self._held: dict[int, _Posted] = {}  # by slot
@@ -65,19 +72,27 @@ class JobQueue:
             self._wake(token)
 
     async def wanted(self, slot: int, now: bool) -> bool:
-        """Unless `now`, wait until there are more jobs than slots that are up. False once the queue is closed."""
-        await self._until("wanted", lambda: now or len(self._posted) > len(self._up))
+        """Unless `now`, wait until the slots that are up cannot take all jobs. False once the queue is closed."""
+
+        def is_needed() -> bool:
+            idle = sum(place in self._blame.retired for place in self._blame.serving.values())
+            return now or len(self._posted) > len(self._up) - idle or self._set_aside() > 0
+
+        await self._until("wanted", is_needed)
         self._up.add(slot)
         return not self._closed
 
-    async def down(self, slot: int, reason: str) -> None:
+    async def down(self, slot: int, reason: str) -> bool:
+        """The slot's trainer has ended. Returns whether its workers had got as far as asking for a job."""
         await self.lost(slot, reason)
         self._up.discard(slot)
+        self._addresses.pop(slot, None)
         self._wake("wanted")
+        return self._blame.serving.pop(slot, None) is not None
 
-    async def load(self) -> tuple[int, int]:
-        """Jobs that wait, and jobs that run."""
-        return len(self._waiting), len(self._held)
+    async def load(self) -> tuple[int, int, int]:
+        """Jobs that wait, jobs that run, and waiting jobs that must avoid a slot."""
+        return len(self._waiting), len(self._held), self._set_aside()
 
     async def close(self) -> None:
         self._closed = True
@@ -85,25 +100,46 @@ class JobQueue:
 
     # A slot's side. Each call carries the events that the slot has gathered, since a call costs a millisecond.
 
-    async def take(self, slot: int, events: list[Event], seconds: float) -> bytes | None:
-        """The next job; None if the queue is closed, or if none has come in time."""
+    async def meet(self, slot: int, address: tuple[str, int] | None) -> tuple[str, int] | None:
+        """The leading rank gives the address of its process group's store. The other ranks wait to get it."""
+        if address:
+            self._addresses[slot] = address
+            self._wake("meet")
+        await self._until("meet", lambda: slot in self._addresses)
+        return self._addresses.get(slot)
+
+    async def take(self, slot: int, place: str, events: list[Event], seconds: float) -> bytes | None:
+        """The next job; None if the queue is closed, or if none has come in time.
+
+        A retired slot waits to the end, since its broken GPU would go to another slot if it let go.
+        """
+        self._blame.serving[slot] = place
         await self.write(slot, events)
-        await self.lost(slot, "its worker died")  # a slot that asks while it holds a job has been restarted
-        await self._until("waiting", lambda: self._waiting, seconds)
-        if self._closed or not self._waiting:
+
+        def first() -> _Posted | None:
+            return next((one for one in self._waiting if self._blame.may_run(place, one.attempts)), None)
+
+        deadline = time.monotonic() + seconds
+        while not self._closed and (posted := first()) is None:
+            if time.monotonic() >= deadline and place not in self._blame.retired and not self._waiting:
+                return None
+            await self._until("waiting", first, min(seconds, LOOK_SECONDS))
+        if self._closed or posted is None:
             return None
-        self._held[slot] = posted = self._waiting.popleft()
+        self._waiting.remove(posted)
+        self._held[slot] = posted
         return posted.job
 
     async def write(self, slot: int, events: list[Event]) -> None:
-        if (posted := self._held.get(slot)) is None:
-            return
         for event in events:
+            if (posted := self._held.get(slot)) is None:
+                return
+            if event.kind == "end":
+                self._end(slot, self._held.pop(slot), event.content)
+                continue
             if event.kind == "reports" and event.content[-1]["examples"] > posted.examples:
-                posted.examples, posted.losses = event.content[-1]["examples"], 0
-            elif event.kind == "end":
-                del self._held[slot]
-                self._posted.pop(posted.token, None)
+                posted.examples = event.content[-1]["examples"]
+                self._progressed(slot, posted)
             self._deliver(posted, event)
 
     async def ask(self, slot: int, events: list[Event]) -> bool:
@@ -120,6 +156,7 @@ class JobQueue:
         """The slot's worker has died or, if there is a `stack`, has hung."""
         if (posted := self._held.pop(slot, None)) is None:
             return
+        place = self._blame.serving[slot]
         # A question that is still open is answered first, or the answer might be taken for that of the next rung.
         await self._until(posted.token, lambda: posted.dismissed or not posted.at_rung)
         if posted.dismissed:
@@ -127,15 +164,46 @@ class JobQueue:
         # A hang costs the whole timeout each time, so it gets one more try at most.
         posted.losses += max(1, self._retries) if stack else 1
         if posted.losses > self._retries:
-            del self._posted[posted.token]
-            self._deliver(posted, Event("end", Outcome(failure=Failure("lost", reason, stack))))
-        else:
-            self._deliver(posted, Event("note", f"{posted.label.capitalize()} goes on from its checkpoint: {reason}."))
-            self._waiting.appendleft(posted)
-            self._wake("waiting", "wanted")
+            self._finish(posted, Outcome(failure=Failure("lost", reason, stack)))
+            return
+        if posted.losses > 1:  # one death is usually a kill from outside, and says nothing about the slot
+            self._blame.failed(place, posted.attempts)
+        self._retry(posted, f"{posted.label.capitalize()} goes on from its checkpoint: {reason}, in slot {slot}.")
 
     async def closed(self) -> None:
         await self._until("closed", lambda: False)
+
+    def _end(self, slot: int, posted: _Posted, outcome: Outcome) -> None:
+        failure = outcome.failure
+        if posted.dismissed:
+            return
+        if failure is None:
+            self._progressed(slot, posted)
+        elif failure.kind in SLOT_FAULTS and self._blame.failed(self._blame.serving[slot], posted.attempts):
+            label = posted.label.capitalize()
+            self._retry(
+                posted, f"{label} is tried again in a fresh process. It failed in slot {slot}: {failure.message}"
+            )
+            return
+        self._finish(posted, outcome)
+
+    def _progressed(self, slot: int, posted: _Posted) -> None:
+        posted.losses = 0
+        for place in self._blame.progressed(self._blame.serving[slot], posted.attempts):
+            text = f"No more jobs go to {place}, which failed jobs that then ran elsewhere."
+            self._deliver(posted, Event("note", text))
+
+    def _retry(self, posted: _Posted, note: str) -> None:
+        self._deliver(posted, Event("note", note))
+        self._waiting.appendleft(posted)
+        self._wake("waiting", "wanted")
+
+    def _finish(self, posted: _Posted, outcome: Outcome) -> None:
+        del self._posted[posted.token]
+        self._deliver(posted, Event("end", outcome))
+
+    def _set_aside(self) -> int:
+        return sum(bool(posted.attempts.places) for posted in self._waiting)
 
     def _deliver(self, posted: _Posted, event: Event) -> None:
         if not posted.dismissed:

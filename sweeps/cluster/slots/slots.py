@@ -13,14 +13,16 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from sweeps.cluster.slots.private import found_no_resources
 from sweeps.cluster.slots.queue import JobQueue
 from sweeps.cluster.slots.spec import SlotSpec
-from sweeps.cluster.slots.trainer import run_slot
+from sweeps.cluster.slots.trainer import cause_of_death, run_slot
 from sweeps.errors import SweepError
 from sweeps.protocol import Job
+from sweeps.redaction import redact
 
-RESTARTS = 5
-"""Of one slot's trainer, before the sweep gives up."""
+FAILED_STARTS = 3
+"""A slot whose workers fail this many times in a row before their first job is given up."""
 WIND_DOWN_SECONDS = 30
 
 
@@ -32,10 +34,11 @@ class Slots:
     ) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         queue_class: Any = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(JobQueue)
-        self.queue = queue_class.remote(retries)
+        self.queue = queue_class.remote(count, retries)
         self._scratch, self._note, self._timeout_s = scratch, note, max(spec.timeout_s, 300)
         self._tokens = itertools.count()
-        self._errors: list[Exception] = []
+        self._given_up: dict[int, str] = {}
+        self.set_aside = 0  # waiting jobs that must avoid a slot, which is then free for another job
         self._load = self.queue.load.remote()
         self._asked = self._served = time.monotonic()
         specs = [dataclasses.replace(spec, number=number, queue=self.queue) for number in range(count)]
@@ -52,13 +55,18 @@ class Slots:
         return token
 
     def check(self) -> None:
-        """Raises if the queue has died, if a slot cannot start, or if no slot ever takes a job."""
-        if self._errors:
-            raise SweepError(f"A slot failed {RESTARTS} times: {self._errors[0]}")
+        """Raises if the queue has died, if no slot can start, or if no slot ever takes a job."""
+        given_up = dict(self._given_up)
+        for number, error in given_up.items():
+            self._note(
+                f"Slot {number} is given up, as it failed to start {FAILED_STARTS} times: {error.splitlines()[-1]}"
+            )
+        if len(given_up) == len(self._threads):
+            raise SweepError(f"{given_up[0]}\nNo slot could start.")
         now = time.monotonic()
         if now - self._asked < 2 or not ray.wait([self._load], timeout=0)[0]:
             return
-        waiting, running = ray.get(self._load)
+        waiting, running, self.set_aside = ray.get(self._load)
         self._load, self._asked = self.queue.load.remote(), now
         if running or not waiting:
             self._served = now
@@ -82,15 +90,20 @@ class Slots:
         ray.kill(self.queue)
 
     def _keep_slot(self, spec: SlotSpec, now: bool) -> None:
-        failures = 0
+        failed_starts = 0
         with contextlib.suppress(ray.exceptions.RayError):
             while ray.is_initialized() and ray.get(self.queue.wanted.remote(spec.number, now)):
-                now = False
+                now, error = False, None
                 try:
                     run_slot(spec, f"slot-{spec.number}-{uuid.uuid4().hex[:12]}", self._scratch)
-                except Exception as error:
-                    if (failures := failures + 1) == RESTARTS:
-                        self._errors.append(error)
-                        return
-                if ray.is_initialized():
-                    ray.get(self.queue.down.remote(spec.number, "its slot failed"))
+                except Exception as raised:
+                    error = raised
+                if not ray.is_initialized():
+                    return
+                if ray.get(self.queue.down.remote(spec.number, cause_of_death(error) if error else "its slot ended")):
+                    failed_starts = 0
+                elif error and not found_no_resources(error):
+                    failed_starts += 1
+                if failed_starts == FAILED_STARTS:
+                    self._given_up[spec.number] = redact(str(error).strip())
+                    return

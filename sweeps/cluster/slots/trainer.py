@@ -1,16 +1,16 @@
 """A slot: one long-lived `TorchTrainer.fit()`, whose workers serve trial after trial.
 
-Ray's documented recipe, a trainer inside every trial, pays for new processes and their imports each time. Train's
-controller loads this module too, so it must not import torch.
+Ray's documented recipe, a trainer inside every trial, pays for new processes and their imports each time.
 """
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from ray.train import UserCallback
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
+from sweeps.cluster.slots.entry import serve_slot
+from sweeps.cluster.slots.private import LeanTrainer, train_environment
 from sweeps.cluster.slots.spec import SlotSpec
 
 
@@ -29,46 +29,29 @@ class _OwnGroup(BackendConfig):
         return _Backend
 
 
-class _ReportLoss(UserCallback):
-    """Frees a dead worker's job at once, also if the slot can never be restarted."""
-
-    def __init__(self, spec: SlotSpec) -> None:
-        self.spec = spec
-
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        text = " ".join(str(error) for error in worker_exceptions.values()).lower()
-        reason = "its worker was killed for using too much memory" if "low on memory" in text else "its worker died"
-        if detail := re.search(r"worker exit detail: (.{20,160}?)\.( |$)", text):
-            reason += f" ({detail[1]})"
-        self.spec.queue.lost.remote(self.spec.number, reason)
-
-
-def _serve(config: dict[str, SlotSpec]) -> None:
-    from sweeps.cluster.slots.worker import serve
-
-    serve(config["spec"])
-
-
 def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
-    """Blocks until the workers have returned. Train restarts them whenever one dies."""
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
-
-    from sweeps.cluster.private import without_helper_actors
-
+    """Blocks until the workers have returned. Raises if one dies, or if the resources do not come in time."""
     resources = {"CPU": spec.cpus} | ({"GPU": spec.gpus} if spec.gpus else {})
-    trainer = TorchTrainer(
-        _serve,
+    # Without a fixed hash seed, data that is built from a set of strings would differ between workers, and on a resume.
+    variables = train_environment() | {"PYTHONHASHSEED": "0"}
+    LeanTrainer(
+        serve_slot,
         train_loop_config={"spec": spec},
         torch_config=_OwnGroup(),  # type: ignore[arg-type]
         scaling_config=ScalingConfig(num_workers=spec.workers, use_gpu=bool(spec.gpus), resources_per_worker=resources),
-        run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train v1's class
+        run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train v1's classes
             name=name,
             storage_path=storage,
-            # Otherwise data that is built from a set of strings would differ between workers, and on a resume.
-            worker_runtime_env={"env_vars": {"PYTHONHASHSEED": "0"}},
-            failure_config=FailureConfig(max_failures=-1),
-            callbacks=[_ReportLoss(spec)],  # type: ignore[list-item]
+            worker_runtime_env={"env_vars": variables},
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),  # type: ignore[call-arg]
         ),
-    )
-    without_helper_actors(trainer).fit()
+    ).fit()
+
+
+def cause_of_death(error: Exception) -> str:
+    """A few words on why `run_slot` raised, for the note on the job that it was running."""
+    text = str(error).lower()
+    reason = "its worker was killed for using too much memory" if "low on memory" in text else "its worker died"
+    if detail := re.search(r"worker exit detail: (.{20,160}?)\.( |$)", text):
+        reason += f" ({detail[1]})"
+    return reason

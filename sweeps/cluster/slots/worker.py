@@ -3,24 +3,24 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any
 
 import ray.train
 import torch
 
 from sweeps.cluster.shipping.transfer import receiving
+from sweeps.cluster.slots.group import Group
 from sweeps.cluster.slots.link import QueueLink
 from sweeps.cluster.slots.logs import open_log
 from sweeps.cluster.slots.spec import SlotSpec
 from sweeps.cluster.slots.watchdog import Watchdog
-from sweeps.protocol import Job, Outcome
+from sweeps.protocol import SLOT_FAULTS, Job
 from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 
 
 def serve(spec: SlotSpec) -> None:
-    """Returns when the queue is closed or dead, or has had no job for a while."""
+    """Returns when the queue is closed or has had no job for a while, or when this process should be replaced."""
     with receiving(spec.transfer) as localise:
         _serve(spec, localise)
 
@@ -31,13 +31,9 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     torch.set_num_threads(spec.cpus)
     with contextlib.suppress(OSError):
         os.chdir(spec.directory)
-    group = None
-    if ranks.size > 1:
-        from sweeps.cluster.slots.group import Group
-
-        group = Group(ranks, spec.local)
-    log = open_log(spec, ranks.rank)
-    link, runner = QueueLink(spec.queue, spec.number), JobRunner(ranks, localise)
+    log, runner = open_log(spec, ranks.rank), JobRunner(ranks, localise)
+    link = QueueLink(spec.queue, spec.number, _place(spec))
+    group = Group(ranks, spec, link) if ranks.size > 1 else None
     watchdog = Watchdog(spec.queue, spec.number, spec.timeout_s, link.flush)
     callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=watchdog.pulse)
     note = link.note if ranks.leads else lambda text: None
@@ -45,33 +41,31 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
         job = link.take(spec.idle_s) if ranks.leads else None
         if (job := group.share(job) if group else job) is None:
             return
-        with log.capturing(job) if log else contextlib.nullcontext(), watchdog.watching():
+        with watchdog.watching(), log.capturing(job) if log else contextlib.nullcontext():
             outcome = runner.run(job, callbacks, note)
         if group:
-            outcome = _settle(group, outcome, link)
+            outcome = group.settle(outcome)
         if ranks.leads:
             link.end(outcome)
+        if outcome.failure and outcome.failure.kind in SLOT_FAULTS:
+            link.flush(now=True)
+            return
 
 
 def _device(spec: SlotSpec) -> torch.device:
     if not spec.gpus:
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"torch {torch.__version__} cannot use the GPU of {ray.util.get_node_ip_address()}.")
     from ray.train.torch import get_device
 
-    # Ray also schedules on logical GPUs, where torch has none to use.
-    if (device := get_device() if torch.cuda.is_available() else torch.device("cpu")).type == "cuda":
-        torch.cuda.set_device(device)
+    torch.cuda.set_device(device := get_device())
     return device
 
 
-def _settle(group: Any, outcome: Outcome, link: QueueLink) -> Outcome:
-    try:
-        return group.settle(outcome)
-    except RuntimeError:
-        # A failure that the peers never confirmed is either this rank's own, or just the echo of a peer's death.
-        if outcome.failure and not any(
-            word in outcome.failure.message.lower() for word in ("gloo", "nccl", "connection")
-        ):
-            link.end(outcome)
-            link.flush(now=True)
-        raise
+def _place(spec: SlotSpec) -> str:
+    """A restarted slot may get another GPU, so a fault is held against the GPU and not against the slot's number."""
+    if not spec.gpus:
+        return f"slot {spec.number}"
+    gpus = ", ".join(map(str, ray.get_gpu_ids()))
+    return f"the slot on GPU {gpus} of {ray.util.get_node_ip_address()}"

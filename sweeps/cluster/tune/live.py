@@ -52,7 +52,7 @@ class LiveTrials:
 
     @property
     def has_free_slot(self) -> bool:
-        return len(self.running) < self.capacity
+        return len(self.running) < self.capacity + min(self.slots.set_aside, self.capacity)
 
     def add(self, trial_id: str, trial: StageTrial) -> None:
         self.by_id[trial_id] = LiveTrial(trial_id, trial)

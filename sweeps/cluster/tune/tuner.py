@@ -37,7 +37,7 @@ def run_tuner(scheduler: StageScheduler, callbacks: UserCallbacks, tick: Callabl
         return
     callbacks.live = scheduler.live
     settings = {
-        "TUNE_MAX_PENDING_TRIALS_PG": str(scheduler.live.capacity),
+        "TUNE_MAX_PENDING_TRIALS_PG": str(2 * scheduler.live.capacity),
         "TUNE_RESULT_BUFFER_LENGTH": "1000",
         # A snapshot is also when Tune copies what its loggers have written to `storage`.
         "TUNE_GLOBAL_CHECKPOINT_S": "auto" if callbacks.callbacks else "1000000000",
