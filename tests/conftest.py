@@ -17,7 +17,7 @@ import pytest
 def pytest_collection_modifyitems(items):
     """`make test` runs two lanes side by side. Tests that kill or time Ray's processes share one, and take turns."""
     for item in items:
-        faults = item.path.name in ("test_cluster.py", "test_command.py", "test_slots.py")
+        faults = item.path.name in ("test_cluster.py", "test_command.py", "test_slots.py", "test_tune.py")
         item.add_marker(pytest.mark.xdist_group("faults" if faults else "others"))
 
 

@@ -22,6 +22,10 @@ class Net(nn.Module):
         return self.head(self.drop(self.hidden(x).relu()))
 
 
+def device_side_assert(*arguments):
+    raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+
 @dataclass(frozen=True)
 class Toy(Task):
     rows: int = 200
@@ -30,10 +34,11 @@ class Toy(Task):
     dropout: float = 0.0
     label: str = ""
     step_seconds: float = 0.0
-    fault: str = "none"  # nan, bug, memory, die, hang or worsen, from `fault_step` on, for widths from `fault_width`
+    fault: str = "none"  # a case of `after_update`, from `fault_step` on, for widths from `fault_width`
     fault_step: int = 2
     fault_width: int = 0
     fault_rank: int = 0
+    fault_slot: int = -1  # if given, the fault happens in that slot alone
     once: str = ""  # a file; with it, the fault happens only until that exists
     trace: str = ""  # a file that gets a line for each load of the data and each first update
     loads: int = 0  # the second update waits until the trace shows this many loads, so that a slow slot takes part
@@ -71,6 +76,11 @@ class Toy(Task):
             return
         if torch.distributed.is_initialized() and torch.distributed.get_rank() != self.fault_rank:
             return
+        if self.fault_slot >= 0:
+            import ray.train
+
+            if not ray.train.get_context().get_experiment_name().startswith(f"slot-{self.fault_slot}-"):
+                return
         if self.once:
             if os.path.exists(self.once):
                 return
@@ -84,6 +94,12 @@ class Toy(Task):
                 raise IndexError("the user's own bug")
             case "memory":
                 torch.empty(2**60)
+            case "assert":  # like CUDA's, it sticks: every later model of this process fails too
+                Net.forward = device_side_assert
+                device_side_assert()
+            case "collective":  # like NCCL's, destroying the group now waits for the other ranks
+                torch.distributed.destroy_process_group = lambda: time.sleep(3600)
+                raise IndexError("the user's own bug")
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "hang":

@@ -12,7 +12,7 @@ from sweeps.results.trial import Trial
 from sweeps.search.samplers.sampler import sampler_for
 from sweeps.search.summary import State, TrialSummary
 from sweeps.stages.context import Context
-from sweeps.stages.no_effect import keys_without_effect
+from sweeps.stages.no_effect import keys_without_effect, unread_keys
 from sweeps.stages.progress import ProgressScale
 from trainables.errors import SettingError
 from trainables.settings import Objective, parse
@@ -37,6 +37,7 @@ class Trials:
         self.summaries: dict[int, TrialSummary] = {}
         self.used_up = False
         self.no_effect: list[str] = []
+        self._note_no_effect(unread_keys(self.config), "nothing in the task's code reads it")
         self._grown: set[int] = set()
         self._failures: Counter[str] = Counter()
         self._baseline_failure: str | None = None
@@ -117,17 +118,16 @@ class Trials:
                 trial.reason = "budget.hours was spent" if trial.interrupted else reason
             self.refresh(trial)
             self.context.writer.save_trial(trial)
-        self._note_keys_without_effect()
-
-    def _note_keys_without_effect(self) -> None:
         found = keys_without_effect(self.context.writer.trials.values())
-        for key in found:
-            way_out = "The loop's own settings are under train., such as train.lr." if key.startswith("task.") else ""
-            self.context.status.note(
-                f"{key} has no effect: trials that differ in it give identical curves. "
-                f"Make the task use it, or stop searching it. {way_out}".rstrip()
-            )
-        self.no_effect = found
+        self._note_no_effect(found, "trials that differ in it give identical curves")
+
+    def _note_no_effect(self, keys: list[str], evidence: str) -> None:
+        for key in (key for key in keys if key not in self.no_effect):
+            self.no_effect.append(key)
+            text = f"{key} has no effect: {evidence}. Make use of it, or stop searching it."
+            if key.startswith("task.") and (name := key.removeprefix("task.")) in TrainSettings.model_fields:
+                text += f" The loop reads train.{name}."
+            self.context.status.note(text)
 
     def fail(self, trial: Trial, failure: Failure) -> None:
         trial.traceback = failure.traceback

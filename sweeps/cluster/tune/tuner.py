@@ -35,6 +35,7 @@ def run_tuner(scheduler: StageScheduler, callbacks: UserCallbacks, tick: Callabl
     """Returns when the stage is over. Raises what the stage raised, or `RayActorError` if a trainable died."""
     if not scheduler.has_work():
         return
+    stage = scheduler.unfinished()[0].config["stage"]
     callbacks.live = scheduler.live
     settings = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(2 * scheduler.live.capacity),
@@ -55,7 +56,7 @@ def run_tuner(scheduler: StageScheduler, callbacks: UserCallbacks, tick: Callabl
                 trial_dirname_creator=_trial_name,
             ),
             run_config=tune.RunConfig(
-                name=f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:6]}",
+                name=f"{stage}-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:6]}",
                 storage_path=storage,
                 callbacks=[callbacks, _Ticker(tick)],
                 failure_config=tune.FailureConfig(fail_fast="raise"),

@@ -105,7 +105,8 @@ def cluster():
         for folder in (home, disk, shared, settings):
             folder.mkdir()
         (settings / "ray_bootstrap_config.yaml").write_text("{}")  # without it, a head asks which cloud it is on
-        environment = QUIET | QUICK | PATIENT | {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "LANG": "C.UTF-8"}
+        environment = QUIET | QUICK | PATIENT | {"PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+        environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(Path(__file__).with_name("logical_gpu"))])
         environment |= {"HOME": str(settings), "TMPDIR": str(disk), "SHARED": str(shared), "AWS_ACCESS_KEY_ID": "test"}
         environment |= {name: secrets.token_hex(16) for name in ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY")}
         laptop, nodes = Machine("laptop", 1, environment, base, [disk]), {}

@@ -3,6 +3,7 @@
 import pytest
 
 import sweeps
+from tests.support import read_json
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
@@ -28,4 +29,7 @@ def test_a_built_in_space_runs_on_two_workers_and_is_pruned(space, tmp_path):
     dense, pruned = result.pruning.itertuples()
     assert dense.score == pytest.approx(result.summary["best"]["score"], rel=1e-5)
     assert pruned.nonzeros < 0.7 * dense.nonzeros
+    for part in ("best", "pruned"):
+        checks = read_json(f"{result.folder}/{part}/export.json")["checks"]
+        assert checks and {check["outcome"] for check in checks.values()} <= {"same", "left_out"}, checks
     assert not [note for note in result.summary["notes"] if "failed" in note]

@@ -114,7 +114,7 @@ def test_after_each_signal_no_run_stays_open_and_the_same_command_ends_with_ten_
             assert driver.poll() is None, driver.stdout.read()
             time.sleep(0.05)
         family = psutil.Process(driver.pid).children(recursive=True)
-        (os.killpg if how == signal.SIGINT else os.kill)(driver.pid, how)  # Ctrl-C goes to the whole group
+        (os.kill if how == signal.SIGKILL else os.killpg)(driver.pid, how)  # Ctrl-C and `timeout` signal the group
         output = driver.communicate(timeout=90)[0]
         if how != signal.SIGKILL:
             assert (driver.returncode, "Traceback" in output) == (1, False), output

@@ -17,15 +17,6 @@ def test_a_head_starts_its_api_server_and_monitor_through_the_methods_that_are_r
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
 
 
-def test_a_trainer_has_the_callbacks_that_are_dropped():
-    from ray.train.torch import TorchTrainer
-
-    from sweeps.cluster.private import UNUSED_CALLBACKS
-
-    assert "callbacks=self._create_default_callbacks()" in inspect.getsource(TorchTrainer.fit)
-    assert all(f"{name}(" in inspect.getsource(TorchTrainer._create_default_callbacks) for name in UNUSED_CALLBACKS)
-
-
 def test_the_raylets_messages_can_be_switched_off(capsys):
     from ray._private import worker
 

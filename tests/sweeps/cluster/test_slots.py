@@ -9,7 +9,7 @@ import pytest
 
 import sweeps
 from tests import toy
-from tests.support import curve, read_csv, write_space
+from tests.support import curve, read_csv, read_json, write_space
 from trainables import SettingError, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
@@ -55,16 +55,19 @@ def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_pat
     fits, original = [], TorchTrainer.fit
     monkeypatch.setattr(TorchTrainer, "fit", lambda self: fits.append(self) or original(self))
     space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "loads": 2})
-    proxies, done = set(), threading.Event()
+    trainables, everyone, done = set(), set(), threading.Event()
 
-    def count_proxies():
+    def count_actors():
         while not done.wait(0.3):
-            proxies.update(own_actors("Proxy"))
+            trainables.update(own_actors("SlotTrainable"))
+            everyone.update(own_actors(""))
 
-    threading.Thread(target=count_proxies, daemon=True).start()
+    threading.Thread(target=count_actors, daemon=True).start()
     folder = sweep(space, "trials=20", "pruning=oneshot")
     done.set()
-    assert len(fits) == len(proxies) == 2
+    assert len(fits) == 2
+    assert len(trainables) == 2 + 1  # for the search, and for the pruning chain
+    assert len(everyone - trainables) == 2 + 1  # the workers and the queue, and none of Train's helpers
     assert sorted(traced(space, "data")) == sorted(set(traced(space, "train")))
     assert len(traced(space, "train")) == 2 + 20 + 1  # the first batch, dense and pruned; the trials; the level
     assert 8 <= sum(row["state"] == "stopped" for row in read_csv(folder / "trials.csv")) < 20
@@ -117,12 +120,12 @@ def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on
     assert len(traced(space, "train")) == 1 + 2 + 1
 
 
-def test_a_killed_proxy_and_then_a_killed_mailbox_lose_nothing(tmp_path):
+def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
     space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "step_seconds": 0.1})
     killed = []
 
     def kill_in_turn():
-        for updates, name in ((2, "Proxy"), (4, "Mailbox")):
+        for updates, name in ((2, "SlotTrainable"), (4, "JobQueue")):
             while not (tmp_path / "trace").exists() or len(traced(space, "train")) < updates or not own_actors(name):
                 time.sleep(0.1)
             time.sleep(1)
@@ -131,11 +134,38 @@ def test_a_killed_proxy_and_then_a_killed_mailbox_lose_nothing(tmp_path):
 
     threading.Thread(target=kill_in_turn, daemon=True).start()
     folder = sweep(space, "slots=1", "trials=4", "stopping=none")
-    assert killed == ["Proxy", "Mailbox"]
+    assert killed == ["SlotTrainable", "JobQueue"]
     assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 4
     assert len(traced(space, "train")) == 1 + 4  # none began again
     assert_curves_are_undisturbed(folder)
     assert_nothing_stays_held()
+
+
+def test_a_slot_with_a_sticky_device_error_costs_no_trial_and_is_named(tmp_path):
+    task = {"fault": "assert", "fault_slot": 1, "step_seconds": 0.03}
+    folder = sweep(write_space(tmp_path, task=task), "trials=20", "stopping=none")
+    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 20
+    notes = read_json(folder / "summary.json")["notes"]
+    assert any("failed in slot 1: AcceleratorError: CUDA error: device-side assert" in note for note in notes)
+    assert (folder / "best/model.safetensors").exists()
+    assert_curves_are_undisturbed(folder)
+
+
+def test_one_ranks_error_arrives_although_destroying_the_group_waits_for_its_peer(tmp_path):
+    task = {"fault": "collective", "fault_width": 32, "fault_rank": 1}
+    rows = read_csv(
+        sweep(write_space(tmp_path, task=task, search={"task.width": [16, 32]}), "workers=2") / "trials.csv"
+    )
+    assert [(row["state"], row["reason"]) for row in rows[1:]] == [("failed", "IndexError: the user's own bug")]
+
+
+def test_a_worker_that_fails_before_its_first_job_shows_its_error(tmp_path, monkeypatch):
+    def broken(config):
+        raise ImportError("libcudart.so.13 is missing on this node")
+
+    monkeypatch.setattr("sweeps.cluster.slots.trainer.serve_slot", broken)
+    with pytest.raises(sweeps.SweepError, match="(?s)libcudart.so.13 is missing.*No slot could start"):
+        sweep(write_space(tmp_path), "slots=1")
 
 
 def test_an_idle_slot_gives_its_resources_back(tmp_path):

@@ -1,0 +1,115 @@
+"""What users get from Tune being in control: its callbacks, its loggers and its stock schedulers."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from sweeps.cluster.tune.schedulers import named_scheduler
+from tests.support import configure, curve, read_csv, read_json, write_space
+from tests.sweeps.cluster.test_slots import assert_curves_are_undisturbed, sweep
+from trainables import SettingError
+
+SCHEDULERS = "ray.tune.schedulers."
+
+
+def space_with_listener(folder, **changes):
+    shutil.copy(Path(__file__).with_name("listener.py"), folder)
+    return write_space(folder, **changes)
+
+
+@pytest.mark.slow
+def test_callbacks_see_each_configuration_confirmation_run_and_pruning_level(tmp_path, shared_ray):
+    callbacks = [
+        {"_target_": "listener.Listener", "path": str(tmp_path / "heard.json")},
+        {"_target_": "listener.Broken"},
+        {"_target_": "ray.tune.logger.TBXLoggerCallback"},
+    ]
+    space = space_with_listener(tmp_path, callbacks=callbacks, trials=9, finalists=1, finalist_seeds=2)
+    folder = sweep(space, "pruning=imp", "pruning.sparsity=0.5")
+    heard = read_json(tmp_path / "heard.json")
+    assert [what for what, *_ in heard].count("setup") == 1
+    configs, results = {}, defaultdict(list)
+    for _, trial_id, config, result in (one for one in heard if one[0] == "result"):
+        configs[trial_id] = config
+        results[trial_id].append(result)
+    assert {one[1] for one in heard if one[0] == "complete"} == configs.keys()
+
+    rows = read_csv(folder / "trials.csv")
+    searched = [trial_id for trial_id, config in configs.items() if config["stage"] == "search"]
+    assert sorted(configs[trial_id]["trial"] for trial_id in searched) == list(range(9))
+    assert {row["state"] for row in rows} == {"complete", "stopped"}
+    for trial_id in searched:  # also those that were paused and promoted, which tell their history again
+        number = configs[trial_id]["trial"]
+        assert configs[trial_id]["train.lr"] == float(rows[number]["train.lr"])
+        assert [result["val/loss"] for result in results[trial_id]] == curve(folder, number)
+        assert all(result["training_iteration"] == result["epoch"] for result in results[trial_id])
+    assert {config["seed"] for config in configs.values() if config["stage"] == "confirm"} == {1, 2}
+    (levels,) = (results[trial_id] for trial_id, config in configs.items() if config["stage"] == "prune")
+    assert [(level["level"], level["sparsity"], level["val/loss"]) for level in levels] == [
+        (int(row["level"]), float(row["sparsity"]), float(row["score"])) for row in read_csv(folder / "pruning.csv")
+    ]
+
+    notes = read_json(folder / "summary.json")["notes"]
+    assert sum("Broken failed in on_trial_result" in note and "server is down" in note for note in notes) == 1
+    assert tensorboard_curve(folder, "trial-0", "ray/tune/val/loss") == pytest.approx(curve(folder, 0), rel=1e-6)
+
+
+def tensorboard_curve(folder, name, tag):
+    from tensorboardX.proto.event_pb2 import Event
+
+    (file,) = folder.glob(f"tune/*/{name}/events.out.tfevents.*")
+    data, values = file.read_bytes(), []
+    while data:  # a record is its length, a checksum, an event and another checksum
+        size = int.from_bytes(data[:8], "little")
+        values += [one.simple_value for one in Event.FromString(data[12 : 12 + size]).summary.value if one.tag == tag]
+        data = data[16 + size :]
+    return values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "arguments", "stops_at"),
+    [
+        ("ASHAScheduler", {"max_t": 9, "reduction_factor": 3}, {1, 3}),
+        ("HyperBandScheduler", {"max_t": 9}, {1, 3}),
+        ("MedianStoppingRule", {"time_attr": "epoch", "grace_period": 3}, set(range(3, 9))),
+    ],
+)
+def test_a_stock_scheduler_stops_trials_where_it_says_and_disturbs_no_curve(
+    tmp_path, shared_ray, name, arguments, stops_at
+):
+    folder = sweep(write_space(tmp_path, stopping={"_target_": SCHEDULERS + name, **arguments}, trials=14), "slots=1")
+    rows = read_csv(folder / "trials.csv")
+    stopped = [row for row in rows if row["state"] == "stopped"]
+    assert len(rows) == 14 and rows[0]["state"] == "complete" and 3 <= len(stopped) <= 12
+    assert {row["reason"] for row in stopped} == {f"stopped by {name}"}
+    assert {int(row["epochs"]) for row in stopped} <= stops_at
+    assert min(float(row["score"]) for row in stopped) > read_json(folder / "summary.json")["best"]["score"]
+    assert_curves_are_undisturbed(folder)
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_changes_a_trials_settings_is_refused_when_it_does(tmp_path, shared_ray):
+    with pytest.raises(SettingError, match="Meddler changes a trial's settings"):
+        sweep(space_with_listener(tmp_path, stopping={"_target_": "listener.Meddler"}), "slots=1")
+
+
+@pytest.mark.parametrize(
+    ("stopping", "message"),
+    [
+        ({"_target_": SCHEDULERS + "PopulationBasedTraining"}, "PopulationBasedTraining copies checkpoints"),
+        ({"_target_": SCHEDULERS + "ResourceChangingScheduler"}, "changes a trial's resources"),
+        ({"_target_": SCHEDULERS + "HyperBandForBOHB"}, "needs BOHB's own searcher"),
+        ({"_target_": SCHEDULERS + "Asha"}, "Asha cannot be built"),
+        ({"_target_": SCHEDULERS + "ASHAScheduler", "maxt": 3}, "unexpected keyword argument 'maxt'"),
+        ({"_target_": SCHEDULERS + "ASHAScheduler", "time_attr": "epochs"}, "time_attr=epochs is not reported"),
+        ({"_target_": SCHEDULERS + "ASHAScheduler", "mode": "max"}, "would keep the worst trials"),
+        ({"_target_": SCHEDULERS + "ASHAScheduler", "metric": "val/accuracy"}, "needs a stopping.mode"),
+        ({"_target_": "optuna.pruners.MedianPruner"}, "is not a Ray Tune TrialScheduler"),
+    ],
+)
+def test_a_scheduler_that_cannot_work_is_refused_by_name(tmp_path, stopping, message):
+    with pytest.raises(SettingError, match=message):
+        named_scheduler(configure(write_space(tmp_path, stopping=stopping)))
