@@ -60,7 +60,8 @@ def test_a_trial_that_fails_everywhere_is_charged_and_no_slot_is(slots):
 
 def test_a_bug_is_not_tried_again():
     bug = Outcome(failure=Failure("bug", "IndexError"))
-    assert run_jobs(1, 2, lambda slot, job: bug) == ({0: bug}, [], [(0, 0)])
+    outcomes, notes, tries = run_jobs(1, 2, lambda slot, job: bug)
+    assert (outcomes, notes, len(tries)) == ({0: bug}, [], 1)
 
 
 @pytest.mark.parametrize(("verdict", "again"), [("go_on", b"job"), ("dismiss", None)])

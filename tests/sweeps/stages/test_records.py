@@ -2,7 +2,6 @@
 
 import pytest
 
-from sweeps import SweepError
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
 
 TASKS = """
@@ -75,10 +74,10 @@ def test_a_field_that_nothing_reads_is_named_before_the_first_trial(tmp_path, ca
 def test_a_trial_that_a_new_constraint_drops_says_so(tmp_path):
     def crash(job, event):
         if job.label == "trial 1":
-            raise SweepError("cut off")
+            raise KeyboardInterrupt
 
     space = write_space(tmp_path, train={"epochs": 2}, search={"task.width": [16, 32]})
-    with pytest.raises(SweepError):
+    with pytest.raises(KeyboardInterrupt):
         sweep_inline(space, pool=InlinePool(on_event=crash))
     row = read_csv(sweep_inline(space, "constraints=['task.width < 20']") / "trials.csv")[1]
     assert (row["state"], row["reason"]) == ("stopped", "it no longer fits the space's conditions and constraints")
