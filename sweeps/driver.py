@@ -15,6 +15,7 @@ from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.results.lock import exclusive
 from sweeps.results.manifest import open_manifest
+from sweeps.results.repair import repair
 from sweeps.results.spaces import sweep_space
 from sweeps.results.writer import ResultsWriter
 from sweeps.search.samplers.sampler import sampler_for
@@ -42,7 +43,10 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
     refuse_temporary(settings.results, uri)
     with exclusive(folder.root) as may_write, signals_interrupt() as check_signals:
         check_store(uri)
-        writer, status = _open_writer(folder, config, name), Status()
+        status = Status()
+        for text in repair(folder):
+            status.note(text)
+        writer = _open_writer(folder, config, name)
         writer.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
         known = f", carrying on from {len(writer.trials)} trials" if writer.trials else ""

@@ -7,14 +7,20 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL = ".partial"
+OUTAGE_SECONDS = 15 * 60
+"""How long a store may be away. It is less than the default time after which a trial counts as hung."""
+_OUTAGE = re.compile(
+    r"NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING|TIMEOUT|status 5\d\d"
+)
 
 
 class StorageError(OSError):
@@ -45,27 +51,32 @@ class Location:
     def name(self) -> str:
         return os.path.basename((self.uri if self.local else self.uri.partition("?")[0]).rstrip("/"))
 
-    @contextlib.contextmanager
-    def _remote(self) -> Iterator[tuple[Any, str]]:
-        """The store, and the path in it."""
+    def _on_store(self, action: Callable[[Any, str], Any]) -> Any:
+        """Calls `action(store, path)`. If a store that has answered before stops doing so, that is waited out."""
         base, mark, options = self.uri.partition("?")
         scheme, _, path = base.partition("://")
         host, _, rest = path.partition("/")
-        try:
-            filesystem, root = _filesystem(f"{scheme}://{host}/{mark}{options}")
-            yield filesystem, f"{root.rstrip('/')}/{rest}".rstrip("/")
-        except FileNotFoundError:
-            raise
-        except (OSError, ValueError, NotImplementedError) as error:
-            # pyarrow may quote the URI.
-            reason = re.sub(r"://\S*@", "://***@", str(error)).rstrip(". ")
-            raise StorageError(f"Cannot use {str(self).partition('?')[0]}: {reason}.") from None
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            store = None
+            try:
+                store = _store(f"{scheme}://{host}/{mark}{options}")
+                result = action(store.filesystem, f"{store.root.rstrip('/')}/{rest}".rstrip("/"))
+                store.has_answered = True
+                return result
+            except FileNotFoundError:
+                raise
+            except (OSError, ValueError, NotImplementedError) as error:
+                if store and store.has_answered and _OUTAGE.search(str(error)) and time.monotonic() < deadline:
+                    time.sleep(1)
+                    continue
+                reason = re.sub(r"://\S*@", "://***@", str(error)).rstrip(". ")  # pyarrow may quote the URI
+                raise StorageError(f"Cannot use {str(self).partition('?')[0]}: {reason}.") from None
 
     def _kind(self) -> str:
         if self.local:
             return "Directory" if os.path.isdir(self.uri) else "File" if os.path.exists(self.uri) else "NotFound"
-        with self._remote() as (filesystem, path):
-            return filesystem.get_file_info(path).type.name
+        return self._on_store(lambda filesystem, path: filesystem.get_file_info(path).type.name)
 
     def exists(self) -> bool:
         return self._kind() != "NotFound"
@@ -77,8 +88,12 @@ class Location:
         if self.local:
             with open(self.uri, "rb") as file:
                 return file.read()
-        with self._remote() as (filesystem, path), filesystem.open_input_stream(path, compression=None) as file:
-            return file.read()
+
+        def download(filesystem: Any, path: str) -> bytes:
+            with filesystem.open_input_stream(path, compression=None) as file:
+                return file.read()
+
+        return self._on_store(download)
 
     def write(self, content: bytes | str, durable: bool = True) -> None:
         """Replace the file in one step. Only files that can be rebuilt should pass `durable=False`."""
@@ -104,9 +119,13 @@ class Location:
             raise StorageError(f"Cannot write {str(self).partition('?')[0]}: {error.strerror or error}.") from error
 
     def _upload(self, content: BinaryIO) -> None:
-        # An object store shows an object only once its upload is complete.
-        with self._remote() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
-            shutil.copyfileobj(content, file, 2**23)
+        def upload(filesystem: Any, path: str) -> None:
+            content.seek(0)
+            # An object store shows an object only once its upload is complete.
+            with filesystem.open_output_stream(path, compression=None) as file:
+                shutil.copyfileobj(content, file, 2**23)
+
+        self._on_store(upload)
 
     def _replace(self, save: Callable[[str], object], durable: bool) -> None:
         os.makedirs(os.path.dirname(self.uri) or ".", exist_ok=True)
@@ -141,8 +160,7 @@ class Location:
     def files(self) -> dict[str, int]:
         """The size in bytes of every file below a folder, by relative path."""
         if not self.local:
-            with self._remote() as (_, root):
-                start = len(root) + 1
+            start = self._on_store(lambda _, path: len(path) + 1)
             return {info.path[start:]: info.size for info in self._listing(recursive=True) if info.is_file}
         sizes = {}
         for folder, _, names in os.walk(self.uri):
@@ -154,8 +172,8 @@ class Location:
     def _listing(self, recursive: bool) -> list[Any]:
         from pyarrow.fs import FileSelector
 
-        with self._remote() as (filesystem, path):
-            return filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+        options = {"allow_not_found": True, "recursive": recursive}
+        return self._on_store(lambda filesystem, path: filesystem.get_file_info(FileSelector(path, **options)))
 
     def delete(self) -> None:
         """Remove a file or a whole folder, if it is there."""
@@ -164,14 +182,20 @@ class Location:
             if self.local:
                 (shutil.rmtree if folder else os.remove)(self.uri)
             else:
-                with self._remote() as (filesystem, path):
-                    (filesystem.delete_dir if folder else filesystem.delete_file)(path)
+                self._on_store(lambda store, path: store.delete_dir(path) if folder else store.delete_file(path))
+
+
+@dataclass
+class _Store:
+    filesystem: Any
+    root: str
+    has_answered: bool = False
 
 
 @lru_cache(maxsize=16)
-def _filesystem(root: str) -> tuple[Any, str]:
+def _store(root: str) -> _Store:
     # Without other credentials, the AWS SDK would ask a cloud metadata address, on any machine.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     from pyarrow.fs import FileSystem
 
-    return FileSystem.from_uri(root)
+    return _Store(*FileSystem.from_uri(root))

@@ -9,6 +9,7 @@ from trainables.errors import SettingError
 from trainables.storage import Location
 
 FORMAT = 1
+SPARE_MANIFEST, SPARE_VALUES = "sweep.spare.json", "values.json"
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,11 @@ class SweepFolder:
         stored = read_record(self.trial(number) / "trial.json")
         return stored and Trial.from_json(stored)
 
+    def trial_numbers(self) -> list[int]:
+        return sorted(int(name) for name in (self.root / "trials").names() if name.isdigit())
+
     def read_trials(self) -> list[Trial]:
-        numbers = sorted(int(name) for name in (self.root / "trials").names() if name.isdigit())
-        return [trial for trial in map(self.read_trial, numbers) if trial is not None]
+        return [trial for trial in map(self.read_trial, self.trial_numbers()) if trial is not None]
 
     def experiment_names(self) -> list[str]:
         return [name for name in (self.root / "pruning").names() if name != "levels" and not name.startswith(".")]
@@ -69,5 +72,6 @@ def read_record(file: Location) -> Any:
         return file.read_json()
     except ValueError as error:
         raise SettingError(
-            f"{file} is damaged ({error}). Restore it, or delete its folder to have it redone."
+            f"{file} is damaged ({error}). Run the sweep's command again, which mends what it can. "
+            "If that ends here too, restore the file or delete its folder."
         ) from None

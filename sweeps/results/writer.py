@@ -1,9 +1,10 @@
 """The driver's records in memory, and writing them to the folder."""
 
+import json
 import time
 from collections.abc import Callable
 
-from sweeps.results.folder import SweepFolder
+from sweeps.results.folder import SPARE_MANIFEST, SPARE_VALUES, SweepFolder
 from sweeps.results.records import Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.csv_text import rows_csv
@@ -38,6 +39,9 @@ class ResultsWriter:
         self.manifest["seconds"], self._counting = self.seconds, False
 
     def save_trial(self, trial: Trial, now: bool = True) -> None:
+        if trial.number not in self.trials:
+            self.may_write()
+            (self.folder.trial(trial.number) / SPARE_VALUES).write(json.dumps(trial.values), durable=False)
         self.trials[trial.number] = trial
         self._rows.pop(trial.number, None)
         self._table_is_stale = True
@@ -55,6 +59,7 @@ class ResultsWriter:
 
     def save_manifest(self) -> None:
         self.save("sweep", self._write_manifest)
+        (self.folder / SPARE_MANIFEST).write(json.dumps(self.manifest), durable=False)
 
     def save_summary(self) -> None:
         self.save("sweep", lambda: (self.folder / "summary.json").write_json(self.summary, indent=2))

@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeps.config.load import Config
+from sweeps.config.identity import portable
+from sweeps.config.load import DATA_SUFFIXES, Config
 from sweeps.config.recipes import Recipe
 from sweeps.protocol import Event, Job
 from sweeps.results.folder import SweepFolder
@@ -38,10 +39,21 @@ class Context:
         shared = {
             "code": config.code,
             "code_marks": config.code_marks,
+            "data_marks": self._data_marks(recipe),
             "objective": self.objective.model_dump(exclude_unset=True),
             "folds": settings.folds.model_dump(exclude_unset=True),
         }
         return Job(kind, label, shared, recipe.task, arguments, **options)
+
+    def _data_marks(self, recipe: Recipe) -> dict[str, str]:
+        """By field: the fingerprint that each of the task's data files had when this command began."""
+        known, home = self.writer.manifest["fingerprints"], self.config.template.composed.path.parent
+        marks = {
+            name: known.get(f"data task.{name} ({portable(path, home)})", "absent")
+            for name, path in recipe.task.items()
+            if isinstance(path, str) and path.lower().endswith(DATA_SUFFIXES)
+        }
+        return {name: mark for name, mark in marks.items() if mark != "absent"}
 
     def train_job(self, label: str, trial: Trial, fold: int | None, seed: int | None = None, **options: Any) -> Job:
         """One fold of a trial; with no fold, its refit; with a seed, a rerun."""

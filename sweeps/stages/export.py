@@ -7,6 +7,7 @@ from typing import Any
 from sweeps.config.identity import digest
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.results.repair import checksums, is_whole
 from sweeps.results.spaces import trial_space
 from sweeps.results.trial import Trial
 from sweeps.stages.context import Context
@@ -45,6 +46,7 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
     recipe = context.config.recipe(trial.values)
     arguments = {"train": recipe.train, "folds": files, "refit": refit_file, "folder": best.uri}
     exported = context.run(context.job("export", "saving the winner", recipe, arguments))
+    exported["files"] = checksums(best)
     (best / "space.yaml").write(trial_space(context.config, trial.values))
     manifest["test_scorings"] += 1
     context.writer.save_manifest()
@@ -55,9 +57,9 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
 
 
 def _fold_weights(context: Context, trial: Trial, fold: int) -> Location:
-    """If they were cleaned away, the fold trains again. Its score is taken anew, since it must belong to them."""
+    """If they are gone or damaged, the fold trains again. Its score is taken anew, since it must belong to them."""
     folder, run = context.folder.run(trial.number, fold), trial.runs[fold]
-    if not (folder / run.weights).exists():
+    if not is_whole(folder / run.weights):
         result = context.run(context.train_job(f"trial {trial.number}", trial, fold))
         if result["state"] != "complete":
             raise SweepError(f"Trial {trial.number} did not complete when it was trained again: {result['reason']}.")

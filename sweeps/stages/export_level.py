@@ -4,6 +4,7 @@ from sweeps.config.recipes import Recipe
 from sweeps.redaction import redact
 from sweeps.results.pruning_files import publish_experiment, write_experiment
 from sweeps.results.records import ChosenLevel, ExperimentRecord
+from sweeps.results.repair import checksums
 from sweeps.stages.context import Context
 from sweeps.stages.export import note_failed_checks, objective_on_test
 from sweeps.stages.levels import Levels
@@ -21,7 +22,7 @@ def export_level(context: Context, levels: Levels, record: ExperimentRecord, rec
         files = {"pruned": levels.weights(level).uri, "dense": levels.weights(level.dense).uri, "folder": folder.uri}
         job = context.job("export_pruned", "saving the pruned model", recipe, {"train": recipe.train, **files})
         exported = {"key": level.key, "code": redact(context.config.code), "task": context.config.stored_task(recipe)}
-        exported |= context.run(job)
+        exported |= context.run(job) | {"files": checksums(folder)}
         (folder / "export.json").write_json(exported, indent=2)
     note_failed_checks(context, exported)
     own, dense, chosen = levels.run(level).result, levels.run(level.dense).result, record["chosen"]

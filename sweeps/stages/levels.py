@@ -7,6 +7,7 @@ from sweeps.config.identity import digest, file_fingerprint, portable
 from sweeps.config.recipes import Recipe
 from sweeps.protocol import Job, Outcome
 from sweeps.results.records import LevelRecord, LevelRow, RunRecord
+from sweeps.results.repair import is_whole
 from sweeps.results.trial import Run
 from sweeps.stages.context import Context
 from trainables.pruning.levels import Chain, Level
@@ -46,10 +47,12 @@ class Levels:
     def weights(self, level: Level) -> Location:
         return self.context.folder.levels / level.key / self.run(level).weights
 
-    def recover(self, level: Level) -> None:
-        """A level whose weights were cleaned away counts as not yet trained."""
-        if self.run(level).complete and not self.weights(level).exists():
+    def recover(self, level: Level) -> bool:
+        """A level whose weights were cleaned away or damaged counts as not yet trained. Returns whether it is one."""
+        lost = self.run(level).complete and not is_whole(self.weights(level))
+        if lost:
             self.run(level).result = None
+        return lost
 
     def ready(self, level: Level) -> bool:
         waits = level.parent is not None and not self.run(level.parent).complete

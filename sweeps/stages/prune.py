@@ -39,6 +39,10 @@ class Experiment:
         self._first_failure: tuple[str, Outcome] | None = None
 
     def run(self) -> None:
+        if not (self.context.folder / "pruning" / self.record["name"] / "pruned" / "export.json").exists():
+            for level in (level for chain in self.chains for level in chain.levels):
+                if self.levels.recover(level):
+                    self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
         self.context.status.begin("pruning", self.save())
         self.context.pool.tune(self)
         chain, level, within = self._choose()

@@ -102,7 +102,7 @@ def raise_if_fatal(outcome: Outcome) -> None:
     """These failures are no fault of a trial, and would fail every other one too."""
     failure = outcome.failure
     if failure and failure.kind == "storage":
-        raise SweepError(f"{failure.message} Nothing is lost: make room, then run the same command again.")
+        raise SweepError(f"{failure.message} Nothing is lost: once that is mended, the same command carries on.")
     if failure and failure.kind == "edited":
         raise SweepError(f"{failure.message} Undo the edit or add accept_changes=true, and run the command again.")
 

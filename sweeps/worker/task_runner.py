@@ -3,6 +3,7 @@
 from typing import Any
 
 from sweeps.config.code import code_fingerprints
+from sweeps.config.identity import file_fingerprint
 from sweeps.config.tasks import build_task, import_task
 from sweeps.protocol import Job
 from sweeps.worker import checking, exporting, training
@@ -43,16 +44,20 @@ class TaskRunner:
                 raise Edited("The task's code was edited during the sweep, and a slot has just read the new version.")
             self._checked_code = True
             task = build_task(kind, job.task)
-            data = self._load(task, FoldSettings(**context["folds"]))
+            data = self._load(task, job)
             callbacks.pulse()
             inputs = JobInputs(task, data, Objective(**context["objective"]), self.ranks, callbacks)
             return KINDS[job.kind](inputs, **job.arguments)  # type: ignore[operator]
 
-    def _load(self, task: Task, folds: FoldSettings) -> Data:
+    def _load(self, task: Task, job: Job) -> Data:
+        folds = FoldSettings(**job.context["folds"])
         key = data_key(task) + repr(folds)
         if key not in self._data:
             while len(self._data) >= CACHED_DATA:
                 del self._data[next(iter(self._data))]
+            for name, mark in job.context["data_marks"].items():
+                if file_fingerprint(job.task[name]) != mark:
+                    raise Edited(f"{job.task[name]} was changed during the sweep, and a slot was about to read it.")
             self._data[key] = load_data(task, folds)
         self._data[key] = self._data.pop(key)  # the least recently used comes first
         return self._data[key]

@@ -108,6 +108,7 @@ class NamedScheduler(StageScheduler):
         self._named, self._name = named_scheduler(config), config.settings.stopping.scheduler_name
         self._latest: dict[str, dict[str, Any]] = {}
         self._configs: dict[str, dict[str, Any]] = {}
+        self._ended: list[Trial] = []
         # One trial always waits in the queue, as in a stock Tuner. HyperBand would otherwise halve a bracket as soon as
         # its first trial had paused.
         live.capacity += 1
@@ -122,16 +123,26 @@ class NamedScheduler(StageScheduler):
             self._named.on_trial_add(tune_controller, trial)
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
+        if not self._leave(trial):
+            return
+        self._ended.append(trial)
+        # HyperBand expects all of a bracket's trials to exist at once, and refills a bracket that one has left. Here
+        # they are suggested one by one, so it hears of their ends only when there is nothing more to start.
+        if not isinstance(self._named, schedulers.HyperBandScheduler):
+            self._tell_ends(tune_controller)
+
+    def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
         if self._leave(trial):
+            self._named.on_trial_remove(tune_controller, trial)
+
+    def _tell_ends(self, tune_controller: Any) -> None:
+        while self._ended:
+            trial = self._ended.pop(0)
             latest = self._latest.pop(trial.trial_id, None)
             if latest is None or self.live.by_id[trial.trial_id].trial.failed:
                 self._named.on_trial_error(tune_controller, trial)
             else:
                 self._named.on_trial_complete(tune_controller, trial, latest)
-
-    def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
-        if self._leave(trial):
-            self._named.on_trial_remove(tune_controller, trial)
 
     def _leave(self, trial: Trial) -> bool:
         """Tune is ending a trial. Returns whether the user's scheduler knows it."""
@@ -160,6 +171,8 @@ class NamedScheduler(StageScheduler):
         return decision
 
     def _when_idle(self, tune_controller: Any) -> Trial | None:
+        if self.waits:
+            self._tell_ends(tune_controller)
         trial = self._named.choose_trial_to_run(tune_controller) if self.live.has_free_slot else None
         if trial is None or trial.status != Trial.PAUSED:
             return super()._when_idle(tune_controller)

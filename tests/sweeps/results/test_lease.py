@@ -1,9 +1,12 @@
 """Sweeps on a real S3 server, moto's."""
 
+import select
 import shutil
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 
@@ -49,6 +52,33 @@ def results(server, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2.0)
     return Location(f"s3://key:hush@sweeps/{tmp_path.name}?region=us-east-1&scheme=http&endpoint_override={server}")
+
+
+def test_an_outage_of_a_store_that_has_answered_is_waited_out(server):
+    class Gate(socketserver.BaseRequestHandler):
+        """Passes bytes to the server and back, and answers 503 during the outage."""
+
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", int(server.rpartition(":")[2]))) as upstream:
+                while data := (source := select.select([self.request, upstream], [], [])[0][0]).recv(65536):
+                    if time.monotonic() < outage_ends:
+                        self.request.sendall(
+                            b"HTTP/1.1 503 Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                        )
+                        return
+                    (upstream if source is self.request else self.request).sendall(data)
+
+    outage_ends = 0.0
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Gate) as gate:
+        gate.daemon_threads = True
+        threading.Thread(target=gate.serve_forever, daemon=True).start()
+        endpoint = f"127.0.0.1:{gate.server_address[1]}"
+        file = Location(f"s3://key:hush@sweeps/outage?region=us-east-1&scheme=http&endpoint_override={endpoint}")
+        file.write("before")
+        outage_ends = time.monotonic() + 9  # pyarrow's own retries end after 6 s
+        file.write("after")
+        assert file.read() == b"after"
+        gate.shutdown()
 
 
 def test_a_store_behaves_like_a_disk(results, tmp_path):
