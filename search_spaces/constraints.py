@@ -60,7 +60,7 @@ class Constraint:
             raise SpaceError(f"the constraint {text!r} names no setting, so it would have no effect. Remove it.")
 
     def holds(self, values: Mapping[str, Any]) -> bool:
-        """A point at which the expression divides by zero or overflows breaks it."""
+        """Whether the constraint is met. It is not where the expression divides by zero or overflows."""
         try:
             result = self._expression(values)
         except ArithmeticError:
@@ -81,7 +81,8 @@ class Constraint:
             case ast.Name(id=word) if word in _WORDS:
                 return lambda _: _WORDS[word]
             case ast.Name() | ast.Attribute() if name := _dotted(node):
-                self.names += [] if name in self.names else [name]
+                if name not in self.names:
+                    self.names.append(name)
                 return lambda values: plain(values[name])
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return self._apply(lambda *parts: list(parts), *items)

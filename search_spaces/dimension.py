@@ -12,6 +12,7 @@ from search_spaces.ranges import Choices, Interval, is_number, plain
 
 KindOf = Callable[[str], Literal["int", "float", "other"] | None]
 
+MAX_CHOICES = 2000
 _NAME = re.compile(r"[A-Za-z_]\w*(\.[\w/-]+)*")
 
 
@@ -79,6 +80,11 @@ def read_dimension(key: str, written: Any, kind_of: KindOf) -> Dimension:
 def _choices(key: str, written: Any) -> Choices:
     if not isinstance(written, list | tuple) or not written:
         raise SpaceError(f"search.{key} has the choices {written!r}. Give a list of at least one value.")
+    if len(written) > MAX_CHOICES:
+        raise SpaceError(
+            f"search.{key} has {len(written):,} choices, and the limit is {MAX_CHOICES:,}. "
+            "For numbers, give {low: ..., high: ..., step: ...}."
+        )
     items = plain(written)
     for index, item in enumerate(items):
         try:

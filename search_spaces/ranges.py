@@ -22,7 +22,7 @@ def plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Choices:
-    """Listed values, each with an equal share of the positions."""
+    """Listed values. Each takes an equal part of the positions from 0 to 1."""
 
     items: tuple[Any, ...]
 
@@ -36,7 +36,7 @@ class Choices:
         return plain(self.items[min(int(position * len(self.items)), len(self.items) - 1)])
 
     def position(self, value: Any) -> float | None:
-        """None for a value that is not listed and has no neighbour in the list."""
+        """The middle of the value's part. An unlisted number on a scale takes its nearest, and anything else None."""
         value = plain(value)
         if value not in self.items and self.ordered and is_number(value):
             value = min(self.items, key=lambda item: abs(item - value))
@@ -88,7 +88,7 @@ class Interval:
     def _nth(self, index: int) -> float:
         if self.integer:
             return int(self.low) + index * int(self.step or 1)
-        # In decimal, three steps of 0.1 are 0.3.
+        # Decimal arithmetic makes three steps of 0.1 exactly 0.3.
         return float(Decimal(str(self.low)) + index * Decimal(str(self.step or 0)))
 
     def _edges(self) -> tuple[float, float]:

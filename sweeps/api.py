@@ -10,7 +10,8 @@ from search_spaces import SpaceError
 from sweeps.config.load import load_config
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.driver import run_sweep
-from sweeps.results.folder import SweepFolder
+from sweeps.results.folder import SweepFolder, open_folder
+from sweeps.results.records import Summary
 from sweeps.serving.model_code import trained_task
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -29,7 +30,7 @@ class Result:
     code: str | None = None
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """The content of `summary.json`."""
         if (summary := SweepFolder(Location(self.folder)).read_summary()) is None:
             raise SettingError(f"{self.folder} has no winner yet. Run its command to the end.")
@@ -56,7 +57,7 @@ class Result:
 
     @property
     def pruned_model(self) -> "nn.Module":
-        """The chosen pruning level, likewise, also if it has lost channels."""
+        """The chosen pruning level, in the same form as `model`. It may have fewer channels."""
         return self._model("pruned", "model.sparse.safetensors")
 
     def _table(self, name: str) -> "pd.DataFrame":
@@ -118,8 +119,5 @@ def _plain(value: Any) -> Any:
 
 
 def load(folder: str | os.PathLike[str], code: str | os.PathLike[str] | None = None) -> Result:
-    """Open a sweep that was run earlier, or is running. Asking for a model imports the task's module."""
-    uri = os.fspath(folder)
-    location = Location(uri if "://" in uri else os.path.abspath(uri))
-    SweepFolder(location).require_manifest()
-    return Result(location.uri, os.path.abspath(code) if code else None)
+    """Open a sweep that was run earlier, or is running. Asking for a model runs the task's code."""
+    return Result(open_folder(os.fspath(folder)).root.uri, os.path.abspath(code) if code else None)

@@ -6,24 +6,23 @@ python -m sweeps.clean FOLDER delete=true    delete it
 The sweep can still be resumed and extended: a trial whose checkpoint is needed again retrains from its seed.
 """
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
 
 from sweeps.errors import exit_status
-from sweeps.results.folder import SweepFolder
+from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.lock import exclusive
 from sweeps.stages.retention import is_checkpoint
 from trainables.errors import SettingError
-from trainables.storage import PARTIAL, Location
+from trainables.storage import PARTIAL
 
 
 def spare_files(folder: SweepFolder, files: dict[str, int]) -> list[str]:
-    """Half-written files, and the checkpoints of trials, apart from work that an interrupted command left unfinished.
+    """Half-written files, and trials' checkpoints unless an interrupted command still needs them.
 
-    Pruning levels stay whole, since each starts from its parent's weights. `latest.pt` comes before the weights that
-    it names, so a clean-up that is cut off leaves no run that cannot start.
+    Pruning levels are kept, since each starts from its parent's weights. `latest.pt` is listed before the weights that
+    it names, so that a clean-up which is cut off never leaves a checkpoint without its weights.
     """
     idle = [trial for trial in folder.read_trials() if trial.state != "running" and not trial.interrupted]
     if folder.require_manifest()["state"] != "finished":
@@ -62,8 +61,7 @@ def main(words: Sequence[str]) -> int:
     places = [word for word in words if word.lower() not in ("delete=true", "delete=false")]
     if len(places) != 1:
         raise SettingError("Name one sweep's folder, and nothing else but delete=true.")
-    folder = SweepFolder(Location(places[0] if "://" in places[0] else os.path.abspath(places[0])))
-    folder.require_manifest()
+    folder = open_folder(places[0])
     if [word.lower() for word in words if word not in places][-1:] != ["delete=true"]:
         if _show(folder):
             print("Nothing was deleted. To go ahead, add delete=true.")

@@ -20,8 +20,8 @@ from sweeps.config.words import read_words
 from sweeps.errors import exit_status
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
+from sweeps.serving import WEIGHTS
 from sweeps.serving.model_code import trained_task
-from sweeps.serving.model_package import WEIGHTS
 from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
 from trainables.data.files import Source
 from trainables.errors import SettingError

@@ -11,16 +11,14 @@ from collections.abc import Sequence
 
 from sweeps.config.words import read_words
 from sweeps.errors import exit_status
+from sweeps.redaction import redact
+from sweeps.reporting.page import write_report
+from sweeps.results.folder import open_folder
+from sweeps.tracking.launch import rebuild_mirror
 from trainables.errors import SettingError
 
 
 def main(words: Sequence[str]) -> int:
-    from sweeps.redaction import redact
-    from sweeps.reporting.page import write_report
-    from sweeps.results.folder import SweepFolder
-    from sweeps.tracking.launch import rebuild_mirror
-    from trainables.storage import Location
-
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
@@ -28,12 +26,10 @@ def main(words: Sequence[str]) -> int:
     given = read_words([word for word in words if word not in places], ["tracking.uri"])
     if len(places) != 1:
         raise SettingError("Name one sweep's folder: python -m sweeps.report FOLDER [tracking.uri=...]")
-    root = Location(places[0])
-    folder = SweepFolder(Location(os.path.abspath(os.path.expanduser(root.uri))) if root.local else root)
-    manifest = folder.require_manifest()
+    folder = open_folder(places[0])
     write_report(folder)
     print(f"Report: {redact((folder / 'report.html').uri)}", flush=True)
-    uri = given.get("tracking.uri") or manifest["settings"].get("tracking.uri")
+    uri = given.get("tracking.uri") or folder.require_manifest()["settings"].get("tracking.uri")
     if uri != "none":
         rebuild_mirror(folder, uri)
         print("MLflow is up to date.")

@@ -29,8 +29,9 @@ def _read(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             del own[key]
     if "address" not in own:
         raise SettingError("Name the cluster by the URL of its dashboard: address=http://HOST:8265.")
-    if "job" in own and (idle := [word.partition("=")[0] for word in rest] + ["detach"] * ("detach" in own)):
-        raise SettingError(f"{idle[0]} would have no effect: job={own['job']} has already been submitted.")
+    if "job" in own and (rest or "detach" in own):
+        idle = rest[0].partition("=")[0] if rest else "detach"
+        raise SettingError(f"{idle} would have no effect: job={own['job']} has already been submitted.")
     if "stop" in own and "job" not in own:
         raise SettingError("stop=true needs the job=ID that was printed when it was submitted.")
     return own, rest

@@ -16,6 +16,7 @@ from sweeps.errors import SweepError, exit_status
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking.store import check_store, database_file, is_database, resolve_uri, results_of
+from sweeps.tracking.ui_server import HOST, serve
 from trainables.errors import SettingError
 from trainables.storage import Location
 
@@ -34,11 +35,10 @@ def main(words: Sequence[str]) -> None:
     check_store(uri)
     if path and not path.exists():
         print(f"Note: No sweep has written to {path} yet, so MLflow starts empty.", file=sys.stderr)
-    from sweeps.tracking.ui_server import serve
-
-    with _listener(given.get("port")) as listener, contextlib.suppress(KeyboardInterrupt):
+    port = _free_port(given.get("port"))
+    with contextlib.suppress(KeyboardInterrupt):
         try:
-            serve(uri, listener)
+            serve(uri, port)
         except Exception as error:
             raise SweepError(redact(f"MLflow cannot open {uri}: {error}".partition("\n")[0])) from None
 
@@ -55,17 +55,16 @@ def _store(uri: str | None, results: str | None) -> str:
     return resolved
 
 
-def _listener(port: str | None) -> socket.socket:
+def _free_port(port: str | None) -> int:
     if port is not None and not (port.isdecimal() and int(port) < 2**16):
         raise SettingError(f"port={port} must be a number up to 65535, or 0 for any free one.")
     try:
-        return socket.create_server(("127.0.0.1", int(port or 5000)))
+        with socket.create_server((HOST, int(port or 5000))) as listener:
+            return listener.getsockname()[1]
     except OSError as error:
-        if port is not None:
-            raise SettingError(
-                f"port={port} cannot be used: {os.strerror(error.errno or 0)}. Choose another."
-            ) from None
-        return socket.create_server(("127.0.0.1", 0))
+        if port is None:
+            return _free_port("0")
+        raise SettingError(f"port={port} cannot be used: {os.strerror(error.errno or 0)}. Choose another.") from None
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from typing import Any
 
 from trainables.errors import SettingError
 
+STOP_SECONDS = 120
+"""How long the sweep in a stopped Ray job has to close its records. Ray's default is 3."""
 UPLOADED = "uploaded"
 SUBMISSION = "submission.json"
 JOB_FOLDER = re.compile(r"^/.*/runtime_resources/working_dir_files/[^/]+")
@@ -34,19 +36,24 @@ def located(path: str) -> str:
 
 @lru_cache(maxsize=1)
 def _left_behind(root: str) -> list[str]:
-    """A folder that was too large may still appear in the upload, in part: as the parent of the code, say."""
+    """The paths that were too large to upload. Part of one may be in the upload anyway, if the code lies inside it."""
     with open(os.path.join(os.path.dirname(root), SUBMISSION), encoding="utf-8") as file:
         return json.load(file)["left"]
 
 
 def refuse_temporary(results: str, tracking_uri: str | None) -> None:
-    if JOB_FOLDER.match(results):
+    """Refuse records that a Ray job would write to its own folder. `sweeps.submit` asks before paths are absolute."""
+    if _is_temporary(results):
         raise SettingError(
-            "results would land in the Ray job's temporary folder, and be deleted with it. "
+            f"results={results} would land in the Ray job's temporary folder, and be deleted with it. "
             "Set results= to s3://BUCKET/PATH, or to the absolute path of a folder that all nodes share."
         )
-    if tracking_uri and JOB_FOLDER.match(tracking_uri.removeprefix("sqlite:///")):
+    if tracking_uri not in (None, "none") and _is_temporary(str(tracking_uri).removeprefix("sqlite:///")):
         raise SettingError(
             "MLflow's database would land in the Ray job's temporary folder, and be deleted with it. "
             "Set tracking.uri= to a server, to sqlite:////ABSOLUTE/FILE, or to none."
         )
+
+
+def _is_temporary(path: str) -> bool:
+    return bool(JOB_FOLDER.match(path)) or not ("://" in path or path.startswith(("/", "~", "${")))

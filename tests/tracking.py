@@ -16,7 +16,7 @@ import psutil
 
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking.client import open_client
-from sweeps.tracking.process import Follower
+from sweeps.tracking.process import Tracker
 from tests.support import ROOT, read_json
 from trainables.storage import Location
 
@@ -44,10 +44,10 @@ def client(uri):
 
 def mirror_inline(folder, uri):
     """What the mirror's process does at the end of a command, in this one. Returns its exit status."""
-    follower = Follower(SweepFolder(Location(str(folder))), uri, once=True)
-    follower.over.set()
+    tracker = Tracker(SweepFolder(Location(str(folder))), uri, once=True)
+    tracker.over.set()
     with mock.patch.dict(os.environ):
-        return follower.follow()
+        return tracker.run()
 
 
 def runs_of(uri, folder):
@@ -76,7 +76,7 @@ def assert_mirrored(uri, folder):
     assert "RUNNING" not in {run.info.status for run in runs.values()}
     for trial in trials:
         for fold, run in enumerate(trial["runs"]):
-            prefix = f"fold-{fold}/" * (read_json(folder / "sweep.json")["folds"] > 1)
+            prefix = f"fold-{fold}/" if read_json(folder / "sweep.json")["folds"] > 1 else ""
             expected = [(report["step"], report["metrics"]["val/loss"]) for report in run["history"]]
             assert series(uri, runs[f"trials/{trial['number']}"], f"{prefix}val/loss") == expected
     return runs

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 PARTIAL = ".partial"
 OUTAGE_SECONDS = 15 * 60
@@ -32,6 +33,10 @@ class Location:
     """A local path, or a URI that `pyarrow.fs` knows, such as `s3://bucket/key?endpoint_override=...`."""
 
     uri: str
+
+    def __post_init__(self) -> None:
+        if self.uri.startswith(("file:///", "file://localhost/")):
+            object.__setattr__(self, "uri", unquote(self.uri.removeprefix("file://").removeprefix("localhost")))
 
     def __str__(self) -> str:
         """Without the password, if the URI holds one."""

@@ -9,28 +9,25 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sweeps.cluster.runtime.start import environment, token_environment
+from sweeps.cluster.shipping.submission import Submission
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.uploads import STOP_SECONDS
 from trainables.errors import SettingError, nearest
 
-if TYPE_CHECKING:
-    from sweeps.cluster.shipping.submission import Submission
-
-STOP_SECONDS = 120
-"""How long a stopped sweep has to close its records. Ray's default is 3."""
 PATIENCE_SECONDS = 120
-"""How long a follower keeps trying a cluster that has stopped answering."""
+"""How long to keep asking a cluster that has stopped answering."""
 
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Any]:
-    """A client of the Jobs API. Its failures become one message each."""
+    """A client of the Jobs API. An error inside the block becomes a message without a traceback."""
     if not re.match(r"https?://[^/]", address):
         raise SettingError(f"address={redact(address)} must be the URL of Ray's dashboard, like http://HOST:8265.")
-    # This variable would override the client's argument, as would RAY_ADDRESS without it.
+    # Ray prefers this variable, and then RAY_ADDRESS, to the client's argument.
     with environment({"RAY_API_SERVER_ADDRESS": address} | token_environment()):
         from ray.exceptions import AuthenticationError
 
@@ -52,7 +49,7 @@ def connect(address: str) -> Iterator[Any]:
             raise SweepError(redact(str(error))) from None
 
 
-def submit(client: Any, submission: "Submission") -> str:
+def submit(client: Any, submission: Submission) -> str:
     """Returns the job's id."""
     job = f"{re.sub(r'[^A-Za-z0-9]+', '-', submission.name).strip('-')[:40] or 'sweep'}-{uuid.uuid4().hex[:8]}"
     with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +96,7 @@ def follow(client: Any, job: str) -> int:
         shown = max(shown, end)
     if details.status == "SUCCEEDED":
         return 0
-    # With an exit status, the log has said why.
+    # If the sweep itself exited, its log has already given the reason.
     why = f": {redact(details.message)}" if details.status == "FAILED" and details.driver_exit_code is None else "."
     print(f"Job {job} {'was stopped' if details.status == 'STOPPED' else 'failed'}{why}", file=sys.stderr)
     return 2 if details.driver_exit_code == 2 else 1

@@ -58,7 +58,7 @@ class Config:
 
     @cached_property
     def _shared_val_batch(self) -> int | None:
-        """A loss across rows depends on the batch, so trials with other batch sizes still validate with one."""
+        """One validation batch size for all trials if theirs vary, since a loss may depend on the rows in a batch."""
         train = self.template.composed.tree.get("train") or {}
         varies = any(
             f"train.{name}" in self.space.keys or "${" in str(train.get(name))

@@ -1,6 +1,7 @@
 """A space, the spaces that it builds on and the overrides, merged into one unchecked tree."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from sweeps.config.yaml_text import read_yaml
 from trainables.errors import SettingError, nearest
 
 SHORTHANDS = {"stopping": "rule", "pruning": "preset", "objective": "metric"}
+CLASS_SECTIONS = ("stopping", "sampler")
+"""Settings that may name a class as `_target_`, beside its arguments."""
 SWITCH_WORDS = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
 SUFFIXES = (".yaml", ".yml")
 
@@ -31,7 +34,11 @@ def built_in_spaces(folder: str = "") -> dict[str, Path]:
 
 @dataclass
 class Composed:
-    """`origins` gives, for each key, the folder that its paths are relative to. `typed` holds command-line text."""
+    """A space with its overrides applied.
+
+    `origins` and `search_origins` give, for each key, the folder that its paths are relative to. `typed` holds values
+    as they were typed on the command line, for settings that turn out to be text.
+    """
 
     path: Path
     tree: dict[str, Any] = field(default_factory=dict)
@@ -45,12 +52,16 @@ class Composed:
     def code_folder(self) -> str:
         """Where the task's module is looked for first: `code`, or else beside the space that names the task."""
         if code := self.typed.get("code") or self.tree.get("code"):
-            return os.path.normpath(self.origins["code"] / os.path.expanduser(str(code)))
+            return absolute_path(str(code), self.origins["code"])
         return str(self.origins.get("task._target_", self.path.parent))
 
 
+def absolute_path(path: str, origin: Path) -> str:
+    return os.path.normpath(origin / os.path.expanduser(path))
+
+
 def find_space(name: str, folder: Path, besides: Path | None = None) -> Path:
-    """A file, with or without its suffix, or else a built-in space."""
+    """The file of this name, with or without its suffix, or else a built-in space. Never the file `besides`."""
     given = folder / os.path.expanduser(name)
     for path in (given, *(Path(f"{given}{suffix}") for suffix in SUFFIXES)):
         if os.path.isfile(path) and path.resolve() != besides and (path.suffix or os.sep in name):
@@ -106,7 +117,7 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
         if value is not None or key not in ("task", "train", *SHORTHANDS):
             keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
     composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
-    # In a list, a range or an objective replaces an inherited one whole, instead of merging with it.
+    # Hydra merges mappings but replaces lists. Wrapped in a list, a range or an objective replaces an inherited one.
     if isinstance(layer.get("objective"), dict):
         layer["objective"] = [layer["objective"]]
     layer["search"] = {key: [value] for key, value in _ranges(search).items()}
@@ -126,6 +137,10 @@ def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     store, names = ConfigStore.instance(), [f"sweeps_layer_{index}" for index in range(len(layers))]
+    for index, layer in enumerate(layers):
+        for earlier, section in itertools.product(layers[:index], CLASS_SECTIONS):
+            if _chooses_anew(earlier.get(section), layer.get(section)):
+                del earlier[section]
     try:
         for name, layer in zip(names, layers, strict=True):
             store.store(name, layer)
@@ -137,23 +152,27 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
         raise SettingError(f"The space cannot be composed: {' '.join(str(error).split()[:40])}") from None
 
 
+def _chooses_anew(before: Any, after: Any) -> bool:
+    """Whether `after` picks another class, or a rule instead of a class. The arguments of the old one then go."""
+    if not (isinstance(before, dict) and isinstance(after, dict) and after.keys() & {"_target_", "rule"}):
+        return False
+    return before.get("_target_") != after.get("_target_")
+
+
 def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
     key, value, tree = override.key, override.value, composed.tree
     if key in SHORTHANDS and isinstance(value, str):
         key = f"{key}.{SHORTHANDS[key]}"
         if value == "none":
-            tree.pop(override.key, None)  # the space's settings for it go too
+            tree.pop(override.key, None)  # `pruning=none` also drops the space's own pruning settings
             composed.search = {k: v for k, v in composed.search.items() if not k.startswith(f"{override.key}.")}
     if override.is_range or key.startswith("search."):
-        key = key.removeprefix("search.")
-        if not isinstance(value, list | dict | None):
-            raise SettingError(f"{override.key} needs a whole range, such as 'KEY=interval(0,1)' or 'KEY=choice(a,b)'.")
-        before = composed.search.pop(key, None)
-        if value is not None:
-            condition = {"when": before["when"]} if isinstance(before, dict) and "when" in before else {}
-            composed.search[key] = condition | ({"choices": value} if isinstance(value, list) else value)
-            composed.search_origins[key] = Path.cwd()
-        return
+        return _apply_range(override, composed)
+    section = key.partition(".")[0]
+    given: dict[str, Any] = {}
+    keys.put(given, key, value)
+    if section in CLASS_SECTIONS and _chooses_anew(tree.get(section), given[section]):
+        tree[section] = {name: old for name, old in tree[section].items() if f"{section}.{name}" in all_keys}
     if key.startswith("objective.") and isinstance(tree.get("objective"), list) and len(tree["objective"]) == 1:
         tree["objective"] = tree["objective"][0]
     if key == "objective.metric" and "objective.mode" not in all_keys:
@@ -169,22 +188,35 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
         composed.typed[key] = override.text
 
 
+def _apply_range(override: Override, composed: Composed) -> None:
+    """A new range keeps the condition of the one that it replaces."""
+    key, value = override.key.removeprefix("search."), override.value
+    if not isinstance(value, list | dict | None):
+        raise SettingError(f"{override.key} needs a whole range, such as 'KEY=interval(0,1)' or 'KEY=choice(a,b)'.")
+    before = composed.search.pop(key, None)
+    if value is not None:
+        condition = {"when": before["when"]} if isinstance(before, dict) and "when" in before else {}
+        composed.search[key] = condition | ({"choices": value} if isinstance(value, list) else value)
+        composed.search_origins[key] = Path.cwd()
+
+
 def as_switch(value: Any) -> Any:
     """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
     return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _drop_unreachable(composed: Composed, changed: set[str]) -> None:
-    """Pinning `train.optimizer=adamw` also removes the range, and the value, of a momentum that waits for SGD."""
+    """Remove each range whose condition an override has ruled out, as `train.optimizer=adamw` does for momentum."""
     for key, written in list(composed.search.items()):
-        when = written.get("when") if isinstance(written, dict) else None
-        for name in changed & set(when) if isinstance(when, dict) else ():
+        if not (isinstance(written, dict) and isinstance(when := written.get("when"), dict)):
+            continue
+        for name in changed & set(when):
             offered = composed.search.get(name, {"choices": [keys.get(composed.tree, name)]})
             if not isinstance(offered, dict) or "choices" not in offered:
                 continue
-            allowed = when[name] if isinstance(when[name], list) else [when[name]]  # type: ignore[index]
-            when[name] = [value for value in allowed if as_switch(value) in map(as_switch, offered["choices"])]  # type: ignore[index]
-            if not when[name] and key not in changed:  # type: ignore[index]
+            allowed = when[name] if isinstance(when[name], list) else [when[name]]
+            when[name] = [value for value in allowed if as_switch(value) in map(as_switch, offered["choices"])]
+            if not when[name] and key not in changed:
                 del composed.search[key]
                 keys.drop(composed.tree, key)
                 return _drop_unreachable(composed, changed | {key})

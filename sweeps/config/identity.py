@@ -46,7 +46,7 @@ def _number(value: Any) -> Any:
 
 
 def portable(value: Any, home: Path) -> Any:
-    """A path beside the space stays the same when both move, as they do in a Ray job."""
+    """A path relative to the space's folder if it lies there, so that it is unchanged when both move."""
     if isinstance(value, list):
         return [portable(item, home) for item in value]
     value, home = as_submitted(value), Path(as_submitted(str(home)))

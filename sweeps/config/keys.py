@@ -5,7 +5,7 @@ from typing import Any
 
 from trainables.errors import SettingError
 
-# Their own keys are users' names, which may hold dots.
+# The keys below these settings are names that users choose, which may hold dots.
 NAMED_ENTRIES = ("train.lr_scales.", "train.loss_weights.", "pruning.train.lr_scales.", "pruning.train.loss_weights.")
 MISSING: Any = object()
 

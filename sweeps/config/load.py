@@ -1,4 +1,4 @@
-"""Checking a composed space as a whole. Platform keys are checked first, since importing the task takes seconds."""
+"""Checking a composed space as a whole. Our own settings come first, since importing the task takes seconds."""
 
 import contextlib
 import dataclasses
@@ -76,6 +76,8 @@ def _settings(tree: dict[str, Any]) -> SweepSettings:
     values = {key: value for key, value in tree.items() if key != "task"}
     if values.get("results") is None:
         values["results"] = os.path.abspath("results")
+    if isinstance(values["results"], str):
+        values["results"] = Location(values["results"]).uri  # a `file://` URI becomes a path
     return parse(SweepSettings, values)
 
 
@@ -111,7 +113,7 @@ def _check_recipes(config: Config) -> None:
             recipes.append(config.recipe(values))
         except SettingError as error:
             errors[index] = str(error)
-    # A combination that the task refuses is just never tried. A value that is wrong on its own is a mistake.
+    # The sampler skips a combination that the task refuses. But a value that is wrong by itself is the user's mistake.
     for index, text in errors.items():
         blamed = [key for key, value in examples[index].items() if text.startswith(f"{key}={value!r} is refused")]
         if blamed or "Give its range a `when`" in text or len(errors) == len(examples):
@@ -150,6 +152,7 @@ def _check_combination(config: Config) -> None:
     asked = config.template.composed.overridden
     needs = {
         "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
+        "stopping._target_": getattr(settings.stopping, "scheduler", None) and (several or joint),
         "finalists": settings.given("finalists") and settings.finalists and (several or joint),
         "finalist_seeds": settings.finalist_seeds and (several or joint),
         "stopping.grace_epochs": settings.stopping.given("grace_epochs") and (several or joint),

@@ -7,9 +7,10 @@ from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
 from sweeps.config.compose import built_in_spaces, compose
-from sweeps.config.overrides import as_word, parse_overrides
+from sweeps.config.overrides import parse_overrides
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_task, task_fields
+from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
 from trainables.settings import dotted_fields
 
@@ -66,8 +67,7 @@ def help_text(space: Sequence[str]) -> str:
         lines += ["", f"Settings of {kind.__name__}:"]
         for key, field in task_fields(kind).items():
             default = "required" if field.is_required() else to_jsonable_python(field.default, fallback=repr)
-            searched = (
-                f"searched: {composed.search[key]}" if key in composed.search else ", ".join(_options(field.annotation))
-            )
+            options = ", ".join(_options(field.annotation))
+            searched = f"searched: {composed.search[key]}" if key in composed.search else options
             lines.append(f"  {as_word(key, keys.get(composed.tree, key, default)):<32} {searched}".rstrip())
     return "\n".join(lines)

@@ -9,7 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from sweeps.config.words import as_word
 from trainables.errors import SettingError
+
+__all__ = ["Override", "as_word", "parse_overrides"]
 
 
 @dataclass(frozen=True)
@@ -65,21 +68,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
-def as_word(key: str, value: Any) -> str:
-    """The override that sets a key to this value."""
-
-    def text(value: Any) -> str:
-        if isinstance(value, str):
-            bare = re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII)
-            if bare and value.lower() not in ("null", "true", "false", "inf", "nan"):
-                return value
-            return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
-        if isinstance(value, list | tuple):
-            return f"[{','.join(map(text, value))}]"
-        if isinstance(value, dict):
-            return "{" + ",".join(f"{name}:{text(item)}" for name, item in value.items()) + "}"
-        return "null" if value is None else str(value).lower()
-
-    return f"{key}={text(value)}"

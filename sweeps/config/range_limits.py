@@ -1,4 +1,4 @@
-"""How far each searched range could be widened. Only the task can say, so it is asked when the sweep opens."""
+"""How far each searched range could be widened. The report cannot ask the task, so the manifest stores the answer."""
 
 from decimal import Decimal
 from typing import Any
@@ -11,7 +11,7 @@ from sweeps.config.load import Config
 def range_limits(config: Config) -> dict[str, dict[str, Any]]:
     """By key: its `kind`, a legal value below (`low`) and above (`high`) its range, and whether a `when` names it.
 
-    Left out are the keys whose range an override cannot simply replace: paths, and ranges tied by a named bound.
+    Keys whose range an override cannot simply replace are left out: paths, and ranges tied by a named bound.
     """
     space, template = config.space, config.template
     dimensions = {key: read_dimension(key, template.composed.search[key], template.kind_of) for key in space.keys}
@@ -37,7 +37,7 @@ def _legal(config: Config, values: dict[str, Any]) -> bool:
 
 
 def _beyond(key: str, written: Choices | Interval, upwards: bool) -> list[float]:
-    """Values past one end, the boldest first. None crosses zero, and a task's fraction stays below one."""
+    """Candidates past one end of a range, the farthest first. They keep its sign, and a fraction stays below 1."""
     if isinstance(written, Choices):
         if not written.ordered:
             return []
@@ -58,7 +58,7 @@ def _beyond(key: str, written: Choices | Interval, upwards: bool) -> list[float]
             values = [end + sign * (high - low) / 2, (end + 1) / 2 if upwards else 0.0]
     exact = isinstance(written, Interval) and written.step is not None
     values = [round(value) if whole else value if exact else float(f"{value:.3g}") for value in values]
-    # Many a task leaves a dropout rate or a layer count for torch to refuse, in mid-trial.
+    # Tasks seldom check a dropout rate or a layer count, so a bad one would only fail inside a trial.
     fraction = not whole and low >= 0 and high <= 1 and key.startswith("task.")
     floor = 1 if whole and low >= 1 else 0 if low >= 0 else -float("inf")
     if upwards:

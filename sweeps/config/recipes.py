@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
-from sweeps.config.compose import Composed, as_switch
+from sweeps.config.compose import Composed, absolute_path, as_switch
 from sweeps.config.launch_values import pinned
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, plain_types, task_fields
@@ -123,7 +122,7 @@ class Template:
         tree = copy.deepcopy(composed.tree)
         for key, text in composed.typed.items():
             if key in self.fields and self._types(key) <= {str, Path}:
-                keys.put(tree, key, text)  # name=1e3 is a name
+                keys.put(tree, key, text)  # `name=1e3` is the text "1e3", not 1000.0
         for key, value in values.items():
             keys.put(tree, key, copy.deepcopy(value))
         if _interpolates(tree):
@@ -190,7 +189,7 @@ def _absolute(value: Any, origin: Path, is_input: bool = True) -> Any:
         return [_absolute(item, origin) for item in value]
     if isinstance(value, dict | bool) or "://" in str(value):
         return value
-    path = os.path.normpath(origin / os.path.expanduser(str(value)))
+    path = absolute_path(str(value), origin)
     return located(path) if is_input else path
 
 

@@ -143,7 +143,7 @@ def build_task(kind: type, values: Mapping[str, Any], unchecked: Mapping[str, An
 
 
 def plain_types(annotation: Any, items: bool = False) -> set[Any]:
-    """The types that an annotation allows, without `None`. With `items`, a list or tuple stands for its items."""
+    """The types that an annotation allows, without `None`. With `items`, a list or tuple gives its items' types."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         return plain_types(arguments[0], items)

@@ -1,4 +1,4 @@
-"""What to try next, from the folder alone. Each piece carries the overrides that act on it, and needs evidence."""
+"""What to try next, from the folder alone. Each piece of advice needs evidence, and comes with overrides."""
 
 import math
 import shlex
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from search_spaces.ranges import Choices, Interval, is_number
-from sweeps.config.overrides import as_word
+from sweeps.config.words import as_word
 from sweeps.redaction import HIDDEN
 from sweeps.reporting.importance import Importances, importances, ranks
 from sweeps.reporting.snapshot import Snapshot
@@ -39,19 +39,21 @@ class Advice:
 
 
 def advise(snapshot: Snapshot, found: Importances | None = None) -> list[Advice]:
-    """At most one piece for each key. `found` saves working the importances out again."""
+    """At most one piece of advice for each key. Pass the importances as `found` if they are already known."""
     found = found or importances(snapshot)
     by_key: dict[str, Advice] = {}
-    for one in (*_failing(snapshot), *_edges(snapshot, found), *_unfinished(snapshot), *_idle(snapshot, found)):
+    faults = (*_no_effect(snapshot), *_failing(snapshot))
+    for one in (*faults, *_edges(snapshot, found), *_unfinished(snapshot), *_idle(snapshot, found)):
         if HIDDEN not in one.overrides:
             by_key.setdefault(one.key, one)
     return list(by_key.values())
 
 
 def _ranges(snapshot: Snapshot) -> Iterator[tuple[str, Choices | Interval, dict[str, Any]]]:
-    for key, room in snapshot.manifest.get("room", {}).items():
+    """Each key that has varied, with its range and what `range_limits` found for it."""
+    for key, limits in snapshot.manifest.get("room", {}).items():
         if key in snapshot.axes and isinstance(written := snapshot.written(key), Choices | Interval):
-            yield key, written, room
+            yield key, written, limits
 
 
 def _choice_word(key: str, items: list[Any]) -> str:
@@ -67,7 +69,7 @@ def _interval_word(key: str, written: Interval, **ends: float) -> str:
 
 
 def _more(snapshot: Snapshot) -> list[str]:
-    """A new range only matters to trials that are still to come."""
+    """Overrides that extend the sweep, since a new range only applies to new trials."""
     settings, count = snapshot.manifest["settings"], len(snapshot.trials)
     words = [f"{key}={1.5 * settings[key]:.4g}" for key in ("budget.epochs", "budget.hours") if settings.get(key)]
     if settings.get("trials") or not words:
@@ -76,15 +78,24 @@ def _more(snapshot: Snapshot) -> list[str]:
 
 
 def _afresh(snapshot: Snapshot) -> list[str]:
-    """A changed problem gets a new default name, but would be refused under a given one."""
+    """A new `name` if the user gave one, since a changed problem would be refused under it."""
     name = snapshot.manifest["settings"].get("name")
     return [as_word("name", f"{name}-2")] if name else []
 
 
+def _no_effect(snapshot: Snapshot) -> Iterator[Advice]:
+    """The sweep found that trials which differ in a key have identical curves."""
+    for key in snapshot.summary.get("no_effect", ()):
+        values = [trial.values[key] for trial in (snapshot.winner, *snapshot.trials) if trial and key in trial.values]
+        if values:
+            text = f"{key} has no effect on training, so check that the task reads it. To stop searching it:"
+            yield Advice("no effect", key, text, (_choice_word(key, values[:1]),))
+
+
 def _edges(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
-    """The winner is at an end, the other leaders are near it, and trials get better towards it."""
+    """Widen a range if the winner is at one end, the other leaders are near it, and scores improve towards it."""
     winner = snapshot.winner
-    for key, written, room in _ranges(snapshot):
+    for key, written, limits in _ranges(snapshot):
         if winner is None or not is_number(value := winner.values.get(key)) or (found and found.shares[key] < 0.05):
             continue
         rows = [
@@ -95,16 +106,16 @@ def _edges(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
         places, costs = [at for at, _ in rows], [cost for _, cost in rows]
         if len(rows) < EDGE_TRIALS or len(set(places)) < 2 or len(set(costs)) < 2:
             continue
-        if (side := _side(written, value)) is None or room[side] is None:
+        if (side := _side(written, value)) is None or limits[side] is None:
             continue
         towards = np.array(places) if side == "high" else 1 - np.array(places)
         trend = -np.corrcoef(ranks(list(towards)), ranks(costs))[0, 1] * math.sqrt(len(rows) - 1)  # a z-score
         if trend < 2 or np.median(towards[: max(3, len(rows) // 10)]) < 2 / 3:
             continue
         if isinstance(written, Choices):
-            word = _choice_word(key, sorted([*written, room[side]]))
+            word = _choice_word(key, sorted([*written, limits[side]]))
         else:
-            word = _interval_word(key, written, **{side: room[side]})
+            word = _interval_word(key, written, **{side: limits[side]})
         text = f"The winner's {settings_text({key: value})} is at the {side} end of its range, and trials improve "
         yield Advice("edge", key, text + "towards it. To search beyond:", (word, *_more(snapshot)))
 
@@ -119,15 +130,21 @@ def _side(written: Choices | Interval, value: Any) -> str | None:
 
 
 def _idle(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
-    """The other settings predict the ranks well without it, and the leaders come from all over its range."""
+    """Fix a key if the others predict the ranks well without it, and the leaders come from all over its range."""
     winner, ranked = snapshot.winner, snapshot.ranked
     enough = len(ranked) >= max(IDLE_TRIALS, 6 * len(snapshot.axes))
     if winner is None or found is None or not enough or found.explained < 0.6 or len(snapshot.objectives) > 1:
         return
-    for key, written, room in _ranges(snapshot):
+    for key, written, limits in _ranges(snapshot):
         places = [snapshot.position(trial, key) for trial in ranked]
         single = len(written.items) == 1 if isinstance(written, Choices) else written.count == 1
-        if found.shares[key] > IDLE_SHARE or None in places or key not in winner.values or room["condition"] or single:
+        if (
+            found.shares[key] > IDLE_SHARE
+            or None in places
+            or key not in winner.values
+            or limits["condition"]
+            or single
+        ):
             continue
         axis = snapshot.axes[key]
         parts = len(axis.items) if isinstance(axis, Choices) else 3
@@ -141,13 +158,17 @@ def _idle(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
 
 
 def _unfinished(snapshot: Snapshot) -> Iterator[Advice]:
+    """Train for longer if the winner was still improving at its end, in every fold."""
     winner, searched = snapshot.winner, snapshot.manifest["search"]
-    if winner is None or any(key in ("train.epochs", "train.steps") or key.startswith("pruning.") for key in searched):
+    best = snapshot.summary.get("best")
+    if not (winner and best) or any(
+        key in ("train.epochs", "train.steps") or key.startswith("pruning.") for key in searched
+    ):
         return
     gains = [_late_gain(run, snapshot) for run in winner.runs]
     if not gains or not all(gains):
         return
-    settings = snapshot.summary["best"]["settings"]
+    settings = best["settings"]
     limits = {key: settings[key] for key in ("train.epochs", "train.steps") if settings.get(key)}
     words = [f"{key}={2 * limit}" for key, limit in (limits or {"train.epochs": DEFAULT_EPOCHS}).items()]
     text = (
@@ -169,16 +190,17 @@ def _late_gain(run: Run, snapshot: Snapshot) -> float:
 
 
 def _failing(snapshot: Snapshot) -> Iterator[Advice]:
-    """The one region that best explains the failures, if chance does not."""
+    """Leave out the part of one range that best explains the failures, unless they could lie there by chance."""
     ended = [trial for trial in snapshot.trials if trial.state != "running" and not trial.interrupted]
     if sum(trial.state in BROKEN for trial in ended) < 3:
         return
     candidates, tests = [], 0
-    for key, written, room in _ranges(snapshot):
+    for key, written, limits in _ranges(snapshot):
         rows = [(trial.values[key], trial.state in BROKEN) for trial in ended if key in trial.values]
-        if room["condition"] and isinstance(written, Interval):
+        if limits["condition"] and isinstance(written, Interval):
             continue
-        tests += len(written.items) if isinstance(written, Choices) else 4  # two ends, and a threshold was picked
+        # For the Bonferroni correction, each end of an interval counts twice, as its threshold is fitted.
+        tests += len(written.items) if isinstance(written, Choices) else 4
         regions = _bad_choices(key, written, rows) if isinstance(written, Choices) else _bad_ends(key, written, rows)
         for inside, where, word in regions:
             broken = [failed for value, failed in rows if inside(value)]
@@ -191,7 +213,7 @@ def _failing(snapshot: Snapshot) -> Iterator[Advice]:
                 f"{sum(broken)} of the {len(broken)} trials with {where} failed or diverged, against "
                 f"{total - sum(broken)} of the other {len(rows) - len(broken)}. To keep out of there:"
             )
-            words = word, *_more(snapshot), *(_afresh(snapshot) if room["condition"] else ())
+            words = word, *_more(snapshot), *(_afresh(snapshot) if limits["condition"] else ())
             candidates.append(
                 (_chance(len(rows), total, len(broken), sum(broken)), Advice("failing", key, text, words))
             )

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from statistics import fmean
-from typing import Any
 
 from search_spaces.ranges import Choices
 from sweeps.reporting.drawing import Chart, Scale
@@ -12,6 +11,7 @@ from sweeps.reporting.importance import ranks
 from sweeps.reporting.snapshot import Snapshot
 from sweeps.results import pruning_plot
 from sweeps.results.pruning_plot import score_label
+from sweeps.results.records import ExperimentRecord, ObjectiveRecord
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import settings_text, value_text
 
@@ -35,7 +35,7 @@ def _title(trial: Trial) -> str:
 
 
 def _shown(snapshot: Snapshot, trials: list[Trial]) -> list[Trial]:
-    """Of many trials, given best first, the leaders and an even sample of the rest; in the order of drawing."""
+    """The trials to draw, in drawing order: the leaders, and an even sample of the rest. `trials` is best first."""
     lead = MOST_LINES // 4
     kept = trials[:lead] + trials[lead :: max(1, math.ceil((len(trials) - lead) / (MOST_LINES - lead)))]
     special = [trial for trial in trials if trial is snapshot.baseline or trial is snapshot.winner]
@@ -45,7 +45,7 @@ def _shown(snapshot: Snapshot, trials: list[Trial]) -> list[Trial]:
 
 
 def _score_scale(snapshot: Snapshot, values: list[float], keep: list[float]) -> Scale:
-    """A few terrible scores would flatten all the others, so the scale ends before them, unless they are to `keep`."""
+    """A scale that leaves out the few worst scores, which would flatten the rest. It always covers `keep`."""
     cost = snapshot.objectives[0].cost
     costs = sorted(cost(value) for value in values if math.isfinite(value)) or [0.0]
     bulk = costs[int(0.8 * len(costs))]
@@ -55,6 +55,7 @@ def _score_scale(snapshot: Snapshot, values: list[float], keep: list[float]) -> 
 
 
 def finalists(snapshot: Snapshot) -> Chart | None:
+    """Each finalist's scores on fresh seeds, with their mean and its interval."""
     if not (confirmation := snapshot.summary.get("confirmation")):
         return None
     rows = confirmation["finalists"]
@@ -134,7 +135,7 @@ def _column(snapshot: Snapshot, key: str) -> Scale:
 
 
 def parallel(snapshot: Snapshot) -> Chart | None:
-    """A line for each trial, across its settings to its score. An inactive setting is passed below its axis."""
+    """A line for each trial, across its settings to its score. It passes below the axis of an inactive one."""
     keys, scores = list(snapshot.axes), [trial.score for trial in snapshot.ranked if trial.score is not None]
     if not keys or len(scores) < 2:
         return None
@@ -143,7 +144,7 @@ def parallel(snapshot: Snapshot) -> Chart | None:
     chart = Chart(Scale(0, len(keys)), Scale(-0.08, 1), width, 350, left=110, top=46, bottom=12, right=70)
     chart.columns = dict(enumerate([*(_column(snapshot, key) for key in keys), score]))
     standing = dict(zip((trial.number for trial in snapshot.ranked), ranks(snapshot.costs), strict=True))
-    worst = float(snapshot.objectives[0].mode == "min")
+    worst = 1.0 if snapshot.objectives[0].mode == "min" else 0.0
     shown = _shown(snapshot, snapshot.ranked)
     for trial in sorted(shown, key=lambda trial: (trial is snapshot.winner, -standing[trial.number])):
         places = [snapshot.position(trial, key) for key in keys]
@@ -186,7 +187,7 @@ def pareto(snapshot: Snapshot) -> list[Chart]:
     return charts
 
 
-def pruning(record: dict[str, Any], objective: dict[str, str]) -> Chart | None:
+def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | None:
     if not (curves := pruning_plot.curves(record)):
         return None
     edge = pruning_plot.tolerance_edge(record, objective)

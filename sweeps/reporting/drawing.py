@@ -1,4 +1,4 @@
-"""The geometry of a chart. It holds numbers and plain text only: charts.html makes the SVG, and escapes."""
+"""The geometry of a chart. It holds numbers and plain text only: parts.html makes the SVG, and escapes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ class Scale:
 
     @classmethod
     def over(cls, values: Iterable[float], label: str, log: bool | None = None) -> "Scale":
-        """A little wider than the values. Unless told, it is logarithmic where they span a factor of 30."""
+        """A scale just wider than the values. If `log` is None, it is logarithmic where they span a factor of 30."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
         low, high = min(finite), max(finite)
         if low > 0 and (high > 30 * low if log is None else log):

@@ -8,10 +8,10 @@ from typing import Any
 
 import jinja2
 
-from sweeps.config.overrides import as_word
+from sweeps.config.words import as_word
 from sweeps.redaction import redact
 from sweeps.reporting import charts, tables
-from sweeps.reporting.advice import advise
+from sweeps.reporting.advice import Advice, advise
 from sweeps.reporting.importance import importances
 from sweeps.reporting.snapshot import Snapshot
 from sweeps.results.folder import SweepFolder
@@ -24,16 +24,18 @@ UNFINISHED = {
 }
 
 
-def write_report(folder: SweepFolder) -> None:
+def write_report(folder: SweepFolder) -> list[Advice]:
+    """Write the page, and return the advice in it."""
     snapshot = Snapshot.read(folder)
     manifest, found = snapshot.manifest, importances(snapshot)
+    advice = advise(snapshot, found)
     page = _template().render(
         manifest=manifest,
         unfinished=UNFINISHED.get(manifest["state"]),
         verdict=_verdict(snapshot),
         notes=snapshot.summary.get("notes", []),
         counts=Counter(trial.state for trial in snapshot.trials),
-        advice=advise(snapshot, found),
+        advice=advice,
         winner=tables.winner_table(snapshot),
         metrics=tables.metric_table(snapshot),
         command=_command(folder) if snapshot.winner else None,
@@ -52,6 +54,7 @@ def write_report(folder: SweepFolder) -> None:
         failures=tables.failures(snapshot),
     )
     (folder / "report.html").write(page.encode(errors="replace"), durable=False)
+    return advice
 
 
 @functools.cache
@@ -69,10 +72,8 @@ def _template() -> jinja2.Template:
 
 def _verdict(snapshot: Snapshot) -> list[list[str]]:
     """Paragraphs of sentences: the search's, then the pruning's."""
-    if snapshot.summary and (
-        found := list(filter(None, (f(snapshot.summary) for f in (search_verdict, pruning_verdict))))
-    ):
-        return found
+    if snapshot.summary and any(found := [search_verdict(snapshot.summary), pruning_verdict(snapshot.summary)]):
+        return [paragraph for paragraph in found if paragraph]
     leader = next((trial for trial in snapshot.ranked if trial.state == "complete"), None)
     if leader is None:
         return [["No winner yet.", "No trial has completed."] if snapshot.trials else ["No result yet."]]
@@ -87,7 +88,7 @@ def _command(folder: SweepFolder) -> str:
 
 
 def _experiments(folder: SweepFolder, snapshot: Snapshot) -> list[dict[str, Any]]:
-    """The one that `pruned/` holds comes first, and then the others from newest to oldest."""
+    """The pruning experiments: first the one that `pruned/` holds, and then the others from newest to oldest."""
     current = (snapshot.summary.get("pruning") or {}).get("name")
     records = [record for record in map(folder.read_experiment, folder.experiment_names()) if record]
     return [

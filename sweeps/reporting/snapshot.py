@@ -3,13 +3,14 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Literal
 
 from search_spaces import SpaceError
 from search_spaces.dimension import Bounds, read_dimension
 from search_spaces.ranges import Choices, Interval, is_number
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
+from sweeps.results.records import Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.settings import Objective
 
@@ -18,8 +19,8 @@ from trainables.settings import Objective
 class Snapshot:
     """`summary` is empty until the sweep has a winner or a pruned model."""
 
-    manifest: dict[str, Any]
-    summary: dict[str, Any]
+    manifest: Manifest
+    summary: Summary
     trials: list[Trial]
 
     @classmethod
@@ -42,7 +43,7 @@ class Snapshot:
 
     @cached_property
     def costs(self) -> list[float]:
-        """Of the ranked trials."""
+        """The scores of the ranked trials, signed so that lower is better."""
         return [float("inf") if t.score is None else self.objectives[0].cost(t.score) for t in self.ranked]
 
     @cached_property
@@ -53,9 +54,9 @@ class Snapshot:
     def baseline(self) -> Trial | None:
         return self._named("baseline") if self.summary else next(iter(self.trials), None)
 
-    def _named(self, role: str) -> Trial | None:
-        number = (self.summary.get(role) or {}).get("trial")
-        return next((trial for trial in self.trials if trial.number == number), None)
+    def _named(self, role: Literal["best", "baseline"]) -> Trial | None:
+        named = self.summary.get(role)
+        return next((trial for trial in self.trials if named and trial.number == named["trial"]), None)
 
     def written(self, key: str) -> Choices | Interval | Bounds | None:
         """A key's present range. None if hiding a secret has made it unreadable."""
@@ -67,7 +68,7 @@ class Snapshot:
 
     @cached_property
     def axes(self) -> dict[str, Choices | Interval]:
-        """For each key that has varied, its range, stretched over the baseline and any earlier range's trials."""
+        """The range of each key that has varied, widened to hold the baseline and the trials of earlier ranges."""
         axes: dict[str, Choices | Interval] = {}
         for key in self.manifest["search"]:
             written, seen = self.written(key), [trial.values[key] for trial in self.trials if key in trial.values]
@@ -78,7 +79,8 @@ class Snapshot:
             if listed or len(set(numbers)) < 2:
                 items = list(written) if isinstance(written, Choices) else []
                 for value in seen:
-                    items += [value] * (value not in items)
+                    if value not in items:
+                        items.append(value)
                 axes[key] = Choices(tuple(sorted(items) if all(map(is_number, items)) else items))
             else:
                 own = written if isinstance(written, Interval) else Interval(min(numbers), max(numbers))

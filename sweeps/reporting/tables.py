@@ -7,12 +7,13 @@ import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from search_spaces.ranges import is_number
 from sweeps.reporting.snapshot import Snapshot
+from sweeps.results.records import ExperimentRecord
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import value_text
 from trainables.storage import Location
@@ -22,7 +23,7 @@ MOST_TASK_ROWS = 200
 
 @dataclass(frozen=True)
 class Table:
-    """A cell is its text and, if it is a number, the exact value to sort by. `left_out` counts rows."""
+    """A cell is its text and, if it is a number, the exact value to sort by. `left_out` counts hidden rows."""
 
     columns: list[str]
     rows: list[list[tuple[str, float | None]]]
@@ -47,20 +48,22 @@ def _cell(value: Any) -> tuple[str, float | None]:
 def trial_table(snapshot: Snapshot) -> Table:
     """The winner, the other complete trials from best to worst, and then the rest."""
     keys, others = list(snapshot.manifest["search"]), [one.metric for one in snapshot.objectives[1:]]
-    confirmed = {one["trial"]: one["mean"] for one in (snapshot.summary.get("confirmation") or {}).get("finalists", ())}
-    place = {trial.number: index for index, trial in enumerate(snapshot.ranked)}
-    folded = snapshot.manifest["folds"] > 1
+    confirmation = snapshot.summary.get("confirmation")
+    figures: dict[str, Callable[[Trial], Any]] = {snapshot.objectives[0].metric: lambda trial: trial.score}
+    if snapshot.manifest["folds"] > 1:
+        figures["sd over folds"] = lambda trial: trial.spread
+    if confirmation and (confirmed := {one["trial"]: one["mean"] for one in confirmation["finalists"]}):
+        figures["on fresh seeds"] = lambda trial: confirmed.get(trial.number)
 
     def row(trial: Trial) -> list[Any]:
-        figures = [trial.score, *[trial.spread] * folded, *[confirmed.get(trial.number)] * bool(confirmed)]
-        figures += map(trial.metrics().get, others) if others else ()
+        scores = [*(figure(trial) for figure in figures.values()), *(trial.metrics().get(name) for name in others)]
         values = ["null" if trial.values.get(key, "") is None else trial.values.get(key) for key in keys]
-        return [trial.number, trial.state, *figures, trial.epochs, round(trial.seconds, 2), *values, trial.reason]
+        return [trial.number, trial.state, *scores, trial.epochs, round(trial.seconds, 2), *values, trial.reason]
 
+    place = {trial.number: index for index, trial in enumerate(snapshot.ranked)}
     trials = sorted(
         snapshot.trials, key=lambda t: (t is not snapshot.winner, t.state != "complete", place.get(t.number, math.inf))
     )
-    figures = [snapshot.objectives[0].metric, *["sd over folds"] * folded, *["on fresh seeds"] * bool(confirmed)]
     columns = ["trial", "state", *figures, *others, "epochs", "seconds", *keys, "reason"]
     return Table.of(columns, map(row, trials), marked=0 if snapshot.winner else None)
 
@@ -87,14 +90,15 @@ def metric_table(snapshot: Snapshot) -> Table | None:
     return Table.of(["metric", *sets], rows)
 
 
-def level_table(record: dict[str, Any]) -> Table:
+def level_table(record: ExperimentRecord) -> Table:
     columns = ["schedule", "control", "seed", "level", "sparsity", "score", "nonzeros", "bytes", "latency_ms", "state"]
-    columns = ["trial"] * (record["name"] == "search") + columns
-    return Table.of(columns, ([row[column] for column in columns] for row in record["rows"]))
+    if record["name"] == "search":
+        columns.insert(0, "trial")
+    return Table.of(columns, ([row.get(column) for column in columns] for row in record["rows"]))
 
 
 def failures(snapshot: Snapshot) -> list[list[Trial]]:
-    """Trials that broke alike but for the numbers in the message, the largest group first."""
+    """The failed and diverged trials, grouped by their message without its numbers. The largest group is first."""
     groups = defaultdict(list)
     for trial in snapshot.trials:
         if trial.state in ("failed", "diverged"):
@@ -103,7 +107,7 @@ def failures(snapshot: Snapshot) -> list[list[Trial]]:
 
 
 def task_items(export: Location) -> list[tuple[str, Table | str]]:
-    """By title, a table or the data URI of a figure. `export` is `best/` or `pruned/`."""
+    """The task's own report in `best/` or `pruned/`: titles, each with a table or the data URI of a figure."""
     items: list[tuple[str, Table | str]] = []
     for name, title in ((export / "export.json").read_json() or {}).get("report", {}).items():
         with contextlib.suppress(FileNotFoundError):  # a running sweep may be replacing its winner
@@ -120,7 +124,7 @@ def _task_table(text: str) -> Table:
 
 
 def _unguarded(text: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running it."""
+    """A CSV cell without the apostrophe that keeps a spreadsheet from running it as a formula."""
     return re.sub(r"^'(?=[=+\-@\t\r])", "", text)
 
 

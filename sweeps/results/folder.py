@@ -1,5 +1,6 @@
 """Where things are in a sweep's folder, and reading them. results/README.md describes the format."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,14 @@ class SweepFolder:
 
     def read_level(self, key: str) -> LevelRecord | None:
         return read_record(self.levels / key / "level.json")
+
+
+def open_folder(place: str) -> SweepFolder:
+    """The sweep at a path or URI that the user gave."""
+    root = Location(place)
+    folder = SweepFolder(Location(os.path.abspath(os.path.expanduser(root.uri))) if root.local else root)
+    folder.require_manifest()
+    return folder
 
 
 def read_record(file: Location) -> Any:

@@ -1,8 +1,9 @@
 """One driver per sweep in an object store, which has no locks.
 
-A driver keeps a file of its own in `driver.lock/` and rewrites it every few seconds. A file that stays the same while
-a newcomer watches belongs to a dead driver, so no two clocks are compared. Each side writes before it reads, so of
-two that race, at least one sees the other and gives way. That needs a store whose listings are up to date, as S3's are.
+A driver keeps a file of its own in `driver.lock/` and rewrites it every few seconds. A new driver watches the files
+there, and takes one that never changes to be a dead driver's, so clocks need not agree. Each driver writes its own
+file before it reads the others, so if two start together, at least one sees the other and gives way. That needs a
+store whose listings are up to date, as S3's are.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from trainables.storage import Location, StorageError
 
 EXPIRY_SECONDS = 10.0
 RENEWALS = 5
-"""Within that time."""
+"""How often a driver rewrites its file within `EXPIRY_SECONDS`."""
 
 
 class Lease:
@@ -39,6 +40,7 @@ class Lease:
         self._own.write(f"{self._holder}\n{uuid.uuid4().hex}")
 
     def _unchanged(self, seen: dict[str, bytes]) -> dict[str, bytes]:
+        """The other drivers' files. Raises if one is new or has changed since `seen`, as its driver then lives."""
         now = self._others()
         if alive := [content for name, content in now.items() if seen.get(name) != content]:
             holder = alive[0].decode().partition("\n")[0]
@@ -64,7 +66,7 @@ class Lease:
                 self._lost, self._renewed = bool(self._others()), started
 
     def check(self) -> None:
-        """Raises unless this driver may write. The wall clock also counts the time that a machine was asleep."""
+        """Raise unless this driver may write. This reads the wall clock, which runs on while a machine is asleep."""
         if self._lost or abs(time.time() - self._renewed) > EXPIRY_SECONDS / 2:
             self.renew()
         if self._lost:

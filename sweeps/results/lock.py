@@ -13,9 +13,9 @@ from trainables.storage import Location
 
 @contextlib.contextmanager
 def exclusive(folder: Location) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises once the folder is no longer this process's.
+    """Lock the folder, and yield a function that raises if another driver has taken it over.
 
-    On a disk that never happens, and the system releases the lock when its process dies, however it dies.
+    That can only happen in an object store. On a disk, the system holds the lock until this process ends.
     """
     holder = f"process {os.getpid()} on {socket.gethostname()}"
     if not folder.local:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from sweeps.results.records import ExperimentRecord, LevelRow, ObjectiveRecord
 from trainables.pruning.settings import PruningSettings
 
 STYLES = {"none": ("-", "o", ""), "random": (":", "x", ", random mask"), "reinit": ("--", "s", ", re-initialised")}
@@ -14,7 +15,7 @@ X_LABEL = "non-zero parameters left"
 
 @dataclass(frozen=True)
 class Curve:
-    """One schedule and control, level by level. `left` is in percent, and `scores` holds each seed's."""
+    """One schedule and control, level by level. `left` is the percent of weights left; `scores` is by seed."""
 
     schedule: str
     control: str
@@ -26,10 +27,10 @@ class Curve:
         return self.schedule + STYLES[self.control][2]
 
 
-def curves(record: dict[str, Any]) -> list[Curve]:
+def curves(record: ExperimentRecord) -> list[Curve]:
     rows = [row for row in record["rows"] if row["state"] == "complete"]
     dense = {(row["trial"], row["seed"]): row["nonzeros"] for row in rows if row["level"] == 0}
-    lines: dict[tuple[Any, ...], dict[int, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    lines: dict[tuple[Any, ...], dict[int, list[LevelRow]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         lines[row["trial"], row["schedule"], row["control"]][row["level"]].append(row)
     found = []
@@ -44,7 +45,7 @@ def _percent(nonzeros: int, dense: int) -> float:
     return 100 * max(1, nonzeros) / max(1, dense)  # the axis is logarithmic
 
 
-def tolerance_edge(record: dict[str, Any], objective: dict[str, str]) -> float | None:
+def tolerance_edge(record: ExperimentRecord, objective: ObjectiveRecord) -> float | None:
     """The worst score that still counts as no loss. A search over pruning settings has none."""
     dense = {row["seed"]: row["score"] for row in record["rows"] if row["level"] == 0 and row["state"] == "complete"}
     if not dense or record["name"] == "search":
@@ -54,16 +55,16 @@ def tolerance_edge(record: dict[str, Any], objective: dict[str, str]) -> float |
     return score + (allowance if objective["mode"] == "min" else -allowance)
 
 
-def chosen_point(record: dict[str, Any]) -> tuple[float, float] | None:
+def chosen_point(record: ExperimentRecord) -> tuple[float, float] | None:
     chosen = record["chosen"] or {}
     return (_percent(chosen["nonzeros"], chosen["dense_nonzeros"]), chosen["score"]) if "score" in chosen else None
 
 
-def score_label(objective: dict[str, str]) -> str:
+def score_label(objective: ObjectiveRecord) -> str:
     return f"{objective['metric']} ({'lower' if objective['mode'] == 'min' else 'higher'} is better)"
 
 
-def pruning_png(record: dict[str, Any], objective: dict[str, str]) -> bytes:
+def pruning_png(record: ExperimentRecord, objective: ObjectiveRecord) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 

@@ -13,7 +13,7 @@ from sweeps.redaction import redact
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> Any:
-        # Quoted unless it is a plain word, since YAML versions differ on what else is text.
+        # Anything but a plain word is quoted, since YAML versions differ on what else counts as text.
         plain = data[:1].isalpha() and data != "None"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain or data[:1] == "_" else "'")
 
@@ -56,7 +56,7 @@ def sweep_space(config: Config) -> str:
 
 
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
-    """`best/space.yaml`: one trial on its own."""
+    """`best/space.yaml`: a space that trains this one trial again."""
     recipe = config.recipe(values)
     tree: dict[str, Any] = _shared(config) | {"task": config.stored_task(recipe), "train": recipe.train, "trials": 1}
     tree["objective"] = tree["objective"][:1]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sweeps.config.overrides import as_word
+from sweeps.config.words import as_word
 
 
 def _short(value: Any) -> Any:

@@ -64,7 +64,7 @@ class Predictor:
 
 
 def _plain(column: Any) -> Any:
-    """Without an index, by which pandas would reorder the rows."""
+    """A column as a plain array, since pandas would reorder the rows by a Series' index."""
     return column.to_numpy() if isinstance(column, pd.Series) else column.numpy() if torch.is_tensor(column) else column
 
 
@@ -102,7 +102,7 @@ class Served:
 
 
 def load_served(data: str) -> Served:
-    """From the `data` folder of a logged model."""
+    """Load a logged MLflow model from its `data` folder."""
     folder = Location(data)
     exported = (folder / "export.json").read_json()
     with trained_task(folder, exported) as task:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sweeps.tracking.sqlite_runs import mend_moved_store
 from sweeps.tracking.store import SQLITE, database_file, is_database
 
 ENVIRONMENT = {
@@ -27,8 +28,9 @@ ENVIRONMENT = {
 
 
 def open_client(uri: str) -> Any:
-    """MLflow takes no lock while it creates a database, so two sweeps that start together take turns here."""
+    """A client of this store. MLflow takes no lock while it creates a database, so sweeps take turns here."""
     os.environ.update(ENVIRONMENT)
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")  # boto3 would ask a cloud metadata address
     if path := database_file(uri):
         os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"  # a kept connection would outlive a deleted file
     from mlflow import MlflowClient
@@ -37,12 +39,22 @@ def open_client(uri: str) -> Any:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     if not is_database(uri):
         return MlflowClient(uri, uri)
-    if not path:
-        _reach(uri)
     with store_lock(uri):
-        if path and not (path.exists() and path.stat().st_size):
-            _create_database(path)
-        return MlflowClient(uri, uri)
+        if path is None:
+            _reach(uri)
+        elif path.exists() and path.stat().st_size:
+            mend_moved_store(path)
+        else:
+            # A half-migrated database would be refused ever after, so a new one is built aside and moved into place.
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as folder:
+                MlflowClient(mlflow_uri(f"{SQLITE}{folder}/new.db"))
+                os.rename(f"{folder}/new.db", path)
+        return MlflowClient(mlflow_uri(uri), mlflow_uri(uri))
+
+
+def mlflow_uri(uri: str) -> str:
+    """Our SQLite URIs hold a plain path. SQLAlchemy would read `%20` in one as a space."""
+    return uri.replace("%", "%25") if uri.startswith(SQLITE) else uri
 
 
 def _reach(uri: str) -> None:
@@ -54,7 +66,7 @@ def _reach(uri: str) -> None:
 
 @contextlib.contextmanager
 def store_lock(uri: str) -> Iterator[None]:
-    """Among all users of a database file, or among this user's processes on this machine."""
+    """Lock a database file against all its users, or a server against this user's other processes on this machine."""
     if path := database_file(uri):
         path.parent.mkdir(parents=True, exist_ok=True)
     else:
@@ -62,13 +74,3 @@ def store_lock(uri: str) -> Iterator[None]:
     with open(f"{path}.lock", "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
-
-
-def _create_database(path: Path) -> None:
-    """Built aside and moved into place, since a half-migrated database would be refused ever after."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as folder:
-        new = Path(folder, "new.db")
-        SqlAlchemyStore(f"{SQLITE}{new}", str(path.parent / "mlflow-artifacts")).engine.dispose()
-        new.rename(path)

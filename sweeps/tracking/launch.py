@@ -7,6 +7,7 @@ killed, the mirror writes what is left, closes every run and ends.
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,55 +18,62 @@ from sweeps.results.folder import SweepFolder
 from sweeps.results.writer import ResultsWriter
 from sweeps.tracking.store import check_store, resolve_uri, results_of, tracking_uri
 
-__all__ = ["check_store", "mirroring", "rebuild_mirror", "tracking_uri"]
-
-
-def _start(folder: SweepFolder, uri: str, *words: str) -> "subprocess.Popen[bytes]":
-    # In the environment, a password is not shown by `ps`. In its own process group, Ctrl-C does not reach it.
-    environment = os.environ | {"SWEEP_FOLDER": folder.root.uri, "SWEEP_TRACKING_URI": uri}
-    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", "sweeps.tracking.process", *words]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0, bufsize=0)
+__all__ = ["check_store", "rebuild_mirror", "tracking", "tracking_uri"]
 
 
 @contextlib.contextmanager
-def mirroring(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
+def _process(folder: SweepFolder, uri: str, *words: str) -> Iterator["subprocess.Popen[bytes]"]:
+    """Ctrl-C and SIGTERM do not reach this process, so that it lives to close the runs of an interrupted sweep."""
+    # The URI goes in the environment, where `ps` does not show its password.
+    environment = os.environ | {"SWEEP_FOLDER": folder.root.uri, "SWEEP_TRACKING_URI": uri}
+    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", "sweeps.tracking.process", *words]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # the child inherits it
+    try:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0, bufsize=0)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
+    """Mirror what the writer saves inside the block, and wait at its end until MLflow has it all."""
     if uri is None:
         yield
         return
     if writer.manifest["settings"].get("tracking.uri"):
-        writer.manifest["settings"]["tracking.uri"] = redact(uri)  # in full, for a rebuild from another directory
+        writer.manifest["settings"]["tracking.uri"] = redact(uri)  # absolute, for a rebuild from another directory
         writer.save_manifest()
-    process = _start(writer.folder, uri)
-    assert process.stdin is not None
-    pipe = process.stdin
-    os.set_blocking(pipe.fileno(), False)
+    with _process(writer.folder, uri) as process:
+        assert process.stdin is not None
+        pipe = process.stdin
+        os.set_blocking(pipe.fileno(), False)
 
-    def changed(name: str) -> None:
-        with contextlib.suppress(OSError):  # the last pass covers every record anyway
-            pipe.write(f"{name}\n".encode())
+        def changed(name: str) -> None:
+            with contextlib.suppress(OSError):  # a lost name does no harm, since the last pass covers every record
+                pipe.write(f"{name}\n".encode())
 
-    writer.changed = changed
-    try:
-        yield
-    finally:
-        changed("end")
-        pipe.close()
-        if _wait(process):
-            command = f"python -m sweeps.report {shlex.quote(redact(writer.folder.root.uri))}"
-            print(f"To bring MLflow up to date later: {command}", file=sys.stderr)
+        writer.changed = changed
+        try:
+            yield
+        finally:
+            changed("end")
+            pipe.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            if process.returncode is None:
+                print("Waiting for MLflow. The folder is complete, so Ctrl-C (twice) loses nothing.", file=sys.stderr)
+            if process.wait():  # the process limits its own time
+                command = f"python -m sweeps.report {shlex.quote(redact(writer.folder.root.uri))}"
+                print(f"To bring MLflow up to date later: {command}", file=sys.stderr)
 
 
-def _wait(process: "subprocess.Popen[bytes]") -> int:
-    """The process limits its own time."""
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.wait(20)
-        print("Waiting for MLflow. The folder is complete, so Ctrl-C (twice) loses nothing.", file=sys.stderr)
-        return process.wait()
-    finally:
-        process.kill()
-        process.wait()
+mirroring = tracking
 
 
 def rebuild_mirror(folder: SweepFolder, uri: str | None) -> None:
@@ -77,12 +85,7 @@ def rebuild_mirror(folder: SweepFolder, uri: str | None) -> None:
     if (uri := resolve_uri(uri or used, results_of(folder))) is None:
         return
     check_store(uri)
-    process = _start(folder, uri, "once")
-    assert process.stdin is not None
-    process.stdin.close()
-    try:
-        if process.wait():
-            raise SweepError(f"MLflow at {redact(uri)} was not brought up to date.")
-    finally:
-        process.kill()
-        process.wait()
+    with _process(folder, uri, "once") as process:
+        process.communicate()
+    if process.returncode:
+        raise SweepError(f"MLflow at {redact(uri)} was not brought up to date.")

@@ -8,11 +8,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking import views
-from sweeps.tracking.client import open_client
+from sweeps.tracking.client import mlflow_uri, open_client
 from sweeps.tracking.runs import Known
 from sweeps.tracking.sqlite_runs import open_runs
 from sweeps.tracking.store import database_file, is_database, results_of
@@ -21,7 +20,7 @@ from trainables.storage import Location
 
 
 class Mirror:
-    """After an error, make a new one: it finds out what the failed call has left."""
+    """A sweep's runs in one store. After an error, make a new Mirror, which reads what the failed call has left."""
 
     def __init__(self, folder: SweepFolder, uri: str) -> None:
         self.folder, self.uri, self.client = folder, uri, open_client(uri)
@@ -29,7 +28,7 @@ class Mirror:
         self.experiment = self._experiment()
         self.store = open_runs(self.client, self.experiment, uri)
         self.runs = {run.tags["sweep.key"]: run for run in self.store.find(self.manifest["id"])}
-        self._settled: dict[str, tuple[str, list[Location]]] = {}
+        self._settled: dict[str, tuple[str, list[Location]]] = {}  # each ended trial's file stamp and weights
 
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
@@ -39,7 +38,7 @@ class Mirror:
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
-        # A server chooses for itself. A database would choose the working directory.
+        # A server chooses where artifacts go. For a database, MLflow would choose the working directory.
         root = path.parent if (path := database_file(self.uri)) else Path(results_of(self.folder))
         artifacts = (root / "mlflow-artifacts").as_uri() if is_database(self.uri) else None
         try:
@@ -55,7 +54,7 @@ class Mirror:
         return ["sweep", *(f"trials/{n}" for n in trials), *(f"pruning/{n}" for n in self.folder.experiment_names())]
 
     def sync(self, names: Sequence[str], abandoned: bool = False) -> None:
-        """`abandoned` says that the driver is gone, whatever the folder claims."""
+        """Write these records. `abandoned` says that the driver is gone, even if the manifest says `running`."""
         if "sweep" in names:
             self.manifest, self.summary = self.folder.require_manifest(), self.folder.read_summary()
         if abandoned and self.manifest["state"] == "running":
@@ -86,7 +85,7 @@ class Mirror:
             yield from views.experiment_views(self.folder, self.manifest, record, done)
 
     def _trial_views(self, name: str, number: int) -> Iterator[RunView]:
-        """Most trials are not read again at the end: those that are unchanged, have no weights and won nothing."""
+        """The trial's view, or none if it has ended, is unchanged, has no weights and is no finalist or winner."""
         stamp, known = _stamp(self.folder.trial(number) / "trial.json"), self.runs.get(name)
         before, weights = self._settled.pop(name, (None, []))
         tags = known.tags if known else {}
@@ -127,7 +126,7 @@ class Mirror:
             known.status, known.ended = view.status, ended
 
     def _new_figures(self, view: RunView, known: Known) -> list[Point]:
-        """A figure that changes, as after an extension, takes the next step: MLflow shows the last."""
+        """The single values that are new or have changed. A change is logged at the next step, which MLflow shows."""
         given = {safe_key(name): float(v) for name, v in view.figures.items() if v is not None and math.isfinite(v)}
         now = int(time.time() * 1000)
         return [
@@ -153,18 +152,22 @@ class Mirror:
         stamps = [(name, _stamp(file) or _hash(file)) for name, file in sorted(files.items())]
         if (mark := hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] if files else "none") == before:
             return
-        repository = get_artifact_repository(self.client.get_run(known.id).info.artifact_uri, self.uri)
-        for old in repository.list_artifacts() if before != "none" else ():
-            if old.path in ("checkpoint", "best", "pruned"):
-                repository.delete_artifacts(old.path)
-        for name, file in files.items():
-            # A later command may be rewriting the folder.
-            with contextlib.suppress(FileNotFoundError), _local_file(file, os.path.basename(name)) as path:
-                repository.log_artifact(path, os.path.dirname(name) or None)
+        if before != "none":
+            # The client cannot delete artifacts, so this uses MLflow's repository class.
+            repository = get_artifact_repository(self.client.get_run(known.id).info.artifact_uri, mlflow_uri(self.uri))
+            for old in repository.list_artifacts():
+                if old.path in ("checkpoint", "best", "pruned"):
+                    repository.delete_artifacts(old.path)
+        with tempfile.TemporaryDirectory() as staging:
+            for name, file in files.items():
+                with contextlib.suppress(FileNotFoundError):  # a later command may be rewriting the folder
+                    _stage(file, Path(staging, name))
+            self.client.log_artifacts(known.id, staging)
         self.set_tags(key, {"sweep.artifacts": mark})
 
 
 def _new_points(view: RunView, known: Known) -> list[Point]:
+    """The points that the run lacks. Its tag `sweep.points` counts those already written, for each curve."""
     written = dict(enumerate(int(count) for count in known.tags.get("sweep.points", "").split(",") if count))
     return [
         (safe_key(name), value, when, step)
@@ -175,7 +178,7 @@ def _new_points(view: RunView, known: Known) -> list[Point]:
 
 
 def _stamp(file: Location) -> str | None:
-    """Changes whenever a local file is written, since every write makes a new file."""
+    """Text that changes whenever a local file is written. None for a remote or missing file."""
     with contextlib.suppress(FileNotFoundError):
         status = os.stat(file.uri) if file.local else None
         return status and f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
@@ -188,12 +191,10 @@ def _hash(file: Location) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _local_file(file: Location, name: str) -> Iterator[Any]:
-    with tempfile.TemporaryDirectory() as staging:
-        path = os.path.join(staging, name)
-        if file.local:
-            os.symlink(os.path.abspath(file.uri), path)
-        else:
-            Location(path).write(file.read(), durable=False)
-        yield path
+def _stage(file: Location, path: Path) -> None:
+    """Make the file appear at a local path, without copying one that is local already."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if file.local:
+        path.symlink_to(Path(file.uri).resolve(strict=True))
+    else:
+        path.write_bytes(file.read())

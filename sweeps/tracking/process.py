@@ -1,4 +1,4 @@
-"""The mirror's process: what to write when, and how long to keep trying."""
+"""The tracking process: which records it writes to MLflow when, and how long it keeps trying."""
 
 import contextlib
 import fcntl
@@ -26,15 +26,15 @@ from trainables.storage import Location
 PATIENCE_SECONDS = 60
 """How long a server may fail before the mirror gives up, once the sweep has ended."""
 SHORT_PATIENCE_SECONDS = 10
-"""Likewise for a file, whose faults seldom pass, and for a rebuild."""
+"""The same for a database file, whose faults seldom pass, and for a rebuild."""
 STALL_SECONDS = 300
-"""Likewise, how long one write may take. It may be the upload of a large model."""
+"""How long one write may take, once the sweep has ended. It may be the upload of a large model."""
 GATHER_SECONDS = 2.0
-"""Changes are gathered for this long, or until the search ends, so that a short trial is written once, whole."""
-HOLD_SECONDS = 30
-"""Importing MLflow waits this long for the first trial, so as not to take a core from the first slot's start."""
+"""Changes are gathered for this long, or until the search ends, so that a short trial is written in one go."""
 TRIES = 3
-"""A record that fails this often, although the store answers in between, is set aside."""
+"""A record that fails this often, although the store answers in between, is skipped."""
+NICENESS = 5
+"""Training comes first. A still lower priority would keep the command waiting for MLflow on a busy machine."""
 MODELS = "models"
 
 
@@ -47,42 +47,41 @@ def _reason(error: Exception) -> str:
     return redact(str(error).strip().partition("\n")[0])[:200] or type(error).__name__
 
 
-class Follower:
-    """With `once`, there is no driver to follow, and one pass is made."""
+class Tracker:
+    """Writes the records that the driver names, and all of them at the end. With `once`, there is no driver."""
 
     def __init__(self, folder: SweepFolder, uri: str, once: bool) -> None:
         self.folder, self.uri, self.once = folder, uri, once
         self.mirror: Mirror | None = None
-        self.waiting: dict[str, None] = {}
+        self.changed: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self.waiting: dict[str, None] = {}  # an ordered set of records to write
         self.failures: Counter[str] = Counter()
-        self.heard: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self.over, self.closing = threading.Event(), False
-        self.begun, self.due = threading.Event(), threading.Event()
-        self.token, self.run_ids = uuid.uuid4().hex, set[str]()
+        self.due = threading.Event()  # write now, without gathering more changes
+        self.over = threading.Event()  # the driver has ended
+        self.closing = False  # the last pass has begun
+        self.token = uuid.uuid4().hex
+        self.run_ids: set[str] = set()  # the runs written so far, to notice a store that has lost them
         self.progressed = time.monotonic()
         self.failing_since: float | None = None
 
     def listen(self) -> None:
-        """Hear the driver out, and then see to it that this process ends."""
+        """Read record names until the driver closes the pipe. Exit if MLflow then stalls."""
         # A process that the driver forked may hold the pipe open, so the driver also says when it is done.
         for line in itertools.takewhile(lambda line: line != b"end\n", sys.stdin.buffer):
             if line == b"stage\n":
                 self.due.set()
-                continue
-            self.heard.put(line.decode().strip())
-            if line != b"sweep\n":
-                self.begun.set()
+            else:
+                self.changed.put(line.decode().strip())
         self.progressed = time.monotonic()
         self.over.set()
-        self.begun.set()
         self.due.set()
         while time.monotonic() - self.progressed < STALL_SECONDS:
             time.sleep(1)
         note(f"MLflow has not answered for {STALL_SECONDS} s. It was not brought up to date.")
         os._exit(1)
 
-    def follow(self) -> int:
-        self.begun.wait(0 if self.once else HOLD_SECONDS)
+    def run(self) -> int:
+        """Write until the last pass is done, or the store has failed for too long. Returns the exit status."""
         told = False
         patience = SHORT_PATIENCE_SECONDS if self.once or database_file(self.uri) else PATIENCE_SECONDS
         while True:
@@ -109,7 +108,7 @@ class Follower:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """A rebuild, or the mirror of a driver that was killed, may write the same runs. The file says who did last."""
+        """Lock out other processes that write this sweep's runs. If one has written since, read the runs again."""
         if self.folder.root.local:
             path = (self.folder / "mirror.lock").uri
         else:
@@ -131,7 +130,8 @@ class Follower:
             self.mirror = Mirror(self.folder, self.uri)
             if not self.run_ids or self.run_ids - {run.id for run in self.mirror.runs.values()}:
                 self.run_ids = set()
-                self.waiting = dict.fromkeys([*self.mirror.names(), *[MODELS] * self.closing])
+                names = self.mirror.names()
+                self.waiting = dict.fromkeys([*names, MODELS] if self.closing else names)
             if not gc.isenabled():
                 warm_registry(self.mirror)
                 gc.freeze()
@@ -143,14 +143,14 @@ class Follower:
         if self.over.is_set() and not self.closing:
             self.waiting, self.closing = dict.fromkeys([*mirror.names(), MODELS]), True
             self.failures.clear()
-        heard = dict.fromkeys(self.heard.get() for _ in range(self.heard.qsize()))
+        changed = [self.changed.get() for _ in range(self.changed.qsize())]
         if not self.closing:
-            self.waiting |= {name: None for name in heard if not name.startswith("levels/")}
-            if any(name.startswith("levels/") for name in heard):
+            self.waiting |= {name: None for name in changed if not name.startswith("levels/")}
+            if any(name.startswith("levels/") for name in changed):
                 self.waiting |= {f"pruning/{name}": None for name in self.folder.experiment_names()}
         abandoned = self.closing and not (self.once and _driver_lives(self.folder))
         while self.waiting and (self.closing or not self.over.is_set()):
-            # A database file takes many records in one transaction. After a failure, the culprit is sought.
+            # A database file takes many records at once. After a failure they go singly, to find the bad one.
             size = 100 if database_file(self.uri) and not self.failures else 1
             names = [name for name in itertools.islice(self.waiting, size) if name != MODELS] or [MODELS]
             if self.failures[names[0]] < TRIES:
@@ -176,7 +176,7 @@ class Follower:
 
 
 def _driver_lives(folder: SweepFolder) -> bool:
-    """In an object store there is no telling, so the folder is believed."""
+    """Whether a driver holds the folder's lock. An object store has none, so there a driver is assumed to live."""
     if not folder.root.local:
         return True
     with contextlib.suppress(FileNotFoundError), open((folder / "driver.lock").uri) as file:
@@ -190,10 +190,12 @@ def _driver_lives(folder: SweepFolder) -> bool:
 def main() -> NoReturn:
     warnings.simplefilter("ignore")
     gc.disable()  # until MLflow is imported: collecting meanwhile finds nothing, and takes a quarter of the time
-    folder = SweepFolder(Location(os.environ["SWEEP_FOLDER"]))
-    follower = Follower(folder, os.environ["SWEEP_TRACKING_URI"], once=sys.argv[1:] == ["once"])
-    threading.Thread(target=follower.listen, daemon=True).start()
-    os._exit(follower.follow())  # everything is written, and tearing MLflow down takes another second
+    once = sys.argv[1:] == ["once"]
+    if not once:
+        os.nice(NICENESS)
+    tracker = Tracker(SweepFolder(Location(os.environ["SWEEP_FOLDER"])), os.environ["SWEEP_TRACKING_URI"], once)
+    threading.Thread(target=tracker.listen, daemon=True).start()
+    os._exit(tracker.run())  # everything is written, and tearing MLflow down would take another second
 
 
 if __name__ == "__main__":

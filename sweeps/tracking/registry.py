@@ -1,5 +1,6 @@
 """Logging a sweep's models to MLflow, and deciding who holds an alias."""
 
+import contextlib
 import json
 import re
 import tempfile
@@ -10,9 +11,11 @@ from io import BytesIO
 from typing import Any
 
 from sweeps.results.folder import SweepFolder
-from sweeps.serving.model_package import WEIGHTS, save_package
+from sweeps.results.records import Manifest
+from sweeps.serving import WEIGHTS
 from sweeps.tracking.client import store_lock
 from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.model_package import platform_zip, save_package
 
 
 def _digest(value: Any) -> str:
@@ -25,26 +28,27 @@ def model_name(experiment: str) -> str:
 
 
 def warm_registry(mirror: Mirror) -> None:
-    """Do the slow first use now, while the user waits for training anyway. A fault shows when it is used in earnest."""
-    try:
+    """Do the slow parts of registering during training. An error is ignored, since registering will meet it again."""
+    with contextlib.suppress(Exception):
         import mlflow.pyfunc  # noqa: F401
 
+        platform_zip()
         mirror.client.search_registered_models(max_results=1)
-    except Exception:
-        return
 
 
-def scoring_basis(folder: SweepFolder, manifest: Mapping[str, Any], data_fields: list[str] | None) -> str:
-    """Equal for sweeps whose scores can be compared: the same task class, objective, data and split."""
+def scoring_basis(folder: SweepFolder, manifest: Manifest, data_fields: list[str] | None) -> str:
+    """A hash that is equal for sweeps with comparable scores: the same task class, objective, data and split."""
     problem, objective, prints = manifest["problem"], manifest["objective"][0], manifest["fingerprints"]
-    prefixes = ("task._target_", "folds.", *["train.loss_weights"] * objective["metric"].endswith("/loss"))
+    prefixes: tuple[str, ...] = ("task._target_", "folds.")
+    if objective["metric"].endswith("/loss"):
+        prefixes += ("train.loss_weights",)
     basis = {key: value for key, value in problem.items() if key.startswith(prefixes)}
     basis |= {"objective": objective, "rows": manifest.get("rows")}
     basis["files"] = sorted(value for key, value in prints.items() if key.startswith("data task."))
     if (folder / "splits.npz").exists():
         basis["splits"] = [entry.CRC for entry in zipfile.ZipFile(BytesIO((folder / "splits.npz").read())).infolist()]
     if manifest.get("rows") is None:
-        # A stream is its code and the settings that it reads.
+        # A Stream has no rows, so its code and the settings that it reads stand for its data.
         basis |= {key: value for key, value in prints.items() if key.startswith("code ")}
         fields = {key.split(".")[1]: key for key in problem if key.startswith("task.")}
         read = tuple(f"task.{name}." for name in fields if data_fields is None or name in data_fields)
@@ -63,7 +67,7 @@ def takes_over(new: Mapping[str, str], holder: Mapping[str, str], mode: str) -> 
 
 
 def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
-    """Each model is registered once. The parent run's tags remember which."""
+    """Register the best and the pruned model, unless the parent run's tags say that this has been done."""
     summary = mirror.summary or {}
     if mirror.manifest["state"] == "running" or "sweep" not in mirror.runs:
         return
@@ -118,7 +122,7 @@ def _version(mirror: Mirror, part: str, exported: dict[str, Any], tags: dict[str
 
 
 def _offer_aliases(mirror: Mirror, part: str, version: Any, tags: dict[str, str], note: Callable[[str], None]) -> None:
-    """`best-<basis>` is the best of the comparable sweeps. Plain `best` never leaves the basis of its holder."""
+    """Give the version `best-<basis>` and `best`, each unless a better or an incomparable version holds it."""
     client, name, own = mirror.client, version.name, f"{part}-{tags['basis']}"
     with store_lock(mirror.uri):
         held = client.get_registered_model(name).aliases

@@ -28,7 +28,7 @@ class Runs:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Writes inside may be held back until its end. The client must not be used meanwhile."""
+        """Group the writes of a block into one transaction, where possible. Do not use the client inside it."""
         yield
 
     def find(self, sweep: str) -> list[Known]:

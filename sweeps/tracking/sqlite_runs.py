@@ -1,7 +1,7 @@
-"""Writing runs straight into MLflow's SQLite tables, which takes a small fraction of the client's CPU time.
+"""The only code that touches MLflow's SQLite tables, which are not a public interface.
 
-The tables are not a public interface. So this is used only on a schema for which a test has shown that the rows equal
-the client's, and any other goes through the client.
+MLflow's client takes about nine times the CPU for a run, which slows a sweep of short trials, and it cannot change
+where artifacts are. A test shows that these rows equal the client's. Any other schema goes through the client.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from sweeps.tracking.runs import Known, Runs
 from sweeps.tracking.store import database_file
@@ -24,6 +25,30 @@ KEEP_LATEST = f"""
     INSERT INTO latest_metrics {POINT} ON CONFLICT (key, run_uuid) DO UPDATE
     SET value = excluded.value, timestamp = excluded.timestamp, step = excluded.step, is_nan = excluded.is_nan
     WHERE (excluded.step, excluded.timestamp, excluded.value) > (step, timestamp, value)"""
+
+ARTIFACT_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+
+def mend_moved_store(path: Path) -> None:
+    """MLflow records where artifacts are by absolute path. After a move or a copy, point those beside this file."""
+    here = path.with_name("mlflow-artifacts")
+    query = """SELECT artifact_location FROM experiments WHERE artifact_location LIKE 'file:%/mlflow-artifacts'
+        AND experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key LIKE 'mlflow.sharedViewState.%')"""
+    with contextlib.closing(sqlite3.connect(path, timeout=20)) as database, database:
+        for (old,) in set(database.execute(query)):
+            there = Path(unquote(old.removeprefix("file://")))
+            if there.resolve() == here.resolve() or (there.exists() and not here.exists()):
+                continue  # nothing has moved, or the database alone
+            for table, column in ARTIFACT_COLUMNS:
+                moved, below = f":new || substr({column}, length(:old) + 1)", f"instr({column} || '/', :old || '/') = 1"
+                statement = f"UPDATE {table} SET {column} = {moved} WHERE {below}"
+                database.execute(statement, {"old": old, "new": here.as_uri()})
 
 
 def open_runs(client: Any, experiment: str, uri: str) -> Runs:
@@ -91,4 +116,5 @@ class SqliteRuns(Runs):
 
 
 def _finite(value: float) -> float:
+    """As MLflow stores NaN and infinity."""
     return 0.0 if math.isnan(value) else math.copysign(sys.float_info.max, value)

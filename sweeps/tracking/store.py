@@ -1,12 +1,13 @@
-"""Which MLflow store a sweep uses, and refusing one that can never work. Importing MLflow would take too long here."""
+"""Which MLflow store a sweep uses, and refusing one that can never work. This does not import MLflow, which is slow."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import re
 import sqlite3
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sweeps.redaction import HIDDEN, redact
 from sweeps.results.folder import SweepFolder
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 SQLITE = "sqlite:///"
 DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
+ARTIFACT_LIBRARIES = {"s3": "boto3", "gs": "google-cloud-storage", "wasbs": "azure-storage-blob"}
 WAY_OUT = "Choose another tracking.uri=, or tracking.uri=none."
 
 
@@ -32,7 +34,9 @@ def resolve_uri(uri: str | None, results: str) -> str | None:
     uri = uri or SQLITE + os.path.join(local_results(results), "mlflow.db")
     if uri.startswith(SQLITE) and re.fullmatch(r"(?!:memory:)[^?]+", path := uri.removeprefix(SQLITE)):
         return SQLITE + os.path.abspath(os.path.expanduser(path))
-    if not re.match(rf"(https?|({'|'.join(DATABASE_SERVERS)})(\+\w+)?)://.|databricks", uri):
+    if uri.startswith("databricks"):
+        raise SettingError(f"tracking.uri={uri}: Databricks is not supported, as its registry differs. {WAY_OUT}")
+    if not re.match(rf"(https?|({'|'.join(DATABASE_SERVERS)})(\+\w+)?)://.", uri):
         raise SettingError(
             f"tracking.uri={redact(uri)} must be sqlite:///FILE, postgresql://USER@HOST/NAME, "
             "an http(s) server, or none."
@@ -44,7 +48,7 @@ def resolve_uri(uri: str | None, results: str) -> str | None:
 
 def local_results(results: str) -> str:
     """SQLite cannot live in an object store, so remote results are mirrored in the working directory."""
-    return os.path.abspath(results if Location(results).local else "results")
+    return os.path.abspath(Location(results).uri if Location(results).local else "results")
 
 
 def results_of(folder: SweepFolder) -> str:
@@ -60,9 +64,11 @@ def is_database(uri: str) -> bool:
 
 
 def check_store(uri: str | None) -> None:
-    """A server that does not answer passes, since it may come back."""
-    if uri is None or not is_database(uri):
+    """Raise `SettingError` for a store that can never work. A server that does not answer passes: it may come back."""
+    if uri is None:
         return
+    if not is_database(uri):
+        return _check_tracking_server(uri.rstrip("/"))
     path = database_file(uri)
     found, revisions = _file_revision(path) if path else _server_revision(uri), _revisions()
     if found is None or not revisions or revisions.get(found):
@@ -74,13 +80,32 @@ def check_store(uri: str | None) -> None:
     raise SettingError(f"tracking.uri={redact(uri)}: its schema, {found}, {mend}, or choose another tracking.uri=.")
 
 
+def _check_tracking_server(uri: str) -> None:
+    import requests
+
+    token = os.environ.get("MLFLOW_TRACKING_TOKEN")
+    options: dict[str, Any] = {"timeout": 3, "headers": {"Authorization": f"Bearer {token}"} if token else {}}
+    with contextlib.suppress(requests.RequestException):
+        if re.fullmatch(r"[012]\.\d+\.\S+", version := requests.get(f"{uri}/version", **options).text.strip()):
+            raise SettingError(f"tracking.uri={redact(uri)} runs MLflow {version}, but 3 is needed. {WAY_OUT}")
+        found = requests.get(f"{uri}/api/2.0/mlflow/experiments/search?max_results=20", **options).json()
+        schemes = {one["artifact_location"].partition(":")[0] for one in found.get("experiments", ())}
+        library = ARTIFACT_LIBRARIES.get(scheme := schemes.pop()) if len(schemes) == 1 else None
+        if library and not any(importlib.metadata.distributions(name=library)):
+            raise SettingError(
+                f"tracking.uri={redact(uri)} has its clients upload artifacts to {scheme}://, which needs {library}. "
+                "Install that, or start the server with --artifacts-destination."
+            )
+
+
 def _file_revision(path: Path) -> str | None:
+    """The schema of a database file, or None if it is new or busy."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         open(f"{path}.lock", "a").close()
         if not path.exists():
             return None
-        # Opening and closing the file by hand would drop the locks of this process's other connections to it.
+        # Not by opening the file: closing it again would drop the locks of this process's other connections.
         if not os.access(path, os.W_OK):
             raise PermissionError(0, "Permission denied")
         with contextlib.closing(sqlite3.connect(path, timeout=1)) as connection:
@@ -99,6 +124,7 @@ def _file_revision(path: Path) -> str | None:
 
 
 def _server_revision(uri: str) -> str | None:
+    """The schema of a PostgreSQL database. None if it is new or away, and for other servers."""
     import sqlalchemy
 
     postgres = uri.startswith("postgresql")

@@ -1,14 +1,20 @@
-"""MLflow's own server, as one process on loopback, without its job runner, telemetry or model catalogue."""
+"""`mlflow server` on loopback, with one worker and without its job runner, telemetry or model catalogue."""
 
+import contextlib
+import io
 import os
 import socket
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from sweeps.tracking.client import open_client
+from sweeps.tracking.client import mlflow_uri, open_client
 from sweeps.tracking.store import database_file
+
+HOST = "127.0.0.1"
 
 
 def latest_runs(client: Any) -> str:
@@ -21,24 +27,26 @@ def latest_runs(client: Any) -> str:
     return f"#/experiments/{found[0].info.experiment_id}/runs?{view}"
 
 
-def serve(uri: str, listener: socket.socket) -> None:
-    """Until interrupted."""
-    path = database_file(uri)
-    # What `mlflow server` hands its workers. Running that command would import MLflow twice, in two processes.
-    os.environ.update(
-        _MLFLOW_SERVER_FILE_STORE=uri,
-        _MLFLOW_SERVER_REGISTRY_STORE=uri,
-        _MLFLOW_SERVER_ARTIFACT_ROOT=str((path.parent if path else Path.cwd()) / "mlflow-artifacts"),
-        _MLFLOW_SGI_NAME="uvicorn",
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-    )
-    page = latest_runs(open_client(uri))
-    warnings.simplefilter("ignore")  # MLflow's deprecations, about which its user can do nothing
-    # Handlers try to import the optional login plugin, which is not in use, and others trip over it half imported.
-    sys.modules["mlflow.server.auth"] = None  # type: ignore[assignment]
-    import uvicorn
-    from mlflow.server.fastapi_app import app
+def serve(uri: str, port: int) -> None:
+    """Serve until interrupted, and print the address once it answers."""
+    warnings.simplefilter("ignore")  # the user can do nothing about MLflow's own deprecations
+    threading.Thread(target=_announce, args=(port, latest_runs(open_client(uri)), sys.stdout), daemon=True).start()
+    # The URI goes in the environment, where `ps` does not show its password.
+    os.environ.update(MLFLOW_BACKEND_STORE_URI=mlflow_uri(uri), MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    os.environ.update(PYTHONWARNINGS="ignore", MLFLOW_LOGGING_LEVEL="ERROR")
+    artifacts = (database_file(uri) or Path.cwd() / "mlflow.db").with_name("mlflow-artifacts")
+    words = ["server", f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
+    words += [f"--default-artifact-root={artifacts.as_uri()}"]
+    words += ["--uvicorn-opts=--log-level error --timeout-graceful-shutdown 2"]
+    from mlflow.cli import cli  # the `mlflow` command, run in this process to save importing MLflow once more
 
-    listener.listen()
-    print(f"MLflow: http://127.0.0.1:{listener.getsockname()[1]}/{page}\nCtrl-C ends it.", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)).run([listener])
+    with contextlib.redirect_stdout(io.StringIO()):
+        cli(words, standalone_mode=False)
+
+
+def _announce(port: int, page: str, output: TextIO) -> None:
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
+            print(f"MLflow: http://{HOST}:{port}/{page}\nCtrl-C ends it.", file=output, flush=True)
+            return
+        time.sleep(0.1)

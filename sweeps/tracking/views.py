@@ -3,16 +3,18 @@
 import hashlib
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
+from sweeps.results.records import ExperimentRecord, LevelRow, Manifest, Summary
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import pruning_verdict, search_verdict
 from trainables.storage import Location
+from trainables.training.history import Report
 
 Point = tuple[str, float, int, int]
 """A metric's name, value, time in milliseconds, and step."""
@@ -25,12 +27,16 @@ STATUSES = {
     "failed": "FAILED",
     "diverged": "FAILED",
 }
-"""Whatever else ended early, stopped trials included, is KILLED. The tag `state` has our own word."""
+"""MLflow's status for each of our states. Any other, such as `stopped`, is KILLED. The tag `state` has ours."""
 
 
 @dataclass
 class RunView:
-    """Each of `curves` only grows, at its end if `ordered`. `figures` are single values. No `artifacts` keeps them."""
+    """What one MLflow run should hold.
+
+    Points are only ever added to `curves`: at the end if `ordered`, and anywhere otherwise. `figures` are metrics with
+    a single value. If `artifacts` is None, the run's artifacts stay as they are.
+    """
 
     key: str
     name: str
@@ -63,7 +69,7 @@ def safe_text(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
-def _curve(history: list[dict[str, Any]], prefix: str = "") -> list[Point]:
+def _curve(history: list[Report], prefix: str = "") -> list[Point]:
     return [
         (prefix + name, value, int(report["time"] * 1000), report["step"])
         for report in history
@@ -71,12 +77,16 @@ def _curve(history: list[dict[str, Any]], prefix: str = "") -> list[Point]:
     ]
 
 
+def _fold_prefix(fold: int, folds: int) -> str:
+    return f"fold-{fold}/" if folds > 1 else ""
+
+
 def _files(folder: Location, prefix: str) -> dict[str, Location]:
     return {f"{prefix}/{name}": folder / name for name in folder.files() if not name.endswith(".partial")}
 
 
-def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any], summary: dict[str, Any] | None) -> RunView:
-    """It lasts as long as its commands ran, without the gaps between them."""
+def sweep_view(folder: SweepFolder, manifest: Manifest, summary: Summary | None) -> RunView:
+    """The parent run. Its duration is that of the sweep's commands, without the gaps between them."""
     started = manifest["created"]
     view = RunView("sweep", manifest["name"], manifest["state"], started, started + manifest["seconds"])
     view.params = manifest["settings"]
@@ -94,7 +104,7 @@ def sweep_view(folder: SweepFolder, manifest: Mapping[str, Any], summary: dict[s
     return view
 
 
-def table_view(manifest: Mapping[str, Any]) -> tuple[str, str]:
+def table_view(manifest: Manifest) -> tuple[str, str]:
     """The experiment tag in which MLflow's UI keeps a shared view: the trials alone, best first, in few columns."""
     settings = [f"params.`{safe_key(key)}`" for key in manifest["search"]]
     while len(json.dumps(settings)) > 4000:  # the tag holds 5,000 characters
@@ -114,7 +124,7 @@ def table_view(manifest: Mapping[str, Any]) -> tuple[str, str]:
     return f"mlflow.sharedViewState.{manifest['id']}", json.dumps(view)
 
 
-def finalist_scores(summary: Mapping[str, Any] | None) -> dict[int, float | None]:
+def finalist_scores(summary: Summary | None) -> dict[int, float | None]:
     """The winner and the finalists, with their confirmed scores."""
     if not summary or not summary["best"]:
         return {}
@@ -127,24 +137,22 @@ def checkpoints(folder: SweepFolder, trial: Trial) -> dict[str, Location]:
     files = {}
     for fold, run in enumerate(trial.runs if trial.state == "complete" else ()):
         if run.result and run.result.get("weights"):
-            prefix = f"fold-{fold}/" * (len(trial.runs) > 1)
-            files[f"checkpoint/{prefix}model.safetensors"] = folder.run(trial.number, fold) / run.result["weights"]
+            name = f"checkpoint/{_fold_prefix(fold, len(trial.runs))}model.safetensors"
+            files[name] = folder.run(trial.number, fold) / run.result["weights"]
     return files
 
 
-def trial_view(
-    folder: SweepFolder, manifest: Mapping[str, Any], trial: Trial, summary: Mapping[str, Any] | None
-) -> RunView:
-    """A trial's parameters are its searched settings alone: the constants are on the parent.
+def trial_view(folder: SweepFolder, manifest: Manifest, trial: Trial, summary: Summary | None) -> RunView:
+    """A trial's run. Its parameters are the searched settings alone, since the fixed ones are on the parent.
 
     Once the command has ended, the weights that the folder has kept become artifacts.
     """
-    over, folded = manifest["state"] != "running", manifest["folds"] > 1
+    over, folds = manifest["state"] != "running", manifest["folds"]
     state, reason = ("paused", "interrupted") if over and trial.state == "running" else (trial.state, trial.reason)
     view = RunView(f"trials/{trial.number}", f"trial {trial.number}", state, trial.started, trial.ended, "sweep")
     view.params = redact(trial.values)
     view.tags = {"trial": trial.number, "reason": redact(reason), "traceback": redact(trial.traceback)[-MAX_TEXT:]}
-    view.curves = [_curve(run.history, f"fold-{fold}/" * folded) for fold, run in enumerate(trial.runs)]
+    view.curves = [_curve(run.history, _fold_prefix(fold, folds)) for fold, run in enumerate(trial.runs)]
     if state not in ("running", "paused"):
         # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.
         score = "score" if state == "complete" else "partial_score"
@@ -159,9 +167,9 @@ def trial_view(
 
 
 def experiment_views(
-    folder: SweepFolder, manifest: Mapping[str, Any], record: Mapping[str, Any], done: Container[str]
+    folder: SweepFolder, manifest: Manifest, record: ExperimentRecord, done: Container[str]
 ) -> Iterator[RunView]:
-    """A parent with a child for each level that is not `done`.
+    """The runs of a pruning experiment: a parent, and a child for each level whose key is not in `done`.
 
     On the parent, each chain is a series whose step is the sparsity in 0.01%.
     """
@@ -174,7 +182,7 @@ def experiment_views(
     if record["state"] == "finished":
         parent.figures = {name: value for name, value in record["chosen"].items() if isinstance(value, int | float)}
         parent.artifacts = _files(place / "pruned", "pruned") | {n: place / n for n in ("pruning.csv", "pruning.png")}
-    # A point that is sent again is dropped only if its time is the same, whichever command sends it.
+    # MLflow drops a repeated point only if its time is the same, so every command uses the sweep's start.
     children, stamp = {}, int(manifest["created"] * 1000)
     parent.curves = [points := list[Point]()]
     for row in record["rows"]:
@@ -190,10 +198,11 @@ def experiment_views(
     yield from (parent, *children.values())
 
 
-def _level_view(folder: SweepFolder, parent: str, row: Mapping[str, Any], experiment_state: str) -> RunView:
+def _level_view(folder: SweepFolder, parent: str, row: LevelRow, experiment_state: str) -> RunView:
     stored = folder.read_level(row["key"]) or {"history": [], "result": None, "started": 0}
     schedule, control = (row["schedule"], row["control"]) if row["level"] else ("dense", "none")
-    name = f"level {row['level']} {schedule}{f' {control}' * (control != 'none')} seed {row['seed']}"
+    method = schedule if control == "none" else f"{schedule} {control}"
+    name = f"level {row['level']} {method} seed {row['seed']}"
     state = row["state"] if row["state"] != "running" or experiment_state == "running" else "paused"
     view = RunView(
         f"{parent}/{row['key']}", name, state, stored["started"], parent=parent, curves=[_curve(stored["history"])]

@@ -61,10 +61,9 @@ def test_two_sweeps_that_start_together_lose_no_point(opened):
 
 
 @pytest.mark.slow
-def test_it_is_one_process_on_loopback(opened):
-    process = psutil.Process(opened[3].pid)
-    assert {connection.laddr.ip for connection in process.net_connections()} == {"127.0.0.1"}
-    assert not process.children()
+def test_it_runs_one_worker_on_loopback(opened):
+    (worker,) = (command := psutil.Process(opened[3].pid)).children(recursive=True)
+    assert {one.laddr.ip for one in worker.net_connections() + command.net_connections()} == {"127.0.0.1"}
 
 
 @pytest.mark.slow

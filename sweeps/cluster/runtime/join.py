@@ -5,10 +5,10 @@ import socket
 
 import ray
 
-from sweeps.cluster.jobs_api import STOP_SECONDS
 from sweeps.cluster.private import lengthen_job_stop
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.uploads import STOP_SECONDS
 from trainables.errors import SettingError
 
 

@@ -1,7 +1,7 @@
 """Choosing and packing the user's files that travel to other machines.
 
-A parcel goes whole or not at all: a task that lists a folder must never find a part of it. `.gitignore` is not read,
-since data is what it usually names.
+A bundle is sent whole or not at all, so that a task which lists a folder never finds only a part of it. `.gitignore`
+is not read, since it usually names the data.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from trainables.errors import SettingError
 MOST_FILES = 20_000
 NEVER_NAMES = ("__pycache__", "node_modules", "mlruns", "mlflow-artifacts", "mlflow.db", "mlflow.db.lock")
 NEVER_MARKS = {"pyvenv.cfg", "conda-meta", "sweep.json"}
-"""A folder that holds one of these is an environment or a sweep."""
+"""A folder that holds one of these is a Python environment or a sweep, and is not sent."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _walk(root: str, ignored: Callable[[str], bool] = lambda path: False) -> Ite
 
 
 def _sizes(paths: Iterable[str], taken: dict[str, int], limit_bytes: int) -> dict[str, int] | None:
-    """None unless they fit beside those already `taken`, to which they are then added."""
+    """The files' sizes, which are also added to `taken`. None if that would exceed the limit."""
     sizes = {path: os.path.getsize(path) for path in itertools.islice(paths, MOST_FILES + 1)}
     if len(sizes) > MOST_FILES or sum((taken | sizes).values()) > limit_bytes:
         return None
@@ -71,7 +71,7 @@ def _ray_ignore(folder: str) -> Callable[[str], bool]:
 
 
 def plan_bundles(code: str | None, paths: Iterable[str], limit_bytes: int) -> tuple[list[Bundle], list[str]]:
-    """The parcels, and notes on what stays. Modules come first, then named paths, then the code's other files."""
+    """The bundles, and notes on what is too large. The limit goes to modules, then named paths, then other files."""
     taken: dict[str, int] = {}
     ignored = _ray_ignore(code) if code else lambda path: False
     modules = (
@@ -118,7 +118,7 @@ def pack(bundles: Iterable[Bundle], extra: dict[str, str] | None = None) -> byte
 
 
 def stamp(bundle: Bundle) -> str:
-    """Equal on two machines if they have the same files. Logs beside the code may grow, so they are not read."""
+    """A hash of the bundle's files on this machine. Logs beside the code may grow, so they are left out."""
     hasher = hashlib.sha256()
     try:
         if bundle.files is None:

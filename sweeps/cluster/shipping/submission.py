@@ -1,4 +1,4 @@
-"""What `sweeps.submit` uploads. Run as a module, this is the job's end: it starts the sweep from that upload."""
+"""The upload that `sweeps.submit` makes, and how the Ray job opens it."""
 
 import importlib.machinery
 import json
@@ -13,15 +13,16 @@ from typing import Any
 
 from sweeps.cluster.shipping.bundles import pack, plan_bundles
 from sweeps.config import keys
-from sweeps.config.compose import Composed, built_in_spaces, compose, find_space
+from sweeps.config.compose import Composed, absolute_path, built_in_spaces, compose, find_space
 from sweeps.config.load import check_platform_keys
-from sweeps.config.overrides import as_word, parse_overrides
+from sweeps.config.overrides import parse_overrides
 from sweeps.config.recipes import PATH_KEYS, Template
+from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
-from sweeps.errors import exit_status
 from sweeps.redaction import redact
-from sweeps.uploads import SUBMISSION, UPLOADED
+from sweeps.uploads import SUBMISSION, UPLOADED, refuse_temporary
 from trainables.errors import SettingError
+from trainables.storage import Location
 
 LIMIT_BYTES = 95 * 2**20
 """The Jobs API takes 100 MiB."""
@@ -51,12 +52,10 @@ def prepare(words: Sequence[str]) -> Submission:
         "words": [{"half": halves[index][0]} if index in halves else word for index, word in enumerate(words)],
         "left": [bundle.path for bundle in bundles if bundle.files is None],
     }
-    # This interpreter if the cluster has it too: a Ray that was started without activating it has another `python`.
+    # Use this interpreter if the cluster has it too. A Ray started outside its environment has another `python`.
     own = shlex.quote(sys.executable)
     python = f'"$({own} -c "import sweeps" 2>/dev/null && echo {own} || echo python)"'
-    entrypoint = " ".join(
-        [f"exec {python} -m sweeps.cluster.shipping.submission", *(half for _, half in halves.values())]
-    )
+    entrypoint = " ".join([f"exec {python} -m sweeps.submitted", *(half for _, half in halves.values())])
     return Submission(composed.path.stem, pack(bundles, {SUBMISSION: json.dumps(described)}), entrypoint, notes)
 
 
@@ -79,19 +78,9 @@ def _refuse_temporary(composed: Composed) -> None:
     results, uri = (keys.get(composed.tree, key) for key in ("results", "tracking.uri"))
     if keys.get(composed.tree, "cluster.address"):
         raise SettingError("cluster.address would have no effect: a job runs on the cluster that address= names.")
-    if keys.get(composed.tree, "debug"):
-        return
-    if not ("://" in str(results) or str(results).startswith(("/", "~", "${"))):
-        raise SettingError(
-            f"results={results or 'results'} would land in the job's temporary folder, and be deleted with it. "
-            "Set results= to s3://BUCKET/PATH, or to the absolute path of a folder that all nodes share."
-        )
-    relative = str(uri).startswith("sqlite:///") and not str(uri).startswith(("sqlite:////", "sqlite:///${"))
-    if relative or (uri is None and "://" in results):
-        raise SettingError(
-            "MLflow's database would land in the job's temporary folder, and be deleted with it. "
-            "Set tracking.uri= to a server, to sqlite:////ABSOLUTE/FILE, or to none."
-        )
+    if not keys.get(composed.tree, "debug"):
+        results = Location(str(results or "results")).uri
+        refuse_temporary(results, uri or ("sqlite:///results" if "://" in results else None))
 
 
 def _space_files(path: Path) -> Iterator[Path]:
@@ -104,11 +93,9 @@ def _space_files(path: Path) -> Iterator[Path]:
 
 
 def _code_folder(composed: Composed) -> str | None:
-    """As in `sweeps.run`: `code`, or the space's folder, or else the working directory."""
+    """The folder from which `sweeps.run` would import the task, unless the task is installed."""
     top = str(keys.get(composed.tree, "task._target_")).replace(":", ".").partition(".")[0]
-    beside = str(composed.origins.get("task._target_", composed.path.parent))
-    code = keys.get(composed.tree, "code")
-    folders = [_absolute(code, composed.origins["code"]) if code else beside, os.getcwd()] * (top != "trainables")
+    folders = () if top == "trainables" else (composed.code_folder(), os.getcwd())
     return next((folder for folder in folders if importlib.machinery.PathFinder.find_spec(top, [folder])), None)
 
 
@@ -120,7 +107,8 @@ def _named_paths(composed: Composed) -> Iterator[str]:
     ):
         for key, value in values.items():
             if key.startswith("task.") or key in PATH_KEYS - {"results", "code"}:
-                paths = (_absolute(text, origins.get(key, Path.cwd())) for text in _texts(value))
+                texts = (text.replace("${hydra:runtime.cwd}", os.getcwd()) for text in _texts(value))
+                paths = (absolute_path(text, origins.get(key, Path.cwd())) for text in texts)
                 yield from (path for path in paths if path != os.sep and os.path.exists(path))
 
 
@@ -132,13 +120,8 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
 
 
-def _absolute(path: str, origin: Path) -> str:
-    return os.path.normpath(origin / os.path.expanduser(path))
-
-
-def _run(halves: list[str]) -> None:
-    from sweeps.run import main
-
+def enter_upload(halves: list[str]) -> list[str]:
+    """In the Ray job: change to the uploaded working directory, and return the words for `sweeps.run`."""
     described, root = json.loads(Path(SUBMISSION).read_text(encoding="utf-8")), os.path.abspath(UPLOADED)
     words = [
         word if isinstance(word, str) else os.fsdecode(_xor(*map(bytes.fromhex, (word["half"], halves.pop(0)))))
@@ -148,8 +131,4 @@ def _run(halves: list[str]) -> None:
     os.chdir(root + described["directory"])
     sys.path.insert(0, os.getcwd())
     space = described["space"]
-    main([as_word("space", root + space if os.path.isabs(space) else space), *words])
-
-
-if __name__ == "__main__":
-    sys.exit(exit_status(lambda: _run(sys.argv[1:])))
+    return [as_word("space", root + space if os.path.isabs(space) else space), *words]

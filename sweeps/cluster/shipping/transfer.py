@@ -7,8 +7,6 @@ import contextlib
 import dataclasses
 import io
 import os
-import sys
-import sysconfig
 import tempfile
 import uuid
 import zipfile
@@ -20,6 +18,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweeps.cluster.shipping.bundles import Bundle, pack, plan_bundles, stamp
+from sweeps.config.code import import_root, is_installed
 from sweeps.errors import SweepError
 from sweeps.protocol import Job
 from sweeps.uploads import UPLOADED, as_submitted
@@ -37,7 +36,10 @@ ANSWER_SECONDS = 300
 
 @dataclass(frozen=True)
 class Transfer:
-    """`stamps` are the driver's, one for each parcel. `archive` is in the object store, if anything was packed."""
+    """What a worker needs to get the driver's files.
+
+    `stamps` has the driver's hash of each bundle. `archive` is a zip file in Ray's object store, if one was made.
+    """
 
     folder: Location
     directory: str
@@ -51,19 +53,16 @@ class Transfer:
 
 def _code_folder(config: "Config") -> str | None:
     """Where the task was imported from, unless it is installed."""
-    assert config.template.task_class is not None
-    top = config.template.task_class.__module__.partition(".")[0]
-    module = sys.modules[top]
-    place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
-    if not place or top == "trainables" or place.startswith(sysconfig.get_path("purelib")):
-        return None
-    return os.path.dirname(os.path.abspath(place))
+    kind = config.template.task_class
+    assert kind is not None
+    root = import_root(kind)
+    return None if root is None or is_installed(root) or kind.__module__.startswith("trainables.") else str(root)
 
 
 def prepare_transfer(
     config: "Config", folder: Location, nodes: Sequence[Mapping[str, Any]]
 ) -> tuple[Transfer, list[str]]:
-    """Try every node that could run a slot. Also returns notes for the user."""
+    """Ask each node which files it lacks, and pack them. Also returns notes for the user."""
     paths = [path for _, path in config.named_paths() if os.path.exists(path)]
     bundles, notes = plan_bundles(_code_folder(config), paths, LIMIT_BYTES)
     transfer = Transfer(folder, os.getcwd(), bundles, list(map(stamp, bundles)))
@@ -77,11 +76,11 @@ def prepare_transfer(
     needed = any(lacking.values())
     if needed or sum(size for bundle in bundles for size in (bundle.files or {}).values()) <= SMALL_BYTES:
         transfer = dataclasses.replace(transfer, archive=ray.put(pack(bundles)))
-    return transfer, notes * needed
+    return transfer, notes if needed else []
 
 
 def _look(transfer: Transfer, marker: Location) -> tuple[str | None, list[Bundle]]:
-    """Runs on a node: why it cannot use the sweep's folder, and the parcels that it lacks."""
+    """Runs on a node: why it cannot use the sweep's folder, and the bundles that it lacks."""
     try:
         marker.read()
         marker.write(b"", durable=False)
@@ -91,7 +90,7 @@ def _look(transfer: Transfer, marker: Location) -> tuple[str | None, list[Bundle
 
 
 def _survey(transfer: Transfer, nodes: Sequence[Mapping[str, Any]]) -> dict[str, list[Bundle]]:
-    # A new name, because a node may hold an old copy of the folder.
+    # The marker has a new name, because a node may hold an old copy of the folder.
     marker, look = transfer.folder / f"{uuid.uuid4().hex}.partial", ray.remote(num_cpus=0, max_retries=0)(_look)
     marker.write(b"", durable=False)
     try:
@@ -125,7 +124,7 @@ def _answer(transfer: Transfer, address: str, asked: Any) -> list[Bundle]:
 
 @contextlib.contextmanager
 def receiving(transfer: Transfer | None) -> Iterator[Callable[[Job], Job]]:
-    """On a worker: gives a function that returns a job with this node's paths."""
+    """On a worker, yield a function that rewrites a job's paths to this node's copies of the files."""
     with tempfile.TemporaryDirectory(prefix="sweep") if transfer else contextlib.nullcontext() as scratch:
         yield _Received(transfer, scratch).localise if transfer and scratch else lambda job: job
 

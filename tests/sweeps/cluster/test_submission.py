@@ -122,7 +122,7 @@ def test_text_and_secrets_arrive_whole_though_neither_the_command_nor_the_upload
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("space=pfn", "results=results would land in the job's temporary folder"),
+        ("space=pfn", "results=results would land in the Ray job's temporary folder"),
         ("space=pfn results=out", "results=out would land"),
         ("space=pfn results=s3://bucket/path", "MLflow's database would land"),
         (f"space=pfn {RESULTS} tracking.uri=sqlite:///mlflow.db", "MLflow's database would land"),

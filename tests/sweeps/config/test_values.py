@@ -1,11 +1,15 @@
 """Values that are not what they first seem: the time, the working directory, and numbers in quotes."""
 
+import json
 import os
 from datetime import datetime
 
 import pytest
 
+from search_spaces import SpaceError
+from sweeps.config.compose import compose
 from sweeps.config.identity import fingerprints, problem, sweep_name
+from sweeps.config.overrides import parse_overrides
 from tests.support import configure, read_json, sweep_inline, write_space
 from trainables import SettingError
 
@@ -67,3 +71,26 @@ def test_a_data_folder_that_holds_the_results_resumes_and_its_data_still_counts(
     before = fingerprints(configure(space, f"results={folder.parent}"))
     (tmp_path / "rows.csv").write_text("1")
     assert fingerprints(configure(space, f"results={folder.parent}")) != before
+
+
+@pytest.mark.parametrize(
+    ("inherited", "change", "expected"),
+    [
+        ({"rule": "asha", "factor": 2}, {"max_t": 9, "_target_": "a.A"}, {"_target_": "a.A", "max_t": 9}),
+        ({"_target_": "a.A", "max_t": 9}, {"rule": "median"}, {"rule": "median"}),
+        ({"_target_": "a.A", "max_t": 9}, {"_target_": "b.B"}, {"_target_": "b.B"}),
+        ({"_target_": "a.A", "max_t": 9}, {"max_t": 3}, {"_target_": "a.A", "max_t": 3}),
+        ({"rule": "asha", "factor": 2}, {"rule": "halving"}, {"rule": "halving", "factor": 2}),
+    ],
+)
+def test_another_stopping_class_drops_the_inherited_arguments(tmp_path, inherited, change, expected):
+    space, later = write_space(tmp_path, stopping=inherited), tmp_path / "later.yaml"
+    later.write_text(json.dumps({"defaults": ["toy"], "stopping": change}))
+    for words in ([f"space={later}"], [f"space={space}", *(f"stopping.{key}={one}" for key, one in change.items())]):
+        assert compose(parse_overrides(words)).tree["stopping"] == expected
+
+
+@pytest.mark.parametrize("word", ["finalist_seeds=1e9", "task.rows=range(9000)"])
+def test_a_count_past_its_limit_is_refused(tmp_path, word):
+    with pytest.raises((SettingError, SpaceError), match="1,?000|2,000"):
+        configure(write_space(tmp_path, finalists=2), word)

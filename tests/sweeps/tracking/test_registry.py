@@ -13,6 +13,7 @@ import torch
 
 import sweeps
 from sweeps.tracking import registry
+from sweeps.tracking.client import mlflow_uri
 from tests.support import read_json, sweep_inline, write_space
 from tests.tracking import client, free_port, mirror_inline, new_store, running, runs_of, wait_for_port
 
@@ -161,3 +162,20 @@ def test_a_table_model_is_served_with_its_original_labels(tmp_path):
         request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, kind)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=200) as answer:
             pd.testing.assert_frame_equal(pd.DataFrame(json.load(answer)["predictions"]), local)
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+def test_results_that_were_moved_or_copied_are_mended_and_the_old_place_is_left_alone(tmp_path, relocate):
+    space, old, new = write_space(tmp_path / "user", trials=1), tmp_path / "My%20Project", tmp_path / "new é"
+    folder = sweep_inline(space, "train.epochs=1", results=old.as_uri())
+    assert folder.parent == old and mirror_inline(folder, new_store(old)) == 0
+    assert load(mlflow_uri(f"sqlite:///{old}/mlflow.db"), "models:/toy@best").predict(X.numpy()).shape == (300, 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["My%20Project", "user"]
+    relocate(old, new)
+    before, uri = sorted(old.rglob("*")), f"sqlite:///{new}/mlflow.db"
+    assert mirror_inline(sweep_inline(space, "train.epochs=2", results=new), uri) == 0
+    assert sorted(old.rglob("*")) == before
+    shutil.rmtree(old, ignore_errors=True)
+    expected = sweeps.load((new / folder.name).as_uri()).model(X).detach()
+    np.testing.assert_allclose(load(uri, "models:/toy/1").predict(X.numpy()), expected, atol=1e-6)
+    assert client(uri).list_artifacts(runs_of(uri, new / folder.name)["sweep"].info.run_id, "best")

@@ -1,5 +1,8 @@
+import json
 import sqlite3
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -28,6 +31,7 @@ def foreign(folder):
         (lambda folder: f"sqlite:///{folder}/toy.py", "not a database"),
         (lambda folder: "sqlite:///:memory:", "must be sqlite:///FILE"),
         (lambda folder: "mlruns", "must be sqlite:///FILE"),
+        (lambda folder: "databricks", "Databricks is not supported"),
         (foreign, "other program's"),
         (lambda folder: with_schema(folder, "451aebb31d03"), "mlflow db upgrade"),
         (lambda folder: with_schema(folder, "0123456789ab"), "Upgrade MLflow"),
@@ -46,3 +50,22 @@ def test_the_latest_schema_is_the_one_that_mlflow_creates(tmp_path):
     check_store(new_store(tmp_path))
     created = sqlite3.connect(tmp_path / "mlflow.db").execute("SELECT version_num FROM alembic_version").fetchone()
     assert [name for name, latest in _revisions().items() if latest] == list(created)
+
+
+@pytest.mark.parametrize(
+    ("version", "artifacts", "message"),
+    [("2.22.1", "mlflow-artifacts:/0", "runs MLflow 2.22.1"), ("3.1.0", "wasbs://a@b/0", "needs azure-storage-blob")],
+)
+def test_a_server_that_is_too_old_or_needs_a_missing_library_is_refused(version, artifacts, message):
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+            experiments = json.dumps({"experiments": [{"artifact_location": artifacts}]})
+            self.wfile.write((version if self.path == "/version" else experiments).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(SettingError, match=message):
+            check_store(f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()

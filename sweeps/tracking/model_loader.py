@@ -1,4 +1,4 @@
-"""MLflow's entry point. A copy travels in every logged model, so what it imports from this project stays for good."""
+"""MLflow's entry point. A copy travels in every logged model, so the name that it imports must never move."""
 
 import importlib.util
 import os

@@ -1,6 +1,8 @@
 """An exported model as an MLflow pyfunc folder. The model is not loaded, so this needs neither torch nor the task."""
 
+import functools
 import importlib.util
+import io
 import json
 import os
 import platform
@@ -9,14 +11,14 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from sweeps.serving import WEIGHTS
 from trainables.storage import Location
 
-WEIGHTS = {"best": "model.safetensors", "pruned": "model.sparse.safetensors"}
 LOADER = "sweep_and_prune_loader"
 
 
 def save_package(source: Location, part: str, exported: dict[str, Any], path: str, model_id: str, run: str) -> None:
-    """The model carries the task's code and this project's, which is on no package index."""
+    """Write the model to `path`, with the task's code and this project's, which is on no package index."""
     from mlflow import pyfunc
     from mlflow.models import Model
 
@@ -26,7 +28,7 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     for name in (source / "code").files():
         if name.endswith(".py"):
             (data / "code" / name).write((source / "code" / name).read(), durable=False)
-    _zip_platform(Path(path, "data", "platform.zip"))
+    (data / "platform.zip").write(platform_zip(), durable=False)
     code.mkdir()
     shutil.copyfile(Path(__file__).with_name("model_loader.py"), code / f"{LOADER}.py")
     model = Model(run_id=run, model_id=model_id, signature=_signature(exported["interface"]))
@@ -37,7 +39,10 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     Path(path, "requirements.txt").write_text("".join(f"{line}\n" for line in exported["interface"]["requirements"]))
 
 
-def _zip_platform(file: Path) -> None:
+@functools.cache
+def platform_zip() -> bytes:
+    """This project's modules, for where it is not installed."""
+    file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for package in ("trainables", "search_spaces", "sweeps"):
             spec = importlib.util.find_spec(package)
@@ -45,6 +50,7 @@ def _zip_platform(file: Path) -> None:
             root = Path(spec.origin).parent
             for module in root.rglob("*.py"):
                 archive.write(module, module.relative_to(root.parent))
+    return file.getvalue()
 
 
 def _signature(interface: dict[str, Any]) -> Any:

@@ -1,0 +1,10 @@
+"""The command of a Ray job that `sweeps.submit` has uploaded. Users do not run it themselves."""
+
+import sys
+
+from sweeps.cluster.shipping.submission import enter_upload
+from sweeps.errors import exit_status
+from sweeps.run import main
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: main(enter_upload(sys.argv[1:]))))
