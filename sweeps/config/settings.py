@@ -59,7 +59,9 @@ class SweepSettings(Settings):
     warm_start: str | None = Field(None, description="An earlier sweep's folder, for the sampler to learn from.")
     stopping: StoppingSettings = StoppingSettings()
     finalists: Int = Field(2, ge=0, description="Leaders that are rerun on fresh seeds, with the baseline; 0 skips it.")
-    finalist_seeds: Int | None = Field(None, ge=2, description="Seeds for each; 2 to 10 by the search's cost if unset.")
+    finalist_seeds: Int | None = Field(
+        None, ge=2, le=1000, description="Seeds for each, at most 1,000; 2 to 10 by the search's cost if unset."
+    )
     seed: Int = Field(0, ge=0, description="Seed of the sampler and of every trial's training.")
     folds: FoldSettings = FoldSettings()
 

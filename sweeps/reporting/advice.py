@@ -138,13 +138,8 @@ def _idle(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
     for key, written, limits in _ranges(snapshot):
         places = [snapshot.position(trial, key) for trial in ranked]
         single = len(written.items) == 1 if isinstance(written, Choices) else written.count == 1
-        if (
-            found.shares[key] > IDLE_SHARE
-            or None in places
-            or key not in winner.values
-            or limits["condition"]
-            or single
-        ):
+        fixable = key in winner.values and not limits["condition"] and not single
+        if found.shares[key] > IDLE_SHARE or None in places or not fixable:
             continue
         axis = snapshot.axes[key]
         parts = len(axis.items) if isinstance(axis, Choices) else 3
@@ -161,9 +156,8 @@ def _unfinished(snapshot: Snapshot) -> Iterator[Advice]:
     """Train for longer if the winner was still improving at its end, in every fold."""
     winner, searched = snapshot.winner, snapshot.manifest["search"]
     best = snapshot.summary.get("best")
-    if not (winner and best) or any(
-        key in ("train.epochs", "train.steps") or key.startswith("pruning.") for key in searched
-    ):
+    lengths_vary = any(key in ("train.epochs", "train.steps") or key.startswith("pruning.") for key in searched)
+    if winner is None or best is None or lengths_vary:
         return
     gains = [_late_gain(run, snapshot) for run in winner.runs]
     if not gains or not all(gains):

@@ -19,7 +19,7 @@ from sweeps.config.tasks import build_task, forget_modules, import_task, outdate
 from trainables.storage import Location
 from trainables.task import Task
 
-REQUIRED = ("mlflow", "torch", "numpy", "pandas", "pydantic", "safetensors", "scikit-learn", "scipy")
+REQUIRED = ("mlflow", "torch", "numpy", "pandas", "pydantic", "safetensors", "scikit-learn", "scipy", "beautifulsoup4")
 
 
 def task_sources(kind: type) -> tuple[dict[str, Path], set[str]]:
