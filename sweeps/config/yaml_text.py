@@ -16,6 +16,8 @@ from trainables.errors import SettingError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
+ADVICE = {"'\\t'": "Indent with spaces.", "got '{'": "Inside [...] or {...}, put an interpolation in quotes."}
+"""What to do about the commonest mistakes, by a part of PyYAML's message."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,8 +55,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise SettingError(f"{path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
-        advice = advice or " Inside [...] or {...}, put an interpolation in quotes." * ("got '{'" in str(error.problem))
+        advice = next((f" {text}" for sign, text in ADVICE.items() if sign in str(error.problem)), "")
         raise SettingError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         if isinstance(error, SettingError):

@@ -23,7 +23,7 @@ def confusion_figure(labels: Tensor, guesses: Tensor, classes: Sequence[str]) ->
     if count <= MOST_LABELLED:
         names = [name[:24] for name in classes]
         slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 40 else {}
-        # A label with dollar signs is not a formula.
+        # Matplotlib would otherwise read a label with dollar signs as a formula.
         axes.set_xticks(range(count), names, parse_math=False, **slant)
         axes.set_yticks(range(count), names, parse_math=False)
         for row, column in table.nonzero().tolist():

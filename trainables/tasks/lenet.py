@@ -85,7 +85,7 @@ class LeNet(Task):
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         images, labels = batch
-        # Validation is not smoothed, so that trials with different smoothing compare.
+        # Validation is not smoothed, so that trials with different smoothing can be compared.
         return F.cross_entropy(model(images), labels, label_smoothing=self.label_smoothing * model.training)
 
     def score(self, predictions: Tensor, targets: Tensor) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A table's own split, in the words that people use for its parts."""
+"""Reading a table's column that assigns rows to training, validation and test, however it spells those."""
 
 from typing import Any
 

@@ -94,6 +94,15 @@ def test_a_setting_without_effect_is_held_at_the_winners_value(tmp_path):
     assert sweep_name(after) == sweep_name(case.config)
 
 
+def test_a_key_that_the_task_never_reads_is_named_and_its_range_is_not_widened(tmp_path):
+    case = Case(tmp_path, {"train.lr": LR})
+    snapshot = case.snapshot(lambda values, _: -values["train.lr"])
+    assert [one.kind for one in advise(snapshot)] == ["edge"]
+    snapshot.summary["no_effect"] = ["train.lr"]
+    (advice,) = advise(snapshot)
+    assert "train.lr has no effect" in advice.text and len(case.follow(advice).space.choices("train.lr")) == 1
+
+
 def test_a_setting_that_matters_only_with_another_is_not_called_idle(tmp_path):
     case = Case(tmp_path, {"train.lr": LR, "task.dropout": {"low": 0.0, "high": 0.5}, "task.heads": [1, 2]})
 

@@ -42,11 +42,11 @@ class Toy(Task):
 """
 
 
-def load(uri, address):
+def load(uri, address, **options):
     import mlflow
 
     with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=uri):
-        return mlflow.pyfunc.load_model(address)
+        return mlflow.pyfunc.load_model(address, **options)
 
 
 def holders(uri):
@@ -165,11 +165,13 @@ def test_a_table_model_is_served_with_its_original_labels(tmp_path):
 
 
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
-def test_results_that_were_moved_or_copied_are_mended_and_the_old_place_is_left_alone(tmp_path, relocate):
+def test_moved_or_copied_results_are_mended_and_the_old_place_is_left_alone(tmp_path, tmp_path_factory, relocate):
     space, old, new = write_space(tmp_path / "user", trials=1), tmp_path / "My%20Project", tmp_path / "new é"
     folder = sweep_inline(space, "train.epochs=1", results=old.as_uri())
     assert folder.parent == old and mirror_inline(folder, new_store(old)) == 0
-    assert load(mlflow_uri(f"sqlite:///{old}/mlflow.db"), "models:/toy@best").predict(X.numpy()).shape == (300, 2)
+    # MLflow decodes a local path twice, so a model under such a name has to be loaded by way of a copy.
+    model = load(mlflow_uri(f"sqlite:///{old}/mlflow.db"), "models:/toy@best", dst_path=str(tmp_path_factory.mktemp("m")))
+    assert model.predict(X.numpy()).shape == (300, 2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["My%20Project", "user"]
     relocate(old, new)
     before, uri = sorted(old.rglob("*")), f"sqlite:///{new}/mlflow.db"

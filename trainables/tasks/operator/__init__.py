@@ -1,4 +1,4 @@
-"""Field to field, at any query point."""
+"""The operator task: predicting one 2D field from another, at any point."""
 
 from trainables.tasks.operator.task import Operator
 

@@ -26,7 +26,7 @@ def grid_points(shape: Sequence[int], placement: Placement, like: Tensor) -> Ten
 
 
 def resample(field: Tensor, shape: Sequence[int], placement: Placement) -> Tensor:
-    """Read (batch, height, width, channels) at the points of another grid, bilinearly, and level beyond its edge."""
+    """Interpolate (batch, height, width, channels) bilinearly onto another grid. Edge values extend outwards."""
     if tuple(field.shape[1:3]) == tuple(shape):
         return field
     weights = []

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def relative_error(predictions: Tensor, targets: Tensor, order: int) -> Tensor:
-    """(examples, channels). NaN where the reference is zero everywhere, and infinite where the prediction is NaN."""
+    """The error by (example, channel): NaN where the reference is all zero, infinite where the prediction is NaN."""
     error = (predictions.double() - targets.double()).flatten(1, -2).norm(order, dim=1)
     size = targets.double().flatten(1, -2).norm(order, dim=1)
     return (error / size).masked_fill(error.isnan(), float("inf")).masked_fill(size == 0, float("nan"))

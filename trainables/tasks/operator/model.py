@@ -28,7 +28,7 @@ class SpectralMix(nn.Module):
             spectrum = torch.fft.rfft(field.to(self.weight.dtype), dim=2)[:, :, :modes]
             spectrum = torch.fft.fft(spectrum, dim=1)
             rows = torch.arange(2 * modes, device=field.device)
-            rows = rows + (rows >= modes) * (height - 2 * modes)
+            rows = torch.where(rows < modes, rows, rows + height - 2 * modes)  # negative frequencies come last
             low = spectrum.permute(1, 2, 0, 3).index_select(0, rows)  # (2 * modes, modes, batch, channels)
             mixed = (low @ torch.view_as_complex(self.weight)).permute(2, 0, 1, 3)
             spectrum = torch.zeros_like(spectrum).index_copy(1, rows, mixed)
@@ -84,7 +84,7 @@ class QueryOperator(nn.Module):
     ) -> None:
         super().__init__()
         self.placement, self.sharpness, self.chunk = placement, sharpness, chunk
-        # The training inputs' grid, refined where it is too coarse to hold the modes.
+        # The model works on the training inputs' grid, made finer if that has too few points for the modes.
         self.grid = tuple(max(side, 2 * modes) for side in state["grid"])
         for name in ("x_mean", "x_std", "y_mean", "y_std"):
             self.register_buffer(name, state[name].float().clone())
@@ -119,8 +119,8 @@ class QueryOperator(nn.Module):
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The latent field, and the encoded patches."""
         x = ((x - self.x_mean) / self.x_std).to(self.x_mean.dtype)
-        # The Fourier layers could read any grid, but what they learnt about aliasing holds on one only: on finer inputs
-        # the validation error was a fifth to a third higher than with this resampling.
+        # Inputs are resampled to the training grid. The Fourier layers could read a finer one, but they have learnt
+        # that grid's aliasing, and the validation error would be a fifth to a third higher.
         x = resample(x, self.grid, self.placement)
         where = (2 * grid_points(self.grid, self.placement, self.x_mean) - 1).unflatten(0, self.grid)
         latent = self.fourier(self.lift(torch.cat([x, where.expand(x.shape[0], -1, -1, -1)], dim=-1)))

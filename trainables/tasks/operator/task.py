@@ -105,7 +105,7 @@ class Operator(Task):
         x, y = batch
         points, targets = grid_points(y.shape[1:3], self.placement, model.y_mean), y.flatten(1, 2)
         if model.training:
-            # One seed per update, so that every worker and micro-batch of it draws the same points.
+            # Each update has one seed, so that all its workers and micro-batches draw the same points.
             generator = torch.Generator().manual_seed(int(model.query_seed))
             drawn = torch.randperm(len(points), generator=generator)[: self.queries].to(y.device)
             points, targets = points[drawn], targets[:, drawn]

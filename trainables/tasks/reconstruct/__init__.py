@@ -1,4 +1,4 @@
-"""Full fields from sparse samples."""
+"""The reconstruct task: predicting whole fields from a few sampled points."""
 
 from trainables.tasks.reconstruct.task import Reconstruct
 

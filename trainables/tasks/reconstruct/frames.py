@@ -26,7 +26,7 @@ def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -
 def _has_trajectories(x: Tensor, y: Tensor, shapes: str) -> bool:
     if x.ndim < 4 or x.shape[:2] != y.shape[:2]:
         return False
-    # The shared second axis could be a field's first. That is unlikely unless X is square or on the same grid as Y.
+    # The second axis is time, unless it is a field's first axis. That is likely only if X is square or on Y's grid.
     if x.ndim == 4 and x.shape[1] != x.shape[2] and x.shape[2:3] != y.shape[2:3]:
         return True
     raise SettingError(

@@ -33,7 +33,7 @@ class Reconstructor(nn.Module):
 
 
 class TimeAttention(nn.Module):
-    """One token per frame, and every frame sees the whole window."""
+    """A transformer with one token per frame, in which every frame attends to the whole window."""
 
     def __init__(self, window: int, width: int, depth: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class MlpTransformer(nn.Module):
 
 
 class Lstm(nn.Module):
-    """Runs both ways, so that it sees as much of the window as the transformers do."""
+    """A bidirectional LSTM, so that each frame sees the whole window, as in the transformers."""
 
     def __init__(self, x_shape: Sequence[int], y_shape: Sequence[int], width: int, depth: int, dropout: float) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ def _baselines(train: Any) -> dict[str, Callable[[Tensor], Tensor]]:
 
 
 def _distinct_frames(part: Any) -> tuple[Tensor, Tensor]:
-    """Overlapping windows repeat frames, and a leave-one-out error would take the copies for new evidence."""
+    """Each frame once. Overlapping windows repeat frames, which would flatter a leave-one-out error."""
     frames: dict[int, tuple[Tensor, Tensor]] = {}
     for x, _, y in part.batches(BATCH_SIZE):
         x, y = x.cpu(), y.cpu()
@@ -57,7 +57,7 @@ def _frame_keys(x: Tensor, y: Tensor) -> list[int]:
 
 
 def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
-    """A row for each of the first four variables."""
+    """A figure with one row of plots for each of the first four variables."""
     from matplotlib.figure import Figure
 
     variables, single = min(y.shape[-1], 4), y[0, 0, ..., 0].numel() == 1
@@ -81,7 +81,7 @@ def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
 
 
 def _draw_fields(axes: Any, reference: Tensor, guess: Tensor, variable: int) -> None:
-    """Points against time, or for a 2D or 3D field the middle frame's middle slice."""
+    """An image of one variable: points against time, or the middle slice of a 2D or 3D field's middle frame."""
     labels = {"xlabel": "point", "ylabel": "frame"} if reference.ndim == 2 else {}
     while reference.ndim > 2:
         reference, guess = reference[len(reference) // 2], guess[len(guess) // 2]

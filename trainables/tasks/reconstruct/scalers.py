@@ -1,4 +1,4 @@
-"""Per-variable scalers that travel inside the model."""
+"""Per-variable scalers. They are modules, so that they are saved with the model."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -35,7 +35,7 @@ def _fit_power(values: Tensor, varies: Tensor) -> dict[str, Tensor]:
 
 
 def _exponent(values: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
-    """The sign of each value, and the exponent on its side of zero, kept off 0 where the formula is a limit."""
+    """Each value's sign, and Yeo-Johnson's exponent for that sign. The exponent is never 0: it is a divisor."""
     positive = values >= 0
     exponent = torch.where(positive, power, 2 - power)
     return 2 * positive.to(values.dtype) - 1, exponent.masked_fill(exponent.abs() < 1e-9, 1e-9)

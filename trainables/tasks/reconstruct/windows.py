@@ -12,7 +12,7 @@ Window = tuple[Tensor, Tensor, Tensor]
 
 
 class Windows(Dataset[Window]):
-    """Items are (x, weights, y) over the same frames, cut on demand.
+    """A dataset of windows, each (x, weights, y) over the same frames, cut when it is read.
 
     A last window is set flush with the end if the stride would miss frames. A frame's weight is one over the number of
     windows that hold it, so every frame counts once and scores compare between window lengths.
@@ -47,7 +47,7 @@ class Windows(Dataset[Window]):
 
 
 def split_by_trajectory(x: Tensor, y: Tensor, window: int, overlap: int, val: float, test: float) -> Rows:
-    """The last trajectories test. The platform draws whole validation trajectories, or folds, from the others."""
+    """The last trajectories are the test set. Validation sets and folds are whole trajectories among the others."""
     if window > x.shape[1]:
         raise SettingError(f"task.window={window} is longer than a trajectory. Use at most {x.shape[1]}.")
     kept = len(x) - (max(1, round(len(x) * test)) if test else 0)
