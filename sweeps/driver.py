@@ -1,7 +1,6 @@
 """One command's life: open the folder, run the stages on some pool of slots, and leave everything consistent."""
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -26,7 +25,7 @@ from sweeps.stages.stage import Pool, Supervisor
 from sweeps.stages.status import Status
 from sweeps.stages.trials import earlier_summaries
 from sweeps.terminal import closing_lines, showing
-from sweeps.tracking.launch import check_store, mirroring, tracking_uri
+from sweeps.tracking.launch import check_store, tracking, tracking_uri
 from sweeps.uploads import refuse_temporary
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
@@ -53,7 +52,7 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
         print(f"Sweep {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
         with (
-            _mirroring_past_sigterm(writer, uri),
+            tracking(writer, uri),
             contextlib.ExitStack() as later,
             _closing(writer),
             showing(config, writer, status) as refresh,
@@ -145,15 +144,3 @@ def _write_report(folder: SweepFolder) -> None:
         write_report(folder)
     except Exception as error:
         print(f"Note: report.html was not written ({type(error).__name__}: {redact(str(error))}).", flush=True)
-
-
-@contextlib.contextmanager
-def _mirroring_past_sigterm(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
-    """`ray job stop` and Slurm signal every process. The mirror inherits this mask, and so lives to close the runs."""
-    with contextlib.ExitStack() as stack:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        try:
-            stack.enter_context(mirroring(writer, uri))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        yield

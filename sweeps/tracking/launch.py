@@ -73,9 +73,6 @@ def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
                 print(f"To bring MLflow up to date later: {command}", file=sys.stderr)
 
 
-mirroring = tracking
-
-
 def rebuild_mirror(folder: SweepFolder, uri: str | None) -> None:
     """Bring MLflow up to date from the folder, also while the sweep runs. Without a `uri`, in the sweep's own store.
 

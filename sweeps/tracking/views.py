@@ -114,11 +114,12 @@ def table_view(manifest: Manifest) -> tuple[str, str]:
         "orderByKey": "metrics.`score`",
         "orderByAsc": manifest["objective"][0]["mode"] == "min",
         "selectedColumns": [
+            "tags.`state`",
             "metrics.`score`",
+            "metrics.`partial_score`",
             "metrics.`confirmed_score`",
             "metrics.`epochs`",
             *settings,
-            "tags.`state`",
         ],
     }
     return f"mlflow.sharedViewState.{manifest['id']}", json.dumps(view)

@@ -170,7 +170,9 @@ def test_moved_or_copied_results_are_mended_and_the_old_place_is_left_alone(tmp_
     folder = sweep_inline(space, "train.epochs=1", results=old.as_uri())
     assert folder.parent == old and mirror_inline(folder, new_store(old)) == 0
     # MLflow decodes a local path twice, so a model under such a name has to be loaded by way of a copy.
-    model = load(mlflow_uri(f"sqlite:///{old}/mlflow.db"), "models:/toy@best", dst_path=str(tmp_path_factory.mktemp("m")))
+    model = load(
+        mlflow_uri(f"sqlite:///{old}/mlflow.db"), "models:/toy@best", dst_path=str(tmp_path_factory.mktemp("m"))
+    )
     assert model.predict(X.numpy()).shape == (300, 2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["My%20Project", "user"]
     relocate(old, new)
