@@ -40,7 +40,8 @@ def serve(uri: str, port: int) -> None:
     words += ["--uvicorn-opts=--log-level error --timeout-graceful-shutdown 2"]
     from mlflow.cli import cli  # the `mlflow` command, run in this process to save importing MLflow once more
 
-    with contextlib.redirect_stdout(io.StringIO()):
+    # Its own messages are advice on flags that `sweeps.ui` does not take. The worker's errors are still shown.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         cli(words, standalone_mode=False)
 
 
