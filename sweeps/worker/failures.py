@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sweeps
 import trainables
 from sweeps.protocol import Failure, Job
 from sweeps.redaction import redact
@@ -19,7 +18,7 @@ from trainables.training.diagnostics import is_out_of_memory
 MAX_NOTES = 20
 """For each job."""
 DEVICE_ERROR = re.compile(r"AcceleratorError|(CUDA|HIP|cuDNN|NCCL|CUDA driver) (error|init)|CU(BLAS|DNN|FFT|SOLVER)_")
-OUR_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (sweeps, trainables))
+OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), trainables.__file__))
 
 
 class Cancelled(Exception):

@@ -182,4 +182,4 @@ def test_moved_or_copied_results_are_mended_and_the_old_place_is_left_alone(tmp_
     shutil.rmtree(old, ignore_errors=True)
     expected = sweeps.load((new / folder.name).as_uri()).model(X).detach()
     np.testing.assert_allclose(load(uri, "models:/toy/1").predict(X.numpy()), expected, atol=1e-6)
-    assert client(uri).list_artifacts(runs_of(uri, new / folder.name)["sweep"].info.run_id, "best")
+    assert runs_of(uri, new / folder.name)["sweep"].info.artifact_uri.startswith(new.as_uri())
