@@ -7,6 +7,7 @@ its distinct values, with Arrow's string functions.
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +32,7 @@ TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 NUMBER_LIKE = re.compile(r"[-+\u2212(]?[$€£¥]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?[-)%]?")
 UNCLEAR_POINT = r"[-+]?[1-9]\d{0,2}\.\d{3}"
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
-_PLAIN = rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
+_PLAIN = re.compile(rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}")
 _UNIT = r"^(?P<sign>[-+]?)(?P<before>[$€£¥]?) ?(?P<number>.*?\d)(?P<after> ?[%$€£¥]| ?°[CF]?| [\pL_][\pL\d_/]{0,5}|)$"
 
 
@@ -41,7 +42,12 @@ def matches(values: Any, pattern: str) -> np.ndarray:
 
 
 def _is_among(values: Any, spellings: frozenset[str]) -> np.ndarray:
-    return np.asarray(pc.is_in(pc.ascii_lower(values), pa.array(list(spellings))))
+    return np.asarray(pc.is_in(pc.ascii_lower(values), _as_array(spellings)))
+
+
+@cache
+def _as_array(spellings: frozenset[str]) -> pa.Array:
+    return pa.array(list(spellings), pa.large_string())
 
 
 def _respell(values: pa.Array, chosen: np.ndarray, change: Callable[[str], str]) -> pa.Array:
@@ -61,13 +67,14 @@ class Distinct:
     """A column's distinct `values` in order of appearance, less the missing ones, and how often each occurs."""
 
     def __init__(self, cells: pd.Series, missing: frozenset[str] = MISSING_AMONG_NUMBERS) -> None:
-        encoded = pa.chunked_array(pa.array(cells)).combine_chunks().dictionary_encode()
+        encoded = pa.chunked_array(pa.array(cells.array)).combine_chunks().dictionary_encode()
         kept = ~_is_among(encoded.dictionary, missing)
         self.cells, self.values = cells, encoded.dictionary.filter(kept)
-        # Each cell's place in `values`. A missing cell points just past their end.
-        places = np.append(np.where(kept, kept.cumsum() - 1, len(self.values)), len(self.values))
-        self._places = places[np.asarray(encoded.indices.fill_null(len(kept)))]
-        self.counts = np.bincount(self._places, minlength=len(self.values))[: len(self.values)]
+        # Each cell's place in `values`, or -1 if it is missing.
+        places = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
+        indices = encoded.indices.fill_null(len(kept)) if encoded.null_count else encoded.indices
+        self._places = places[np.asarray(indices)]
+        self.counts = np.bincount(self._places + 1, minlength=len(self.values) + 1)[1:]
 
     def where(self, chosen: np.ndarray) -> pd.Series:
         """The cells that hold the chosen values."""
@@ -75,8 +82,8 @@ class Distinct:
 
     def spread(self, results: Any) -> pd.Series:
         """The column with each value replaced by its result, and with gaps where it is missing."""
-        spread = pa.array(results).take(pa.array(self._places, mask=self._places == len(self.values)))
-        return pd.Series(spread.to_pandas().array, self.cells.index, name=self.cells.name, copy=False)
+        spread = pd.api.extensions.take(results, self._places, allow_fill=True)
+        return pd.Series(spread, self.cells.index, name=self.cells.name, copy=False)
 
     def are_slips(self, odd: np.ndarray) -> bool:
         """Whether the odd values are slips in a column of another kind, and not categories such as 1, 2, 3, many."""
@@ -91,18 +98,17 @@ class Numbers:
     """A column's distinct values as numbers under either decimal mark, with NaN where one does not fit that mark."""
 
     def __init__(self, column: Distinct) -> None:
-        self.column, self.unit = column, ""
-        values = column.values
-        has_mark = matches(values, r"(?s).*[.,].*").any()
-        # A number would lose the zeros of 007, or the end of a long serial number.
-        self.is_code = not has_mark and matches(values, r"0\d+|\d{16,}").any()
-        if matches(values, _PLAIN).all():
-            self.point = np.asarray(values.cast("float64"))
-            self.comma = _under(values, "comma") if has_mark else self.point
-        else:
-            spelt, self.unit = _without_unit(_respell(values, matches(values, r"\(.*|.*-|.*[^ -~].*"), _plain_sign))
-            self.point, self.comma = _under(spelt, "point"), _under(spelt, "comma")
+        self.column = column
+        unusual = matches(column.values, r"\(.*|.*-|.*[^ -~].*")
+        spelt, self.unit = _without_unit(_respell(column.values, unusual, _plain_sign))
+        self.point, self.comma = _under(spelt, "point"), _under(spelt, "comma")
         self.odd = np.isnan(self.point) & np.isnan(self.comma)
+
+    @property
+    def is_code(self) -> bool:
+        """Whether a number would lose something: the zeros of 007, or the end of a long serial number."""
+        values = self.column.values
+        return bool(matches(values, r"0\d+|\d{16,}").any() and not matches(values, "(?s).*[.,].*").any())
 
     @property
     def mark(self) -> Decimal | None:
@@ -123,8 +129,7 @@ class Numbers:
         if (unfit := np.isnan(values)).any():
             raise source.refuse(self.column.where(unfit), f"does not fit a column with a decimal {mark}. Use one mark.")
         is_complete = self.column.counts.sum() == len(self.column.cells)
-        are_whole = (np.abs(values) < 2**53).all() and (values == values.round()).all()
-        return self.column.spread(values.astype("int64") if is_complete and are_whole else values)
+        return self.column.spread(_integers_if_whole(values) if is_complete else values)
 
     def look_like_amounts(self) -> bool:
         """Whether a column with odd values is more likely measurements than categories such as 1, 2, 3, many."""
@@ -136,6 +141,36 @@ class Numbers:
         return counts[self.odd].sum() < counts.sum() / 2 and (len(numbers) > 10 or (numbers != numbers.round()).any())
 
 
+def _integers_if_whole(values: np.ndarray) -> np.ndarray:
+    return values.astype("int64") if ((values == values.round()) & (np.abs(values) < 2**53)).all() else values
+
+
+def plain_numbers(cells: pd.Series) -> tuple[np.ndarray, Decimal | None] | None:
+    """A shortcut past `Numbers` for the commonest columns, which Arrow reads in one step. Also gives their mark.
+
+    They hold whole numbers that are no codes, or numbers whose first few show a decimal point.
+    """
+    text = pa.array(cells.array)
+    first = [cell for cell in text[:20].to_pylist() if cell.lower() not in MISSING_AMONG_NUMBERS]
+    if not first or not all(map(_PLAIN.fullmatch, first)):
+        return None
+    if (missing := _is_among(text, MISSING_AMONG_NUMBERS)).any():
+        text = text.filter(~missing)
+    has_point = any("." in cell and not re.match(rf"{UNCLEAR_POINT}(?!\d)", cell) for cell in first)
+    try:
+        parsed = text.cast("float64" if has_point else "int64")
+    except pa.ArrowInvalid:
+        return None
+    values = np.asarray(parsed, dtype="float64")
+    if not (np.abs(values) < (np.inf if has_point else 1e15)).all():
+        return None
+    if not has_point and not parsed.cast(text.type).equals(text):  # as with 007
+        return None
+    column = np.full(len(cells), np.nan)
+    column[~missing] = values
+    return _integers_if_whole(column), "point" if has_point else None
+
+
 def _plain_sign(cell: str) -> str:
     cell = re.sub("^[\u2212\u2013]", "-", unicodedata.normalize("NFKC", cell))
     return re.sub(r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2", cell)
@@ -143,8 +178,8 @@ def _plain_sign(cell: str) -> str:
 
 def _without_unit(values: pa.Array) -> tuple[pa.Array, str]:
     """Strip a unit or currency that every value shares."""
-    first = pc.extract_regex(values[:1], _UNIT)[0].as_py()
-    if not first or not (first["before"] or first["after"]):
+    first = pc.extract_regex(values[:1], _UNIT).drop_null().to_pylist()
+    if not any(parts["before"] or parts["after"] for parts in first):
         return values, ""
     sign, before, number, after = pc.extract_regex(values, _UNIT).flatten()
     nothing = pa.scalar("", values.type)
@@ -176,7 +211,7 @@ def na_is_a_code(values: Sequence[str] | pa.Array) -> bool:
 def to_text(column: Distinct, keep_na: bool, respelt: dict[str, str]) -> pd.Series:
     """The column as text, with NaN where a value is missing."""
     values = _respell(column.values, np.asarray(pc.is_in(column.values, pa.array(respelt, "str"))), respelt.__getitem__)
-    text = column.spread(values).astype("str")
+    text = column.spread(pd.array(values, dtype="str"))
     return text.mask(column.cells.isin(NA_CODES), column.cells) if keep_na else text
 
 

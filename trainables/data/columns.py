@@ -14,6 +14,7 @@ from trainables.data.cells import (
     find_respellings,
     matches,
     na_is_a_code,
+    plain_numbers,
     to_text,
 )
 from trainables.data.dates import ANY_DATE, DATE, DateOrder, from_day_numbers, to_dates
@@ -76,13 +77,14 @@ class Cells:
 
     def infer(self, name: str) -> pd.Series:
         """The column as what most of its cells are."""
-        kind = self.kind(name)
-        if kind == "dates":
-            return self.dates(name)
-        if kind == "text":
-            self._name_amounts_read_as_text(name)
-            return self.text(name)
-        column = self.numbers(name)
+        if (column := self._plain_numbers(name)) is None:
+            kind = self.kind(name)
+            if kind == "dates":
+                return self.dates(name)
+            if kind == "text":
+                self._name_amounts_read_as_text(name)
+                return self.text(name)
+            column = self.numbers(name)
         if (stamps := from_day_numbers(column)) is None:
             return column
         self.source.warn(
@@ -101,13 +103,27 @@ class Cells:
                 f"{self.source.or_set('text', f'[{name}] if they are categories')}."
             )
 
+    def _plain_numbers(self, name: str) -> pd.Series | None:
+        if name in self._stored_kinds or self.decimal == "comma" or not (plain := plain_numbers(self.frame[name])):
+            return None
+        values, mark = plain
+        self._found_numbers(name, mark)
+        return pd.Series(values, self.frame.index, name=name, copy=False)
+
+    def _found_numbers(self, name: str, mark: Decimal | None) -> None:
+        self.found[name] = {"kind": "numbers"}
+        if mark == "comma" or (mark and self.separator):  # a workbook's stored numbers show no habit of writing
+            self.found[name]["decimal"] = mark
+
     def numbers(self, name: str) -> pd.Series:
         """The column as floats, or as integers if all are whole and none is missing."""
-        self.found[name] = {"kind": "numbers"}
         if self._stored_kinds.get(name) == "dates":
             raise self.source.refuse(self.frame[name], "is a date, not a number.")
         if name in self._stored_kinds:
+            self._found_numbers(name, None)
             return self.frame[name]
+        if (plain := self._plain_numbers(name)) is not None:
+            return plain
         numbers = self._as_numbers(name)
         if numbers.odd.any():
             as_text = self.source.or_set("text", f"[{name}] for categories")
@@ -115,8 +131,7 @@ class Cells:
             raise self.source.refuse(odd, f"is not a number. Correct or empty the cell{as_text}.")
         mark = self.decimal or numbers.mark or self._settle_mark(name, numbers)
         column = numbers.under(mark or "point", self.source)
-        if mark == "comma" or (mark and self.separator):  # a workbook's stored numbers show no habit of writing
-            self.found[name]["decimal"] = mark
+        self._found_numbers(name, mark)
         if numbers.unit:
             self.found[name]["unit"] = numbers.unit
             unit = self.saved.get(name, {}).get("unit", numbers.unit)

@@ -60,7 +60,7 @@ def to_dates(
     stamps = pd.to_datetime(iso.to_pandas(), format="ISO8601", utc=True, errors="coerce")
     if (odd := stamps.isna().to_numpy()).any():
         raise source.refuse(column.where(odd), f"is not in the calendar. Correct or empty the cell{as_text}.")
-    return column.spread(stamps.dt.tz_localize(None).dt.as_unit("us")), order
+    return column.spread(stamps.dt.tz_localize(None).dt.as_unit("us").array), order
 
 
 def from_day_numbers(numbers: pd.Series) -> pd.Series | None:

@@ -89,10 +89,9 @@ def _top(grid: Grid) -> int:
     return len(rows) - 1
 
 
-def _recurring(row: list[str], below: list[list[str]]) -> list[bool]:
-    """Which cells of the row recur in their column. A copy of the whole row does not count: it may be a header."""
-    others = [other for other in below if other != row]
-    return [any(other[column : column + 1] == [cell] for other in others) for column, cell in enumerate(row)]
+def _recurs(row: list[str], column: int, below: list[list[str]]) -> bool:
+    """Whether a cell of the row recurs in its column. A copy of the whole row does not count: it may be a header."""
+    return any(other[column : column + 1] == [row[column]] and other != row for other in below)
 
 
 def _is_data(row: list[str], below: list[list[str]]) -> bool:
@@ -100,11 +99,11 @@ def _is_data(row: list[str], below: list[list[str]]) -> bool:
     values = [cell for cell in row if _is_value(cell)]
     if len(values) > 1 and values == [str(count) for count in range(len(values))]:
         return False  # pandas calls unnamed columns 0, 1, 2
-    recurs = _recurring(row, below)
-    words = [again for cell, again in zip(row, recurs, strict=True) if not (_is_value(cell) or _is_missing(cell))]
+    words = [column for column, cell in enumerate(row) if not (_is_value(cell) or _is_missing(cell))]
+    all_recur = all(_recurs(row, column, below) for column in words)
     if values:
-        return all(words) or row in below
-    return bool(words) and all(words) and not _names_values(row, below)
+        return all_recur or row in below
+    return bool(words) and all_recur and not _names_values(row, below)
 
 
 def _may_be_data(row: list[str], below: list[list[str]]) -> bool:
@@ -114,7 +113,7 @@ def _may_be_data(row: list[str], below: list[list[str]]) -> bool:
         return False
     if len(row) == 1 or below.count(row) > 1 + len(below) / 10:
         return row in below
-    alike = _recurring(row, below)
+    alike = [_recurs(row, column, below) for column in range(len(row))]
     for column in columns:
         # Names that are numbers, such as years or wavelengths, seldom lie among the numbers below them.
         cells = [row[column], *(other[column] for other in below if column < len(other))]
@@ -188,12 +187,12 @@ def _check_widths(body: Grid, header: list[str], source: Source) -> None:
 
 
 def _frame(header: list[str], body: Grid, source: Source) -> pd.DataFrame:
-    columns = {}
+    columns, text = {}, pd.StringDtype("pyarrow", na_value=np.nan)
     for column, name in enumerate(header):
         if name or not body.holds(column, "").all():
             name = " ".join(name.removeprefix("# " if column == 0 and len(name.split()) == 2 else "").split())
             name = name or f"column_{column + 1}"
             if name in columns:
                 raise SettingError(f"{source.path} has two columns called {name!r}. Rename one.")
-            columns[name] = pd.array(body.column(column), dtype="str")
+            columns[name] = pd.arrays.ArrowStringArray(body.column(column), dtype=text)
     return pd.DataFrame(columns, index=pd.Index(body.lines, name="line"), copy=False)

@@ -127,13 +127,12 @@ def open_table(
     if data.startswith(PARQUET_START):
         return Cells(_parquet_frame(data, source), source, None, decimal, date_order)
     if data.startswith(ZIP_START):
-        from trainables.data.workbooks import workbook_rows  # openpyxl is slow to import
+        from trainables.data.workbooks import workbook_grid  # openpyxl is slow to import
 
-        rows, separator = workbook_rows(data, source, sheet), None
-    else:
-        rows, separator = split_text(decode(data, source, encoding), source)
+        return Cells(cut_table(workbook_grid(data, source, sheet), source), source, None, decimal, date_order)
+    blocks, separator = split_text(decode(data, source, encoding), source)
     del data  # the cells take as much memory again
-    return Cells(cut_table(Grid.of(rows), source), source, separator, decimal, date_order)
+    return Cells(cut_table(Grid.join(blocks), source), source, separator, decimal, date_order)
 
 
 def read_text(path: str | Path) -> str:

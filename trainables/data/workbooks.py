@@ -13,7 +13,7 @@ from openpyxl.utils import get_column_letter, range_boundaries
 
 from trainables.data.cells import UNCLEAR_POINT
 from trainables.data.files import Source, check_unpacked_size
-from trainables.data.grids import NumberedRows, tidy
+from trainables.data.grids import Grid, tidy
 from trainables.errors import SettingError, nearest
 
 MAX_SHEET_CELLS = 50_000_000
@@ -23,7 +23,7 @@ Sheet = dict[int, list[str]]
 """The rows that hold anything, by line. Each ends with its last filled cell."""
 
 
-def workbook_rows(data: bytes, source: Source, sheet: str | None) -> NumberedRows:
+def workbook_grid(data: bytes, source: Source, sheet: str | None) -> Grid:
     """The named sheet, or the first visible one that holds a table."""
     try:
         with warnings.catch_warnings(action="ignore"):  # openpyxl remarks on styles and extensions that it skips
@@ -41,7 +41,9 @@ def workbook_rows(data: bytes, source: Source, sheet: str | None) -> NumberedRow
     rows = sheets[tables[0]] if tables else max(sheets.values(), key=len, default={})
     width = max(map(len, rows.values()), default=0)
     _check_size(len(rows), width, source)
-    return ((line, rows[line] + [""] * (width - len(rows[line]))) for line in sorted(rows))
+    lines = sorted(rows)
+    cells = [cell for line in lines for cell in rows[line] + [""] * (width - len(rows[line]))]
+    return Grid.of(cells, [width] * len(lines), lines)
 
 
 def _read_sheets(data: bytes, source: Source, sheet: str | None) -> dict[str, Sheet]:

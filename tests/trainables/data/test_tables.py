@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import subprocess
 import sys
 import warnings
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainables import SettingError, read_table
+from trainables.data import grids
 from trainables.data.tables import find_column
 
 CLEAN = "city,day,price\nOrléans,2024-01-31,1234.5\nRome,2024-02-01,-2.25\nRome,2024-02-02,\nOslo,2024-02-03,7\n"
@@ -280,11 +282,13 @@ def test_another_unit_than_in_training_is_named(read):
         read(column("5 lb"), formats=formats)
 
 
-def test_rows_keep_their_lines_across_the_readers_chunks(read):
-    rows = [f'{number},"a\nb"' if number % 1000 == 0 else f"{number},c" for number in range(30_000)]
-    table = read("n,text\n" + "\n".join(rows), by_line=True)
-    assert list(table["n"]) == list(range(30_000))
-    assert (table.index[-1], (table["text"] == "a\nb").sum()) == (30_031, 30)
+@pytest.mark.parametrize("every", [1, 7, 450])
+def test_rows_keep_their_lines_in_a_long_file_with_breaks_inside_cells(read, monkeypatch, every):
+    monkeypatch.setattr(grids, "BLOCK_CELLS", 1)
+    texts = ["a\nb\nc" if number % every == 0 else 'x,"y"' for number in range(1000)]
+    table = read(pd.DataFrame({"n": range(1000), "text": texts}).to_csv(index=False), by_line=True)
+    assert table.to_dict("list") == {"n": list(range(1000)), "text": texts}
+    assert list(table.index) == [2 + number + 2 * math.ceil(number / every) for number in range(1000)]
 
 
 def test_a_first_row_with_gaps_is_not_taken_for_units(read):
