@@ -43,6 +43,9 @@ class Stream:
 
     `val` and `test` are each a dataset or a number of rows to draw, the same ones for every trial (`val`: 256 by
     default). `val` may map names to either, as for `Rows`.
+
+    Every worker draws the whole batch and keeps its part. With `split_draws`, each draws only its own rows: that is
+    quicker, but which rows are drawn then depends on `workers` and `train.accumulation`.
     """
 
     sample: Callable[[int, Generator], Any]
@@ -50,6 +53,7 @@ class Stream:
     steps_per_epoch: int = 100
     val: Any = None
     test: Any = None
+    split_draws: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,10 +64,11 @@ class Feed(Dataset):
         rows = self.examples(step + 1) - self.examples(step)
         count = max(1, min(self.ranks * self.settings.accumulation, rows // self.min_rows))
         spans = [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
-        if isinstance(self.source, Stream):
+        if isinstance(self.source, Stream) and self.source.split_draws and count > 1:
+            batches = [self._draw(self.source, stop - start, step, start) for start, stop in spans]
+        elif isinstance(self.source, Stream):
             # Every rank draws the whole batch, so that the split cannot change what is drawn.
-            seed_all(derive(self.seed, Purpose.DRAW, step))
-            whole = self.source.sample(rows, generator(self.seed, Purpose.FETCH, step))
+            whole = self._draw(self.source, rows, step)
             batches = [slice_rows(whole, self.layout, rows, start, stop) for start, stop in spans]
         else:
             if not self.source.plain_tensors:
@@ -76,6 +77,10 @@ class Feed(Dataset):
             order, first = self.order(epoch), within * self.settings.batch_size
             batches = [self.source.fetch(order[first + start : first + stop]) for start, stop in spans]
         return Share(batches, [stop - start for start, stop in spans], rows)
+
+    def _draw(self, stream: Stream, rows: int, *place: int) -> Any:
+        seed_all(derive(self.seed, Purpose.DRAW, *place))
+        return stream.sample(rows, generator(self.seed, Purpose.FETCH, *place))
 
     def order(self, epoch: int) -> Tensor:
         """The epoch's row numbers, in the order of training."""
@@ -119,8 +124,9 @@ class Feed(Dataset):
         workers, source = self.settings.loader_workers, self.source
         if isinstance(source, RowPart) and source.plain_tensors:
             return
-        # The ranks are meant to draw alike from a stream, and then take their parts.
-        copies = workers if isinstance(source, Stream) else max(1, workers) * self.ranks
+        # Ranks that each keep a part of one draw are meant to draw alike.
+        alike = isinstance(source, Stream) and not source.split_draws
+        copies = workers if alike else max(1, workers) * self.ranks
         if copies > 1 and not _same_tensors(self[step].batches, self[step].batches):
             setting = f"train.loader_workers={workers}" if workers > 1 else f"workers={self.ranks}"
             warnings.warn(

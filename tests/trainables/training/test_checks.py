@@ -19,7 +19,10 @@ from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
 from trainables.training.single import read_arguments
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:trainables")
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_warning():
+    warnings.filterwarnings("error", category=UserWarning, module="trainables")
 
 
 def check(task, **settings):
@@ -263,8 +266,8 @@ def test_methods_of_other_frameworks_point_to_script():
     check(Delegating())
 
 
-@pytest.mark.filterwarnings("default::UserWarning")
 def test_a_quick_try_of_settings_for_a_long_run_gets_notes(tmp_path):
+    warnings.simplefilter("default")
     space = write_space(tmp_path, train={"schedule": "cosine", "warmup_epochs": 3, "amsgrad_epoch": 5})
     summary = read_json(sweep_inline(space, "train.epochs=1", "trials=3", "pruning=oneshot") / "summary.json")
     assert summary["best"]["score"] > 0

@@ -14,8 +14,10 @@ from tests.support import read_json
 from tests.trainables.small import Crash, Net, Small, Trailed, assert_same, last_weights, rows, run, series
 from trainables import Mean, Rows, SettingError, Stream, Task, check_task, fit, load_model
 from trainables.data.batches import Placement
+from trainables.data.feed import Feed
 from trainables.pruning.single import prune
 from trainables.training import update
+from trainables.training.single import read_arguments
 
 
 @dataclass(frozen=True)
@@ -630,3 +632,21 @@ def test_the_short_paths_of_a_cpu_report_what_the_general_one_does(tmp_path, mon
         own, other = ({k: v for k, v in one["metrics"].items() if k.startswith("train/")} for one in reports)
         assert own == pytest.approx(other, rel=1e-6, nan_ok=True)
     assert own["train/grad_norm"] > 0
+
+
+def test_with_split_draws_each_worker_draws_only_its_own_rows_and_no_row_twice():
+    asked = []
+
+    class Shared(Small):
+        def data(self):
+            return Stream(
+                lambda count, generator: asked.append(count) or self.sample(count, generator), split_draws=True
+            )
+
+    spec, fold = read_arguments(Shared(), {"batch_size": 12, "accumulation": 2}, None, None, 0, 0)
+    feeds = [Feed(fold, spec.train, 0, rank, 3, 1) for rank in range(3)]
+    asked.clear()
+    drawn = torch.cat([batch[0] for step in (0, 1) for feed in feeds for batch in feed[step].batches])
+    assert asked == [2] * 12
+    assert len(drawn.unique(dim=0)) == 24
+    assert_same(feeds[0][0].batches[0][0], drawn[:2])

@@ -117,7 +117,7 @@ def test_state_that_is_not_a_dense_tensor_passes_the_contract():
 
 
 def test_state_that_no_weight_file_can_hold_is_refused_by_name():
-    class Opaque(Counting):
+    class Opaque(nn.Identity):
         def get_extra_state(self):
             return io.BytesIO()
 
