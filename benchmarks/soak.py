@@ -1,4 +1,7 @@
-"""Kill the driver or a worker at random moments of small sweeps, and check that nothing was lost.
+"""Cause faults at random moments of small sweeps, and check that nothing was lost.
+
+A fault kills a worker or the driver, sends SIGTERM to the whole process group, gives a worker a CUDA error that sticks,
+or kills the driver and then truncates or deletes a stored file.
 
 python benchmarks/soak.py [--kills 50] [--seed 0] [--folder DIR]
 
@@ -12,6 +15,7 @@ import ctypes
 import json
 import os
 import random
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -29,7 +33,8 @@ from sweeps.results.folder import SweepFolder
 from trainables.storage import Location
 
 PR_SET_CHILD_SUBREAPER = 36
-DRIVER_SHARE = 0.2
+FAULTS = {"worker": 5, "poison": 1, "driver": 1, "group": 1, "file": 2}
+"""How many there are of each kind in ten."""
 STUCK_SECONDS = 600
 SPACE = {
     "code": str(Path(__file__).resolve().parent.parent / "tests"),
@@ -50,7 +55,8 @@ def alive(processes):
     found = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
@@ -69,15 +75,17 @@ class Soak:
         self.path = home / f"sweep-{number}"
         self.folder, self.space = SweepFolder(Location(str(self.path))), home / f"space-{number}.yaml"
         own = {"seed": number, "folds": self.folds, "results": str(home), "name": self.path.name}
+        own["task"] = SPACE["task"] | {"poison": f"{self.path}.poison"}
         self.space.write_text(json.dumps(SPACE | own))
         self.finished, self.faults, self.slow_starts = {}, [], 0
+        self.damaged = set()
         self.start()
 
     def start(self):
         command = [sys.executable, "-m", "sweeps.run", f"space={self.space}"]
         with open(f"{self.path}.log", "a") as log:
             environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
-            self.driver = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+            self.driver = subprocess.Popen(command, stdout=log, stderr=log, env=environment, process_group=0)
 
     def running(self):
         """On an overloaded machine, Ray gives up on its own start. A user would run the command again."""
@@ -92,7 +100,8 @@ class Soak:
         with contextlib.suppress(psutil.NoSuchProcess):
             for process in alive(psutil.Process(self.driver.pid).children(recursive=True)):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    found += [process] * "".join(process.cmdline()).startswith("ray::RayTrainWorker")
+                    if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
+                        found.append(process)
         return sorted(found, key=lambda process: process.pid)
 
     def last_checkpoint(self):
@@ -121,8 +130,14 @@ class Soak:
             return "pruning"
         return "finalists or export" if (self.path / "optuna.journal").exists() and self.searched() else "search"
 
+    def readable_trials(self):
+        """None at all, until the driver has mended a damaged record."""
+        with contextlib.suppress(trainables.SettingError):
+            return self.folder.read_trials()
+        return []
+
     def searched(self):
-        trials = self.folder.read_trials()
+        trials = self.readable_trials()
         return len(trials) == SPACE["trials"] and not any(one.state == "running" or one.interrupted for one in trials)
 
     def kill(self, victim, chance):
@@ -136,22 +151,50 @@ class Soak:
         time.sleep(delay)
         self.note_finished()
         stage = self.stage()
-        if victim == "worker":
-            return stage if self.wait(lambda: self.kill_worker(pick)) else None
+        if victim in ("worker", "poison"):
+            return stage if self.wait(lambda: self.hit_worker(victim, pick)) else None
         if not self.running():
             return None
+        if victim == "group":
+            self.terminate_group()
         self.driver.kill()
         self.driver.wait()
         self.note_finished()
+        if victim == "file":
+            self.damage_file(chance)
         self.start()
         return stage
 
-    def kill_worker(self, pick):
+    def hit_worker(self, victim, pick):
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             workers = self.workers()
-            workers[int(pick * len(workers))].kill()
+            worker = workers[int(pick * len(workers))]
+            if victim == "poison":
+                Path(f"{self.path}.poison").write_text(str(worker.pid))
+            else:
+                worker.kill()
             return True
         return False
+
+    def terminate_group(self):
+        os.killpg(self.driver.pid, signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.driver.wait(45)
+        if self.driver.returncode is None or self.folder.require_manifest()["state"] not in ("interrupted", "finished"):
+            self.faults.append("SIGTERM to the process group was no clean interruption")
+
+    def damage_file(self, chance):
+        files = sorted(path for path in self.path.rglob("*") if path.is_file() and "logs" not in path.parts)
+        file = chance.choice(files)
+        print(f"        damaging {file.relative_to(self.path)}", flush=True)
+        with contextlib.suppress(FileNotFoundError):  # a worker that is still leaving may have replaced it
+            if chance.random() < 0.5:
+                os.truncate(file, file.stat().st_size // 2)
+            else:
+                file.unlink()
+        # This trial may rightly be trained again. Its curve is still compared with an undisturbed run's.
+        if file.is_relative_to(self.path / "trials"):
+            self.damaged.add(int(file.relative_to(self.path / "trials").parts[0]))
 
     def marks(self):
         """A complete trial's record, and when each fold's result was written. Training again would change both."""
@@ -164,8 +207,8 @@ class Soak:
                     for fold in range(len(trial.runs))
                 ],
             )
-            for trial in self.folder.read_trials()
-            if trial.state == "complete"
+            for trial in self.readable_trials()
+            if trial.state == "complete" and trial.number not in self.damaged
         }
 
     def note_finished(self):
@@ -176,7 +219,9 @@ class Soak:
         if self.driver.returncode or not (self.path / "pruned" / "model.safetensors").exists():
             self.faults.append(f"exit status {self.driver.returncode}: see {self.path}.log")
         trials, marks = self.folder.read_trials(), self.marks()
-        self.faults += [f"trial {n} was lost or repeated" for n, mark in self.finished.items() if marks.get(n) != mark]
+        kept = {number: mark for number, mark in self.finished.items() if number not in self.damaged}
+        self.faults += [f"trial {n} was lost or repeated" for n, mark in kept.items() if marks.get(n) != mark]
+        self.faults += [f"trial {n} is no longer complete" for n in self.finished if trials[n].state != "complete"]
         if [trial.number for trial in trials] != list(range(SPACE["trials"])):
             self.faults.append(f"there are {len(trials)} trials")
         self.faults += [f"trial {one.number} is {one.state}" for one in trials if one.state in ("running", "failed")]
@@ -237,21 +282,24 @@ def main():
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     torch.set_num_threads(1)
     chance, started = random.Random(options.seed), time.monotonic()
-    drivers = round(DRIVER_SHARE * options.kills)
-    victims = chance.sample(["driver", "worker"], options.kills, counts=[drivers, options.kills - drivers])
+    kinds = [kind for kind, count in FAULTS.items() for _ in range(count)]
+    victims = []
+    while len(victims) < options.kills:
+        victims += chance.sample(kinds, len(kinds))
+    del victims[options.kills :]
     kills, totals, faults = Counter(), Counter(), []
     while victims:
         soak = Soak(home, totals["sweeps"])
         while victims and (stage := soak.kill(victims[-1], chance)):
             kills[victim := victims.pop(), stage] += 1
-            print(f"{time.monotonic() - started:5.0f} s: kill {kills.total()}, a {victim}, in {stage}", flush=True)
+            print(f"{time.monotonic() - started:5.0f} s: fault {kills.total()}, {victim}, in {stage}", flush=True)
         totals.update(soak.check(), sweeps=1)
         faults += soak.faults
         print(f"{soak.path}: {'; '.join(soak.faults) or 'no fault'}", flush=True)
         if soak.driver.returncode:
             break
     for (victim, stage), count in sorted(kills.items()):
-        print(f"{count:3} kills of a {victim} in {stage}")
+        print(f"{count:3} faults of the kind {victim} in {stage}")
     print(f"{dict(totals)}: {len(faults)} faults in {time.monotonic() - started:.0f} s")
     return int(bool(faults))
 

@@ -39,6 +39,7 @@ class Toy(Task):
     fault_width: int = 0
     fault_rank: int = 0
     fault_slot: int = -1  # if given, the fault happens in that slot alone
+    poison: str = ""  # a file; the process whose id it holds gets a CUDA error that sticks
     once: str = ""  # a file; with it, the fault happens only until that exists
     trace: str = ""  # a file that gets a line for each load of the data and each first update
     loads: int = 0  # the second update waits until the trace shows this many loads, so that a slow slot takes part
@@ -72,6 +73,8 @@ class Toy(Task):
             self.note("train")
         while self.loads and progress.step == 2 and Path(self.trace).read_text().count("data") < self.loads:
             time.sleep(0.1)
+        if self.poison and os.path.exists(self.poison) and Path(self.poison).read_text() == str(os.getpid()):
+            device_side_assert()
         if self.fault == "none" or progress.step < self.fault_step or self.width < self.fault_width:
             return
         if torch.distributed.is_initialized() and torch.distributed.get_rank() != self.fault_rank:

@@ -13,6 +13,7 @@ from tests.support import curve, read_csv, read_json, write_space
 from trainables import SettingError, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
+TRAINABLE = "_Inner"  # the subclass that tune.with_parameters makes
 
 
 def sweep(space, *words):
@@ -59,7 +60,7 @@ def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_pat
 
     def count_actors():
         while not done.wait(0.3):
-            trainables.update(own_actors("SlotTrainable"))
+            trainables.update(own_actors(TRAINABLE))
             everyone.update(own_actors(""))
 
     threading.Thread(target=count_actors, daemon=True).start()
@@ -125,7 +126,7 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
     killed = []
 
     def kill_in_turn():
-        for updates, name in ((2, "SlotTrainable"), (4, "JobQueue")):
+        for updates, name in ((2, TRAINABLE), (4, "JobQueue")):
             while not (tmp_path / "trace").exists() or len(traced(space, "train")) < updates or not own_actors(name):
                 time.sleep(0.1)
             time.sleep(1)
@@ -134,7 +135,7 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
 
     threading.Thread(target=kill_in_turn, daemon=True).start()
     folder = sweep(space, "slots=1", "trials=4", "stopping=none")
-    assert killed == ["SlotTrainable", "JobQueue"]
+    assert killed == [TRAINABLE, "JobQueue"]
     assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 4
     assert len(traced(space, "train")) == 1 + 4  # none began again
     assert_curves_are_undisturbed(folder)
