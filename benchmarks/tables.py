@@ -18,6 +18,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
 
 def customers(rows: int) -> pd.DataFrame:
     random = np.random.default_rng(0)

@@ -1,24 +1,61 @@
 """Pairs of fields, read or generated, as (examples, height, width, channels)."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from trainables import SettingError
-from trainables.tasks.arrays import read_arrays
+from trainables.tasks.arrays import open_arrays
+from trainables.tasks.shards import DiskArray, shape_only
 
 SMALLEST_SIDE = 4
 
 
-def read_pairs(path: Path, setting: str, x_key: str, y_key: str, channels_first: bool) -> tuple[Tensor, Tensor]:
+class DiskFields:
+    """Fields that are read as they are asked for, as (height, width, channels)."""
+
+    def __init__(self, array: DiskArray, source: str, channels_first: bool) -> None:
+        self.array, self.source, self.channels_first = array, source, channels_first
+        self.shape = _channels_last(shape_only(array), source, channels_first).shape
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return _channels_last(self.array.read(index, index + 1), self.source, self.channels_first)[0]
+
+    def any(self) -> bool:
+        return any(piece.any() for _, piece in self.array.pieces())
+
+
+class DiskPairs(Dataset[tuple[Tensor, ...]]):
+    """A TensorDataset for fields on the disk."""
+
+    is_on_disk = True
+
+    def __init__(self, *tensors: DiskFields) -> None:
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return tuple(fields[int(index)] for fields in self.tensors)
+
+
+def read_pairs(path: Path, setting: str, x_key: str, y_key: str, channels_first: bool) -> tuple[Any, Any]:
+    """Two tensors, or two `DiskFields`."""
     source = f"{setting}={path}"
-    x, y = read_arrays(path, setting, {"task.x_key": x_key, "task.y_key": y_key})
-    if channels_first and x.ndim == y.ndim == 3:
+    stored = open_arrays(path, setting, {"task.x_key": x_key, "task.y_key": y_key})
+    if channels_first and all(len(array.shape) == 3 for array in stored):
         raise SettingError(f"task.channels_first would have no effect: {source} has no channel axis. Drop it.")
-    x = _channels_last(x, f"{x_key!r} in {source}", channels_first)
-    y = _channels_last(y, f"{y_key!r} in {source}", channels_first)
+    arrange: Any = _channels_last if isinstance(stored[0], Tensor) else DiskFields
+    x = arrange(stored[0], f"{x_key!r} in {source}", channels_first)
+    y = arrange(stored[1], f"{y_key!r} in {source}", channels_first)
     if len(x) != len(y):
         raise SettingError(f"{source} has {len(x)} examples in {x_key!r} and {len(y)} in {y_key!r}. They must pair up.")
     if not y.any():

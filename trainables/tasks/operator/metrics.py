@@ -1,6 +1,11 @@
 """How far predicted fields lie from their references."""
 
+import math
+
+import torch
 from torch import Tensor
+
+CHUNK_VALUES = 2**22
 
 
 def relative_error(predictions: Tensor, targets: Tensor, order: int) -> Tensor:
@@ -11,8 +16,12 @@ def relative_error(predictions: Tensor, targets: Tensor, order: int) -> Tensor:
 
 
 def field_errors(predictions: Tensor, targets: Tensor) -> dict[str, float]:
+    # Copies in 64 bits of a whole large set would take several times its memory.
+    examples = max(1, CHUNK_VALUES // targets[0].numel())
+    chunks = list(zip(predictions.split(examples), targets.split(examples), strict=True))
+    squares = sum(float((guess.double() - truth.double()).square().sum()) for guess, truth in chunks)
     return {
-        "rel_l2": float(relative_error(predictions, targets, 2).nanmean()),
-        "rel_l1": float(relative_error(predictions, targets, 1).nanmean()),
-        "rmse": float((predictions.double() - targets.double()).square().mean().sqrt()),
+        "rel_l2": float(torch.cat([relative_error(*chunk, 2) for chunk in chunks]).nanmean()),
+        "rel_l1": float(torch.cat([relative_error(*chunk, 1) for chunk in chunks]).nanmean()),
+        "rmse": math.sqrt(squares / targets.numel()),
     }

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from trainables import Progress, Rows, SettingError, Task
-from trainables.tasks.operator.fields import read_pairs, synthetic_pairs
+from trainables.tasks.operator.fields import DiskPairs, read_pairs, synthetic_pairs
 from trainables.tasks.operator.grids import Placement, grid_points
 from trainables.tasks.operator.metrics import field_errors
 from trainables.tasks.operator.model import QueryOperator
 from trainables.tasks.operator.report import operator_report
+from trainables.tasks.shards import sampled_parts, spread_sample
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Operator(Task):
         val = {"other": self._read("other_path", like=pairs)} if self.other_path else None
         return Rows(pairs, split="random", val=val, test=test)
 
-    def _read(self, name: str, like: TensorDataset | None = None) -> TensorDataset:
+    def _read(self, name: str, like: TensorDataset | DiskPairs | None = None) -> TensorDataset | DiskPairs:
         path = getattr(self, name)
         pairs = read_pairs(path, f"task.{name}", self.x_key, self.y_key, self.channels_first)
         for key, field, known in zip((self.x_key, self.y_key), pairs, like.tensors if like else pairs, strict=True):
@@ -75,10 +77,14 @@ class Operator(Task):
                     f"{key!r} has {field.shape[-1]} channels in task.{name}={path} and {known.shape[-1]} in "
                     "task.path. Only the grid may differ between the files."
                 )
-        return TensorDataset(*pairs)
+        return TensorDataset(*pairs) if isinstance(pairs[0], Tensor) else DiskPairs(*pairs)
 
     def prepare(self, train: Any) -> dict[str, Any]:
-        x, y = train.tensors
+        if isinstance(pairs := train.dataset, DiskPairs):
+            rows = spread_sample(np.asarray(train.indices), sum(field.nbytes for field in pairs[0]))
+            x, y = default_collate([pairs[row] for row in rows])
+        else:
+            x, y = train.tensors
         state: dict[str, Any] = {"grid": list(x.shape[1:3])}
         for name, field in (("x", x), ("y", y)):
             std, mean = torch.std_mean(field.flatten(0, 2), dim=0, correction=0)
@@ -123,4 +129,4 @@ class Operator(Task):
 
     def report(self, model: QueryOperator, data: Any) -> dict[str, Any]:
         source = Path(self.path).name if self.path else "synthetic"
-        return operator_report(lambda batch: self.predict(model, batch), data, source, self.placement)
+        return operator_report(lambda batch: self.predict(model, batch), sampled_parts(data), source, self.placement)

@@ -1,17 +1,65 @@
 """X and Y, read or generated, as (trajectories, time, ..., variables)."""
 
 import math
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainables import SettingError
-from trainables.tasks.arrays import read_arrays
+from trainables.tasks.arrays import open_arrays
+from trainables.tasks.shards import DiskArray, shape_only, spread_sample
 
 
-def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -> tuple[Tensor, Tensor]:
-    x, y = read_arrays(path, "task.path", {"task.x_key": x_key, "task.y_key": y_key})
+@dataclass(frozen=True)
+class DiskFrames:
+    """Some trajectories and frames of an array on the disk, indexed like a tensor of them."""
+
+    array: DiskArray
+    has_trajectories: bool
+    frame_shape: tuple[int, ...]
+    trajectories: range
+    frames: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.trajectories), len(self.frames), *self.frame_shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.array.dtype
+
+    def __len__(self) -> int:
+        return len(self.trajectories)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Slices give a smaller `DiskFrames`. One trajectory and a slice of its frames are read."""
+        trajectory, frames = index if isinstance(index, tuple) else (index, slice(None))
+        span = self.frames[frames]
+        if isinstance(trajectory, slice):
+            return replace(self, trajectories=self.trajectories[trajectory], frames=span)
+        if self.has_trajectories:
+            row = self.trajectories[trajectory]
+            return self.array.read(row, row + 1, slice(span.start, span.stop)).reshape(-1, *self.frame_shape)
+        return self.array.read(span.start, span.stop).reshape(-1, *self.frame_shape)
+
+
+Frames = Tensor | DiskFrames
+
+
+def masked_frames(frames: Frames, mask: Tensor) -> Tensor:
+    """The frames that a (trajectory, frame) mask selects. From the disk, only a sample of them is read."""
+    if isinstance(frames, Tensor):
+        return frames[mask]
+    places = spread_sample(mask.nonzero(), math.prod(frames.frame_shape) * frames.dtype.itemsize)
+    return torch.cat([frames[trajectory, frame : frame + 1] for trajectory, frame in places.tolist()])
+
+
+def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -> tuple[Frames, Frames]:
+    stored = open_arrays(path, "task.path", {"task.x_key": x_key, "task.y_key": y_key})
+    x, y = map(shape_only, stored)
     shapes = f"In task.path={path}, {x_key!r} has shape {tuple(x.shape)} and {y_key!r} has shape {tuple(y.shape)}."
     if trajectories is None:
         trajectories = _has_trajectories(x, y, shapes)
@@ -20,7 +68,14 @@ def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -
     leading = "trajectories and time" if trajectories else "time"
     if x.ndim < 3 or x.shape[:2] != y.shape[:2]:
         raise SettingError(f"{shapes} Both must start with the same {leading}, and {x_key!r} must end with variables.")
-    return x, y[..., None] if y.ndim == 2 else y
+    y = y[..., None] if y.ndim == 2 else y
+    return _as_frames(stored[0], x.shape, trajectories), _as_frames(stored[1], y.shape, trajectories)
+
+
+def _as_frames(array: Tensor | DiskArray, shape: torch.Size, has_trajectories: bool) -> Frames:
+    if isinstance(array, Tensor):
+        return array.reshape(shape)
+    return DiskFrames(array, has_trajectories, tuple(shape[2:]), range(shape[0]), range(shape[1]))
 
 
 def _has_trajectories(x: Tensor, y: Tensor, shapes: str) -> bool:

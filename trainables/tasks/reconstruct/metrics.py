@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+CHUNK_VALUES = 2**22
+
 
 def frame_sum(values: Tensor, weights: Tensor) -> Tensor:
     """Average (windows, time, ...) within each frame, and add the frames up by their (windows, time) weights."""
@@ -9,6 +11,12 @@ def frame_sum(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def frame_errors(predictions: Tensor, targets: Tensor, weights: Tensor) -> dict[str, float]:
-    error, weights = predictions.double() - targets.double(), weights.double()
-    mse, mae = (float(frame_sum(size, weights) / weights.sum()) for size in (error.square(), error.abs()))
+    # Copies in 64 bits of a whole large set would take several times its memory.
+    windows, weights = max(1, CHUNK_VALUES // targets[0].numel()), weights.double()
+    squares = sizes = 0.0
+    for guess, truth, shares in zip(*(part.split(windows) for part in (predictions, targets, weights)), strict=True):
+        error = guess.double() - truth.double()
+        squares += float(frame_sum(error.square(), shares))
+        sizes += float(frame_sum(error.abs(), shares))
+    mse, mae = squares / float(weights.sum()), sizes / float(weights.sum())
     return {"mse": mse, "rmse": mse**0.5, "mae": mae}

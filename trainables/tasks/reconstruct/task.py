@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from trainables import Mean, Rows, SettingError, Task
-from trainables.tasks.reconstruct.frames import read_frames, synthetic_frames
+from trainables.tasks.reconstruct.frames import masked_frames, read_frames, synthetic_frames
 from trainables.tasks.reconstruct.metrics import frame_errors, frame_sum
 from trainables.tasks.reconstruct.models import (
     CONVOLUTIONS,
@@ -21,6 +21,7 @@ from trainables.tasks.reconstruct.models import (
 from trainables.tasks.reconstruct.report import reconstruct_report
 from trainables.tasks.reconstruct.scalers import Scaler, ScalerKind, fit_scaler
 from trainables.tasks.reconstruct.windows import Window, split_by_time, split_by_trajectory
+from trainables.tasks.shards import sampled_parts
 
 ENOUGH_TRAJECTORIES = 5
 
@@ -97,8 +98,8 @@ class Reconstruct(Task):
         return {
             "x_shape": list(windows.x.shape[2:]),
             "y_shape": list(windows.y.shape[2:]),
-            "x_scaler": fit_scaler(windows.x[frames], self.x_scaler),
-            "y_scaler": fit_scaler(windows.y[frames], self.y_scaler),
+            "x_scaler": fit_scaler(masked_frames(windows.x, frames), self.x_scaler),
+            "y_scaler": fit_scaler(masked_frames(windows.y, frames), self.y_scaler),
         }
 
     def model(self, state: Mapping[str, Any]) -> Reconstructor:
@@ -131,4 +132,4 @@ class Reconstruct(Task):
         return frame_errors(predictions, targets["y"], targets["weights"])
 
     def report(self, model: Reconstructor, data: Any) -> dict[str, Any]:
-        return reconstruct_report(model, data, Path(self.path).name if self.path else "synthetic")
+        return reconstruct_report(model, sampled_parts(data), Path(self.path).name if self.path else "synthetic")

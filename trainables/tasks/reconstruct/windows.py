@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainables import Rows, SettingError
+from trainables.tasks.reconstruct.frames import DiskFrames, Frames
 
 Window = tuple[Tensor, Tensor, Tensor]
 
@@ -18,8 +19,9 @@ class Windows(Dataset[Window]):
     windows that hold it, so every frame counts once and scores compare between window lengths.
     """
 
-    def __init__(self, x: Tensor, y: Tensor, window: int, overlap: int) -> None:
+    def __init__(self, x: Frames, y: Frames, window: int, overlap: int) -> None:
         self.x, self.y, self.window = x, y, window
+        self.is_on_disk = isinstance(x, DiskFrames)
         last = x.shape[1] - window
         self.starts = [*range(0, last, window - overlap), last]
         holders = torch.zeros(x.shape[1], dtype=y.dtype)
@@ -46,7 +48,7 @@ class Windows(Dataset[Window]):
         return mask
 
 
-def split_by_trajectory(x: Tensor, y: Tensor, window: int, overlap: int, val: float, test: float) -> Rows:
+def split_by_trajectory(x: Frames, y: Frames, window: int, overlap: int, val: float, test: float) -> Rows:
     """The last trajectories are the test set. Validation sets and folds are whole trajectories among the others."""
     if window > x.shape[1]:
         raise SettingError(f"task.window={window} is longer than a trajectory. Use at most {x.shape[1]}.")
@@ -65,7 +67,7 @@ def split_by_trajectory(x: Tensor, y: Tensor, window: int, overlap: int, val: fl
     )
 
 
-def split_by_time(x: Tensor, y: Tensor, window: int, overlap: int, val: float, test: float) -> Rows:
+def split_by_time(x: Frames, y: Frames, window: int, overlap: int, val: float, test: float) -> Rows:
     """Cut every trajectory into training, validation and test frames first, and into windows afterwards."""
     count = x.shape[1]
     test_start = count - round(count * test)
