@@ -80,7 +80,7 @@ def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refi
     best, file = Location(folder), refit or folds[0]
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
         weights, evaluator = _open(inputs, train, file)
-        (best / MODEL).write(weights.to_bytes())
+        weights.write(best / MODEL)
         checks = _checks(inputs, weights, evaluator, file, 0, "best")
         checks.check_weights(best, MODEL)
         export_pretrained(checks, weights, best)
@@ -101,7 +101,7 @@ def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refi
 def _export_fold(inputs: JobInputs, train: dict[str, Any], file: str, index: int, best: Location) -> dict[str, Any]:
     weights, evaluator = _open(inputs, train, file)
     name = f"fold-{index}/{MODEL}"
-    (best / name).write(weights.to_bytes())
+    weights.write(best / name)
     checks = _checks(inputs, weights, evaluator, file, index, "best")
     checks.check_weights(best, name)
     return checks.as_json()
@@ -164,7 +164,7 @@ def export_pruned(inputs: JobInputs, train: dict[str, Any], pruned: str, dense: 
         weights, evaluator = _open(inputs, train, pruned)
         checks = _checks(inputs, weights, evaluator, pruned, 0, "pruned")
         for name in [SPARSE_MODEL] if weights.facts.get("cuts") else [MODEL, SPARSE_MODEL]:
-            (target / name).write(weights.to_bytes(compact=name == SPARSE_MODEL))
+            weights.write(target / name, compact=name == SPARSE_MODEL)
             checks.check_weights(target, name)
         export_pretrained(checks, weights, target)
         reference = _open(inputs, train, dense)[1]

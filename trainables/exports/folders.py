@@ -5,6 +5,7 @@ Each is written to a temporary folder, loaded from there and scored. Only one th
 
 import contextlib
 import copy
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -125,35 +126,45 @@ def _converted(checks: FileChecks, checkpoint: Weights) -> tuple[str, Any, nn.Mo
 def _save_adapter(
     checks: FileChecks, path: str, tuned: Any, start: nn.Module | None, folder: Path, target: Location, name: str
 ) -> None:
-    """The adapter must give the score on the base that its user has. If it does not, `base/` holds one that does."""
+    """Find a base on which the adapter gives the score. `start` is the base as the task builds it, if that is known."""
     from peft import PeftModel
 
-    def try_on(base: nn.Module) -> Finding:
-        return _with_part(checks, path, PeftModel.from_pretrained(base, str(folder), local_files_only=True))
-
-    base = save_peft_model(tuned, folder)
-    known = pretrained.load_original(base) if is_transformers_model(base) else start
-    if known is not None and (finding := try_on(known)).agrees:
-        checks.record(name, finding)
-        return
-    note = None
-    if known is not None:
-        note = f"{checks.title}/{name}/ gives the score only on the model in its base/, not on the original."
-    del known
-    if not (finding := try_on(_save_base(base, folder, target / name))).agrees:
-        raise ValueError(f"loaded by peft it {finding}, so the model does not call its layers as peft needs")
-    checks.record(name, finding, note)
+    trained = save_peft_model(tuned, folder)
+    finding = None
+    for base, remark in _bases(trained, start, folder, target / name):
+        finding = _with_part(checks, path, PeftModel.from_pretrained(base, str(folder), local_files_only=True))
+        if finding.agrees:
+            checks.record(name, finding, remark and f"{checks.title}/{name}/ gives the score only on {remark}.")
+            return
+    raise ValueError(f"loaded by peft it {finding}, so peft does not rebuild the model as it trained")
 
 
-def _save_base(base: nn.Module, folder: Path, final: Location) -> nn.Module:
-    """Save the base into `base/` of the adapter's folder, which will be at `final`, and load it from there."""
-    if not is_transformers_model(base):
+def _bases(
+    trained: nn.Module, start: nn.Module | None, folder: Path, final: Location
+) -> Iterator[tuple[nn.Module, str | None]]:
+    """The bases to try, the handiest first, each with what the user must then be told. `folder` will be at `final`.
+
+    After the original comes a copy in `base/`, which stays there only if no further base is asked for.
+    """
+    stock = is_transformers_model(trained)
+    original = pretrained.load_original(trained) if stock else start
+    if original is not None:
+        yield original, None
+    remark = None if original is None else "the model in its base/, and not on the original"
+    del original
+    if not stock:
         file = Location(str(folder / "base" / "model.safetensors"))
-        file.write(Weights(snapshot(base.state_dict())).to_bytes(), durable=False)
-        base.load_state_dict(read_weights(file).tensors)
-        return base
-    pretrained.save_pretrained(base, str(folder / "base"), {})
+        Weights(snapshot(trained.state_dict())).write(file)
+        trained.load_state_dict(read_weights(file).tensors)
+        yield trained, remark
+        return
     config = Location(str(folder / "adapter_config.json"))
+    settings = config.read_json()
     place = (final / "base").uri if final.local else "./base"
-    config.write_json(config.read_json() | {"base_model_name_or_path": place}, indent=2)
-    return pretrained.load_pretrained(base, str(folder / "base"))
+    config.write_json(settings | {"base_model_name_or_path": place}, indent=2)
+    pretrained.save_pretrained(trained, str(folder / "base"), {})
+    yield pretrained.load_pretrained(trained, str(folder / "base")), remark
+    if start is not None:
+        shutil.rmtree(folder / "base")
+        config.write_json(settings, indent=2)
+        yield start, "the model as the task builds it, which from_pretrained does not give"

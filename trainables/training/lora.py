@@ -116,6 +116,16 @@ def adapters(model: nn.Module) -> dict[str, Adapter]:
     }
 
 
+def conv1d_factors(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint of the first release lacks, whose patterns passed over `Conv1D`. Fresh, they change nothing."""
+    return {
+        name: factor.detach()
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Adapter) and module.transposed
+        for name, factor in module.named_parameters(path)
+    }
+
+
 def plain_name(name: str) -> str:
     """`fc.weight` for an adapted layer's base weight, and `fc.weight.lora_a` for its adapter."""
     return _PARAMETRIZED.sub(lambda found: ".".join(filter(None, found.groups())), name)

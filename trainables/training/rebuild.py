@@ -6,7 +6,7 @@ from trainables.pruning.masks import Masks, masks_of
 from trainables.pruning.surgery import replay_cuts
 from trainables.task import Task
 from trainables.training.adapting import adapt, fresh_model, load_exactly, starting_model
-from trainables.training.lora import merged_state
+from trainables.training.lora import conv1d_factors, merged_state
 from trainables.training.settings import TrainSettings
 from trainables.training.weights import Weights, decode_state, snapshot
 
@@ -17,7 +17,8 @@ def adapted_model(task: Task, checkpoint: Weights, origin: object) -> nn.Module:
     settings, seed = TrainSettings(**facts["adapting"]), facts["seed"]
     model, pruned = starting_model(task, decode_state(facts["state"]), settings, seed)
     kept = masks_of(model.state_dict(), pruned)
-    adapt(task, model, settings, seed).load_trained(checkpoint.tensors, facts["base"], origin)
+    adapted = adapt(task, model, settings, seed)
+    adapted.load_trained(conv1d_factors(model) | checkpoint.tensors, facts["base"], origin)
     Masks(model, task.copies(model), kept)
     return model
 

@@ -93,3 +93,16 @@ def test_a_checkpoint_of_the_first_release_loads_and_resumes(tmp_path):
     assert [reports[0]["epoch"] for reports in seen] == [1, 3, 4]  # the stored history, then two new epochs
     # That release ended here. It multiplied in another order.
     assert result.history[-1]["metrics"]["val/loss"] == pytest.approx(0.5197920, rel=1e-5)
+
+
+def test_a_checkpoint_from_when_patterns_passed_over_conv1d_still_loads(tmp_path, monkeypatch):
+    class Mixed(Small):
+        def model(self, state):
+            return nn.Sequential(Conv1D(8, 6), nn.Linear(8, 3))
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("trainables.training.lora.conv1d_kinds", tuple)
+        result = run(Mixed(), {"epochs": 2, "lr": 0.05, "lora": "*"}, tmp_path)
+    x, y = rows(21, 1)
+    loss = nn.functional.cross_entropy(load_model(Mixed(), tmp_path / result.weights)(x), y)
+    assert loss.item() == pytest.approx(result.score, rel=1e-6)
