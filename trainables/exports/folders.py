@@ -25,6 +25,8 @@ from trainables.training.rebuild import adapted_model
 from trainables.training.settings import TrainSettings
 from trainables.training.weights import Weights, decode_state, read_weights, snapshot
 
+MERGED = "after merge_and_unload() (in eval mode nn.TransformerEncoderLayer bypasses peft's layers)"
+
 
 @contextlib.contextmanager
 def _staged(checks: FileChecks, target: Location, name: str) -> Iterator[Path]:
@@ -130,11 +132,14 @@ def _save_adapter(
     from peft import PeftModel
 
     trained = save_peft_model(tuned, folder)
+    fused = any(isinstance(module, nn.TransformerEncoderLayer) for module in trained.modules())
     finding = None
-    for base, remark in _bases(trained, start, folder, target / name):
-        finding = _with_part(checks, path, PeftModel.from_pretrained(base, str(folder), local_files_only=True))
+    for base, condition in _bases(trained, start, folder, target / name):
+        loaded = PeftModel.from_pretrained(base, str(folder), local_files_only=True)
+        finding = _with_part(checks, path, loaded.merge_and_unload() if fused else loaded)
         if finding.agrees:
-            checks.record(name, finding, remark and f"{checks.title}/{name}/ gives the score only on {remark}.")
+            needs = " and ".join(filter(None, [MERGED if fused else None, condition]))
+            checks.record(name, finding, f"{checks.title}/{name}/ gives the score only {needs}." if needs else None)
             return
     raise ValueError(f"loaded by peft it {finding}, so peft does not rebuild the model as it trained")
 
@@ -142,7 +147,7 @@ def _save_adapter(
 def _bases(
     trained: nn.Module, start: nn.Module | None, folder: Path, final: Location
 ) -> Iterator[tuple[nn.Module, str | None]]:
-    """The bases to try, the handiest first, each with what the user must then be told. `folder` will be at `final`.
+    """The bases to try, the handiest first, each with the condition to tell the user. `folder` will be at `final`.
 
     After the original comes a copy in `base/`, which stays there only if no further base is asked for.
     """
@@ -150,21 +155,21 @@ def _bases(
     original = pretrained.load_original(trained) if stock else start
     if original is not None:
         yield original, None
-    remark = None if original is None else "the model in its base/, and not on the original"
+    condition = None if original is None else "on the weights in its base/"
     del original
     if not stock:
         file = Location(str(folder / "base" / "model.safetensors"))
         Weights(snapshot(trained.state_dict())).write(file)
         trained.load_state_dict(read_weights(file).tensors)
-        yield trained, remark
+        yield trained, condition
         return
     config = Location(str(folder / "adapter_config.json"))
     settings = config.read_json()
     place = (final / "base").uri if final.local else "./base"
     config.write_json(settings | {"base_model_name_or_path": place}, indent=2)
     pretrained.save_pretrained(trained, str(folder / "base"), {})
-    yield pretrained.load_pretrained(trained, str(folder / "base")), remark
+    yield pretrained.load_pretrained(trained, str(folder / "base")), condition
     if start is not None:
         shutil.rmtree(folder / "base")
         config.write_json(settings, indent=2)
-        yield start, "the model as the task builds it, which from_pretrained does not give"
+        yield start, "on the model as the task builds it, which from_pretrained does not give"

@@ -65,7 +65,9 @@ def save_peft_model(tuned: Any, folder: Path) -> nn.Module:
 def _adapted_layer(model: nn.Module, weight: str) -> str:
     """The layer that peft must wrap. It takes a `MultiheadAttention` as a whole, with its `out_proj`."""
     path = weight.rpartition(".")[0]
-    parent = path.rpartition(".")[0]
+    layer, parent = model.get_submodule(path), path.rpartition(".")[0]
+    if isinstance(layer, nn.modules.conv._ConvNd) and (layer.transposed or layer.groups > 1):
+        raise ValueError(f"peft has no such adapter for {path}, a grouped or transposed convolution")
     return parent if isinstance(model.get_submodule(parent), nn.MultiheadAttention) else path
 
 

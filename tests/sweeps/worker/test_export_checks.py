@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import sweeps
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
 from trainables.pruning.sparse import pack
@@ -33,13 +34,22 @@ class Odd(Net):
         return super().forward(x + self.shift)
 
 
+class Encoding(Net):
+    def __init__(self):
+        super().__init__(16)
+        self.layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(self.layer(x.view(-1, 2, 4)).flatten(1))
+
+
 SEEDS = random.Random(0)
 
 
 @dataclass(frozen=True)
 class Hiding(Toy):
     def model(self, state):
-        return Odd(self.label)
+        return Encoding() if self.label == "encoder" else Odd(self.label)
 
     def after_update(self, model, progress):
         if self.label == "moved" and progress.step >= self.fault_step:
@@ -115,3 +125,12 @@ def test_the_adapter_of_a_plain_model_loads_with_peft_onto_its_starting_weights(
     merged.load_state_dict(load_file(best / "model.safetensors"))
     assert not torch.allclose(start(x), merged(x), atol=0.01)
     torch.testing.assert_close(peft.PeftModel.from_pretrained(start, best / "adapter")(x), merged(x))
+
+
+def test_an_adapter_in_torchs_fused_encoder_layer_comes_with_its_base_and_the_advice_to_merge(tmp_path):
+    result, _, notes = sweep(tmp_path, "encoder", "train.lora=self_attn", "train.lr=0.05")
+    base, merged = (sweeps.load(result).model for _ in range(2))
+    base.load_state_dict(load_file(result / "best" / "adapter" / "base" / "model.safetensors"))
+    tuned, x = peft.PeftModel.from_pretrained(base, result / "best" / "adapter").merge_and_unload(), torch.randn(5, 8)
+    torch.testing.assert_close(tuned(x), merged(x))
+    assert "only after merge_and_unload()" in notes
