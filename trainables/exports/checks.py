@@ -45,6 +45,8 @@ class Finding:
         return self.outcome in ("same", "within_noise")
 
     def __str__(self) -> str:
+        if self.outcome == "failed":
+            return f"fails ({self.note})"
         return f"gives {self.metric} {self.score:.6g}, not {self.expected:.6g}"
 
 

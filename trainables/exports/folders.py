@@ -48,7 +48,10 @@ def _staged(checks: FileChecks, target: Location, name: str) -> Iterator[Path]:
 def _with_part(checks: FileChecks, path: str, loaded: nn.Module) -> Finding:
     """How the checkpoint's model scores with a loaded module in the place of its own."""
     with pretrained.replaced(checks.evaluator.model, path, loaded) as model:
-        return checks.compare(model)
+        try:
+            return checks.compare(model)
+        except Exception as error:
+            return Finding("failed", note=brief(error))
 
 
 def export_pretrained(checks: FileChecks, weights: Weights, target: Location) -> None:

@@ -121,7 +121,9 @@ def test_a_submodule_is_saved_alone_with_the_adapter_that_fits_it(tmp_path, base
 def test_a_head_that_no_config_describes_leaves_only_an_adapter_for_the_tasks_own_model(tmp_path, bases):
     result = sweep(tmp_path, "DeepHead", NEW_HEAD | {"unfreeze": ["classifier"]}, pretrained=bases["bert"])
     assert outcomes(result, "best") == {"model.safetensors": "same", "hf": "left_out", "adapter": "same"}
-    tuned = peft.PeftModel.from_pretrained(tiny.DeepHead(bases["bert"]).model({}), result / "best" / "adapter")
+    base = tiny.DeepHead(bases["bert"]).model({})
+    base.num_labels = 3  # for the model's own loss, which the task does not use
+    tuned = peft.PeftModel.from_pretrained(base, result / "best" / "adapter")
     assert_scores(result, tuned, collate=tiny.labelled)
     assert "only on the model as the task builds it" in notes(result)
     assert "There is no best/hf/" in notes(result) and not (result / "best" / "hf").exists()
