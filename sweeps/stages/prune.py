@@ -95,7 +95,11 @@ class Experiment:
         status.done = self.save()
         if result["state"] == "complete":
             sparsity, metric = result["metrics"]["sparsity"], self.context.objective.metric
-            status.lines.append(f"{label}: sparsity {sparsity:.1%}, {metric} {result['score']:.5g}")
+            dense = self.levels.run(level.dense).result or result
+            left = result["metrics"]["nonzeros"] / max(1, dense["metrics"]["nonzeros"])
+            status.lines.append(
+                f"{label}: sparsity {sparsity:.1%}, {left:.1%} of the parameters left, {metric} {result['score']:.5g}"
+            )
         else:
             status.note(f"Pruning ends at {label}, which {result['state']}: {result['reason']}")
             self._first_failure = self._first_failure or (label, outcome)

@@ -135,7 +135,14 @@ ZOO = {
     "DistilBERT": Architecture(
         "encoder",
         stock(
-            "DistilBertForSequenceClassification", **TEXT, dim=16, n_layers=1, n_heads=4, hidden_dim=24, num_labels=3
+            "DistilBertForSequenceClassification",
+            **TEXT,
+            max_position_embeddings=16,
+            dim=16,
+            n_layers=1,
+            n_heads=4,
+            hidden_dim=24,
+            num_labels=3,
         ),
         padded_texts,
         "q_lin",
@@ -225,7 +232,7 @@ ZOO = {
     "nn.LSTM": Architecture(
         "recurrent, two layers, both ways", lambda: Recurrent(nn.LSTM, num_layers=2, bidirectional=True), SERIES, "head"
     ),
-    "nn.GRU": Architecture("recurrent", lambda: Recurrent(nn.GRU), SERIES, "rnn"),
+    "nn.GRU": Architecture("recurrent", lambda: Recurrent(nn.GRU), SERIES, "head"),
     "nn.Transformer": Architecture("encoder-decoder", Translator, SERIES, "self_attn"),
     "U-Net": Architecture("convolutional, skips, transposed", UNet, labelled("x", 3, 8, 8), "middle"),
 }

@@ -22,15 +22,28 @@ def keep_highest(scores: Tensor, count: int) -> Tensor:
     return above | (tied & (tied.cumsum(0) <= count - above.sum()))
 
 
+def lamp_scores(squares: Tensor) -> Tensor:
+    """Each square over the sum of the squares that are at least as large (Lee et al., 2021)."""
+    squares, order = squares.sort(descending=True, stable=True)
+    return torch.empty_like(squares).scatter_(0, order, squares / squares.cumsum(0).clamp(min=1e-300))
+
+
+def ranks_per_output(scores: Tensor, inputs_first: bool) -> Tensor:
+    """Each score's rank among those of the same output. The lowest ranks of a layer take the same share from each."""
+    rows = scores.transpose(0, 1) if inputs_first else scores
+    order = rows.abs().flatten(1).argsort(dim=1, stable=True)
+    ranks = torch.arange(order.shape[1], dtype=torch.float32, device=order.device).expand_as(order)
+    ranks = torch.empty_like(ranks).scatter_(1, order, ranks).view(rows.shape)
+    return ranks.transpose(0, 1) if inputs_first else ranks
+
+
 def _scores(weight: Tensor, kept: Tensor | None, cut: Cut, generator: Generator) -> Tensor:
     """Higher stays. What is already pruned scores below everything."""
     scores = weight.detach().abs().flatten()
     if cut.random:
         scores = torch.rand(len(scores), generator=generator).to(scores)
     elif cut.criterion == "lamp":
-        # Each square over the sum of the squares that are at least as large (Lee et al., 2021).
-        squares, order = scores.double().square().sort(descending=True, stable=True)
-        scores = torch.empty_like(squares).scatter_(0, order, squares / squares.cumsum(0).clamp(min=1e-300))
+        scores = lamp_scores(scores.double().square())
     return scores if kept is None else scores.masked_fill(~kept.to(scores.device).flatten(), -1)
 
 
@@ -43,7 +56,7 @@ def magnitude_masks(
     for name, mask in (needed or {}).items():
         scores[name] = scores[name].masked_fill(mask.flatten(), math.inf)
         floors[name] = max(floors[name], int(mask.sum()))
-    if cut.criterion == "layer":
+    if cut.criterion in ("layer", "wanda"):
         masks = [keep_highest(flat, max(floors[name], _left(len(flat), sparsity))) for name, flat in scores.items()]
     else:
         count = _left(sum(map(len, scores.values())), sparsity)

@@ -28,6 +28,8 @@ class Cut:
     exclude: tuple[str, ...] = ()
     floor: float = 0.0
     random: bool = False
+    calibration_rows: int = 128
+    allocation: str = "uniform"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Level:
     start: Literal["trained", "rewind", "fresh"] = "trained"
     gradual: tuple[float, float, int] | None = None
     distill: tuple[float, float | None] | None = None
+    trains: bool = True
 
     @cached_property
     def key(self) -> str:
@@ -130,10 +133,13 @@ def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool
         dense.identity,
         dense.seed,
         level_training(dense.train, s),
-        cut=Cut(s.structure, s.criterion, s.block, s.include, s.exclude, s.floor, random),
+        cut=Cut(
+            s.structure, s.criterion, s.block, s.include, s.exclude, s.floor, random, s.calibration_rows, s.allocation
+        ),
         start="rewind" if s.after == "rewind_weights" else "fresh" if s.after == "fresh" else "trained",
         gradual=(s.gradual_start, s.gradual_end, s.gradual_cuts) if schedule == "gradual" else None,
         distill=(s.distill, s.distill_temperature) if s.distill else None,
+        trains=s.after != "none",
     )
     levels = [dense]
     for number, sparsity in enumerate(sparsities(s, schedule), start=1):

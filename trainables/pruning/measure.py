@@ -72,7 +72,7 @@ def speed_up(dense_ms: float, pruned_ms: float) -> float:
 def speed_up_beyond_noise(dense_ms: Sequence[float], pruned_ms: Sequence[float]) -> float:
     """From calls taken in turns. 1.0 unless the same model wins far more turns than chance gives it."""
     wins, turns = sum(pruned < dense for dense, pruned in zip(dense_ms, pruned_ms, strict=True)), len(dense_ms)
-    if abs(wins - turns / 2) < 1.5 * math.sqrt(turns):  # a sign test, at three standard deviations
+    if abs(wins - turns / 2) < 1.25 * math.sqrt(turns):  # a sign test, at 2.5 standard deviations
         return 1.0
     # One lucky call can set the ratio of the fastest, and steady load that of the medians. The smaller claim is made.
     ratios = [speed_up(pick(dense_ms), pick(pruned_ms)) for pick in (min, statistics.median)]

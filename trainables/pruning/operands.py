@@ -3,7 +3,8 @@
 They need not be its parameters: a layer may normalise its weight first, and a parameter may be a table or a gain.
 """
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainables.data.batches import tensors_in
 from trainables.pruning.example import Example, operation_name
 
-FACTORS = {
+PRODUCTS = {
     **dict.fromkeys(("mm", "bmm", "_grouped_mm", "convolution"), slice(0, 2)),
     **dict.fromkeys(("addmm", "baddbmm"), slice(1, 3)),
     "_trilinear": slice(0, 3),
@@ -34,62 +35,93 @@ class Operand:
 
 
 def operands(model: nn.Module, example: Example, masks: Mapping[str, Tensor]) -> dict[str, list[Operand]]:
-    """The uses as a factor of each matrix that the loss touches, with these masks on. The model stays as it was."""
-    sources, training = _Sources(model, example.batch), model.training
-    model.eval()
-    # Some layers, such as quantisation observers, update their buffers even in eval mode.
-    before = [(tensor, tensor.data) for tensor in (*model.buffers(), *map(model.get_parameter, masks))]
+    """The uses as a factor of each matrix that the loss touches, with these masks on."""
+    counter = _ZeroCounter(model, example)
     try:
-        for buffer in model.buffers():
-            buffer.data = buffer.data.clone()
-        for name, mask in masks.items():
-            model.get_parameter(name).data = model.get_parameter(name).data * mask
-        with sources:
-            example.losses(model)
-    finally:
-        for tensor, values in before:
-            tensor.data = values
-        model.train(training)
-    return sources.found
+        counter.run(masks)
+    except Exception as error:  # some kernels cannot be watched, and a fault of the task itself shows in training
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:160]
+        warnings.warn(
+            f"Zeros are counted on the stock layers' parameters, as watching failed ({reason}).", stacklevel=1
+        )
+        return {}
+    return {name: counter.found.get(name, []) for name in counter.touched}
 
 
-class _Sources(TorchDispatchMode):
-    """Notes for each tensor the matrices that it was computed from, or None once it depends on the batch."""
+class Factors(TorchDispatchMode):
+    """Shows each product to `note`, and knows which of the model's matrices its factors were computed from."""
 
-    def __init__(self, model: nn.Module, batch: Any) -> None:
+    def __init__(self, model: nn.Module, example: Example) -> None:
         super().__init__()
-        self.found: dict[str, list[Operand]] = {}
-        self.sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}
-        self.sources = WeakIdKeyDictionary(dict.fromkeys(tensors_in(batch)))
-        for name in self.sizes:
-            self.sources[model.get_parameter(name)] = frozenset([name])
+        self.model, self.example = model, example
+        self.touched: set[str] = set()
+        self._sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}
+        self._sources = WeakIdKeyDictionary(dict.fromkeys(tensors_in(example.batch)))
+        for name in self._sizes:
+            self._sources[model.get_parameter(name)] = frozenset([name])
+
+    def run(self, masks: Mapping[str, Tensor]) -> None:
+        """Compute the loss in eval mode, with these masks on. The model stays as it was."""
+        model, training = self.model, self.model.training
+        model.eval()
+        before = [(tensor, tensor.data) for tensor in (*model.buffers(), *map(model.get_parameter, masks))]
+        try:
+            for buffer in model.buffers():  # quantisation observers update theirs even in eval mode
+                buffer.data = buffer.data.clone()
+            for name, mask in masks.items():
+                model.get_parameter(name).data = model.get_parameter(name).data * mask
+            with self:
+                self.example.losses(model)
+        finally:
+            for tensor, values in before:
+                tensor.data = values
+            model.train(training)
+
+    def note(self, operation: str, args: Any, factors: Sequence[Tensor]) -> None:
+        raise NotImplementedError
+
+    def is_activation(self, tensor: Tensor) -> bool:
+        return self._sources.get(tensor, frozenset()) is None
+
+    def weights_in(self, factor: Tensor) -> set[str]:
+        """The matrices that a factor is made of. Of a direction and its gains, only the direction counts."""
+        matrices = (self._sources.get(factor) or ()) if factor.layout == torch.strided else ()
+        largest = max((self._sizes[name] for name in matrices), default=0)
+        return {name for name in matrices if self._sizes[name] == largest or name.endswith("weight")}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # there, torch leaves `linear` and the like in one piece
+            with self:
+                if (returned := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return returned
         name, returned = operation_name(func), func(*args, **kwargs or {})
         if name.endswith("_like") or name.startswith("new_"):
             return returned
         inputs = tensors_in(list(args[:1] if name in ("index", "index_select") else args))
-        sources = [self.sources.get(tensor, frozenset()) for tensor in inputs]
-        matrices = frozenset().union(*filter(None, sources))
-        for matrix in matrices:
-            self.found.setdefault(matrix, [])
-        if name in FACTORS:
-            self._note(args[FACTORS[name]], product=True)
-        elif name == "mul" and None in sources:
-            self._note(inputs, product=False)
-        activation = name in FACTORS or name.startswith(("embedding", "_embedding")) or None in sources
+        matrices = frozenset().union(*(self._sources.get(tensor) or () for tensor in inputs))
+        self.touched |= matrices
+        activation = any(map(self.is_activation, inputs))
+        if name in PRODUCTS:
+            self.note(name, args, args[PRODUCTS[name]])
+        elif name == "mul" and activation:
+            self.note(name, args, inputs)
+        activation = activation or name in PRODUCTS or "embedding" in name
         for tensor in tensors_in(returned):
             if not isinstance(tensor, nn.Parameter):
-                self.sources[tensor] = None if activation else matrices
+                self._sources[tensor] = None if activation else matrices
         return returned
 
-    def _note(self, factors: Any, product: bool) -> None:
-        sources = [self.sources.get(factor, frozenset()) for factor in factors]
-        for factor, matrices in zip(factors, sources, strict=True):
-            if matrices and factor.layout == torch.strided:
-                operand = Operand(factor.numel(), int((factor == 0).sum()), product and None in sources)
-                # Of a direction and its gains, the direction is the weight.
-                largest = max(self.sizes[matrix] for matrix in matrices)
-                for matrix in matrices:
-                    if self.sizes[matrix] == largest or matrix.endswith("weight"):
-                        self.found[matrix].append(operand)
+
+class _ZeroCounter(Factors):
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        super().__init__(model, example)
+        self.found: dict[str, list[Operand]] = {}
+
+    def note(self, operation: str, args: Any, factors: Sequence[Tensor]) -> None:
+        activations = any(map(self.is_activation, factors))
+        for factor in factors:
+            for name in self.weights_in(factor):
+                # A product of computed tensors alone is a step in making a weight, as in an orthogonal layer.
+                if activations or factor.untyped_storage() is self.model.get_parameter(name).untyped_storage():
+                    operand = Operand(factor.numel(), int((factor == 0).sum()), activations and operation in PRODUCTS)
+                    self.found.setdefault(name, []).append(operand)

@@ -3,21 +3,25 @@
 import contextlib
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainables.calling import logits_of
 from trainables.data.batches import Placement
-from trainables.data.parts import Fold
+from trainables.data.parts import Fold, RowPart
 from trainables.errors import SettingError
 from trainables.pruning import criteria
+from trainables.pruning.activations import input_norms
 from trainables.pruning.channels.cutter import ChannelCutter
 from trainables.pruning.distillation import distance
 from trainables.pruning.example import Example
+from trainables.pruning.layers import layer_name, name_layers
 from trainables.pruning.levels import Level
 from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
 from trainables.pruning.masks import Masks, masks_of
@@ -40,9 +44,8 @@ from trainables.training.weights import Weights, decode_state, read_weights
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
     settings = parse(TrainSettings, level.train, "train.")
-    return RunSpec(
-        task, settings, objective, level.seed, snapshot_step=level.snapshot_step, last_step=0 if level.source else None
-    )
+    last_step = None if level.trains and not level.source else 0
+    return RunSpec(task, settings, objective, level.seed, snapshot_step=level.snapshot_step, last_step=last_step)
 
 
 def train_level(
@@ -68,6 +71,8 @@ class LevelPruner:
         self.cuts: list[Surgery] = []
         self.names: list[str] = []
         self.inputs_first: set[str] = set()
+        self.norms: dict[str, Tensor] | None = None
+        self.rows = max(2, spec.train.batch_size // spec.train.accumulation)
         self.groups: list[PruneGroup] = []
         self.teacher: nn.Module | None = None
         self.seed = level.seed
@@ -133,16 +138,32 @@ class LevelPruner:
             )
         self.lost = criteria.share_of_units(self.groups, level.sparsity) if cut.structure == "groups" else None
         if cut.structure != "groups":
-            example = self._example(self.settings.batch_size // self.settings.accumulation, self.device)
+            example = self._examples(self.rows, self.rows, self.device)[0]
             self.names = maskable(model.to(self.device), cut, self.task.copies(model), example)
-            model.cpu()
-        self.inputs_first = {name for name in self.names if input_dimension(model, name) == 0}
+            self.inputs_first = {name for name in self.names if input_dimension(model, name) == 0}
+            self.norms = self._input_norms(model.cpu(), self.names)
+            if self.norms is not None and (unseen := [name for name in self.names if name not in self.norms]):
+                note = dict.fromkeys(map(layer_name, unseen), "no input to them was seen")
+                warnings.warn(f"Some layers are pruned by magnitude alone: {name_layers(note)}.", stacklevel=1)
         return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
 
-    def _example(self, rows: int, device: torch.device) -> Example:
+    def _examples(self, rows: int, size: int, device: torch.device) -> list[Example]:
+        """Batches of this size, from rows that are spread over the training set."""
         seed_all(derive(Purpose.PRUNE))  # a dataset may draw its augmentations, and all ranks must cut alike
         part = dataclasses.replace(self.fold.sample(rows), place=Placement(device, self.settings.precision == "fp64"))
-        return Example(self.task, next(part.batches(rows)))
+        if isinstance(part, RowPart):
+            spread = np.linspace(0, len(part) - 1, min(rows, len(part))).astype(int)
+            part = dataclasses.replace(part, indices=part.indices[spread])
+        return [Example(self.task, batch) for batch in part.batches(size)]
+
+    def _input_norms(self, model: nn.Module, names: Sequence[str]) -> dict[str, Tensor] | None:
+        """None unless the criterion needs them. The model comes and goes on the CPU."""
+        cut = self.level.cut
+        if cut is None or cut.criterion != "wanda" or cut.random:
+            return None
+        norms = input_norms(model.to(self.device), self._examples(cut.calibration_rows, self.rows, self.device), names)
+        model.cpu()
+        return {name: norm.cpu() for name, norm in norms.items()}
 
     def _remove_channels(self, model: nn.Module, state: Any) -> None:
         level = self.level
@@ -151,9 +172,10 @@ class LevelPruner:
             replay_cuts(model, saved["cuts"][len(self.cuts) :])
             self.cuts, self.lost = saved["cuts"], saved["sparsity"]
             return
+        norms = self._input_norms(model, [name for name, _ in model.named_parameters()])
         uncut = fresh_model(self.task, state, self.settings, level.seed)
-        cutter = ChannelCutter(model, uncut, self._example(2, torch.device("cpu")), level.cut)
-        self.cuts += cutter.remove(level.sparsity, generator(level.seed, Purpose.PRUNE, level.number))
+        cutter = ChannelCutter(model, uncut, self._examples(2, 2, torch.device("cpu"))[0], level.cut)
+        self.cuts += cutter.remove(level.sparsity, generator(level.seed, Purpose.PRUNE, level.number), norms)
         self.lost = cutter.share_removed()
 
     def _saved_facts(self) -> dict[str, Any] | None:
@@ -174,8 +196,12 @@ class LevelPruner:
         for name, gains in norm_gains(model).items():
             if name in chosen:
                 chosen[name], needed[name] = normalised_weight(weights[name], weights[gains])
+        for name, norm in (self.norms or {}).items():
+            chosen[name] = chosen[name] * norm
         if cut.structure == "blocks":
             return {**kept, **criteria.block_masks(chosen, kept, sparsity, cut, random, self.inputs_first)}
+        if cut.criterion == "wanda":
+            chosen = {name: criteria.ranks_per_output(own, name in self.inputs_first) for name, own in chosen.items()}
         return {**kept, **criteria.magnitude_masks(chosen, kept, sparsity, cut, random, needed)}
 
     def _cuts_due(self, step: int, total: int) -> int:

@@ -24,8 +24,8 @@ class PruningSettings(Settings):
     gradual_end: Float = Field(0.7, gt=0, le=1, description="Share of its run by which it reaches `sparsity`.")
     gradual_cuts: Int = Field(50, ge=1, description="How many cuts it makes on the way.")
 
-    after: Literal["rewind_lr", "finetune", "rewind_weights", "fresh"] = Field(
-        "rewind_lr", description="How training goes on after a cut."
+    after: Literal["rewind_lr", "finetune", "rewind_weights", "fresh", "none"] = Field(
+        "rewind_lr", description="How training goes on after a cut, if at all."
     )
     finetune_lr: Float = Field(0.1, gt=0, description="Fine-tuning's factor on the dense run's rate.")
     rewind_step: Int = Field(0, ge=0, description="The dense run's update that weights are rewound to.")
@@ -40,10 +40,16 @@ class PruningSettings(Settings):
     structure: Literal["weights", "blocks", "channels", "groups"] = Field(
         "weights", description="Single weights, N:M blocks, whole channels and heads, or the task's `prune_groups`."
     )
-    criterion: Literal["global", "layer", "lamp"] = Field("global", description="How magnitudes are compared.")
+    criterion: Literal["global", "layer", "lamp", "wanda"] = Field(
+        "global", description="How magnitudes are compared. `wanda` multiplies them by their inputs' norms."
+    )
+    calibration_rows: Int = Field(128, ge=1, description="Training rows on which `wanda` measures the inputs.")
+    allocation: Literal["uniform", "global"] = Field(
+        "uniform", description="Every layer loses the same share of its channels, or all channels compete."
+    )
     block: str = Field("2:4", description="N:M keeps N of every M neighbouring inputs.")
     include: Several[str] = Field(
-        (), description="Name patterns to prune; if unset, all matrices and kernels but embeddings."
+        (), description="Name patterns to prune; if unset, all weights that multiply activations."
     )
     exclude: Several[str] = Field((), description="Name patterns to leave whole.")
     floor: Float = Field(0.0, ge=0, lt=1, description="Share that every layer keeps. It always keeps one weight.")
@@ -78,6 +84,12 @@ class PruningSettings(Settings):
             )
         if self.checkpoint and self.after == "rewind_weights":
             raise ValueError("pruning.checkpoint has no earlier weights to rewind to. Choose another pruning.after.")
+        if "gradual" in self.schedule and self.after == "none":
+            raise ValueError("A gradual schedule cuts while it trains. With pruning.after=none, use another schedule.")
+        if "gradual" in self.schedule and self.criterion == "wanda":
+            raise ValueError("pruning.criterion=wanda measures inputs between runs. Use another schedule than gradual.")
+        if "reinit" in self.controls and self.after == "none":
+            raise ValueError("The reinit control trains its weights afresh. Choose another pruning.after than none.")
         return self
 
     @property
@@ -93,6 +105,7 @@ class PruningSettings(Settings):
         gradual = "gradual" not in self.schedule and "pruning.schedule=gradual"
         blocks = self.structure == "blocks" and "another pruning.structure: pruning.block decides it"
         named = self.structure == "groups" and "another pruning.structure: the task's groups decide what is cut"
+        untrained, wanda = self.after == "none" and "another pruning.after than none", self.criterion == "wanda"
         return {
             "sparsity": blocks,
             "rate": stepwise or blocks,
@@ -103,7 +116,11 @@ class PruningSettings(Settings):
             "finetune_lr": self.after != "finetune" and "pruning.after=finetune",
             "rewind_step": self.after != "rewind_weights" and "pruning.after=rewind_weights",
             "distill_temperature": self.distill is None and "pruning.distill",
-            "criterion": self.structure != "weights" and "pruning.structure=weights",
+            "train": untrained,
+            "distill": untrained,
+            "criterion": named if wanda else self.structure != "weights" and "pruning.structure=weights",
+            "calibration_rows": not wanda and "pruning.criterion=wanda",
+            "allocation": self.structure != "channels" and "pruning.structure=channels",
             "block": self.structure != "blocks" and "pruning.structure=blocks",
             "include": named,
             "exclude": named,

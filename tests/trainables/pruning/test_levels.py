@@ -1,6 +1,7 @@
 import copy
 import io
 import math
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +13,7 @@ from trainables import SettingError, fit, load_model, load_sparse
 from trainables.pruning.distillation import distance
 from trainables.pruning.export import exported_bytes
 from trainables.pruning.levels import Level, plan_chains
-from trainables.pruning.measure import speed_up
+from trainables.pruning.measure import compare_latency, speed_up, speed_up_beyond_noise
 from trainables.pruning.settings import PruningSettings
 from trainables.pruning.single import prune
 
@@ -178,6 +179,20 @@ def test_the_compact_file_is_over_four_times_smaller_at_ninety_percent_and_loads
 
 def test_a_difference_within_the_noise_is_no_speed_up():
     assert [speed_up(1.0, pruned) for pruned in (0.93, 1.05, 0.5)] == [1.0, 1.0, 2.0]
+
+
+def test_a_speed_up_needs_the_pruned_model_to_win_nearly_every_turn():
+    busy = [3.0, 1.2, 5.0, 1.3, 2.0, 4.0] * 4
+    assert speed_up_beyond_noise(busy, [1.0, 4.0, 1.4, 3.0, 2.5, 1.5] * 4) == 1.0
+    assert speed_up_beyond_noise(busy, [one / 2 for one in busy]) == 2.0
+    assert speed_up_beyond_noise(busy, [one * 2 for one in busy]) == 0.5
+
+
+def test_zeros_alone_are_never_a_speed_up_whatever_the_clock_says():
+    dense, level = prune(Small(), TRAIN, {"schedule": "oneshot"})
+    dense.fitted.model.register_forward_hook(lambda *_: time.sleep(0.005))
+    found = compare_latency(level.fitted._evaluator, dense.fitted.model, [X, Y], seconds=0)
+    assert (found["dense_latency_ms"] >= 5, found["speed_up"]) == (True, 1.0)
 
 
 class Fused(nn.Module):

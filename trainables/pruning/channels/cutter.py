@@ -1,8 +1,7 @@
 """Choosing the channels and heads that go, and removing those whose cut passes the check."""
 
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Generator, Tensor, nn
@@ -10,11 +9,11 @@ from torch import Generator, Tensor, nn
 from trainables.errors import SettingError
 from trainables.huggingface.kinds import is_transformers_model, peft_parameters
 from trainables.pruning.channels.checking import CutCheck
-from trainables.pruning.channels.groups import Group, find_groups, marked, squared_norms
+from trainables.pruning.channels.groups import Group, find_groups, marked, squared_contributions, squared_norms
 from trainables.pruning.channels.resizing import Resizing
+from trainables.pruning.channels.shares import global_shares, lowest_units
 from trainables.pruning.channels.tracing import tensor_aliases, trace
 from trainables.pruning.channels.wiring import Axis
-from trainables.pruning.criteria import keep_highest
 from trainables.pruning.example import Example
 from trainables.pruning.layers import inputs_first, layer_kinds, layer_name, name_layers
 from trainables.pruning.levels import Cut
@@ -22,6 +21,8 @@ from trainables.pruning.surgery import Surgery, named_tensors, replay_cuts
 from trainables.training.patterns import inside, select
 
 MIXED_BY_NORM = "a norm mixes their channels; a transformers model loses those only if pruning.include names them all"
+Plan = tuple[Group, Tensor]
+"""A group, and the units that it is to lose."""
 
 
 class ChannelCutter:
@@ -35,17 +36,12 @@ class ChannelCutter:
         self.wiring, self.aliases = trace(model, example), tensor_aliases(model, self.copies)
         self.whole: dict[str, str] = {}
         """The layers that stay whole against the user's wish, and why."""
-        self.groups = self._wanted(find_groups(model, self.wiring))
+        self.groups = self._wanted(find_groups(model, self.wiring, self._lost))
         self._guess: set[str] = set()
 
-    def remove(self, sparsity: float, generator: Generator) -> list[Surgery]:
-        """Shrink the model in place, and return what was done."""
-        scores = squared_norms(self.model, self.wiring)
-        if self.cut.random:
-            scores = torch.rand(len(scores), generator=generator)
-        share = max(1 - sparsity, self.cut.floor)
-        plans = [(group, self._lowest(group, scores, share)) for group in self.groups if group.bands]
-        surgery, done = self._passing([(group, units) for group, units in plans if len(units)])
+    def remove(self, sparsity: float, generator: Generator, norms: Mapping[str, Tensor] | None = None) -> list[Surgery]:
+        """Shrink the model in place, and return what was done. With input `norms`, channels are ranked as by Wanda."""
+        surgery, done = self._passing(self._plans(sparsity, generator, norms))
         for group in self.groups:
             if group.obstacle and not self._lost(group.axes[0]):
                 self.whole |= dict.fromkeys(group.layers, group.obstacle)
@@ -103,15 +99,22 @@ class ChannelCutter:
             wanted.append(group)
         return wanted
 
-    def _lowest(self, group: Group, scores: Tensor, share: float) -> Tensor:
-        """The units that must go for each band to keep this share of its full size."""
-        axis = group.axes[0]
-        present = int(marked(self.wiring, group.bands)[self.wiring.units(self.wiring.nodes[axis])].sum())
-        growth = 1 + self._lost(axis) * axis.parts / max(1, present)
-        counts = [max(1, math.ceil(round(len(band) * growth) * share - 0.5)) for band in group.bands]
-        return torch.cat([band[~keep_highest(scores[band], n)] for band, n in zip(group.bands, counts, strict=True)])
+    def _plans(self, sparsity: float, generator: Generator, norms: Mapping[str, Tensor] | None) -> list[Plan]:
+        scores = squared_norms(self.model, self.wiring)
+        if self.cut.random:
+            scores = torch.rand(len(scores), generator=generator)
+        elif norms is not None:
+            contributions = squared_contributions(self.model, self.wiring, norms)
+            for band in (band for group in self.groups for band in group.bands if contributions[band].any()):
+                scores[band] = contributions[band]
+        groups = [group for group in self.groups if group.bands]
+        shares = [max(1 - sparsity, self.cut.floor)] * len(groups)
+        if groups and self.cut.allocation == "global":
+            shares = global_shares(groups, scores, 1 - sparsity, self.cut.floor)
+        plans = [(group, lowest_units(group, scores, share)) for group, share in zip(groups, shares, strict=True)]
+        return [(group, units) for group, units in plans if len(units)]
 
-    def _passing(self, plans: Sequence[tuple[Group, Tensor]]) -> tuple[Surgery | None, list[Group]]:
+    def _passing(self, plans: Sequence[Plan]) -> tuple[Surgery | None, list[Group]]:
         """The surgery of all plans or, if that fails its check, of those that pass when added one by one."""
         if len(plans) > 1 and isinstance(together := self._checked([units for _, units in plans]), dict):
             return together, [group for group, _ in plans]

@@ -1,6 +1,6 @@
 """From the traced units to groups: the layers that share their channels, and the channels that they could lose."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -19,6 +19,10 @@ class Group:
     obstacle: str | None = None
     """Why some of its hidden channels cannot go. A group with neither bands nor an obstacle is an output layer."""
     normalised: bool = False
+    channels: int = 0
+    """How many of its layers' output channels lie in the bands."""
+    left: float = 1.0
+    """The share of these that earlier levels have left."""
 
     @property
     def layers(self) -> list[str]:
@@ -33,7 +37,8 @@ def marked(wiring: Wiring, labels: Iterable[Tensor]) -> Tensor:
     return found
 
 
-def find_groups(model: nn.Module, wiring: Wiring) -> list[Group]:
+def find_groups(model: nn.Module, wiring: Wiring, lost: Callable[[Axis], int]) -> list[Group]:
+    """`lost` tells how much shorter an axis is than in the uncut model."""
     read = marked(wiring, [*(wiring.nodes[axis] for axis in wiring.inputs), *wiring.summed])
     hidden = read & ~marked(wiring, wiring.predicted)
     held = marked(wiring, (labels for labels, _ in wiring.held))
@@ -46,7 +51,11 @@ def find_groups(model: nn.Module, wiring: Wiring) -> list[Group]:
         bands = [free[signatures[free] == signature] for signature in signatures[free].unique()]
         group = Group(axes, sorted((band for band in bands if len(band) > 1), key=lambda band: int(band[0])))
         group.normalised = bool(normalised[units].any())
-        if len(units) and not group.bands:
+        if group.bands:
+            banded = marked(wiring, group.bands)
+            group.channels = sum(int(banded[wiring.units(wiring.nodes[axis])].sum()) for axis in axes)
+            group.left = group.channels / (group.channels + sum(lost(axis) * axis.parts for axis in axes))
+        elif len(units):
             reasons = (why for labels, why in wiring.held if torch.isin(wiring.units(labels), units).any())
             group.obstacle = next(reasons, "its channels only work together")
         groups.append(group)
@@ -96,11 +105,21 @@ def squared_norms(model: nn.Module, wiring: Wiring) -> Tensor:
     for axis, nodes in wiring.nodes.items():
         if axis.name in parameters and (axis.dimension is not None or axis.name.endswith("weight")):
             squares = parameters[axis.name].detach().abs().double().square()
-            scores.index_add_(0, wiring.units(nodes), sum_per_node(squares, axis))
+            scores.index_add_(0, wiring.units(nodes), _sum_per_node(squares, axis))
     return scores
 
 
-def sum_per_node(values: Tensor, axis: Axis) -> Tensor:
+def squared_contributions(model: nn.Module, wiring: Wiring, input_norms: Mapping[str, Tensor]) -> Tensor:
+    """For each unit, the sum of squares of the weights that read it, each times the norm of its input."""
+    scores = torch.zeros(len(wiring), dtype=torch.float64)
+    for axis in sorted(wiring.inputs):
+        if axis.name in input_norms:
+            squares = (model.get_parameter(axis.name).detach().abs().double() * input_norms[axis.name]).square()
+            scores.index_add_(0, wiring.units(wiring.nodes[axis]), _sum_per_node(squares, axis))
+    return scores
+
+
+def _sum_per_node(values: Tensor, axis: Axis) -> Tensor:
     if axis.dimension is None:
         return values.flatten()
     parts = values.chunk(axis.parts)

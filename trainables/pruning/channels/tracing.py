@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -65,8 +66,9 @@ class _Tracer(TorchDispatchMode):
             self.running.pop()
 
         for path, module in model.named_modules():
-            module.register_forward_pre_hook(lambda *_, path=path: self.running.append(path))
-            module.register_forward_hook(leave, always_call=True)
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(lambda *_, path=path: self.running.append(path))
+                module.register_forward_hook(leave, always_call=True)
         with self:
             yield
 

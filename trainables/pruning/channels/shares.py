@@ -1,0 +1,38 @@
+"""How many channels each group keeps, and which."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trainables.pruning.channels.groups import Group
+from trainables.pruning.criteria import keep_highest, lamp_scores
+
+
+def lowest_units(group: Group, scores: Tensor, share: float) -> Tensor:
+    """The units that must go for each band to keep this share of its full size."""
+    counts = [max(1, math.ceil(round(len(band) / group.left) * share - 0.5)) for band in group.bands]
+    return torch.cat([band[~keep_highest(scores[band], n)] for band, n in zip(group.bands, counts, strict=True)])
+
+
+def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: float) -> list[float]:
+    """The share that each group keeps if all units compete, and together they keep `share` of their channels.
+
+    Scores are normalised as by LAMP, which ignores a layer's scale and spares narrow layers. Dividing by the layer's
+    mean instead lets whole layers collapse. A head weighs as much as its channels.
+    """
+    ranks, weights, owners = [], [], []
+    for index, group in enumerate(groups):
+        weight = group.channels / sum(map(len, group.bands))
+        for band in group.bands:
+            safe = keep_highest(scores[band], max(1, math.ceil(floor * len(band) / group.left)))
+            per_channel = lamp_scores(scores[band]) / (weight * len(group.bands))
+            ranks.append(per_channel.masked_fill(safe, math.inf))
+            weights.append(torch.full((len(band),), weight, dtype=torch.float64))
+            owners.append(torch.full((len(band),), index))
+    rank, order = torch.cat(ranks).sort(descending=True, stable=True)
+    sizes, full = torch.cat(weights)[order], [group.channels / group.left for group in groups]
+    stays = (sizes.cumsum(0) - sizes / 2 <= share * sum(full)) | rank.isinf()
+    kept = torch.bincount(torch.cat(owners)[order][stays], sizes[stays], minlength=len(groups))
+    return [float(channels) / whole for channels, whole in zip(kept, full, strict=True)]
