@@ -123,5 +123,6 @@ class _ZeroCounter(Factors):
             for name in self.weights_in(factor):
                 # A product of computed tensors alone is a step in making a weight, as in an orthogonal layer.
                 if activations or factor.untyped_storage() is self.model.get_parameter(name).untyped_storage():
-                    operand = Operand(factor.numel(), int((factor == 0).sum()), activations and operation in PRODUCTS)
+                    values = torch.view_as_real(factor.resolve_conj()) if factor.is_complex() else factor
+                    operand = Operand(values.numel(), int((values == 0).sum()), activations and operation in PRODUCTS)
                     self.found.setdefault(name, []).append(operand)

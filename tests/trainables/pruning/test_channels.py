@@ -174,6 +174,16 @@ def test_a_norm_of_the_users_own_is_cut_with_a_note():
     assert notes.startswith("Norms now average over fewer channels after first (")
 
 
+def test_two_layers_that_a_loss_compares_lose_the_same_channels():
+    def run(m, x):
+        own, other = m.first(x), m.other(x)
+        return m.last(own) + F.mse_loss(own, other)
+
+    model = Wired(run, first=nn.Linear(3, 8), other=nn.Linear(3, 8), last=nn.Linear(8, 2))
+    small, share, notes = shrunken(model, torch.randn(4, 3))
+    assert (small.first.out_features, small.other.out_features, share, notes) == (4, 4, 0.5, "")
+
+
 def test_successive_cuts_count_from_the_uncut_model():
     model, x = two_hidden_layers(torch.relu), torch.randn(4, 3)
     small, widths = model, []

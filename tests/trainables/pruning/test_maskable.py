@@ -100,6 +100,19 @@ def test_a_frozen_part_that_runs_in_inference_mode_is_pruned():
     assert zeros(pruned(lambda: after(Features(6, 12)), criterion="layer")[-1].fitted.model[0].weight) == 36
 
 
+def test_the_real_and_imaginary_parts_of_a_weight_are_pruned():
+    class Spectral(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(6, 12, 2))
+
+        def forward(self, x):
+            return (torch.fft.fft(x) @ torch.view_as_complex(self.weight)).real
+
+    level = pruned(lambda: after(Spectral()), criterion="layer")[-1]
+    assert (zeros(level.fitted.model[0].weight), level.figures["sparsity"]) == (72, 0.5)
+
+
 def test_zeros_that_training_fills_in_do_not_count():
     class Shifted(nn.Linear):
         def __init__(self):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainables.pruning.channels.rules import STATISTICS, reduced_dimensions
+from trainables.pruning.channels.rules import DISTANCES, STATISTICS, reduced_dimensions
 from trainables.pruning.channels.wiring import Wiring
 from trainables.pruning.example import Example, operation_name
 from trainables.pruning.layers import layer_kinds
@@ -83,6 +83,8 @@ class _KeptStatistics(TorchDispatchMode):
         if kept is None or kept.all():
             return result
         x, kept = args[0], kept.expand(args[0].shape)
+        if name in DISTANCES:
+            return func(x[kept], args[1][kept], *args[2:], **kwargs)
         if name == "native_layer_norm":
             shape, gain, bias, epsilon = args[1:5]
             return _scaled(_standardised(x, kept, range(-len(shape), 0), epsilon), gain, bias, shape), *result[1:]

@@ -15,7 +15,8 @@ from trainables.pruning.channels.wiring import NO_NODE, varying
 
 PRODUCTS = ("mm", "bmm", "_grouped_mm")
 PRODUCTS_WITH_BIAS = ("addmm", "baddbmm")
-STATISTICS = ("native_layer_norm", "native_group_norm", "mean", "var", "std")
+DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss")
+STATISTICS = ("native_layer_norm", "native_group_norm", "mean", "var", "std", *DISTANCES)
 SUMS = ("sum", "nansum", "linalg_vector_norm")
 REDUCTIONS = (*SUMS, "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "max", "min", "logsumexp", "prod")
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
@@ -53,6 +54,9 @@ class Rules:
             return self.meet(self.product(*args[1:3]), self.channels(args[0]))
         if name in REDUCTIONS:
             return self.reduction(name, result, args[0], *args[2:3] if name == "linalg_vector_norm" else args[1:2])
+        if name in DISTANCES and not result.ndim:  # between two hidden layers, as in self-supervised losses
+            self.wiring.statistics[-1] = self.meet(self.channels(args[0]), self.channels(args[1]))
+            return None
         if name in SOFTMAXES:
             labels = self.channels(args[0])
             return None if labels is None else self.wiring.merge(labels, reduced_dimensions(args[1], labels.ndim))
