@@ -1,60 +1,45 @@
 """The in-context forecaster: zero-shot errors on real series, and muP's coordinate check.
 
-python benchmarks/pfn.py zero-shot ETTh1.csv [--day-ahead] [--seeds 3]
+python benchmarks/pfn.py zero-shot ETTh1.csv... [--seeds 3] [--set train.lr=0.01 ...]
 python benchmarks/pfn.py mup
 """
 
 import argparse
+import dataclasses
 import time
 from pathlib import Path
 
 import pandas as pd
 import torch
+from torch.utils.data import DataLoader
 
+from sweeps.config.load import load_config
+from sweeps.config.overrides import parse_overrides
+from sweeps.config.tasks import build_task
 from trainables import fit
 from trainables.tasks.pfn import Pfn
 
-TRAIN = {
-    "epochs": 9,
-    "batch_size": 8,
-    "val_batch_size": 32,
-    "lr": 3e-3,
-    "beta2": 0.99,
-    "clip": 1.0,
-    "schedule": "restarts",
-    "restart_epochs": 9,
-    "min_lr": 1e-5,
-    "warmup_steps": 20,
-    "weight_decay": 1.77e-4,
-    "weight_decay_end": 4.9e-2,
-    "loss_weights": {"latent": 3.77e-3, "identification": 1e-7},
-    "smoothing": 0.8,
-}
-"""Trial 0 of `space=pfn`."""
-
-DAY_AHEAD = {"history": 72, "horizon": 24, "infill": 6, "conv_layers": 6, "steps_per_epoch": 400}
 WIDTHS = (64, 128, 256)
 WATCHED = ("embedder.convs", "embedder.block", "pooling", "encoder.0", "decoder.0", "head")
 
 
-def zero_shot(path: Path, day_ahead: bool, seeds: int) -> None:
-    """Checkpoints are chosen on the prior. The real series is only read afterwards."""
-    sizes = DAY_AHEAD if day_ahead else {}
-    rows = []
+def zero_shot(paths: list[Path], words: list[str], seeds: int) -> None:
+    """Trial 0 of `space=pfn` with these overrides. Checkpoints are chosen on the prior, before real series are read."""
+    config = load_config(parse_overrides(["space=pfn", *words]))
+    recipe = config.recipe(config.baseline)
+    task, rows = build_task(Pfn, recipe.task), []
     for seed in range(seeds):
         started = time.process_time()
-        result = fit(Pfn(**sizes), TRAIN, objective={"metric": "val/mse"}, seed=seed)
-        seconds = time.process_time() - started
-        task = Pfn(**sizes, series=path, series_windows=500)
-        windows = task.real_windows()
-        with torch.no_grad():
-            pairs = [task.predict(result.model, batch) for batch in torch.utils.data.DataLoader(windows, 64)]
-        targets = {key: torch.cat([target[key] for _, target in pairs]) for key in pairs[0][1]}
-        real = task.score(torch.cat([forecast for forecast, _ in pairs]), targets)
-        prior = {key.removeprefix("test/"): value for key, value in result.test().items()}
-        prior = {key: prior[key] for key in real}
-        rows += [{"data": "prior", "seed": seed, **prior}, {"data": path.name, "seed": seed, **real}]
-        print(f"seed {seed}: trained in {seconds:.0f} CPU-seconds", flush=True)
+        result = fit(task, recipe.train, objective={"metric": "val/mse"}, seed=seed)
+        print(f"seed {seed}: trained in {time.process_time() - started:.0f} CPU-seconds", flush=True)
+        sets = {"prior": result.data["test"].batches(64)}
+        for path in paths:
+            sets[path.name] = DataLoader(dataclasses.replace(task, series=path, series_windows=500).real_windows(), 64)
+        for name, batches in sets.items():
+            with torch.no_grad():
+                pairs = [task.predict(result.model, batch) for batch in batches]
+            targets = {key: torch.cat([target[key] for _, target in pairs]) for key in pairs[0][1]}
+            rows.append({"data": name, "seed": seed, **task.score(torch.cat([one for one, _ in pairs]), targets)})
     print(pd.DataFrame(rows).sort_values(["data", "seed"]).round(3).to_string(index=False))
 
 
@@ -85,15 +70,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     real = commands.add_parser("zero-shot")
-    real.add_argument("path", type=Path)
-    real.add_argument("--day-ahead", action="store_true", help="72 points to 24, with five times the updates")
+    real.add_argument("paths", nargs="+", type=Path)
+    real.add_argument("--set", nargs="+", default=[], help="overrides, such as a sweep's winning values")
     for command in (real, commands.add_parser("mup")):
         command.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.command == "mup":
         mup(arguments.seeds)
     else:
-        zero_shot(arguments.path, arguments.day_ahead, arguments.seeds)
+        zero_shot(arguments.paths, arguments.set, arguments.seeds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
-description: In-context forecasting trained on a synthetic prior (LaT-PFN), sized for two CPU cores
+description: In-context forecasting a day ahead, trained on a synthetic prior (LaT-PFN), sized for two CPU cores
 
 task:
   _target_: trainables.tasks.pfn.Pfn
-  ema_decay: 0.9952
-  ema_warmup_epochs: 9.0
+  history: 72
+  horizon: 24
+  prior: steps
+  context_channel: true
+  width: 16
+  conv_layers: 6
+  steps_per_epoch: 45
+  val_examples: 96
 
 train:
   epochs: 9
@@ -21,16 +27,14 @@ train:
   weight_decay_end: 4.9e-2
   weight_decay_epochs: ${task.ema_warmup_epochs}  # one warm-up for both ramps
   loss_weights: {latent: 3.77e-3, identification: 1.0e-7}
-  smoothing: 0.8
 
 # Not the latent loss: an embedding that collapses to a constant would win on that.
 objective: {metric: val/mse, mode: min}
-trials: 12
+trials: 10
 
+# The published search, over the target encoder and the weight decay, matters in far longer runs. pfn_full has it.
 search:
-  task.ema_decay: {low: 0.99, high: 1.0}
-  task.ema_warmup_epochs: {low: 1, high: 9}
-  train.loss_weights.latent: {low: 1.0e-6, high: 1.0e-2, log: true}
-  train.weight_decay: {low: 1.0e-6, high: 1.0e-3, log: true}
-  train.weight_decay_end: {low: train.weight_decay, high: 0.1, log: true}
-  train.lr: {low: 1.0e-3, high: 1.0e-2, log: true}  # the published rate belongs to the published size
+  train.lr: {low: 1.0e-3, high: 3.0e-2, log: true}
+  train.beta1: {low: 0.7, high: 0.95}
+  train.loss_weights.latent: {low: 1.0e-4, high: 1.0, log: true}
+  task.conv_layers: [4, 5, 6]

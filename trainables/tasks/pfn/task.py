@@ -221,4 +221,4 @@ class Pfn(Task):
     def report(self, model: Forecaster, data: Any) -> dict[str, Any]:
         from trainables.tasks.pfn.report import report
 
-        return report(self, model, data)
+        return report(self, model, data, self.real_windows())

@@ -13,6 +13,7 @@ from trainables.tasks.pfn.layers import Attention, SeparableConv
 from trainables.tasks.pfn.model import bin_mean, bin_of, bin_quantile
 
 TINY = Pfn(width=8, conv_layers=2, context=2, held_out=2, val_examples=4, steps_per_epoch=2)
+IN_STEPS = dataclasses.replace(TINY, prior="steps", context_channel=True)
 
 
 def built(task=TINY):
@@ -28,8 +29,9 @@ def series(tmp_path):
     return path
 
 
-def test_it_keeps_the_contract(series):
-    check_task(dataclasses.replace(TINY, series=series, series_windows=2, mup_base_width=4))
+@pytest.mark.parametrize("task", [TINY, IN_STEPS])
+def test_it_keeps_the_contract(series, task):
+    check_task(dataclasses.replace(task, series=series, series_windows=2, mup_base_width=4))
 
 
 def test_a_short_training_beats_both_baselines_on_the_prior():
@@ -40,14 +42,15 @@ def test_a_short_training_beats_both_baselines_on_the_prior():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_no_prompt_value_reaches_the_forecast(training):
-    model, batch = built()
+@pytest.mark.parametrize("task", [TINY, IN_STEPS])
+def test_no_prompt_value_reaches_the_forecast(task, training):
+    model, batch = built(task)
     model.train(training)
     seen = []
     model.head.register_forward_hook(lambda _module, _inputs, logits: seen.append(logits))
-    _, asked, _ = TINY.positions(batch, training)
-    TINY.loss(model, batch)
-    TINY.loss(model, batch | {"held_out": batch["held_out"].scatter(-1, asked, 1e3)})
+    _, asked, _ = task.positions(batch, training)
+    task.loss(model, batch)
+    task.loss(model, batch | {"held_out": batch["held_out"].scatter(-1, asked, 1e3)})
     assert torch.equal(*seen)
 
 
@@ -134,7 +137,7 @@ def test_only_the_cap_keeps_futures_within_the_bins():
 
 
 @pytest.mark.parametrize("dilation", [1, 4, 32])
-def test_the_folded_convolution_equals_a_dilated_one(dilation):
+def test_the_convolution_over_rows_equals_a_dilated_one(dilation):
     torch.manual_seed(0)
     layer, tokens = SeparableConv(3, dilation), torch.randn(2, 10, 3)
     weight, bias = layer.depthwise.weight[..., 0], layer.depthwise.bias
