@@ -5,6 +5,7 @@
 A table holds `names`, `configs` (rows x settings, scaled to 0-1) and `loss` (rows x epochs). A suggestion takes the
 nearest row not yet tried, and a trial's score is its best loss so far. The result is the percentile, among all rows,
 of the best fully trained trial, averaged over tables and seeds. Lower is better. Budgets are in full trainings.
+The part of a file's name before the first `_` is its family, and each family gets a table of its own.
 """
 
 import argparse
@@ -55,29 +56,29 @@ def default(table: Table, budget: int, seed: int) -> float:
     search = {name: {"low": 0.0, "high": 1.0} for name in table.names}
     sampler = Sampler(Space(search, [], lambda key: "float", lambda key, values: values[key]), "tpe", seed, bool)
     marks = [epoch / table.epochs for epoch in range(1, table.epochs)]
-    race = StoppingRule(StoppingSettings(), marks=marks, earliest=0.0, trial_limit=None, must_complete=1, slots=1)
-    entries: list[TrialSummary] = []
+    rule = StoppingRule(StoppingSettings(), marks=marks, earliest=0.0, trial_limit=None, must_complete=1, slots=1)
+    trials: list[TrialSummary] = []
     rows: list[int] = []
-    while (choice := race.next(entries, budget, len(rows) < table.rows)) is not None:
+    while (choice := rule.next(trials, budget, len(rows) < table.rows)) is not None:
         if choice == "new":
-            choice = len(entries)
-            values = sampler.suggest(choice, entries) or {}
-            entries.append(TrialSummary(choice, values))
+            choice = len(trials)
+            values = sampler.suggest(choice, trials) or {}
+            trials.append(TrialSummary(choice, values))
             table.take([values[name] for name in table.names], rows)
-        entry = entries[choice]
-        entry.state = "running"
-        pauses = race.pauses(entry, entries, budget)
-        while entry.state == "running":
-            epoch = len(entry.curve)
-            entry.progress = (epoch + 1) / table.epochs
-            entry.curve.append((entry.progress, float(table.best[rows[choice], epoch])))
+        trial = trials[choice]
+        trial.state = "running"
+        pauses = rule.pauses(trial, trials, budget)
+        while trial.state == "running":
+            epoch = len(trial.curve)
+            trial.progress = (epoch + 1) / table.epochs
+            trial.curve.append((trial.progress, float(table.best[rows[choice], epoch])))
             if epoch + 1 == table.epochs:
-                entry.state, entry.costs = "complete", (entry.curve[-1][1],)
-            elif entry.progress in pauses and not race.goes_on(entry, entries, budget):
-                entry.state = "paused"
-    if sum(len(entry.curve) for entry in entries) > budget * table.epochs:
+                trial.state, trial.costs = "complete", (trial.curve[-1][1],)
+            elif trial.progress in pauses and not rule.goes_on(trial, trials, budget):
+                trial.state = "paused"
+    if sum(len(trial.curve) for trial in trials) > budget * table.epochs:
         raise RuntimeError(f"the default spent more than its budget of {budget}")
-    return table.percentile([row for row, entry in zip(rows, entries, strict=True) if entry.state == "complete"])
+    return table.percentile([row for row, trial in zip(rows, trials, strict=True) if trial.state == "complete"])
 
 
 def random_rows(table: Table, count: int, seed: int) -> list[int]:
@@ -153,9 +154,9 @@ load = cache(Table)
 
 
 def replay(method: str, paths: Sequence[Path], budgets: Sequence[int], seed: int) -> np.ndarray:
-    """One seed's percentile at each budget, averaged over the tables. Each table gets its own random stream."""
+    """One seed's percentiles (table, budget). Each table gets its own random stream."""
     runs = [METHODS[method](load(path), budgets, seed * len(paths) + index) for index, path in enumerate(paths)]
-    return np.mean(runs, axis=0)
+    return np.array(runs)
 
 
 def with_error(values: np.ndarray) -> list[str]:
@@ -164,19 +165,33 @@ def with_error(values: np.ndarray) -> list[str]:
     return [f"{mean:.2f} ± {error:.2f}" for mean, error in zip(values.mean(axis=0), errors, strict=True)]
 
 
-def markdown(results: dict[str, np.ndarray], budgets: Sequence[int]) -> str:
-    rows = [["Budget, in full trainings", *map(str, budgets)], ["---"] * (1 + len(budgets))]
+def markdown(title: str, runs: dict[str, np.ndarray], budgets: Sequence[int]) -> str:
+    """`runs` holds each method's percentiles (seed, table, budget)."""
+    results = {name: values.mean(axis=1) for name, values in runs.items()}
+    rows = [[f"{title}, at a budget of", *map(str, budgets)], ["---"] * (1 + len(budgets))]
     rows += [[name, *with_error(values)] for name, values in results.items()]
     for peer in ("planned_halving", "tpe_asha"):
         if peer in results and "default" in results:
             rows.append([f"lead over {peer}, paired by seed", *with_error(results[peer] - results["default"])])
+    if "default" in runs:
+        shares = (runs["default"] < 5).mean(axis=(0, 1))
+        rows.append(["runs in which default is in the best 5%", *(f"{share:.0%}" for share in shares)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def report(runs: dict[str, np.ndarray], paths: Sequence[Path], budgets: Sequence[int], by_table: bool) -> str:
+    groups = np.array([path.stem if by_table else path.stem.partition("_")[0] for path in paths])
+    parts = [markdown("All tables", runs, budgets)]
+    for group in dict.fromkeys(groups) if len(set(groups)) > 1 else ():
+        parts.append(markdown(group, {name: values[:, groups == group] for name, values in runs.items()}, budgets))
+    return "\n\n".join(parts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", type=Path)
     parser.add_argument("--json", action="store_true", help="print {method: {budget: percentile}}")
+    parser.add_argument("--by-table", action="store_true", help="report each table, instead of each family")
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--budgets", nargs="+", type=int, default=[5, 10, 20])
@@ -192,9 +207,9 @@ def main() -> None:
     with ProcessPoolExecutor(args.processes) as pool:
         for method in args.methods:
             results[method] = np.array(list(pool.map(partial(replay, method, args.tables, args.budgets), seeds)))
-            print(f"{method}: {', '.join(with_error(results[method]))}", file=sys.stderr)
-    means = {name: dict(zip(args.budgets, each.mean(axis=0).tolist(), strict=True)) for name, each in results.items()}
-    print(json.dumps(means) if args.json else markdown(results, args.budgets))
+            print(f"{method}: {', '.join(with_error(results[method].mean(axis=1)))}", file=sys.stderr)
+    means = {name: dict(zip(args.budgets, runs.mean((0, 1)).tolist(), strict=True)) for name, runs in results.items()}
+    print(json.dumps(means) if args.json else report(results, args.tables, args.budgets, args.by_table))
 
 
 if __name__ == "__main__":

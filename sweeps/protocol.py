@@ -12,7 +12,7 @@ class Job:
     numbers of examples at which the run saves itself and asks whether to go on.
     """
 
-    kind: Literal["check", "train", "level", "export", "export_pruned"]
+    kind: Literal["check", "train", "level", "export", "test", "export_pruned"]
     label: str
     context: dict[str, Any]
     task: dict[str, Any]

@@ -60,7 +60,13 @@ class SweepSettings(Settings):
     stopping: StoppingSettings = StoppingSettings()
     finalists: Int = Field(2, ge=0, description="Leaders that are rerun on fresh seeds, with the baseline; 0 skips it.")
     finalist_seeds: Int | None = Field(
-        None, ge=2, le=1000, description="Seeds for each, at most 1,000; 2 to 10 by the search's cost if unset."
+        None, ge=2, le=1000, description="Exactly this many seeds for each, at most 1,000, instead of rounds."
+    )
+    max_finalist_seeds: Int = Field(
+        8, ge=3, le=100, description="Rounds of one seed each are added until the verdict is settled, up to this many."
+    )
+    finalist_margin: Float | None = Field(
+        None, ge=0, description="A gain in the objective that is too small to matter; about 1% of its score if unset."
     )
     seed: Int = Field(0, ge=0, description="Seed of the sampler and of every trial's training.")
     folds: FoldSettings = FoldSettings()
@@ -114,7 +120,10 @@ class SweepSettings(Settings):
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 
     def idle_reasons(self) -> dict[str, str | bool]:
+        unconfirmed = (not self.finalists or len(self.objective) > 1) and "finalists above 0, and one objective"
         return {
             "finalist_seeds": not self.finalists and "finalists above 0",
+            "max_finalist_seeds": unconfirmed or (self.finalist_seeds is not None and "finalist_seeds unset"),
+            "finalist_margin": unconfirmed,
             "warm_start": self.sampler in ("random", "qmc", "grid") and "a sampler that learns: sampler=tpe or gp",
         }

@@ -37,6 +37,7 @@ def write_report(folder: SweepFolder) -> list[Advice]:
         counts=Counter(trial.state for trial in snapshot.trials),
         advice=advice,
         winner=tables.winner_table(snapshot),
+        objective=tables.objective_table(snapshot),
         metrics=tables.metric_table(snapshot),
         command=_command(folder) if snapshot.winner else None,
         remote=None if folder.root.local else redact((folder / "best" / "space.yaml").uri),

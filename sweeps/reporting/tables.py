@@ -80,10 +80,27 @@ def winner_table(snapshot: Snapshot) -> Table | None:
     return Table.of(["setting", *trials], rows)
 
 
+def objective_table(snapshot: Snapshot) -> Table | None:
+    """The objective for the winner and the baseline: in the search, on fresh seeds and on the test set."""
+    if not (best := snapshot.summary.get("best")):
+        return None
+    trials: dict[str, Any] = {"winner": best}
+    if (baseline := snapshot.summary.get("baseline")) and baseline["trial"] != best["trial"]:
+        trials["baseline"] = baseline
+    fields = {"on fresh seeds": "confirmed_score", "on the test set": "test_score", "in the search": "score"}
+    rows = [
+        [label, *(trial.get(name) for trial in trials.values())]
+        for label, name in fields.items()
+        if best.get(name) is not None
+    ]
+    return Table.of([snapshot.objectives[0].metric, *trials], rows)
+
+
 def metric_table(snapshot: Snapshot) -> Table | None:
     if not (best := snapshot.summary.get("best")):
         return None
     names = [name.removeprefix("val/") for name in best["metrics"] if name.startswith("val/")]
+    names.sort(key=lambda name: f"val/{name}" != snapshot.objectives[0].metric)
     sets = {"validation": ("val", best["metrics"])}
     sets |= {"test": ("test", best["test_metrics"])} if best["test_metrics"] else {}
     rows = [[name, *(metrics.get(f"{prefix}/{name}") for prefix, metrics in sets.values())] for name in names]

@@ -140,13 +140,13 @@ class Contender(TypedDict):
     score_std: float | None
     confirmed_score: float | None
     searched: dict[str, Any]
+    test_score: float | None
+    test_metrics: dict[str, float]
 
 
 class Winner(Contender):
     settings: dict[str, Any]
     metrics: dict[str, float]
-    test_score: float | None
-    test_metrics: dict[str, float]
     test_of_fold_average: dict[str, float] | None
     test_scorings: NotRequired[int]
 
@@ -166,6 +166,26 @@ class Confirmation(TypedDict):
     broken: list[int]
 
 
+class RunnerUp(TypedDict):
+    trial: int
+    difference: float
+    low: float
+    high: float
+
+
+class AgainstBaseline(TypedDict, total=False):
+    """The winner's score less the baseline's. If the baseline won, `runner_up` has that of the next best trial."""
+
+    outcome: Literal["better", "same", "undecided", "baseline"]
+    difference: float
+    low: float | None
+    high: float | None
+    seeds: int
+    margin: float
+    seeds_needed: int | None
+    runner_up: RunnerUp
+
+
 class Summary(TypedDict, total=False):
     """`summary.json`. A command that only prunes a checkpoint has no search, and leaves its fields out."""
 
@@ -174,9 +194,11 @@ class Summary(TypedDict, total=False):
     objective: list[ObjectiveRecord]
     best: Winner | None
     baseline: Contender | None
+    against_baseline: AgainstBaseline | None
     confirmation: Confirmation | None
     pareto: list[int] | None
     counts: dict[str, int]
     notes: list[str]
     no_effect: list[str]
+    nothing_learnt: bool
     pruning: ChosenLevel | None

@@ -3,6 +3,9 @@
 from typing import Any
 
 from sweeps.config.words import as_word
+from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner
+
+MOST_SEEDS_ADVISED = 100
 
 
 def _short(value: Any) -> Any:
@@ -18,54 +21,103 @@ def settings_text(values: dict[str, Any]) -> str:
     return " ".join(as_word(key, _short(value)) for key, value in values.items())
 
 
-def search_verdict(summary: dict[str, Any]) -> list[str]:
-    best, baseline, metric = summary["best"], summary.get("baseline"), summary["objective"][0]["metric"]
-    if best is None:
+def search_verdict(summary: Summary) -> list[str]:
+    """A summary that the first release wrote has no `against_baseline`, and no test score for the baseline."""
+    if (best := summary["best"]) is None:
         return []
-    spread = f" (sd {best['score_std']:.2g} over folds)" if best["score_std"] is not None else ""
-    text = f"Winner: trial {best['trial']}, {metric} {best['score']:.5g}{spread}"
-    if baseline and baseline["trial"] == best["trial"]:
-        text += ". That is the baseline: your own values."
-    elif baseline and baseline["state"] == "complete":
-        text += f", against {baseline['score']:.5g} for the baseline."
-    else:
-        text += f". The baseline {baseline['state']}." if baseline else "."
-    lines = [text, *_confirmation(summary)]
+    lines = [_headline(summary, best)]
+    if summary.get("nothing_learnt"):
+        lines.append(
+            "Nothing seems to have learnt: no trial improved on the typical first validation by more than 1.5%. "
+            "Unless that score is already good, check the data and the ranges, or train for longer."
+        )
+    if against := summary.get("against_baseline"):
+        lines += _against_baseline(against, advises=not (summary.get("no_effect") or summary.get("nothing_learnt")))
+    if confirmation := summary["confirmation"]:
+        lines += _finalists(confirmation, summary["baseline"]["trial"] if summary["baseline"] else None)
     if best["test_score"] is not None:
-        lines.append(f"On the test set, scored once: {best['test_score']:.5g}.")
+        lines.append(_test_scores(best, summary["baseline"]))
     if summary["pareto"]:
         names = " and ".join(objective["metric"] for objective in summary["objective"])
         lines.append(f"The Pareto front of {names}: trials {', '.join(map(str, summary['pareto']))}.")
     return lines
 
 
-def _confirmation(summary: dict[str, Any]) -> list[str]:
-    if not (confirmation := summary["confirmation"]):
-        return []
-    baseline = summary["baseline"] and summary["baseline"]["trial"]
-    finalists = confirmation["finalists"]
+def _headline(summary: Summary, best: Winner) -> str:
+    """Scores on fresh seeds where there are any, since the search's own are partly luck."""
+    baseline, confirmation = summary.get("baseline"), summary["confirmation"]
+    text = f"Winner: trial {best['trial']}, {summary['objective'][0]['metric']} "
+    if confirmation:
+        text += f"{confirmation['finalists'][0]['mean']:.5g} on {len(confirmation['seeds'])} fresh seeds"
+    else:
+        text += f"{best['score']:.5g}"
+        if best["score_std"] is not None:
+            text += f" (sd {best['score_std']:.2g} over folds)"
+    if baseline is None:
+        return f"{text}."
+    if baseline["trial"] == best["trial"]:
+        return f"{text}. That is the baseline: your own values."
+    if baseline["state"] != "complete":
+        return f"{text}. The baseline {baseline['state']}."
+    score = baseline["confirmed_score"] if confirmation else baseline["score"]
+    return f"{text}." if score is None else f"{text}, against {score:.5g} for the baseline."
 
-    def name(finalist: dict[str, Any]) -> str:
-        return "the baseline" if finalist["trial"] == baseline else f"trial {finalist['trial']}"
 
-    figures = "; ".join(f"{name(one)} {one['mean']:.5g} ({one['low']:.4g} to {one['high']:.4g})" for one in finalists)
-    lines = [f"On {len(confirmation['seeds'])} fresh seeds (mean and 95% interval): {figures}."]
-    if behind := [name(one) for one in finalists[1:] if one["behind"]]:
-        lines.append(f"The winner is better than {' and '.join(behind)}, beyond chance.")
-    if level := [name(one) for one in finalists[1:] if not one["behind"]]:
-        more = 2 * len(confirmation["seeds"]) + 1
-        lines.append(
-            f"The winner cannot be told apart from {' or '.join(level)}. For more evidence: finalist_seeds={more}"
-        )
-    lines += [f"Trial {number} broke on a fresh seed, so it cannot win." for number in confirmation["broken"]]
-    return lines
+def _difference(found: AgainstBaseline | RunnerUp) -> str:
+    return f"{found['difference']:+.3g} (interval {found['low']:+.3g} to {found['high']:+.3g})"
+
+
+def _against_baseline(against: AgainstBaseline, advises: bool) -> list[str]:
+    if against["outcome"] == "baseline":
+        other = against.get("runner_up")
+        return [f"The best other finalist, trial {other['trial']}, differs by {_difference(other)}."] if other else []
+    if against["low"] is None:
+        return [f"Undecided: the difference from the baseline, {against['difference']:+.3g}, is not confirmed."]
+    if against["outcome"] == "better":
+        return [f"The winner is better than the baseline, beyond chance. The difference is {_difference(against)}."]
+    if against["outcome"] == "same":
+        text = f"The winner is the same as the baseline to within {against['margin']:.3g}"
+        if advises:
+            text += ", so you can stop tuning these settings"
+        return [f"{text}. The difference is {_difference(against)}."]
+    text = f"Undecided: the difference from the baseline is {_difference(against)}."
+    if not advises:
+        return [text]
+    if (against["seeds_needed"] or 0) > MOST_SEEDS_ADVISED:
+        return [f"{text} It is so small beside the noise that about {against['seeds_needed']:,} seeds would be needed."]
+    return [f"{text} This would probably settle it: finalist_seeds={against['seeds_needed']}"]
+
+
+def _finalists(confirmation: Confirmation, baseline: int | None) -> list[str]:
+    def name(number: int) -> str:
+        return "the baseline" if number == baseline else f"trial {number}"
+
+    figures = []
+    for one in confirmation["finalists"]:
+        text = f"{name(one['trial'])} {one['mean']:.5g} ({one['low']:.4g} to {one['high']:.4g})"
+        if len(one["scores"]) < len(confirmation["seeds"]):
+            text += f", dropped after {len(one['scores'])} seeds"
+        figures.append(f"{text}, behind beyond chance" if one["behind"] else text)
+    lines = [f"Each finalist's mean and 95% interval: {'; '.join(figures)}."]
+    return lines + [f"Trial {number} broke on a fresh seed, so it cannot win." for number in confirmation["broken"]]
+
+
+def _test_scores(best: Winner, baseline: Contender | None) -> str:
+    count = best.get("test_scorings")
+    text = "On the test set"
+    if count:
+        text += ", scored once" if count == 1 else f", scored {count} times as the sweep went on"
+    text += f": {best['test_score']:.5g}"
+    if baseline and baseline["trial"] != best["trial"] and baseline.get("test_score") is not None:
+        text += f", against {baseline['test_score']:.5g} for the baseline"
+    return f"{text}."
 
 
 def _milliseconds(value: float) -> str:
     return f"{value:.3g} ms" if value < 100 else f"{value:,.0f} ms"
 
 
-def pruning_verdict(summary: dict[str, Any]) -> list[str]:
+def pruning_verdict(summary: Summary) -> list[str]:
     if not (chosen := summary.get("pruning")):
         return []
     metric = summary["objective"][0]["metric"]
@@ -77,13 +129,13 @@ def pruning_verdict(summary: dict[str, Any]) -> list[str]:
         within = "That is the sparsest level within the tolerance."
         lines.append(within if chosen["within_tolerance"] else "No level is within the tolerance; that is the nearest.")
     if chosen["test_score"] is not None:
-        lines.append(
-            f"On the test set, scored once: {chosen['test_score']:.5g}, against {chosen['dense_test_score']:.5g} dense."
-        )
+        lines.append(f"On the test set: {chosen['test_score']:.5g}, against {chosen['dense_test_score']:.5g} dense.")
+    left = chosen["nonzeros"] / max(1, chosen["dense_nonzeros"])
     ratio = chosen["dense_bytes"] / chosen["bytes"]
     size = f"{ratio:.1f}x smaller" if ratio >= 1.05 else f"against {chosen['dense_bytes']:,} dense"
     lines.append(
-        f"Non-zeros {chosen['nonzeros']:,} of {chosen['dense_nonzeros']:,}; file {chosen['bytes']:,} bytes, "
+        f"Non-zeros {chosen['nonzeros']:,} of {chosen['dense_nonzeros']:,}, so {left:.1%} of the parameters are left; "
+        f"file {chosen['bytes']:,} bytes, "
         f"{size}; latency {_milliseconds(chosen['latency_ms'])} against "
         f"{_milliseconds(chosen['dense_latency_ms'])}, a speed-up of {chosen['speed_up']:.1f}x."
     )

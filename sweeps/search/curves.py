@@ -10,10 +10,11 @@ from sweeps.search.summary import TrialSummary
 
 ROUNDING = 1e-9
 OVERSHOOT = 1.25
-"""A first validation that comes this far past a mark still counts as being at it: batches do not end on marks."""
+"""A first validation up to this many times a mark's progress counts as at the mark, since batches end elsewhere."""
 LOOK_BACK = 0.6
 """A trial's latest gain is measured from this share of its progress."""
 MAX_LEVELS = 6
+"""Trials are ranked at no more than this many points of progress: those at which most of them stopped."""
 BROKEN = ("diverged", "failed")
 
 
@@ -32,9 +33,10 @@ def cost_at(curve: Sequence[tuple[float, float]], mark: float) -> float | None:
 
 
 def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[float], mark: float) -> np.ndarray:
-    """Scores that order trials at a mark: the best, the best if its latest gain were to repeat, the second best...
+    """Each trial's place at a mark. Places alternate between two orders: by cost, and by promise.
 
-    By cost alone, trials that have levelled off would keep out those that are about to pass them.
+    A trial's promise is the cost that it would reach if its latest gain were to repeat. By cost alone, trials that
+    have levelled off would keep out those that are about to pass them.
     """
     now = np.array(costs)
     earlier = [cost_at(curve, LOOK_BACK * mark) for curve in curves]
@@ -45,18 +47,18 @@ def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[
 
 
 def standings(trials: Sequence[TrialSummary]) -> np.ndarray:
-    """Each entry's rank from 0 (best) to 1: 1 if it broke, and NaN if nothing is known yet.
+    """Each trial's rank from 0 (best) to 1: 1 if it broke, and NaN if nothing is known yet.
 
-    All are ranked where most of them stopped first. Those that went further then swap their ranks among themselves, by
-    their promise there. So later evidence overrules earlier, and no trial gains merely by having trained longer.
+    All are ranked at the first rung. Those that reached the next rung then swap their ranks among themselves, and so
+    on. So later results overrule earlier ones, and no trial gains merely by having trained longer.
     """
     ranks = np.full(len(trials), np.nan)
     sound = [(index, trial) for index, trial in enumerate(trials) if trial.state not in BROKEN]
     ends = Counter(trial.curve[-1][0] for _, trial in sound if trial.curve and trial.state in ("paused", "stopped"))
-    racing = sound
+    reached = sound
     for level, mark in enumerate(sorted(mark for mark, _ in ends.most_common(MAX_LEVELS))):
-        racing = [pair for pair in racing if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
-        costs = {index: cost for index, trial in racing if (cost := cost_at(trial.curve, mark)) is not None}
+        reached = [pair for pair in reached if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
+        costs = {index: cost for index, trial in reached if (cost := cost_at(trial.curve, mark)) is not None}
         if level:
             scores = by_promise([trials[index].curve for index in costs], list(costs.values()), mark)
             costs = dict(zip(costs, scores.tolist(), strict=True))
@@ -67,6 +69,7 @@ def standings(trials: Sequence[TrialSummary]) -> np.ndarray:
 
 
 def _rerank(ranks: np.ndarray, costs: dict[int, float]) -> None:
+    """Deal out the ranks that these trials hold again, in the order of their costs."""
     if not costs:
         return
     members = np.fromiter(costs, int)
@@ -76,7 +79,7 @@ def _rerank(ranks: np.ndarray, costs: dict[int, float]) -> None:
         ranks[members] = np.sort(ranks[members])
     elif len(known) < 2:
         ranks[members] = (np.arange(len(members)) + 0.5) / len(members)
-    else:  # a newcomer, such as a slow starter, falls in between its neighbours
+    else:  # a trial without a rank, such as one with a long warm-up, gets one between those of its neighbours
         held = np.sort(ranks[members[known]])
         places, values = [-1, *known, len(members)], [held[0] / 2, *held, (held[-1] + 1) / 2]
         ranks[members] = np.interp(np.arange(len(members)), places, values)

@@ -5,76 +5,93 @@ import statistics
 from sweeps.protocol import Job, Outcome
 from sweeps.results.records import Confirmation, Finalist
 from sweeps.results.trial import Trial
-from sweeps.search.statistics import compare
+from sweeps.search.confirmation import Comparison, Rounds, Standing
 from sweeps.stages.context import Context, has_passed
 from sweeps.stages.stage import Decision, StageTrial
 
-COST_SHARE = 0.3
-"""Confirmation costs about this share of the search, but has at least two seeds."""
-
 
 class Confirm:
-    def __init__(self, context: Context, search_cost: float) -> None:
+    """`left_out` holds the seeds on which a run was lost in this command. They count for no finalist."""
+
+    def __init__(self, context: Context) -> None:
         self.context, settings = context, context.config.settings
         self.folds = settings.folds.count
-        self.candidates = context.ranking()[: settings.finalists]
+        self.candidates = {trial.number: trial for trial in context.ranking()[: settings.finalists]}
         baseline = context.baseline()
-        if baseline and baseline.state == "complete" and baseline not in self.candidates:
-            self.candidates.append(baseline)
-        count = settings.finalist_seeds or min(10, max(2, round(COST_SHARE * search_cost / len(self.candidates))))
+        self._baseline = baseline.number if baseline and baseline.state == "complete" else None
+        if self._baseline is not None:
+            self.candidates[self._baseline] = context.writer.trials[self._baseline]
+        self.deadline = context.deadline()
+        self.left_out: set[int] = set()
+        self._started: set[tuple[int, int]] = set()
+
+    def run(self) -> tuple[Confirmation | None, Comparison | None]:
+        """The summary's `confirmation`, and how the baseline compares. Either is None without enough seeds."""
+        settings, status = self.context.config.settings, self.context.status
         # With nothing to compare, reruns are only made on request.
         if len(self.candidates) == 1 and not (settings.given("finalists") or settings.given("finalist_seeds")):
-            count = 0
-        self.seeds = range(settings.seed + 1, settings.seed + 1 + count)
-        self.deadline = context.deadline()
-        # Seed by seed, so that whenever time runs out, all have had the same seeds.
-        self._waiting = [(trial, seed) for seed in self.seeds for trial in self.candidates]
-
-    def run(self) -> Confirmation | None:
-        if self.seeds:
-            self.context.status.begin(f"confirming {len(self.candidates)} trials on {len(self.seeds)} fresh seeds", 0)
+            return None, None
+        count = settings.finalist_seeds or f"up to {settings.max_finalist_seeds}"
+        status.begin(f"confirming {len(self.candidates)} trials on {count} fresh seeds", 0)
+        if self._standing().pending:
             self.context.pool.tune(self)
-        return self._verdict()
+        standing = self._standing()
+        if not standing.estimates:
+            all_broke = len(standing.broken) == len(self.candidates)
+            cause = "every finalist broke on a fresh seed" if all_broke else "fewer than two fresh seeds were finished"
+            status.note(f"The winner is not confirmed: {cause}.")
+            return None, None
+        return self._record(standing), standing.comparison
 
     def promote(self) -> None:
         """Confirmation runs are never paused."""
 
     def suggest(self) -> StageTrial | None:
-        while self._waiting and not has_passed(self.deadline):
-            trial, seed = self._waiting.pop(0)
-            if len(trial.reruns.get(str(seed), ())) < self.folds:
-                return ConfirmationRun(self, trial, seed)
-        return None
-
-    def show_progress(self) -> None:
-        done = sum(len(trial.reruns.get(str(seed), ())) for trial in self.candidates for seed in self.seeds)
-        self.context.status.done = done / (len(self.candidates) * len(self.seeds) * self.folds)
-
-    def _verdict(self) -> Confirmation | None:
-        """The summary's `confirmation`, or None if there is too little to go on. The winner comes first."""
-        objective = self.context.objective
-        seeds = [
-            str(seed)
-            for seed in self.seeds
-            if all(len(trial.reruns.get(str(seed), ())) == self.folds for trial in self.candidates)
-        ]
-        scores = {trial.number: [list(trial.reruns[seed].values()) for seed in seeds] for trial in self.candidates}
-        # A configuration that breaks on a fresh seed cannot be recommended.
-        broken = [number for number, each in scores.items() if any(None in folds for folds in each)]
-        means = {n: [statistics.fmean(folds) for folds in each] for n, each in scores.items() if n not in broken}  # type: ignore[arg-type]
-        if len(seeds) < 2 or not means:
-            if self.seeds:
-                cause = "fewer than two fresh seeds were finished" if means else "every finalist broke on a fresh seed"
-                self.context.status.note(f"The winner is not confirmed: {cause}.")
+        """Seed by seed, so that whenever time runs out, all have had the same seeds. None while a round is out."""
+        standing = self._standing()
+        wanted = [(number, seed) for seed in self._seeds()[: standing.seeds_wanted] for number in standing.pending]
+        missing = [run for run in wanted if not self._finished(*run)]
+        self.context.status.done = 1 - len(missing) / len(wanted) if wanted else 1.0
+        run = next((run for run in missing if run not in self._started), None)
+        if run is None or has_passed(self.deadline):
             return None
-        finalists: list[Finalist] = []
-        for estimate in compare({number: list(map(objective.cost, each)) for number, each in means.items()}):
-            low, high = sorted(map(objective.cost, (estimate.low, estimate.high)))
-            number, mean = estimate.trial, objective.cost(estimate.mean)
+        self._started.add(run)
+        return ConfirmationRun(self, self.candidates[run[0]], run[1])
+
+    def _seeds(self) -> list[int]:
+        settings = self.context.config.settings
+        count = settings.finalist_seeds or settings.max_finalist_seeds
+        return [seed for seed in range(settings.seed + 1, settings.seed + 1 + count) if seed not in self.left_out]
+
+    def _finished(self, number: int, seed: int) -> bool:
+        return len(self.candidates[number].reruns.get(str(seed), ())) == self.folds
+
+    def _costs(self, number: int) -> list[float | None]:
+        """The mean over folds for each seed, up to the first that is unfinished. None stands for a run that broke."""
+        costs: list[float | None] = []
+        for seed in self._seeds():
+            if not self._finished(number, seed):
+                break
+            scores = [score for score in self.candidates[number].reruns[str(seed)].values() if score is not None]
+            costs.append(self.context.objective.cost(statistics.fmean(scores)) if len(scores) == self.folds else None)
+        return costs
+
+    def _standing(self) -> Standing:
+        settings = self.context.config.settings
+        fixed = settings.finalist_seeds is not None
+        rounds = Rounds(self._baseline, len(self._seeds()), fixed, settings.finalist_margin)
+        return rounds.standing({number: self._costs(number) for number in self.candidates})
+
+    def _record(self, standing: Standing) -> Confirmation:
+        score = self.context.objective.cost  # changing the sign again gives back the score
+        finalists = []
+        for one in standing.estimates:
+            low, high = sorted((score(one.low), score(one.high)))
+            scores = list(map(score, one.costs))
             finalists.append(
-                Finalist(trial=number, mean=mean, low=low, high=high, behind=estimate.behind, scores=means[number])
+                Finalist(trial=one.trial, mean=score(one.mean), low=low, high=high, behind=one.behind, scores=scores)
             )
-        return {"seeds": list(map(int, seeds)), "finalists": finalists, "broken": broken}
+        return {"seeds": self._seeds()[: standing.seeds], "finalists": finalists, "broken": list(standing.broken)}
 
 
 class ConfirmationRun(StageTrial):
@@ -98,13 +115,13 @@ class ConfirmationRun(StageTrial):
             return "STOP"
         if failure and failure.kind in ("lost", "memory"):
             # That says nothing about the configuration, so the next command tries it again.
+            self.stage.left_out.add(seed)
             self.status.note(f"Seed {seed} is left out, as {self._label} failed: {failure.message}")
             return "STOP"
         fold = self._folds.pop(0)
         trial.reruns.setdefault(str(seed), {})[str(fold)] = outcome.result["score"] if state == "complete" else None
         context.writer.save_trial(trial)
         context.folder.run(trial.number, fold, seed).delete()
-        self.stage.show_progress()
         if state != "complete":
             reason = failure.message if failure else outcome.result["reason"]
             self.status.note(f"Trial {trial.number} did not complete on seed {seed}: {reason}")

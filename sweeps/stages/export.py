@@ -56,6 +56,29 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
     context.folder.run(trial.number, None).delete()
 
 
+def score_baseline(context: Context, winner: Trial) -> dict[str, float]:
+    """The baseline's metrics on the test set. With folds it is first trained on all rows, as the winner was."""
+    baseline, winners = context.baseline(), (context.folder / "best" / "export.json").read_json()["test"]
+    if baseline is winner:
+        return winners
+    if not winners or baseline is None or baseline.state != "complete":
+        return {}
+    file, problem = context.folder.trial(baseline.number) / "test.json", digest(context.writer.manifest["changes"])
+    if (stored := file.read_json()) and stored["problem"] == problem:
+        return stored["test"]
+    recipe, folds = context.config.recipe(baseline.values), len(baseline.runs)
+    try:
+        weights = _train_on_all_rows(context, baseline) if folds > 1 else _fold_weights(context, baseline, 0)
+        arguments = {"train": recipe.train, "file": weights.uri, "fold": None if folds > 1 else 0}
+        metrics = context.run(context.job("test", "scoring the baseline", recipe, arguments))
+    except SweepError as error:  # the winner is saved, and must still get its summary
+        context.status.note(f"The baseline has no test score. {str(error).splitlines()[-1]}")
+        return {}
+    file.write_json({"problem": problem, "test": metrics})
+    context.folder.run(baseline.number, None).delete()
+    return metrics
+
+
 def _fold_weights(context: Context, trial: Trial, fold: int) -> Location:
     """If they are gone or damaged, the fold trains again. Its score is taken anew, since it must belong to them."""
     folder, run = context.folder.run(trial.number, fold), trial.runs[fold]

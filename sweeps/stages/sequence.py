@@ -8,7 +8,7 @@ from sweeps.results.trial import Trial
 from sweeps.stages.check import check
 from sweeps.stages.confirm import Confirm
 from sweeps.stages.context import Context
-from sweeps.stages.export import export_winner
+from sweeps.stages.export import export_winner, score_baseline
 from sweeps.stages.joint import JointSearch
 from sweeps.stages.journal import journal_bytes
 from sweeps.stages.pareto import pareto_front
@@ -39,14 +39,15 @@ def _search_then_prune(context: Context) -> None:
     config, settings, trials = context.config, context.config.settings, Trials(context)
     confirms = settings.finalists > 0 and len(settings.objective) == 1
     _search(context, trials, (ScheduledSearch if settings.stopping.scheduler else Search)(context, trials, confirms))
-    winner, confirmation = _leader(context), None
+    winner, confirmation, comparison = _leader(context), None, None
     if confirms:
-        confirmation = Confirm(context, sum(summary.progress for summary in trials.current())).run()
+        confirmation, comparison = Confirm(context).run()
         if confirmation:
             winner = context.writer.trials[confirmation["finalists"][0]["trial"]]
     context.writer.stop_clock()
     export_winner(context, winner)
-    context.writer.summary |= search_summary(context, winner, confirmation, trials.no_effect)
+    baseline_test = score_baseline(context, winner)
+    context.writer.summary |= search_summary(context, trials, winner, confirmation, comparison, baseline_test)
     _save_summary(context, winner, stale=("pruned", "pruning.png", "pruning.csv"))
     if settings.pruning.on:
         best = context.folder / "best"
@@ -61,7 +62,7 @@ def _search_with_pruning(context: Context) -> None:
     winner = _leader(context)
     context.writer.stop_clock()
     export_winner(context, winner, search.levels.weights(search.chain(winner).levels[-1]))
-    context.writer.summary |= search_summary(context, winner, None, trials.no_effect)
+    context.writer.summary |= search_summary(context, trials, winner)
     _save_summary(context, winner, stale=("pruned", "pruning.png"))
     search.export(winner)
 

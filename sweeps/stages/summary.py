@@ -3,21 +3,29 @@
 from collections import Counter
 
 from sweeps.redaction import redact
-from sweeps.results.records import Confirmation, Contender, Summary, Winner
+from sweeps.results.records import AgainstBaseline, Confirmation, Contender, Summary, Winner
 from sweeps.results.trial import Trial
+from sweeps.search.confirmation import Comparison
+from sweeps.search.learning import nothing_learnt
 from sweeps.stages.context import Context
 from sweeps.stages.export import objective_on_test
 from sweeps.stages.pareto import pareto_front
+from sweeps.stages.trials import Trials
 
 
-def search_summary(context: Context, winner: Trial, confirmation: Confirmation | None, no_effect: list[str]) -> Summary:
+def search_summary(
+    context: Context,
+    trials: Trials,
+    winner: Trial,
+    confirmation: Confirmation | None = None,
+    comparison: Comparison | None = None,
+    baseline_test: dict[str, float] | None = None,
+) -> Summary:
     exported = (context.folder / "best" / "export.json").read_json()
     best: Winner = {
-        **_contender(winner, confirmation),
-        "test_score": exported["test"].get(objective_on_test(context)),
+        **_contender(context, winner, confirmation, exported["test"]),
         "settings": redact(context.settings_of(winner)),
         "metrics": winner.metrics(),
-        "test_metrics": exported["test"],
         "test_of_fold_average": exported.get("test_of_fold_average"),
     }
     if scorings := context.writer.manifest.get("test_scorings"):
@@ -27,17 +35,43 @@ def search_summary(context: Context, winner: Trial, confirmation: Confirmation |
         _note_values_out_of_range(context, winner)
     return {
         "best": best,
-        "baseline": _contender(baseline, confirmation) if baseline else None,
+        "baseline": _contender(context, baseline, confirmation, baseline_test or {}) if baseline else None,
+        "against_baseline": _against_baseline(context, winner, confirmation, comparison),
         "confirmation": confirmation,
         "pareto": pareto_front(context) if len(context.config.settings.objective) > 1 else None,
         "counts": dict(Counter(trial.state for trial in context.writer.trials.values())),
         "notes": context.status.notes,
-        "no_effect": no_effect,
+        "no_effect": trials.no_effect,
+        "nothing_learnt": nothing_learnt(trials.current()),
         "pruning": None,
     }
 
 
-def _contender(trial: Trial, confirmation: Confirmation | None) -> Contender:
+def _against_baseline(
+    context: Context, winner: Trial, confirmation: Confirmation | None, comparison: Comparison | None
+) -> AgainstBaseline | None:
+    """None if the baseline has no score to compare. Without fresh seeds, the difference has no interval."""
+    baseline = context.baseline()
+    if baseline is None or baseline.score is None or baseline.state != "complete":
+        return None
+    seeds = len(confirmation["seeds"]) if confirmation else 0
+    found: AgainstBaseline = {"outcome": "baseline", "difference": 0.0, "low": 0.0, "high": 0.0, "seeds": seeds}
+    if comparison is None:
+        if winner is baseline:
+            return found
+        difference = (winner.score or 0.0) - baseline.score
+        return {"outcome": "undecided", "difference": difference, "low": None, "high": None, "seeds": 0}
+    difference = context.objective.cost(-comparison.gain)
+    low, high = difference - comparison.reach, difference + comparison.reach
+    if winner is baseline:
+        found["runner_up"] = {"trial": comparison.challenger, "difference": difference, "low": low, "high": high}
+        return found
+    found |= {"outcome": comparison.outcome, "difference": difference, "low": low, "high": high}
+    found |= {"margin": comparison.margin, "seeds_needed": comparison.seeds_needed}
+    return found
+
+
+def _contender(context: Context, trial: Trial, confirmation: Confirmation | None, test: dict[str, float]) -> Contender:
     confirmed = {one["trial"]: one["mean"] for one in confirmation["finalists"]} if confirmation else {}
     return {
         "trial": trial.number,
@@ -46,6 +80,8 @@ def _contender(trial: Trial, confirmation: Confirmation | None) -> Contender:
         "state": trial.state,
         "score_std": trial.spread,
         "searched": redact(trial.values),
+        "test_score": test.get(objective_on_test(context)),
+        "test_metrics": test,
     }
 
 

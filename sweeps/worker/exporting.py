@@ -98,6 +98,15 @@ def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refi
         return first | _export_fold_predictions(inputs, train, folds, best) | found
 
 
+def score_on_test(inputs: JobInputs, train: dict[str, Any], file: str, fold: int | None) -> Any:
+    """The test metrics of a checkpoint that is not exported."""
+    if not inputs.ranks.leads:
+        return None
+    with torch_flags(inputs.spec(train).train, inputs.ranks.device):
+        test = inputs.data.fold(fold).sets.get("test")
+        return _open(inputs, train, file)[1].metrics("test", test) if test else {}
+
+
 def _export_fold(inputs: JobInputs, train: dict[str, Any], file: str, index: int, best: Location) -> dict[str, Any]:
     weights, evaluator = _open(inputs, train, file)
     name = f"fold-{index}/{MODEL}"

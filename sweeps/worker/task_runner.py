@@ -23,6 +23,7 @@ KINDS = {
     "train": training.train_run,
     "level": training.train_pruning_level,
     "export": exporting.export_best,
+    "test": exporting.score_on_test,
     "export_pruned": exporting.export_pruned,
 }
 CACHED_DATA = 2

@@ -1,6 +1,6 @@
-"""Optuna's TPE and GP samplers, asked about a bounded view of the trials so far."""
+"""The models behind `sampler=tpe` and `gp`: Optuna's, fitted to the ranks of a selection of the trials."""
 
-import warnings
+import math
 from collections.abc import Container, Sequence
 from statistics import NormalDist
 from typing import Any
@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces import Space
 from search_spaces.ranges import Choices
+from sweeps.search.samplers.optuna_trials import quiet_optuna
 from sweeps.search.samplers.parzen import tpe_sampler
 
 
@@ -27,7 +28,7 @@ class _View(optuna.storages.InMemoryStorage):
         return [trial for trial in self.trials if states is None or trial.state in states]
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        """Optuna leaves notes here for other processes, and there are none."""
+        """Drop the notes that a sampler leaves for other processes, since no other process reads this study."""
 
 
 class OptunaModel:
@@ -45,10 +46,8 @@ class OptunaModel:
             else:
                 self._distributions[key] = FloatDistribution(0.0, 1.0)
         self._view = _View()
-        level = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._view.create_new_study([StudyDirection.MINIMIZE], "view")
-        optuna.logging.set_verbosity(level)
+        with quiet_optuna():
+            self._view.create_new_study([StudyDirection.MINIMIZE], "view")
 
     def propose(self, positions: Sequence[Sequence[float]], ranks: np.ndarray, seed: int) -> list[float]:
         """A promising position, given each trial's position and rank, best first. NaN marks a running trial."""
@@ -58,7 +57,7 @@ class OptunaModel:
         self._view.trials = [
             self._trial(n, *pair) for n, pair in enumerate(zip(positions, ranks.tolist(), strict=True))
         ]
-        with warnings.catch_warnings(action="ignore"):
+        with quiet_optuna():
             sampler = self._sampler(seed)
             study = optuna.Study("view", self._view, sampler)
             asked = self._trial(len(positions), None, np.nan)
@@ -74,7 +73,7 @@ class OptunaModel:
         params: dict[str, Any] = dict(zip(self._distributions, position, strict=True)) if position else {}
         for key, count in self._counts.items() if params else ():
             params[key] = min(int(params[key] * count), count - 1)
-        running = rank != rank
+        running = math.isnan(rank)
         return FrozenTrial(
             number=number,
             trial_id=number,

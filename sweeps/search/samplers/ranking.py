@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from sweeps.search.curves import standings
+from sweeps.search.learning import EARLY, starts_flat
 from sweeps.search.summary import TrialSummary
 
 WINDOW = 64
-"""Trials that a model sees, which keeps a suggestion's cost flat."""
+"""The most trials that a model sees, so that a suggestion takes no longer in a long sweep."""
 RISK_WIDTH = 0.15
+"""How far a failure casts doubt on its neighbours, as a share of each range."""
 LATEST, LEADERS = 400, 16
 
 
@@ -23,6 +25,19 @@ def shortlist(trials: Sequence[TrialSummary]) -> Sequence[TrialSummary]:
         costs = [trial.costs[objective] for trial in done]  # type: ignore[index]
         best.update(np.argsort(costs, kind="stable")[:LEADERS].tolist())
     return [*(done[index] for index in sorted(best)), *trials[-LATEST:]]
+
+
+def informative(trials: Sequence[TrialSummary]) -> Sequence[TrialSummary]:
+    """Leave out the trials that were paused early while all were flat. A model of their ranks would follow noise."""
+    own = [trial for trial in trials if trial.number >= 0]
+    ends = [trial.curve[-1][0] for trial in own if trial.curve and trial.state in ("paused", "stopped")]
+    if not ends or not starts_flat(own, min(ends)):
+        return trials
+    return [
+        trial
+        for trial in trials
+        if trial.number < 0 or trial.progress >= EARLY or trial.state not in ("paused", "stopped")
+    ]
 
 
 def rank(trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndarray:

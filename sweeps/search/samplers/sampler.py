@@ -15,7 +15,7 @@ from search_spaces.ranges import Choices, plain
 from sweeps.config.load import Config
 from sweeps.search.curves import BROKEN
 from sweeps.search.samplers.grid import Grid
-from sweeps.search.samplers.ranking import mirror, rank, risk, shortlist, window
+from sweeps.search.samplers.ranking import informative, mirror, rank, risk, shortlist, window
 from sweeps.search.summary import TrialSummary
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ SAMPLERS = ("tpe", "random", "qmc", "gp", "grid")
 STARTUP = 6
 """Results needed before a model is fitted."""
 RISKY = 0.3
-"""A position with a greater chance than this of breaking its trial is passed over."""
+"""A position at which a trial is more likely than this to fail or diverge is passed over."""
 GOLDEN = 0.6180339887
 """Multiples of this spread evenly between 0 and 1, so that exploring trials are spread evenly among the others."""
 NEARBY = 0.15
@@ -158,6 +158,7 @@ class Sampler:
             yield self._sobol(number)
         if self._name not in ("tpe", "gp"):
             return
+        trials = informative(trials)
         ranks, known = rank(trials, chance), [self._positions[trial.number] for trial in trials]
         placed = np.flatnonzero([position is not None for position in known])
         results = int(np.count_nonzero(ranks[placed] < 1))
@@ -177,10 +178,10 @@ class Sampler:
     def _exploration(self, trials: Sequence[TrialSummary], results: int) -> float:
         """The share of trials that ignore the model.
 
-        Partial curves flatter fast starters, and a model that follows them alone crowds out the slow ones that end
-        better. So the share is half while most curves are partial, and more while they are few.
+        Partial curves favour trials that start fast, and a model that follows them alone never tries the slow ones
+        that end better. So the share is half while most curves are partial, and more while there are few results.
         """
-        if self._name == "gp":  # it weighs its own uncertainty
+        if self._name == "gp":  # a Gaussian process explores by itself
             return 0.0
         caution = 1 - 0.5 * min(sum(trial.state == "complete" for trial in trials) / results, 1)
         return max(2 * STARTUP * caution / results, 0.5 * caution**2)

@@ -10,11 +10,11 @@ from sweeps.search.stopping.rungs import RungTable
 from sweeps.search.summary import TrialSummary
 
 MEDIAN_NEEDS = 3
-"""Earlier results without which a median means nothing."""
+"""The median rule stops nobody until a rung has this many earlier results."""
 
 
 class Cutoff:
-    """Any running trial may turn out to be worth finishing, so the budget is held for all of it."""
+    """One decision's view of the trials. Any running trial may go to the end, so its full cost is set aside."""
 
     def __init__(self, table: RungTable, settings: StoppingSettings, budget: float | None, must_complete: int) -> None:
         self._table, self._must_complete = table, must_complete
@@ -25,17 +25,17 @@ class Cutoff:
             self._behind |= _behind(results, {number for _, number, _ in waiting}, settings)
         self._paused = [trial for waiting in reversed(table.waiting) for _, _, trial in waiting]  # best first
 
-    def next(self, room: float) -> TrialSummary | Literal["new"] | None:
+    def next(self, starts_left: float) -> TrialSummary | Literal["new"] | None:
         table = self._table
         for trial in (*table.unjudged, *self._paused):
             if self.passes(trial):
                 return trial
         missing = self._must_complete - table.complete - sum(not trial.protected for trial in table.running)
-        if room > 0 and self._left >= table.longest * (1 + max(missing, 0)):
+        if starts_left > 0 and self._left >= table.longest * (1 + max(missing, 0)):
             return "new"
         if missing > 0 and (affordable := next(filter(self._affords, self._paused), None)):
             return affordable
-        return "new" if room > 0 and self._left >= table.longest else None
+        return "new" if starts_left > 0 and self._left >= table.longest else None
 
     def passes(self, trial: TrialSummary) -> bool:
         return trial.number not in self._behind and self._affords(trial)
@@ -52,6 +52,7 @@ class Cutoff:
 
 
 def _behind(results: list[tuple[float, int, TrialSummary]], asked: set[int], settings: StoppingSettings) -> set[int]:
+    """Those of the `asked` trials that fail the rule at a rung, against the trials that started before them."""
     earlier: list[float] = []
     behind = set()
     for cost, number, _ in sorted(results, key=lambda row: row[1]) if asked else ():

@@ -8,56 +8,58 @@ from typing import Literal
 import numpy as np
 
 from sweeps.search.curves import BROKEN, ROUNDING, by_promise
+from sweeps.search.stopping.cuts import PROBES, choose_cuts
 from sweeps.search.stopping.rungs import RungTable
 from sweeps.search.summary import TrialSummary
 
-SHARE = 0.3
-"""Without a budget, the plan spends this share of what training every trial fully would cost."""
-STEEPNESS = 1.0
-"""The share of trials that reaches progress p is (first rung / p) ** steepness. At 1, all rounds cost alike."""
+SHARE, FLAT_SHARE = 0.3, 0.5
+"""Without a budget, the plan spends this share of the cost of training every trial fully: more if they start flat."""
 STEEPEST = 16.0
 WAVE = 100
-"""Promotions catch up after at most this many trials, which bounds the paused ones."""
+"""Promotions catch up after at most this many trials, which bounds the number of paused ones."""
 SMALLEST_WAVE = 25
-"""They also catch up after each third of a sweep, unless that is too few to choose from, so that the sampler sees
-longer curves in time."""
+"""They also catch up after each third of a sweep, so that the sampler sees longer curves in time. A smaller wave than
+this would leave too few trials to choose from."""
+BLIND_SHARE, FEWEST_BLIND = 0.08, 10
+"""While all trials are flat, this share of the budget goes to starting more, and then the leaders train further."""
 
 
 class Halving:
-    """A plan: how many trials there will be in all, and how many `seats` are still open beyond each rung."""
+    """A plan: the `total` number of trials, and how many more `promotions` there will be from each rung."""
 
     def __init__(
         self, table: RungTable, budget: float | None, trial_limit: int | None, must_complete: int, slots: int
     ) -> None:
-        self._table, self._capped = table, budget is not None
+        self._table, self._capped, self._cuts = table, budget is not None, choose_cuts(table)
         self._wave, self._smallest_wave = max(WAVE, 2 * slots), max(SMALLEST_WAVE, 2 * slots)
         self._must_complete = must_complete
         promised = sum(max(table.next_stop(trial) - trial.progress, 0) for trial in table.running)
         self._left = (math.inf if budget is None else budget) - table.spent - promised + ROUNDING
-        self._first = min(table.stop_after(table.warm_up), table.longest)
+        self._first = min(table.stop_after(table.warm_up), table.longest)  # what starting a trial costs
+        self._blind = max(FEWEST_BLIND, BLIND_SHARE * (budget or 0) / self._first)
         ends = [*table.rungs[1:], max(table.longest, table.rungs[-1])]
         self._prices = [end - rung for rung, end in zip(table.rungs, ends, strict=True)]
-        self._shares = [table.rungs[0] / end for end in (*table.rungs[1:], 1.0)]
         self._started = table.started - table.protected
         self._unjudged = sum(not trial.protected for trial in table.unjudged)
         self._contested = self._contests()
-        self._planned = self._left if budget is not None else SHARE * (trial_limit or 0) - table.spent - promised
-        self._steepness, self.total = STEEPNESS, self._started
+        share = FLAT_SHARE if self._cuts.waits else SHARE
+        self._planned = self._left if self._capped else share * (trial_limit or 0) - table.spent - promised
+        self._steepness, self.total = self._cuts.steepness, self._started
         self.promotions = [0] * len(table.rungs)
 
-    def plan(self, room: float) -> None:
-        """Fit the plan to the budget, with at most `room` more trials."""
+    def plan(self, starts_left: float) -> None:
+        """Start as many trials as the budget allows at the wanted steepness, and spend the rest on cutting less."""
         started, left = self._started, self._planned
         if self._capped:
-            room = min(room, max(left, 0) // self._first)
-            while self._must_complete > 1 and self._price(self._fewest(room), STEEPEST) > left:
+            most = int(min(starts_left, max(left, 0) // self._first))
+            while self._must_complete > 1 and self._price(self._fewest(most), STEEPEST) > left:
                 self._must_complete -= 1
-            extra = _largest(int(room), lambda more: self._price(started + more, STEEPNESS) <= left)
-            self.total = max(
-                started + extra, self._fewest(room) if self._price(self._fewest(room), STEEPEST) <= left else 0
-            )
+            extra = _largest(most, lambda more: self._price(started + more, self._cuts.steepness) <= left)
+            self.total = started + extra
+            if self._price(self._fewest(most), STEEPEST) <= left:
+                self.total = max(self.total, self._fewest(most))
         else:
-            self.total = started + int(room)
+            self.total = started + int(starts_left)
         steps = 256
         gentler = _largest(steps, lambda step: self._price(self.total, _steepness(step / steps)) <= left)
         self._steepness = _steepness(gentler / steps)
@@ -70,6 +72,8 @@ class Halving:
                 return trial
         if self._capped and self._price(self.total, self._steepness) > self._left:
             return self._salvage()
+        if probe := self._probe():
+            return probe
         for rung in range(len(table.rungs)):
             if table.waiting[rung] and self._due(rung):
                 needed = table.alive[rung] < self._must_complete
@@ -81,44 +85,58 @@ class Halving:
         return self._salvage() if self._capped and not table.running else None
 
     def sure_of(self, trial: TrialSummary) -> bool:
-        """Whether the plan takes every trial past this entry's rung, so that pausing it would gain nothing."""
+        """Whether the plan takes every trial past this one's rung, so that pausing it would gain nothing."""
         rung = self._table.level(trial) - 1
         fits = not self._capped or self._price(self.total, self._steepness) <= self._left
         return fits and self._all_pass(rung) and self._affords(trial, self._table.next_stop(trial))
 
     def hopeless(self) -> list[int]:
-        numbers = []
+        numbers: list[int] = []
+        if self._cuts.probe_rung is not None:  # it is not yet known whether the early ranks mean anything
+            return numbers
         for rung, waiting in enumerate(self._table.waiting):
             hopeful = {number for _, number, _ in self._hopeful(rung)}
             numbers += [number for _, number, _ in reversed(waiting) if number not in hopeful]
         return numbers
 
+    def _probe(self) -> TrialSummary | None:
+        """If all trials are flat so far, a leader to train further, which shows whether learning is only late."""
+        table = self._table
+        if self._cuts.probe_rung is None or self._started < min(self._blind, self.total):
+            return None
+        for rung in range(self._cuts.probe_rung):
+            if table.alive[rung] < PROBES and table.waiting[rung] and self.promotions[rung]:
+                leader = table.waiting[rung][0][2]
+                if self._affords(leader, table.next_stop(leader)):
+                    return leader
+        return None
+
     def _contests(self) -> list[bool]:
-        """For each rung, whether a trial that may be the best has yet to pass it. Such a trial is owed a seat."""
+        """For each rung, whether a trial that may be the best has yet to pass it, and so needs a promotion kept."""
         table, contested = self._table, []
-        open_ = self._unjudged > 0
+        undecided = self._unjudged > 0
         for rung, waiting in enumerate(table.waiting):
-            open_ = open_ or table.heading[rung] > 0
-            if waiting and not open_:
+            undecided = undecided or table.heading[rung] > 0
+            if waiting and not undecided:
                 best = waiting[0][:2]
-                open_ = not any(row[:2] < best and row[2].state not in BROKEN for row in table.results[rung])
-            contested.append(open_)
+                undecided = not any(row[:2] < best and row[2].state not in BROKEN for row in table.results[rung])
+            contested.append(undecided)
         return contested
 
-    def _fewest(self, room: float) -> int:
-        """The trials needed for enough of them to complete."""
+    def _fewest(self, starts_left: int) -> int:
+        """The smallest total with which enough trials can complete."""
         table = self._table
         sound = table.alive[0] + table.heading[0] + len(table.waiting[0]) + self._unjudged
-        return self._started + int(min(room, max(self._must_complete - sound, 0)))
+        return self._started + min(starts_left, max(self._must_complete - sound, 0))
 
     def _promotions(self, total: int, steepness: float) -> list[int]:
         table, promotions = self._table, []
         coming = total - self._started + self._unjudged
-        for rung, share in enumerate(self._shares):
+        for rung, share in enumerate(self._cuts.shares):
             wanted = max(
                 int(total * share**steepness + 0.5) - table.beyond[rung],
                 self._must_complete - table.alive[rung],
-                # No trial starts or moves up without the means to finish it, should it be the best.
+                # Whichever trial turns out best must be able to finish, so each rung keeps a promotion for it.
                 int(coming > 0 or self._contested[rung]),
             )
             coming = min(wanted, coming + table.heading[rung] + len(table.waiting[rung]))
@@ -126,17 +144,19 @@ class Halving:
         return promotions
 
     def _price(self, total: int, steepness: float) -> float:
+        """What the rest of such a plan costs, in full trainings."""
         promotions = self._promotions(total, steepness)
         return (total - self._started) * self._first + sum(map(operator.mul, promotions, self._prices))
 
     def _coming(self, rung: int) -> int:
+        """How many trials have yet to arrive at a rung."""
         return self._table.heading[rung] + (self.promotions[rung - 1] if rung else self.total - self._started)
 
     def _all_pass(self, rung: int) -> bool:
         return self.promotions[rung] >= self._coming(rung) + len(self._table.waiting[rung])
 
     def _due(self, rung: int) -> bool:
-        """Seats are given out in step with the arrivals, so the last one stays open until all are in."""
+        """Promote in proportion to the trials that have reached this rung. Keep the last promotion until all have."""
         table = self._table
         if not self.promotions[rung] or self._all_pass(rung):
             return self.promotions[rung] > 0
@@ -148,10 +168,14 @@ class Halving:
         return table.beyond[rung] + 1 <= (table.beyond[rung] + self.promotions[rung]) * share + ROUNDING
 
     def _hopeful(self, rung: int) -> list[tuple[float, int, TrialSummary]]:
-        """The paused trials that few of their own or a later wave have beaten, in the order in which they go on."""
+        """The paused trials that may still be promoted, first in line first.
+
+        A trial is out once enough trials of its own wave or a later one are ahead of it. Earlier waves do not count,
+        since they have had their promotions.
+        """
         table = self._table
         rows = sorted(row for row in table.results[rung] if row[2].state not in BROKEN)
-        if rung:  # at the first rung, a steep fall mostly means a bad start
+        if rung:  # promise says little at the first rung, where a steep fall mostly means a bad start
             scores = by_promise([row[2].curve for row in rows], [row[0] for row in rows], table.rungs[rung])
             rows = [rows[index] for index in np.argsort(scores, kind="stable")]
         quota = table.beyond[rung] + self.promotions[rung]

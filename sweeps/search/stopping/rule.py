@@ -1,4 +1,4 @@
-"""Which trial trains next, and for how long. Every answer follows from the entries, so a sweep can always resume."""
+"""Which trial trains next, and for how long. Every answer follows from the trials, so a sweep can always resume."""
 
 import math
 from collections.abc import Sequence
@@ -29,38 +29,34 @@ class StoppingRule:
         must_complete: int,
         slots: int,
     ) -> None:
-        self._settings, self._trial_limit, self._must_complete, self._slots = (
-            settings,
-            trial_limit,
-            must_complete,
-            slots,
-        )
+        self._settings, self._slots = settings, slots
+        self._trial_limit, self._must_complete = trial_limit, must_complete
         self.rungs = choose_rungs(settings, marks, earliest, trial_limit)
         self._halves = settings.rule == "halving" and bool(self.rungs)
 
     def next(
         self, trials: Sequence[TrialSummary], budget: float | None, can_start: bool
     ) -> int | Literal["new"] | None:
-        """For a free slot: the number of an entry to resume, "new", or None if there is nothing to do now."""
+        """For a free slot: the number of a trial to resume, "new", or None if there is nothing to do now."""
         table = RungTable(self.rungs, trials)
         if self._halves:
             choice = self._halving(table, budget, can_start).next()
         else:
-            choice = self._cutoff(table, budget).next(self._room(table, can_start))
+            choice = self._cutoff(table, budget).next(self._starts_left(table, can_start))
         return choice.number if isinstance(choice, TrialSummary) else choice
 
     def pauses(self, trial: TrialSummary, trials: Sequence[TrialSummary], budget: float | None) -> list[float]:
-        """The marks ahead at which a trial that starts or resumes must wait for a verdict."""
+        """The marks ahead at which a trial that starts or resumes must wait for a decision."""
         ahead = [rung for rung in self.rungs if trial.progress + ROUNDING < rung < trial.length - ROUNDING]
         if trial.protected or not ahead:
             return []
-        # One that is resumed although it is behind is needed to complete.
+        # A trial that is behind was only resumed because more trials must complete, so it runs to its end.
         if not self._halves and trial.curve and self._cutoff(self._asking(trial, trials), budget).behind(trial):
             return []
         return ahead
 
     def goes_on(self, trial: TrialSummary, trials: Sequence[TrialSummary], budget: float | None) -> bool:
-        """The verdict at a pause. False pauses the trial, and `next` may resume it later."""
+        """The decision at a rung. False pauses the trial, and `next` may resume it later."""
         if trial.protected:
             return True
         table = self._asking(trial, trials)
@@ -70,7 +66,7 @@ class StoppingRule:
         return (table.level(trial) > 0 and plan.sure_of(trial)) or plan.next() is trial
 
     def hopeless(self, trials: Sequence[TrialSummary], budget: float | None) -> list[int]:
-        """Paused entries that this plan will not resume, worst first. A few spares are held in case leaders break."""
+        """Paused trials that will not be resumed, worst first. A few are left off, in case the leaders break."""
         table = RungTable(self.rungs, trials)
         return (self._halving(table, budget, True) if self._halves else self._cutoff(table, budget)).hopeless()
 
@@ -79,14 +75,14 @@ class StoppingRule:
             self.rungs, [*(other for other in trials if other.number != trial.number), trial], trial.number
         )
 
-    def _room(self, table: RungTable, can_start: bool) -> float:
+    def _starts_left(self, table: RungTable, can_start: bool) -> float:
         if not can_start:
             return 0
         return math.inf if self._trial_limit is None else max(self._trial_limit - table.started, 0)
 
     def _halving(self, table: RungTable, budget: float | None, can_start: bool) -> Halving:
         plan = Halving(table, budget, self._trial_limit, self._must_complete, self._slots)
-        plan.plan(self._room(table, can_start))
+        plan.plan(self._starts_left(table, can_start))
         return plan
 
     def _cutoff(self, table: RungTable, budget: float | None) -> Cutoff:

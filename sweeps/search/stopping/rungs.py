@@ -1,17 +1,20 @@
 """The rungs, where trials are compared, and where every trial stands among them."""
 
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+
+import numpy as np
 
 from sweeps.config.stopping import StoppingSettings
 from sweeps.search.curves import BROKEN, ROUNDING, cost_at
 from sweeps.search.summary import TrialSummary
 
-SHORT_RUN = 25
+SHORT_RUN = 20
 """A run with fewer validations than this is not judged on its first one."""
 FIRST_RUNG = (0.02, 0.1)
-"""The first rung lies in this part of a training: the fewer the trials, the longer the look that each one gets."""
+"""The first rung lies in this part of a training: the fewer the trials, the longer each trains before it."""
 MEDIAN_SPACING = 1.5
 
 
@@ -33,9 +36,9 @@ def choose_rungs(
 
 
 class RungTable:
-    """Where the trials stand. `asking` is a running trial that waits for a verdict, and counts as paused.
+    """Where the trials stand. `asking` is a running trial that waits for a decision, and counts as paused.
 
-    Lists with one item per rung: `results` holds (cost, number, entry) of the unprotected trials measured there, and
+    Lists with one item per rung: `results` holds (cost, number, trial) of the unprotected trials measured there, and
     `waiting` those of them that are paused there, best first. `heading` counts the trials on their way to it; its
     extra last item counts those on their way to the end. `beyond` counts the trials that went on from it, and `alive`
     those of them that did not break.
@@ -43,6 +46,7 @@ class RungTable:
 
     def __init__(self, rungs: Sequence[float], trials: Sequence[TrialSummary], asking: int | None = None) -> None:
         self.rungs = rungs
+        self.trials = sorted((trial for trial in trials if trial.number >= 0), key=lambda trial: trial.number)
         self._lowered = [rung - ROUNDING for rung in rungs]
         self.results: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
         self.waiting: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
@@ -51,26 +55,39 @@ class RungTable:
         self.unjudged: list[TrialSummary] = []  # paused, but protected or not measured at its rung
         self.started = self.protected = 0
         self.spent = self.longest = self.warm_up = 0.0
-        self._reached = [[0] * (len(rungs) + 2) for _ in range(2)]  # (broken?, stops reached or headed for)
-        for trial in trials:
-            if trial.number >= 0:
-                self._add(trial, "paused" if trial.number == asking else trial.state)
+        # How many trials have reached, or are heading for, no rung, one rung, and so on up to the end.
+        self._sound, self._broken = [0] * (len(rungs) + 2), [0] * (len(rungs) + 2)
+        for trial in self.trials:
+            self._add(trial, "paused" if trial.number == asking else trial.state)
         for waiting in self.waiting:
             waiting.sort()
         self.longest = self.longest or 1.0
-        self.alive = [sum(self._reached[False][index + 2 :]) for index in range(len(rungs))]
-        self.beyond = [alive + sum(self._reached[True][index + 2 :]) for index, alive in enumerate(self.alive)]
-        self.complete = self._reached[False][-1] - self.heading[-1]
+        self.alive = [sum(self._sound[index + 2 :]) for index in range(len(rungs))]
+        self.beyond = [alive + sum(self._broken[index + 2 :]) for index, alive in enumerate(self.alive)]
+        self.complete = self._sound[-1] - self.heading[-1]
+
+    def rank_correlation(self) -> float | None:
+        """How well ranks at a rung foretell those at the next (Spearman), or None while too few trials have both."""
+        total = count = 0.0
+        for results, later in itertools.pairwise(self.results):
+            before = {number: cost for cost, number, _ in results}
+            pairs = [(before[number], cost) for cost, number, _ in later if number in before]
+            if len(pairs) >= 4:
+                ranks = np.array([np.searchsorted(np.sort(costs), costs) for costs in np.array(pairs).T])
+                if ranks.any(axis=1).all():
+                    total += len(pairs) * np.corrcoef(ranks)[0, 1]
+                    count += len(pairs)
+        return total / count if count else None
 
     def level(self, trial: TrialSummary) -> int:
-        """How many rungs the entry has reached."""
+        """How many rungs the trial has reached."""
         return bisect_right(self._lowered, trial.progress)
 
     def next_stop(self, trial: TrialSummary) -> float:
-        """The progress at which the entry, once running, is next judged or ends."""
+        """The progress at which the trial, once running, is next judged or ends."""
         if trial.protected:
             return trial.length
-        # A trial that is still warming up may pass rungs unasked, as others have.
+        # A trial that is still warming up is expected to pass the rungs that earlier ones passed unjudged.
         reach = trial.progress if trial.curve else max(trial.progress, self.warm_up)
         return min(self.stop_after(reach), trial.length)
 
@@ -87,7 +104,8 @@ class RungTable:
             self.running.append(trial)
         if trial.protected:
             self.protected += 1
-            self.unjudged += [trial] if state in ("paused", "stopped") else []
+            if state in ("paused", "stopped"):
+                self.unjudged.append(trial)
             return
         level, cost = bisect_right(self._lowered, trial.progress), None
         for index in range(level):
@@ -100,11 +118,11 @@ class RungTable:
                 self.unjudged.append(trial)
             else:
                 self.waiting[level - 1].append((cost, trial.number, trial))
-            self._reached[False][level] += 1
+            self._sound[level] += 1
         elif state == "running":
             self.heading[level] += 1
-            self._reached[False][level + 1] += 1
+            self._sound[level + 1] += 1
         elif state in BROKEN or trial.costs is None:
-            self._reached[True][level] += 1
+            self._broken[level] += 1
         else:
-            self._reached[False][-1] += 1
+            self._sound[-1] += 1

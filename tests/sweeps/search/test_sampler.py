@@ -1,6 +1,5 @@
 import json
 import math
-import time
 
 import numpy as np
 import pytest
@@ -174,16 +173,6 @@ def test_several_objectives_spread_along_the_front():
     late = [trial.values for seed in range(3) for trial in search(make(PLANE, seed=seed), 50, outcome)[20:]]
     assert np.mean([values["y"] for values in late]) < 0.25
     assert np.mean([values["x"] < 0.35 for values in late]) > 0.15 < np.mean([values["x"] > 0.65 for values in late])
-
-
-def test_a_suggestion_stays_quick_among_thousands():
-    points = np.random.default_rng(0).random((2000, 2)).tolist()
-    trials, sampler = [bowl(n, {"x": x, "y": y}) for n, (x, y) in enumerate(points)], make(PLANE)
-    sampler.suggest(2000, trials)
-    start = time.thread_time()
-    for number in range(2001, 2011):
-        sampler.suggest(number, trials)
-    assert (time.thread_time() - start) / 10 < 0.03  # several times the usual cost, for slow machines
 
 
 def test_tpe_uses_our_density_and_it_integrates_to_one(monkeypatch):

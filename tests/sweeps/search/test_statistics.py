@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweeps.search.statistics import LEVEL, compare
+from sweeps.search.confirmation import Rounds
+from sweeps.search.statistics import LEVEL
 
 REPEATS = 1500
+
+
+def compare(costs):
+    """As with `finalist_seeds`: every trial on the same seeds, and one test."""
+    costs = {trial: list(each) for trial, each in costs.items()}
+    return Rounds(0, min(map(len, costs.values())), fixed=True).standing(costs).estimates
 
 
 def test_means_intervals_and_claims_match_a_hand_worked_case():

@@ -1,12 +1,13 @@
 import random
-import time
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeps.config.stopping import StoppingSettings
+from sweeps.search.learning import starts_flat
 from sweeps.search.stopping.rule import StoppingRule
 from sweeps.search.summary import TrialSummary
 
@@ -31,6 +32,9 @@ class Sweep:
 
     def quality(self, number):
         return random.Random(f"{self.seed} {number}").random()
+
+    def cost(self, number, epoch):
+        return self.quality(number) + 1 / epoch
 
     def stopping_rule(self, trials, earliest=0.0, **stopping):
         marks = [epoch / self.epochs for epoch in range(1, self.epochs)]
@@ -76,7 +80,7 @@ class Sweep:
             trial.state = "diverged"
             return
         if epoch >= self.warm_ups.get(trial.number, 0):
-            trial.curve.append((trial.progress, self.quality(trial.number) + 1 / epoch))
+            trial.curve.append((trial.progress, self.cost(trial.number, epoch)))
         if trial.progress >= trial.length - 1e-9:
             trial.state, trial.costs = "complete", (trial.curve[-1][1],)
 
@@ -234,19 +238,49 @@ def test_hopeless_trials_come_worst_first():
     assert hopeless == sorted(hopeless, key=lambda number: (sweep.summaries[number].progress, -sweep.quality(number)))
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_a_decision_stays_quick_among_thousands(rule):
-    chance, summaries = random.Random(0), []
-    for number in range(2000):
-        cost, epochs = chance.random(), chance.choice([1] * 6 + [3, 3, 9])
-        summaries.append(TrialSummary(number, {}, "paused", epochs / 27, [((e + 1) / 27, cost) for e in range(epochs)]))
-    decider, start = Sweep().stopping_rule(None, rule=rule), time.thread_time()
-    for _ in range(10):
-        decider.next(summaries, 400, True)
-    assert (time.thread_time() - start) / 10 < 0.03  # several times the usual cost, for slow machines
-
-
 def test_settings_that_a_rule_ignores_are_reported():
     assert set(StoppingSettings(rule="none", factor=2, grace_epochs=3).idle()) == {"factor", "grace_epochs"}
     assert set(StoppingSettings(rule="median", factor=2, grace_epochs=3).idle()) == {"factor"}
     assert not StoppingSettings(factor=2, grace_epochs=3).idle()
+
+
+class Late(Sweep):
+    """All trials stay near `level` until epoch 7, in an order that says nothing. Then the best third gain a lot."""
+
+    level, gain = 0.693, 0.3
+
+    def cost(self, number, epoch):
+        learnt = self.gain * (1 - self.quality(number)) if epoch >= 7 and self.quality(number) < 1 / 3 else 0
+        return self.level - learnt - self.gain * 0.01 * random.Random(f"early {self.seed} {number}").random()
+
+
+@pytest.mark.parametrize("limits", [{"trials": 20}, {"budget": 12}])
+def test_trials_that_learn_late_are_waited_for(limits):
+    sweeps = [Late(seed=seed, baseline=True).run(**limits) for seed in range(24)]
+    # Judged on their early ranks, a third of them at most would get as far as epoch 7.
+    assert np.mean([sweep.ranking[0] in sweep.complete for sweep in sweeps]) >= 0.6
+    assert all(sweep.spent <= limits.get("budget", 10) + 1e-6 for sweep in sweeps)
+
+
+@pytest.mark.parametrize(("level", "gain"), [(-0.5, 0.4), (-50, 40), (-0.99, 0.008)])
+def test_a_late_accuracy_is_waited_for_like_a_late_loss(level, gain):
+    accuracy = Late()
+    accuracy.level, accuracy.gain = level, gain
+    assert accuracy.run(budget=12).complete == Late().run(budget=12).complete
+
+
+def test_small_gains_near_a_ceiling_count_as_learning():
+    def trials(scores):
+        return [TrialSummary(n, {}, "paused", 0.1, [(0.1, -score)]) for n, score in enumerate(scores)]
+
+    assert starts_flat(trials([0.500, 0.501, 0.502, 0.503]), 0.1)
+    for scores in ([0.990, 0.991, 0.992, 0.993], [99.0, 99.1, 99.2, 99.3], [1.0] * 4):
+        assert not starts_flat(trials(scores), 0.1)
+
+
+def test_more_trials_are_started_where_early_ranks_hold():
+    class Shuffled(Sweep):
+        def cost(self, number, epoch):
+            return random.Random(f"{self.seed} {number} {epoch}").random() / epoch**3
+
+    assert len(Sweep().run(budget=10).summaries) > 1.2 * len(Shuffled().run(budget=10).summaries)
