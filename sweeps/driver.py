@@ -11,6 +11,7 @@ from sweeps.config.load import Config
 from sweeps.config.settings import DEFAULT_TRIALS
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.reporting.advice import Advice
 from sweeps.results.folder import SweepFolder
 from sweeps.results.lock import exclusive
 from sweeps.results.manifest import open_manifest
@@ -54,7 +55,7 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
         with (
             tracking(writer, uri),
             contextlib.ExitStack() as later,
-            _closing(writer),
+            _closing(writer) as advice,
             showing(config, writer, status) as refresh,
         ):
 
@@ -69,7 +70,7 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
             pool = later.enter_context(open_pool(config, folder, supervisor))
             with contextlib.closing(pool):
                 run_stages(Context(config, writer, status, pool))
-    print("\n".join(closing_lines(folder, writer.summary, uri)), flush=True)
+    print("\n".join(closing_lines(folder, writer.summary, advice, uri)), flush=True)
     return folder
 
 
@@ -109,10 +110,11 @@ def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWrite
 
 
 @contextlib.contextmanager
-def _closing(writer: ResultsWriter) -> Iterator[None]:
-    """However the command ends, no trial is left running."""
+def _closing(writer: ResultsWriter) -> Iterator[list[Advice]]:
+    """However the command ends, no trial is left running. The list gets the report's advice if it ends well."""
+    advice: list[Advice] = []
     try:
-        yield
+        yield advice
     except (Interrupted, SystemExit):  # from ray.init to the next tick, SIGTERM goes to Ray's handler, which exits
         with contextlib.suppress(StorageError):
             _close(writer, "interrupted")
@@ -121,26 +123,28 @@ def _closing(writer: ResultsWriter) -> Iterator[None]:
         with contextlib.suppress(StorageError):  # it must not hide the first error
             _close(writer, "failed")
         raise
-    _close(writer, "finished")
+    advice += _close(writer, "finished")
 
 
-def _close(writer: ResultsWriter, state: Literal["finished", "interrupted", "failed"]) -> None:
+def _close(writer: ResultsWriter, state: Literal["finished", "interrupted", "failed"]) -> list[Advice]:
     for trial in writer.trials.values():
         if trial.state == "running":
             trial.interrupt()
             writer.save_trial(trial)
     writer.manifest["state"] = state
     writer.flush(now=True)
-    _write_report(writer.folder)
+    advice = _write_report(writer.folder)
     writer.changed("end")
+    return advice
 
 
-def _write_report(folder: SweepFolder) -> None:
+def _write_report(folder: SweepFolder) -> list[Advice]:
     """The results stand without their report, so its failure is only a note."""
     try:
         from sweeps.reporting.page import write_report
 
         (folder / "report.html").delete()
-        write_report(folder)
+        return write_report(folder)
     except Exception as error:
         print(f"Note: report.html was not written ({type(error).__name__}: {redact(str(error))}).", flush=True)
+        return []

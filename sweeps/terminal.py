@@ -19,6 +19,7 @@ from rich.text import Text
 
 from sweeps.config.load import Config
 from sweeps.redaction import redact
+from sweeps.reporting.advice import Advice
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Summary
 from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
@@ -103,7 +104,7 @@ def _panel(config: Config, writer: ResultsWriter, status: Status) -> Group:
     return Group(heading, bar, Text(""), table, Text(counts, "dim")) if trials else Group(heading, bar)
 
 
-def closing_lines(folder: SweepFolder, summary: Summary, tracking_uri: str | None) -> list[str]:
+def closing_lines(folder: SweepFolder, summary: Summary, advice: list[Advice], tracking_uri: str | None) -> list[str]:
     lines = ["", *_small_tables(folder), *search_verdict(summary)]
     if best := summary["best"]:
         if best["searched"]:
@@ -113,7 +114,11 @@ def closing_lines(folder: SweepFolder, summary: Summary, tracking_uri: str | Non
         lines.append(
             f"Trials: {counts}. The winner's energy: {'not measured' if joules is None else f'{joules:.4g} J'}."
         )
-    lines += [*pruning_verdict(summary), *_advice_lines(folder), "", f"Folder: {redact(folder.root.uri)}"]
+    lines += pruning_verdict(summary)
+    if advice:
+        lines += ["", "Advice, with overrides to add to this command:"]
+        lines += [f"- {one.text}\n    {one.overrides}" for one in advice]
+    lines += ["", f"Folder: {redact(folder.root.uri)}"]
     if (folder / "report.html").exists():
         lines.append(f"Report: {redact((folder / 'report.html').uri)}")
     if tracking_uri is not None and tracking_uri.startswith("http"):
@@ -123,17 +128,6 @@ def closing_lines(folder: SweepFolder, summary: Summary, tracking_uri: str | Non
             f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={redact(tracking_uri)}')}"
         )
     return lines
-
-
-def _advice_lines(folder: SweepFolder) -> list[str]:
-    from sweeps.reporting.advice import advise
-    from sweeps.reporting.snapshot import Snapshot
-
-    try:
-        lines = [line for one in advise(Snapshot.read(folder)) for line in (f"- {one.text}", f"    {one.overrides}")]
-    except Exception as error:  # the results stand without it
-        return [f"Note: there is no advice ({type(error).__name__}: {redact(str(error))})."]
-    return ["", "Advice, with overrides to add to this command:", *lines] if lines else []
 
 
 def _python() -> str:

@@ -7,7 +7,6 @@ killed, the mirror writes what is left, closes every run and ends.
 import contextlib
 import os
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.results.writer import ResultsWriter
+from sweeps.signals import sigterm_blocked
 from sweeps.tracking.store import check_store, resolve_uri, results_of, tracking_uri
 
 __all__ = ["check_store", "rebuild_mirror", "tracking", "tracking_uri"]
@@ -28,11 +28,8 @@ def _process(folder: SweepFolder, uri: str, *words: str) -> Iterator["subprocess
     environment = os.environ | {"SWEEP_FOLDER": folder.root.uri, "SWEEP_TRACKING_URI": uri}
     environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-m", "sweeps.tracking.process", *words]
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # the child inherits it
-    try:
+    with sigterm_blocked():
         process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0, bufsize=0)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with process:
         try:
             yield process
