@@ -152,9 +152,11 @@ def _check_combination(config: Config) -> None:
     asked = config.template.composed.overridden
     needs = {
         "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
-        "stopping._target_": getattr(settings.stopping, "scheduler", None) and (several or joint),
+        "stopping._target_": settings.stopping.scheduler and (several or joint),
         "finalists": settings.given("finalists") and settings.finalists and (several or joint),
         "finalist_seeds": settings.finalist_seeds and (several or joint),
+        "max_finalist_seeds": settings.given("max_finalist_seeds") and joint,
+        "finalist_margin": settings.given("finalist_margin") and joint,
         "stopping.grace_epochs": settings.stopping.given("grace_epochs") and (several or joint),
         "stopping.factor": settings.stopping.given("factor") and (several or joint),
         "budget.epochs": settings.budget.epochs and (joint or uneven_folds),
@@ -165,7 +167,7 @@ def _check_combination(config: Config) -> None:
         "pruning.checkpoint": pruning.checkpoint and joint,
     }
     for key in asked if skipped else ():
-        if key.partition(".")[0] in ("trials", "budget", "sampler", "stopping", "finalists", "finalist_seeds"):
+        if key.startswith(("trials", "budget", "sampler", "stopping", "finalist", "max_finalist")):
             needs[key] = skipped
     for key, need in needs.items():
         if need:

@@ -15,7 +15,7 @@ from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Part
 from trainables.exports.checks import FileChecks, Finding, brief, checked_rows
 from trainables.exports.folders import export_adapter, export_pretrained
-from trainables.huggingface.pretrained import outermost
+from trainables.exports.pretrained import outermost
 from trainables.pruning.export import exported_bytes
 from trainables.pruning.measure import compare_latency, example_batch
 from trainables.storage import Location, StorageError

@@ -14,9 +14,9 @@ from typing import Any
 from torch import nn
 
 from trainables.errors import import_extra
+from trainables.exports import pretrained
+from trainables.exports.adapters import as_peft_model, detach_adapters, save_peft_model
 from trainables.exports.checks import FileChecks, Finding, brief, differing
-from trainables.huggingface import pretrained
-from trainables.huggingface.adapters import as_peft_model, detach_adapters, save_peft_model
 from trainables.huggingface.kinds import is_peft_model, is_transformers_model
 from trainables.storage import Location, StorageError
 from trainables.training.adapting import starting_model

@@ -1,1 +1,1 @@
-"""Models from transformers and peft. Neither library is needed until a task uses it, or a LoRA run is exported."""
+"""Recognising the classes of transformers and peft, without importing either library."""

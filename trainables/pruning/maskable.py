@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from trainables.errors import SettingError
 from trainables.huggingface.kinds import peft_parameters
 from trainables.pruning.example import Example
-from trainables.pruning.layers import inputs_first, is_layer_weight, layer_name, layer_of, name_layers
 from trainables.pruning.levels import Cut
 from trainables.pruning.operands import Operand, operands
+from trainables.training.layers import inputs_first, is_layer_weight, layer_name, layer_of, name_layers
 from trainables.training.patterns import inside, matches, select
 
 ZEROS_LOST = "their weight is computed in a way that does not keep zeros"

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from trainables.data.parts import Fold
 from trainables.pruning.example import Example
-from trainables.pruning.layers import layer_name, name_layers
 from trainables.pruning.maskable import ZEROS_LOST
-from trainables.pruning.masks import sparsity
 from trainables.pruning.operands import operands
 from trainables.training.evaluation import Evaluator
+from trainables.training.layers import layer_name, name_layers
+from trainables.training.masks import sparsity
 from trainables.training.patterns import inside
 from trainables.training.precision import autocast
 from trainables.training.weights import Weights

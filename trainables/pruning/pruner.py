@@ -21,11 +21,8 @@ from trainables.pruning.activations import input_norms
 from trainables.pruning.channels.cutter import ChannelCutter
 from trainables.pruning.distillation import distance
 from trainables.pruning.example import Example
-from trainables.pruning.layers import layer_name, name_layers
 from trainables.pruning.levels import Level
 from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
-from trainables.pruning.masks import Masks, masks_of
-from trainables.pruning.surgery import Surgery, replay_cuts
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
@@ -33,12 +30,15 @@ from trainables.task import PruneGroup, Task
 from trainables.training.adapting import fresh_model, load_exactly, starting_model
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.evaluation import predict_pair
+from trainables.training.layers import layer_name, name_layers
 from trainables.training.loop import train
 from trainables.training.lora import merged_state
+from trainables.training.masks import Masks, masks_of
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
 from trainables.training.spec import Callbacks, RunResult, RunSpec
+from trainables.training.surgery import Surgery, replay_cuts
 from trainables.training.weights import Weights, decode_state, read_weights
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from trainables.data.batches import map_leaves
-from trainables.data.feed import Share
 from trainables.data.parts import Fold, some_rows
 from trainables.errors import SettingError
 from trainables.seeds import Purpose, derive
@@ -27,6 +26,7 @@ from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
 from trainables.training.energy import find_counters
 from trainables.training.evaluation import Evaluator
 from trainables.training.export_check import KEEP_IN_BUFFERS, Claim, check_export
+from trainables.training.feed import Share
 from trainables.training.loop_state import LoopState
 from trainables.training.lora import plain_name
 from trainables.training.metric_totals import MetricTotals

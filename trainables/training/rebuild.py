@@ -2,12 +2,12 @@
 
 from torch import nn
 
-from trainables.pruning.masks import Masks, masks_of
-from trainables.pruning.surgery import replay_cuts
 from trainables.task import Task
 from trainables.training.adapting import adapt, fresh_model, load_exactly, starting_model
 from trainables.training.lora import conv1d_factors, merged_state
+from trainables.training.masks import Masks, masks_of
 from trainables.training.settings import TrainSettings
+from trainables.training.surgery import replay_cuts
 from trainables.training.weights import Weights, decode_state, snapshot
 
 

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from trainables.errors import SettingError
-from trainables.pruning.sparse import pack, unpack
 from trainables.storage import Location
+from trainables.training.sparse import pack, unpack
 
 FORMAT = 1
 HEADER_KEY = "sweep-and-prune"

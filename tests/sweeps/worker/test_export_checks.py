@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import sweeps
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
-from trainables.pruning.sparse import pack
+from trainables.training.sparse import pack
 
 TASKS = """
 import random

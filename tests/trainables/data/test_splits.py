@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from trainables import Rows, SettingError
-from trainables.data.feed import Feed
 from trainables.data.parts import Fold, RowPart
 from trainables.data.settings import FoldSettings
 from trainables.data.splits import split_rows
+from trainables.training.feed import Feed
 from trainables.training.settings import TrainSettings
 
 RNG = np.random.default_rng(0)

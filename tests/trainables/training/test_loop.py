@@ -14,9 +14,9 @@ from tests.support import read_json
 from tests.trainables.small import Crash, Net, Small, Trailed, assert_same, last_weights, rows, run, series
 from trainables import Mean, Rows, SettingError, Stream, Task, check_task, fit, load_model
 from trainables.data.batches import Placement
-from trainables.data.feed import Feed
 from trainables.pruning.single import prune
 from trainables.training import update
+from trainables.training.feed import Feed
 from trainables.training.single import read_arguments
 
 

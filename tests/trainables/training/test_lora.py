@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.trainables.small import Small, rows, run
 from trainables import load_model
-from trainables.huggingface.adapters import as_peft_model, detach_adapters
+from trainables.exports.adapters import as_peft_model, detach_adapters
 from trainables.training.lora import adapters, add_adapters, merged_state
 
 STORED = Path(__file__).parent / "stored" / "lora-format-1"

@@ -15,10 +15,10 @@ from trainables.pruning.channels.shares import global_shares, lowest_units
 from trainables.pruning.channels.tracing import tensor_aliases, trace
 from trainables.pruning.channels.wiring import Axis
 from trainables.pruning.example import Example
-from trainables.pruning.layers import inputs_first, layer_kinds, layer_name, name_layers
 from trainables.pruning.levels import Cut
-from trainables.pruning.surgery import Surgery, named_tensors, replay_cuts
+from trainables.training.layers import inputs_first, layer_kinds, layer_name, name_layers
 from trainables.training.patterns import inside, select
+from trainables.training.surgery import Surgery, named_tensors, replay_cuts
 
 MIXED_BY_NORM = "a norm mixes their channels; a transformers model loses those only if pruning.include names them all"
 Plan = tuple[Group, Tensor]

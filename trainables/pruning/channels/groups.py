@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.pruning.channels.wiring import Axis, Wiring, varying
-from trainables.pruning.layers import inputs_first, is_layer_weight, layer_name, layer_of, owner
+from trainables.training.layers import inputs_first, is_layer_weight, layer_name, layer_of, owner
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from trainables.huggingface.kinds import conv1d_kinds
 from trainables.pruning.channels.wiring import Axis, Wiring, varying
-from trainables.pruning.layers import layer_kinds
-from trainables.pruning.surgery import Surgery, named_tensors
+from trainables.training.layers import layer_kinds
+from trainables.training.surgery import Surgery, named_tensors
 
 KNOWN_SIZES = {
     *("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads", "num_key_value_heads", "num_kv_heads"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainables.pruning.layers import owner
+from trainables.training.layers import owner
 
 Surgery = dict[str, dict[str, Any]]
 """`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps names like fc.in_features to values.

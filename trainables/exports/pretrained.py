@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainables.huggingface.configs import Kept, described_shapes, fit_config, restore_channels
+from trainables.exports.configs import Kept, described_shapes, fit_config, restore_channels
 from trainables.huggingface.kinds import is_peft_model, is_transformers_model
-from trainables.pruning.surgery import Surgery
+from trainables.training.surgery import Surgery
 
 
 def outermost(model: nn.Module, skip: Iterable[str] = (), path: str = "") -> dict[str, Any]:
