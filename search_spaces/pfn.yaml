@@ -8,7 +8,7 @@ task:
   context_channel: true
   width: 16
   conv_layers: 6
-  steps_per_epoch: 45
+  steps_per_epoch: 40
   val_examples: 96
 
 train:
@@ -37,4 +37,4 @@ search:
   train.lr: {low: 1.0e-3, high: 3.0e-2, log: true}
   train.beta1: {low: 0.7, high: 0.95}
   train.loss_weights.latent: {low: 1.0e-4, high: 1.0, log: true}
-  task.conv_layers: [4, 5, 6]
+  task.conv_layers: [5, 6, 7]

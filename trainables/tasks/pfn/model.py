@@ -133,10 +133,9 @@ class Forecaster(nn.Module):
         return self.embedder(self.points(values, is_prompt, origin, mean)).unflatten(0, (-1, values.shape[1]))
 
     def summarise(self, context: Tensor, origin: int) -> Tensor:
-        """Raw context series -> (batch, series, queries, width). With the context channel, their mean is one series."""
-        mean = self.context_mean(context, origin)
-        embedded = self.embed(scaled_by_past(context, origin) if mean is None else mean, None, origin, mean)
-        return self.pooling(embedded.flatten(0, 1)).unflatten(0, (-1, embedded.shape[1]))
+        """Raw context series -> (batch, series, queries, width)."""
+        embedded = self.embed(scaled_by_past(context, origin), None, origin, self.context_mean(context, origin))
+        return self.pooling(embedded.flatten(0, 1)).unflatten(0, (-1, context.shape[1]))
 
     def answer(self, prompts: Tensor, summaries: Tensor) -> Tensor:
         """Prompt embeddings (batch, held-out, prompts, width) -> predicted latents of the same shape."""
