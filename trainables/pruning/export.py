@@ -49,11 +49,14 @@ def program_call(task: Task, model: nn.Module, batch: Any) -> Call:
     # The copies are safe from changes in place, and keep two arguments that are one tensor from becoming one input.
     arguments: list[Any] = []
     calls: list[Call] = []
+
+    def note_output(_module: nn.Module, _args: Any, output: Any) -> None:
+        args, kwargs = arguments.pop()
+        calls.append(Call(model, args, kwargs, _copied(_plain(output))))
+
     with (
         model.register_forward_pre_hook(lambda _, *given: arguments.append(_copied(given)), with_kwargs=True),
-        model.register_forward_hook(
-            lambda _, __, out: calls.append(Call(model, *arguments.pop(), _copied(_plain(out))))
-        ),
+        model.register_forward_hook(note_output),
         torch.no_grad(),
     ):
         predictions = predict_pair(task, model.eval(), _copied(batch))[0]
