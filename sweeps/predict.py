@@ -21,7 +21,7 @@ from sweeps.errors import exit_status
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.serving import WEIGHTS
-from sweeps.serving.model_code import trained_task
+from sweeps.serving.model_code import refuse_own_loop, trained_task
 from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
 from trainables.data.files import Source
 from trainables.errors import SettingError
@@ -85,6 +85,7 @@ def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
     if (exported := (sweep / part / "export.json").read_json()) is None:
         how = "with pruning=imp" if part == "pruned" else "to its end"
         raise SettingError(f"{redact(place)} has no {part} model. Run the sweep {how}.")
+    refuse_own_loop(sweep / part, exported)
     return sweep / part, exported
 
 

@@ -9,7 +9,8 @@ class Job:
     """One piece of work for one slot. Running it again after a crash is always safe.
 
     `context` holds what all of a sweep's jobs share: `code`, `code_marks`, `objective` and `folds`. `pauses` are the
-    numbers of examples at which the run saves itself and asks whether to go on.
+    numbers of examples at which the run saves itself and asks whether to go on. For a script or function,
+    `task` says what to run, `context` also holds `script`, and each report counts as one example.
     """
 
     kind: Literal["check", "train", "level", "export", "test", "export_pruned"]
@@ -25,7 +26,7 @@ class Job:
 class Failure:
     """`lost` means that the worker died or hung, `cancelled` that the driver is leaving; the rest are exceptions."""
 
-    kind: Literal["setting", "memory", "device", "storage", "edited", "bug", "lost", "cancelled"]
+    kind: Literal["setting", "memory", "device", "storage", "edited", "unreported", "bug", "lost", "cancelled"]
     message: str
     traceback: str = ""
 

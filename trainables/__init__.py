@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainables.errors import SettingError
+from trainables.frameworks import attach
+from trainables.own_loop import log, trial_folder
 from trainables.task import Mean, Metric, Progress, PruneGroup, Rows, Stream, Task
 
 if TYPE_CHECKING:
@@ -37,13 +39,16 @@ __all__ = [
     "SettingError",
     "Stream",
     "Task",
+    "attach",
     "check_task",
     "find_column",
     "fit",
     "load_model",
     "load_sparse",
+    "log",
     "read_series",
     "read_table",
+    "trial_folder",
     "update_ema",
 ]
 

@@ -1,6 +1,7 @@
 """Files on a disk or in an object store, written whole or not at all."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -11,7 +12,6 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote
@@ -180,6 +180,15 @@ class Location:
         options = {"allow_not_found": True, "recursive": recursive}
         return self._on_store(lambda filesystem, path: filesystem.get_file_info(FileSelector(path, **options)))
 
+    def copy_to(self, target: "Location") -> None:
+        """Copy the files below this folder. From a disk they are streamed, since they may be large."""
+        for name in self.files():
+            source = self / name
+            if source.local:
+                (target / name).write_with(functools.partial(shutil.copyfile, source.uri))
+            else:
+                (target / name).write(source.read())
+
     def delete(self) -> None:
         """Remove a file or a whole folder, if it is there."""
         folder = self.is_folder()
@@ -197,7 +206,7 @@ class _Store:
     has_answered: bool = False
 
 
-@lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=16)
 def _store(root: str) -> _Store:
     # Without other credentials, the AWS SDK would ask a cloud metadata address, on any machine.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")

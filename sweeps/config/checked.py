@@ -8,7 +8,6 @@ from typing import Any
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.recipes import Recipe, Template
-from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
 from trainables.errors import SettingError
 
@@ -45,16 +44,14 @@ class Config:
 
     def stored_task(self, recipe: Recipe) -> dict[str, Any]:
         """The recipe's task as it may be written to a file."""
-        return without_secrets(recipe.task, self.template.composed.tree["task"])
+        return self.template.stored(recipe)["task"]
 
     def named_paths(self) -> Iterator[tuple[str, str]]:
         """Each path that a trial can be given, with its key."""
-        holds_paths = self.template.holds_paths
-        choices = [{key: one} for key in filter(holds_paths, self.space.keys) for one in self.space.choices(key) or ()]
+        searched = filter(self.template.may_hold_path, self.space.keys)
+        choices = [{key: one} for key in searched for one in self.space.choices(key) or ()]
         for values in filter(self.feasible, (self.baseline | choice for choice in ({}, *choices))):
-            for key, value in self.recipe(values).flat().items():
-                if holds_paths(key) and value is not None:
-                    yield from ((key, path) for path in (value if isinstance(value, list) else [value]))
+            yield from self.template.input_paths(self.recipe(values))
 
     @cached_property
     def _shared_val_batch(self) -> int | None:

@@ -14,10 +14,14 @@ VERSION_OF = "version of "
 
 def import_root(kind: type) -> Path | None:
     """The folder on `sys.path` from which a class was imported, or None if it has no source file."""
-    file = Path(getattr(sys.modules[kind.__module__], "__file__", None) or "")
+    return module_root(kind.__module__)
+
+
+def module_root(module: str) -> Path | None:
+    file = Path(getattr(sys.modules[module], "__file__", None) or "")
     if file.suffix != ".py":
         return None
-    depth = kind.__module__.count(".")
+    depth = module.count(".")
     return file.parents[depth + 1 if file.name == "__init__.py" else depth]
 
 
@@ -49,10 +53,19 @@ def walk_imports(root: Path, module: str, with_packages: bool = True) -> tuple[d
     return files, seen - files.keys()
 
 
+def script_files(script: Path, code: Path) -> dict[str, Path]:
+    """A script, and the modules that it imports from its own folder or from `code`."""
+    files = {script.stem: script}
+    for name in sorted(set(_imports(script, ""))):
+        for root in dict.fromkeys((script.parent, code)):
+            files |= {module: file for module, file in walk_imports(root, name)[0].items() if module not in files}
+    return files
+
+
 def _imports(file: Path, package: str) -> Iterator[str]:
     """The names that a file imports, made absolute. In `from a import b`, `a.b` may be a module too."""
     parts = package.split(".")
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -62,16 +75,18 @@ def _imports(file: Path, package: str) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names if alias.name != "*")
 
 
-def code_fingerprints(kind: type) -> dict[str, str]:
-    """A hash for each of the task's own modules, which ignores comments and layout.
+def file_marks(files: dict[str, Path]) -> dict[str, str]:
+    """A hash for each module, which ignores comments and layout."""
+    codes = {name: ast.unparse(ast.parse(file.read_bytes())) for name, file in files.items()}
+    return {name: hashlib.sha256(code.encode()).hexdigest()[:16] for name, code in codes.items()}
 
-    A built-in task has a version instead, which is left out while it is 1.
-    """
+
+def code_fingerprints(kind: type) -> dict[str, str]:
+    """A hash for each of the task's own modules. A built-in task has a version, left out while it is 1."""
     if (root := import_root(kind)) is None:
         return {}
     files, others = walk_imports(root, kind.__module__, with_packages=False)
-    codes = {name: ast.unparse(ast.parse(file.read_bytes())) for name, file in files.items()}
-    found = {name: hashlib.sha256(code.encode()).hexdigest()[:16] for name, code in codes.items()}
+    found = file_marks(files)
     for task in {name.split(".")[2] for name in others if name.startswith("trainables.tasks.")}:
         if (version := TASK_VERSIONS.get(task, 1)) != 1:
             found[f"{VERSION_OF}trainables.tasks.{task}"] = str(version)

@@ -53,7 +53,19 @@ class Composed:
         """Where the task's module is looked for first: `code`, or else beside the space that names the task."""
         if code := self.typed.get("code") or self.tree.get("code"):
             return absolute_path(str(code), self.origins["code"])
-        return str(self.origins.get("task._target_", self.path.parent))
+        key = next((key for key in ("script", "function") if self.tree.get(key)), "task._target_")
+        origin = self.origins.get(key, self.path.parent)
+        if (script := self.script_words()) and not Path(script[0]).is_relative_to(origin):
+            return os.path.dirname(script[0])
+        return str(origin)
+
+    def script_words(self) -> list[str]:
+        """The script's absolute path, and the fixed words that follow it. Nothing if the space has no script."""
+        if not (script := self.tree.get("script")):
+            return []
+        path, *words = map(str, script if isinstance(script, list) else [script])
+        origin = Path(self.code_folder()) if self.tree.get("code") else self.origins.get("script", self.path.parent)
+        return [absolute_path(path, origin), *words]
 
 
 def absolute_path(path: str, origin: Path) -> str:
@@ -130,7 +142,7 @@ def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     found = {}
     for name, value in search.items():
         key = prefix + name
-        is_group = key in ("task", "train", "pruning", "pruning.train") or f"{key}." in keys.NAMED_ENTRIES
+        is_group = key in ("task", "args", "train", "pruning", "pruning.train") or f"{key}." in keys.NAMED_ENTRIES
         found.update(_ranges(value, f"{key}.") if is_group and isinstance(value, dict) else {key: value})
     return found
 

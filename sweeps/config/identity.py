@@ -30,11 +30,13 @@ def problem(config: Config) -> dict[str, Any]:
     """
     template, settings = config.template, config.settings
     tree = template.resolve({key: f"<{key}>" for key in config.space.keys}, paths=True)
-    sections = ("task", "train", "pruning") if config.searches_pruning else ("task", "train")
+    sections = (*template.sections, "pruning") if config.searches_pruning else template.sections
     found = {}
     for key, value in keys.flatten({name: tree[name] for name in sections if tree.get(name)}).items():
         if key in config.space.keys:
             found[key] = "<searched>"
+        elif key.startswith("args."):
+            found[key] = _number(as_submitted(value))
         elif value != template.default(key) and (value is not None or key.startswith("task.")):
             found[key] = portable(value, template.composed.path.parent) if template.holds_paths(key) else _number(value)
     found |= keys.flatten(settings.folds.model_dump(exclude_defaults=True), "folds.")
@@ -65,7 +67,7 @@ def fingerprints(config: Config) -> dict[str, str]:
     launch = config.template.launch
     outputs = [config.settings.results, *(launch[key] for key in OUTPUT_KEYS if key in launch)]
     for key, path in dict.fromkeys(config.named_paths()):
-        if key != "pruning.checkpoint":
+        if config.template.is_fingerprinted(key, path):
             name = portable(path, config.template.composed.path.parent)
             found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from", outputs)
     return found

@@ -9,23 +9,22 @@ from typing import Any
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
-from sweeps.config.code import code_fingerprints
 from sweeps.config.compose import Composed, compose
 from sweeps.config.identity import sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
 from sweeps.config.recipes import Template
+from sweeps.config.scripts import ScriptTemplate, check_kind_of_keys, names_script
 from sweeps.config.settings import SweepSettings
-from sweeps.config.tasks import import_task
 from sweeps.redaction import HIDDEN, is_redacted
 from sweeps.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
 from trainables.storage import Location
-from trainables.task import Task
 
 __all__ = ["Config", "check_platform_keys", "load_config"]
 
+SEARCHED_SECTIONS = ("task", "args", "train", "pruning")
 FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
 
@@ -34,10 +33,9 @@ def load_config(overrides: Sequence[Override]) -> Config:
     composed = compose(overrides)
     check_platform_keys(Template(composed))
     launch, code = launch_values(composed), located(composed.code_folder())
-    kind = import_task(keys.get(composed.tree, "task._target_"), code, fresh=True)
-    config = _configure(composed, kind, code, launch)
+    config = _configure(composed, code, launch, fresh=True)
     if launch:
-        config = _as_first_launched(config, kind)
+        config = _as_first_launched(config)
     if broken := config.space.violated(config.baseline):
         raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
     _check_recipes(config)
@@ -48,25 +46,25 @@ def load_config(overrides: Sequence[Override]) -> Config:
     return config
 
 
-def _configure(composed: Composed, kind: type[Task], code: str, launch: dict[str, Any]) -> Config:
-    template = Template(composed, launch)
-    template.know_task(kind)
+def _configure(composed: Composed, code: str, launch: dict[str, Any], fresh: bool = False) -> Config:
+    template = (ScriptTemplate if names_script(composed) else Template)(composed, launch)
+    marks = template.load_code(code, fresh)
     constraints = _settings(template.resolve({}, paths=True)).constraints
     space = Space(composed.search, constraints, template.kind_of, template.value_of)
     own = own_values(template, space)
     settings = _settings(template.resolve(own, paths=True))
-    return Config(settings, template, space, space.active(own), code, code_fingerprints(kind))
+    return Config(settings, template, space, space.active(own), code, marks)
 
 
-def _as_first_launched(config: Config, kind: type[Task]) -> Config:
+def _as_first_launched(config: Config) -> Config:
     """The config with the time and directory of the command that started this sweep, if an earlier one did."""
     composed, launch, results = config.template.composed, config.template.launch, Location(config.settings.results)
     name = sweep_name(config)
     if not (results / name).exists():  # if it does, an earlier release has named it after the values themselves
-        name = config.settings.name or sweep_name(_configure(composed, kind, config.code, constant_values(launch)))
+        name = config.settings.name or sweep_name(_configure(composed, config.code, constant_values(launch)))
     with contextlib.suppress(ValueError):  # a damaged manifest is reported when the folder is opened
         launch = kept_values(launch, ((results / name / "sweep.json").read_json() or {}).get("launch", {}))
-    kept = _configure(composed, kind, config.code, launch)
+    kept = _configure(composed, config.code, launch)
     place = {"results": config.settings.results, "name": config.settings.name}
     settings = kept.settings.model_copy(update={key: value for key, value in place.items() if value})
     return dataclasses.replace(kept, settings=settings, default_name=name)
@@ -85,19 +83,20 @@ def check_platform_keys(template: Template) -> None:
     composed = template.composed
     if not isinstance(composed.tree.get("task", {}), dict):
         raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")
+    check_kind_of_keys(composed)
     plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
     tree: dict[str, Any] = {}
     for key, value in plain.items():
         if value == "???":  # Hydra's mark for a value that must be given
             raise SettingError(f"This space needs a value for {key}. Add {key}=... to the command.")
-        if key.startswith("task.") and is_redacted(value, key):
+        if key.startswith(("task.", "args.")) and is_redacted(value, key):
             raise SettingError(f"{key} holds {HIDDEN}, which stands for a secret that was not stored. Add {key}=...")
         keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
     settings = _settings(tree)
     for key in composed.search:
         template.kind_of(key)
         section, _, name = key.partition(".")
-        if section not in ("task", "train", "pruning") or (section == "pruning" and name in FIXED_PRUNING):
+        if section not in SEARCHED_SECTIONS or (section == "pruning" and name in FIXED_PRUNING):
             raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
     for prefix in ("", "folds", "stopping", "tracking"):
         refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
@@ -176,7 +175,12 @@ def _check_combination(config: Config) -> None:
         raise SettingError(
             "A trial has one pruning.schedule. To compare several, search it: pruning.schedule=choice(...)."
         )
-    if settings.workers > settings.train.batch_size and "train.batch_size" not in config.space.keys:
+    has_one_batch_size = not settings.own_loop and "train.batch_size" not in config.space.keys
+    if has_one_batch_size and settings.workers > settings.train.batch_size:
         raise SettingError(f"workers={settings.workers} exceeds train.batch_size={settings.train.batch_size}.")
+    if settings.debug and settings.own_loop:
+        raise SettingError("debug=true is for tasks. Run the script itself: outside a sweep, trainables.log is silent.")
+    if settings.function and settings.workers > 1:
+        raise SettingError(f"workers={settings.workers} needs a script, which is started as torchrun would start it.")
     if settings.gpus and settings.gpus < 1 and settings.workers > 1:
         raise SettingError(f"gpus={settings.gpus} needs workers=1: the ranks of one trial cannot share a GPU.")

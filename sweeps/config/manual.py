@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 from sweeps.config import keys
 from sweeps.config.compose import built_in_spaces, compose
 from sweeps.config.overrides import parse_overrides
+from sweeps.config.scripts import names_script
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_task, task_fields
 from sweeps.config.words import as_word
@@ -61,8 +62,7 @@ def help_text(space: Sequence[str]) -> str:
     lines += [f"  {name:<20} {read_yaml(path).get('description', '')}" for name, path in built_in_spaces().items()]
     lines += ["", f"Pruning presets: {', '.join(built_in_spaces('pruning'))}", "", "Settings:"]
     lines += [f"  {f'{key}={default}':<32} {meaning.replace('`', '')}" for key, default, meaning in settings_rows()]
-    if space:
-        composed = compose(parse_overrides(space))
+    if space and not names_script(composed := compose(parse_overrides(space))):
         kind = import_task(keys.get(composed.tree, "task._target_"), composed.code_folder())
         lines += ["", f"Settings of {kind.__name__}:"]
         for key, field in task_fields(kind).items():

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +12,12 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
+from sweeps.config.code import code_fingerprints, import_root, is_installed
 from sweeps.config.compose import Composed, absolute_path, as_switch
 from sweeps.config.launch_values import pinned
+from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
-from sweeps.config.tasks import build_task, plain_types, task_fields
+from sweeps.config.tasks import build_task, import_task, plain_types, task_fields
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.pruning.levels import level_training
@@ -27,7 +29,7 @@ from trainables.training.settings import TrainSettings
 SECTIONS = ("task", "train", "pruning")
 PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
 RANGE_FIELDS = ("choices", "low", "high", "step")
-OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
+OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.", "args.")
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,13 @@ class Recipe:
 
 
 class Template:
-    """The composed tree, with the types of its keys. It knows the task's keys after `know_task`.
+    """The composed tree, with the types of its keys. It knows the task's keys after `load_code`.
 
     `launch` holds the values of `${now:...}` and `${hydra:...}`.
     """
+
+    sections: tuple[str, ...] = ("task", "train")
+    """Those that say what is trained, and how."""
 
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         self.composed, self.launch = composed, launch or {}
@@ -58,7 +63,20 @@ class Template:
             key: field.default for key, field in self.fields.items() if not key.startswith("pruning.train.")
         }
 
-    def know_task(self, kind: type[Task]) -> None:
+    def load_code(self, code: str, fresh: bool) -> dict[str, str]:
+        """Import the training code, and learn its settings. Returns its fingerprints."""
+        kind = import_task(keys.get(self.composed.tree, "task._target_"), code, fresh)
+        self._know_task(kind)
+        return code_fingerprints(kind)
+
+    def code_root(self) -> str | None:
+        """Where the code was imported from, unless it is installed."""
+        kind = self.task_class
+        assert kind is not None
+        root = import_root(kind)
+        return None if root is None or is_installed(root) or kind.__module__.startswith("trainables.") else str(root)
+
+    def _know_task(self, kind: type[Task]) -> None:
         self.task_class = kind
         self.fields |= task_fields(kind)
         self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
@@ -104,6 +122,22 @@ class Template:
     def holds_paths(self, key: str) -> bool:
         return key in PATH_KEYS or Path in self._types(key, items=True)
 
+    def may_hold_path(self, key: str) -> bool:
+        return self.holds_paths(key)
+
+    def input_paths(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        """Each path that the recipe names, with its key."""
+        for key, value in recipe.flat().items():
+            if self.holds_paths(key) and value is not None:
+                yield from ((key, path) for path in (value if isinstance(value, list) else [value]))
+
+    def is_fingerprinted(self, key: str, path: str) -> bool:
+        return key != "pruning.checkpoint"
+
+    def stored(self, recipe: Recipe) -> dict[str, Any]:
+        """The part of a space that says what this recipe trains, as it may be written to a file."""
+        return {"task": without_secrets(recipe.task, self.composed.tree["task"]), "train": recipe.train}
+
     def default(self, key: str) -> Any:
         return _as_json(self._defaults.get(key, keys.MISSING))
 
@@ -138,7 +172,8 @@ class Template:
         flat, full = keys.flatten(tree), pinned(tree, self.launch)
         text = repr(tree)
         for key in self._defaults:
-            if key in text and key not in flat and self.default(key) is not keys.MISSING:
+            is_unset = key in text and keys.get(tree, key, keys.MISSING) is keys.MISSING
+            if is_unset and self.default(key) is not keys.MISSING:
                 keys.put(full, key, self.default(key))
         try:
             config = OmegaConf.create(full)

@@ -46,6 +46,17 @@ class SweepSettings(Settings):
     format: Literal[1] = Field(1, description="The version of the space's format.")
     description: str = Field("", description="One line about the space, for `--help`.")
     code: str | None = Field(None, description="The folder that holds the task's module; the space's own if unset.")
+    script: Several[str] = Field((), description="A Python script with your own training loop, in place of a task.")
+    function: str | None = Field(None, description="Likewise a function, `module.name`, which gets `args` as keywords.")
+    args: dict[str, Any] = Field({}, description="The baseline's arguments for the script. Each can be searched.")
+    args_style: Literal["argparse", "hydra"] = Field(
+        "argparse", description="Whether a script gets `--lr 0.01` or `lr=0.01`."
+    )
+    seed_arg: str | None = Field(None, description="The argument that gets the seeds; `seed` if unset.")
+    resumable: bool = Field(False, description="The script carries on from its trial folder, so it can be paused.")
+    reports_per_run: Int | None = Field(
+        None, ge=1, description="How often a full run of the script reports; learnt from the baseline if unset."
+    )
     objective: Several[Objective] = Field(
         (Objective(),), min_length=1, description="`{metric, mode}`, or a list of them. The first picks checkpoints."
     )
@@ -116,6 +127,15 @@ class SweepSettings(Settings):
         return name
 
     @property
+    def own_loop(self) -> bool:
+        """Whether the training code is a script or a function, and not a task."""
+        return bool(self.script or self.function)
+
+    @property
+    def can_pause(self) -> bool:
+        return self.resumable or not self.own_loop
+
+    @property
     def trial_limit(self) -> int | None:
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 
@@ -125,5 +145,6 @@ class SweepSettings(Settings):
             "finalist_seeds": not self.finalists and "finalists above 0",
             "max_finalist_seeds": unconfirmed or (self.finalist_seeds is not None and "finalist_seeds unset"),
             "finalist_margin": unconfirmed,
+            "args_style": not self.script and "a script",
             "warm_start": self.sampler in ("random", "qmc", "grid") and "a sampler that learns: sampler=tpe or gp",
         }

@@ -28,13 +28,27 @@ IMPORTED_AT = "__imported_at__"
 
 def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
     """Import a task's class, looking in `code` first. With `fresh`, modules there are read again, in case of edits."""
-    module_name, _, name = str(target).replace(":", ".").rpartition(".")
-    if not module_name or not isinstance(target, str):
-        raise SettingError("The space needs `task: {_target_: module.Class}`, with module.py beside it.")
+    if not isinstance(target, str) or not target.replace(":", ".").rpartition(".")[0]:
+        raise SettingError(
+            "The space needs `script: train.py`, or `task: {_target_: module.Class}` with module.py beside it."
+        )
+    module, name = import_named("task._target_", target, code, fresh)
+    kind = getattr(module, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        tasks = [key for key, value in vars(module).items() if isinstance(value, type) and Task in value.__mro__[1:]]
+        raise SettingError(f"task._target_={target} is not a subclass of trainables.Task. {nearest(name, tasks)}")
+    if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
+        raise SettingError(f"Put @dataclass(frozen=True) above class {name}, so that its fields become settings.")
+    return kind
+
+
+def import_named(key: str, target: str, code: str, fresh: bool) -> tuple[types.ModuleType, str]:
+    """The module of a `module.name` that the setting `key` gives, and the name."""
+    module_name, _, name = target.replace(":", ".").rpartition(".")
     top = module_name.partition(".")[0]
     if (spec := importlib.machinery.PathFinder.find_spec(top, [code])) and top != "trainables":
         if top in sys.stdlib_module_names or top in ("sweeps", "search_spaces", "torch", "ray"):
-            raise SettingError(f"The task's module is named {top}, like one that is already in use. Rename it.")
+            raise SettingError(f"The module of {key} is named {top}, like one that is already in use. Rename it.")
         if code not in sys.path[:1]:
             sys.path[:] = [code, *(entry for entry in sys.path if entry != code)]
         loaded = getattr(sys.modules.get(top), "__spec__", spec)
@@ -48,20 +62,14 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             beside = [file[:-3] for file in os.listdir(code) if file.endswith(".py")] if os.path.isdir(code) else []
-            raise SettingError(f"task._target_={target}: {code} has no {top}.py. {nearest(top, beside)}") from None
+            raise SettingError(f"{key}={target}: {code} has no {top}.py. {nearest(top, beside)}") from None
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(code)]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise SettingError(f"Importing {module_name} failed{place}: {type(error).__name__}: {error}") from error
     for new in sys.modules.keys() - known:
         if str(getattr(sys.modules[new], "__dict__", {}).get("__file__")).startswith(code):
             vars(sys.modules[new])[IMPORTED_AT] = started
-    kind = getattr(module, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, Task)):
-        tasks = [key for key, value in vars(module).items() if isinstance(value, type) and Task in value.__mro__[1:]]
-        raise SettingError(f"task._target_={target} is not a subclass of trainables.Task. {nearest(name, tasks)}")
-    if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
-        raise SettingError(f"Put @dataclass(frozen=True) above class {name}, so that its fields become settings.")
-    return kind
+    return module, name
 
 
 def outdated_packages(target: str, code: str) -> set[str]:

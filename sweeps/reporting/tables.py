@@ -101,6 +101,8 @@ def metric_table(snapshot: Snapshot) -> Table | None:
         return None
     names = [name.removeprefix("val/") for name in best["metrics"] if name.startswith("val/")]
     names.sort(key=lambda name: f"val/{name}" != snapshot.objectives[0].metric)
+    if not names:  # a script names its metrics as it likes
+        return Table.of(["metric", "at the best report"], [list(pair) for pair in best["metrics"].items()])
     sets = {"validation": ("val", best["metrics"])}
     sets |= {"test": ("test", best["test_metrics"])} if best["test_metrics"] else {}
     rows = [[name, *(metrics.get(f"{prefix}/{name}") for prefix, metrics in sets.values())] for name in names]

@@ -58,6 +58,6 @@ def sweep_space(config: Config) -> str:
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     """`best/space.yaml`: a space that trains this one trial again."""
     recipe = config.recipe(values)
-    tree: dict[str, Any] = _shared(config) | {"task": config.stored_task(recipe), "train": recipe.train, "trials": 1}
+    tree: dict[str, Any] = _shared(config) | config.template.stored(recipe) | {"trials": 1}
     tree["objective"] = tree["objective"][:1]
     return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))

@@ -16,6 +16,7 @@ from typing import Any
 from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
 from sweeps.config.secrets import restore_secrets
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
+from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import Task
 
@@ -60,6 +61,14 @@ def code_folder(saved: Location, original: str | None) -> str:
     return folder
 
 
+def refuse_own_loop(folder: Location, exported: Mapping[str, Any]) -> None:
+    if "own_loop" in exported:
+        raise SettingError(
+            f"This sweep ran a script or function, so it has no model that it could load. What the winner saved is in "
+            f"{folder / 'files'}. For a model that loads and serves, write a task (see docs/tasks.md)."
+        )
+
+
 @contextlib.contextmanager
 def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None = None) -> Iterator[Task]:
     """The task of an exported model, from the code that trained it unless `code` names a folder to use instead.
@@ -67,6 +76,7 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     Build the model inside the block. After it, module names mean what they did before: two sweeps may each have a
     `model.py`, and the user's may have been edited since.
     """
+    refuse_own_loop(folder, exported)
     target, path = exported["task"]["_target_"], list(sys.path)
     code = os.path.abspath(os.path.expanduser(code)) if code else code_folder(folder / "code", exported.get("code"))
     packages = outdated_packages(target, code)

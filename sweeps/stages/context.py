@@ -36,13 +36,20 @@ class Context:
 
     def job(self, kind: Any, label: str, recipe: Recipe, arguments: dict[str, Any], **options: Any) -> Job:
         config, settings = self.config, self.config.settings
-        shared = {
+        shared: dict[str, Any] = {
             "code": config.code,
             "code_marks": config.code_marks,
             "data_marks": self._data_marks(recipe),
             "objective": self.objective.model_dump(exclude_unset=True),
             "folds": settings.folds.model_dump(exclude_unset=True),
         }
+        if settings.own_loop:
+            shared["script"] = {
+                "metrics": [one.metric for one in settings.objective],
+                "resumable": settings.resumable,
+                "cpus": settings.cpus,
+                "timeout_s": settings.timeout_minutes * 60,
+            }
         return Job(kind, label, shared, recipe.task, arguments, **options)
 
     def _data_marks(self, recipe: Recipe) -> dict[str, str]:

@@ -31,4 +31,8 @@ def delete_surplus_checkpoints(context: Context, hopeless: list[int], cleared: s
     for number in set(surplus) - kept - cleared:
         for fold in range(len(trials[number].runs)):
             clear_run(context.folder.run(number, fold))
+            # What a script has written is the user's, so it only goes if they have asked for a limit.
+            if settings.own_loop and settings.keep.model_fields_set:
+                for name in ("reports.jsonl", "files"):
+                    (context.folder.run(number, fold) / name).delete()
         cleared.add(number)

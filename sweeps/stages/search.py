@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sweeps.config.stopping import StoppingSettings
 from sweeps.protocol import Job, Outcome
@@ -43,7 +44,9 @@ class Search:
         # A trial that the end of an earlier command cut off goes on without being chosen again.
         self._unfinished = [trial for trial in context.writer.trials.values() if self._is_unfinished(trial)]
         for trial in self._unfinished:
-            trials.summaries[trial.number].state = "running"
+            if trial.interrupted and not settings.can_pause:
+                trial.runs.clear()  # it starts again from nothing
+            trials.refresh(trial).state = "running"
         self._has_room = False
         self._cleared: set[int] = set()
         self._began = time.time(), self._spent()
@@ -90,7 +93,11 @@ class Search:
         return trial.interrupted and trial.number not in self.context.outdated
 
     def _choose(self) -> int | str | None:
-        return self.rule.next(self.trials.current(), self._budget(), not self.trials.used_up)
+        summaries = self.trials.current()
+        if not self.settings.can_pause:
+            # The rule may resume a stopped trial, but never a failed one.
+            summaries = [replace(one, state="failed") if one.state == "stopped" else one for one in summaries]
+        return self.rule.next(summaries, self._budget(), not self.trials.used_up)
 
     def _hopeless(self) -> list[int]:
         return self.rule.hopeless(self.trials.current(), self._budget())
@@ -164,7 +171,7 @@ class SearchTrial(StageTrial):
         return "PAUSE"
 
     def on_halt(self, decision: Decision) -> None:
-        if decision == "PAUSE":
+        if decision == "PAUSE" and self.search.settings.can_pause:
             self.trials.set_state(self.trial, "paused", "paused by the stopping rule")
         else:
             self.trials.set_state(self.trial, "stopped", f"stopped by {self.search.settings.stopping.scheduler_name}")

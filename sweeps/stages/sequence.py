@@ -14,6 +14,7 @@ from sweeps.stages.journal import journal_bytes
 from sweeps.stages.pareto import pareto_front
 from sweeps.stages.prune import Experiment
 from sweeps.stages.scheduled_search import ScheduledSearch
+from sweeps.stages.scripts import export_files, measure_run, seeds_count
 from sweeps.stages.search import Search
 from sweeps.stages.summary import search_summary
 from sweeps.stages.trials import Trials
@@ -21,7 +22,7 @@ from sweeps.stages.trials import Trials
 
 def run_stages(context: Context) -> None:
     config, writer = context.config, context.writer
-    check(context)
+    (measure_run if config.settings.own_loop else check)(context)
     writer.summary = {"format": FORMAT, "name": writer.manifest["name"], "objective": writer.manifest["objective"]}
     if checkpoint := config.settings.pruning.checkpoint:
         writer.stop_clock()
@@ -42,10 +43,12 @@ def _search_then_prune(context: Context) -> None:
     winner, confirmation, comparison = _leader(context), None, None
     if confirms:
         confirmation, comparison = Confirm(context).run()
+        if confirmation and settings.own_loop and not seeds_count(context, confirmation):
+            confirmation = comparison = None
         if confirmation:
             winner = context.writer.trials[confirmation["finalists"][0]["trial"]]
     context.writer.stop_clock()
-    export_winner(context, winner)
+    (export_files if settings.own_loop else export_winner)(context, winner)
     baseline_test = score_baseline(context, winner)
     context.writer.summary |= search_summary(context, trials, winner, confirmation, comparison, baseline_test)
     _save_summary(context, winner, stale=("pruned", "pruning.png", "pruning.csv"))

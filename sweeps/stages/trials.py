@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sweeps.config.load import Config
+from sweeps.config.scripts import relative_length
 from sweeps.errors import SweepError
 from sweeps.protocol import Failure
 from sweeps.results.folder import SweepFolder
@@ -64,9 +65,7 @@ class Trials:
         self._grown.discard(trial.number)
         outdated = trial.number in self.context.outdated
         if trial.number not in self.summaries:
-            length = (
-                1.0 if outdated else self.scale.length(parse(TrainSettings, self.config.recipe(trial.values).train))
-            )
+            length = 1.0 if outdated else self._length(trial)
             protected = trial.values == self.config.baseline
             self.summaries[trial.number] = TrialSummary(trial.number, trial.values, length=length, protected=protected)
         summary = self.summaries[trial.number]
@@ -77,6 +76,13 @@ class Trials:
             status = self.context.status
             status.leader = min(trial, status.leader or trial, key=self.context.standing)
         return summary
+
+    def _length(self, trial: Trial) -> float:
+        """What the trial costs in full, in the baseline's full trainings."""
+        config, recipe = self.config, self.config.recipe(trial.values)
+        if config.settings.own_loop:
+            return relative_length(recipe, config.recipe(config.baseline))
+        return self.scale.length(parse(TrainSettings, recipe.train))
 
     def start(self) -> Trial | None:
         """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
@@ -134,6 +140,8 @@ class Trials:
         self.end(trial, "failed", ("out of memory: " if failure.kind == "memory" else "") + failure.message)
         if failure.kind == "memory":  # a large model is no bug
             return
+        if failure.kind == "unreported" and not self.context.ranking():
+            raise SettingError(failure.message)
         # The last frame says where it failed. The message may hold a trial's own numbers.
         frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]
         cause = frames[-1] if frames else failure.message

@@ -75,6 +75,8 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         exported = (mirror.folder / part / "export.json").read_json()
         if not chosen or not exported or exported[key] != chosen[key]:
             continue  # a command was cut off while it replaced this model
+        if "own_loop" in exported:
+            continue  # a script leaves files, and no model that could be served
         mark = _digest([mirror.manifest["id"], part, exported[key], exported.get("problem"), chosen["score"]])
         if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
             continue

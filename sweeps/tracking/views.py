@@ -56,6 +56,10 @@ class RunView:
         return STATUSES.get(self.state, "KILLED")
 
 
+TRIAL_FIGURES = ("score", "partial_score", "confirmed_score", "score_std", "epochs", "seconds")
+"""A script may report a number under one of these names. Its curve then gets another."""
+
+
 @lru_cache(maxsize=4096)
 def safe_key(name: str) -> str:
     """A name that MLflow takes. One that had to change gets a suffix, so that `acc@1` and `acc_1` stay apart."""
@@ -69,9 +73,13 @@ def safe_text(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
+def _curve_name(metric: str) -> str:
+    return f"reported/{metric}" if metric in TRIAL_FIGURES else metric
+
+
 def _curve(history: list[Report], prefix: str = "") -> list[Point]:
     return [
-        (prefix + name, value, int(report["time"] * 1000), report["step"])
+        (prefix + _curve_name(name), value, int(report["time"] * 1000), report["step"])
         for report in history
         for name, value in {"epoch": report["epoch"], **report["metrics"]}.items()
     ]
@@ -158,7 +166,9 @@ def trial_view(folder: SweepFolder, manifest: Manifest, trial: Trial, summary: S
         # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.
         score = "score" if state == "complete" else "partial_score"
         view.figures = {score: trial.score, "score_std": trial.spread, "epochs": trial.epochs, "seconds": trial.seconds}
-        view.figures |= {name: value for name, value in trial.metrics().items() if "/" not in name}
+        curves = {name for run in trial.runs for report in run.history for name in report["metrics"]}
+        single = {name: value for name, value in trial.metrics().items() if name not in curves}
+        view.figures |= {name: value for name, value in single.items() if "/" not in name}
     if over:
         view.artifacts = {name: file for name, file in checkpoints(folder, trial).items() if file.exists()}
         view.figures["confirmed_score"] = finalist_scores(summary).get(trial.number)

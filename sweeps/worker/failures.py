@@ -29,11 +29,25 @@ class Edited(Exception):
     """Going on would mix the results of two versions of the task."""
 
 
+class Unreported(Exception):
+    """The user's own loop has not given the objective in a form that can be read."""
+
+
+class ScriptFailed(Exception):
+    """A script's process has crashed or hung. Its last lines stand in for a traceback."""
+
+    def __init__(self, reason: str, last_lines: str, kind: Any) -> None:
+        super().__init__(reason)
+        self.failure = Failure(kind, reason, last_lines)
+
+
 def describe(error: BaseException, job: Job) -> Failure:
     """A failure is written into the records, so it is redacted here, where it is made."""
     message = redact(str(error))
-    if isinstance(error, Edited):
-        return Failure("edited", message)
+    if isinstance(error, ScriptFailed):
+        return error.failure
+    if isinstance(error, Edited | Unreported):
+        return Failure("edited" if isinstance(error, Edited) else "unreported", message)
     if isinstance(error, SettingError) or (isinstance(error, FileNotFoundError) and job.kind == "check"):
         return Failure("setting", message)
     if isinstance(error, StorageError | Cancelled):

@@ -10,6 +10,7 @@ import torch
 
 from sweeps.protocol import Failure, Job, Outcome
 from sweeps.worker.failures import describe, warnings_as_notes
+from sweeps.worker.scripts.runner import ScriptRunner
 from sweeps.worker.task_runner import TaskRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
@@ -25,9 +26,10 @@ class Runner(Protocol):
 class JobRunner:
     """Gives each job to its runner. `localise` replaces the driver's paths in a job with this machine's."""
 
-    def __init__(self, ranks: Ranks, localise: Callable[[Job], Job] = lambda job: job) -> None:
+    def __init__(self, ranks: Ranks, localise: Callable[[Job], Job] = lambda job: job, host: str = "127.0.0.1") -> None:
         self.ranks, self._localise = ranks, localise
-        self._runner: Runner = TaskRunner(ranks)
+        self._tasks: Runner = TaskRunner(ranks)
+        self._scripts: Runner = ScriptRunner(ranks, host)
 
     def run(self, job: Job, callbacks: Callbacks, note: Callable[[str], None]) -> Outcome:
         """The job's exception travels in its outcome, so that the slot survives."""
@@ -36,9 +38,10 @@ class JobRunner:
         except OSError as error:
             return Outcome(failure=Failure("storage", str(error)))
         callbacks = dataclasses.replace(callbacks, pauses=job.pauses, deadline=job.deadline)
+        runner = self._scripts if "script" in job.context else self._tasks
         with warnings_as_notes(job.context["code"], note):
             try:
-                outcome = Outcome(self._runner.run(job, callbacks))
+                outcome = Outcome(runner.run(job, callbacks))
             except (Exception, SystemExit) as error:
                 outcome = Outcome(failure=describe(error, job))
         if outcome.failure or self.ranks.size > 1 or self.ranks.device.type == "cuda":

@@ -17,6 +17,7 @@ from sweeps.config.compose import Composed, absolute_path, built_in_spaces, comp
 from sweeps.config.load import check_platform_keys
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.recipes import PATH_KEYS, Template
+from sweeps.config.scripts import is_input_argument
 from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
 from sweeps.redaction import redact
@@ -94,7 +95,10 @@ def _space_files(path: Path) -> Iterator[Path]:
 
 def _code_folder(composed: Composed) -> str | None:
     """The folder from which `sweeps.run` would import the task, unless the task is installed."""
-    top = str(keys.get(composed.tree, "task._target_")).replace(":", ".").partition(".")[0]
+    if composed.script_words():
+        return composed.code_folder()
+    target = composed.tree.get("function") or keys.get(composed.tree, "task._target_")
+    top = str(target).replace(":", ".").partition(".")[0]
     folders = () if top == "trainables" else (composed.code_folder(), os.getcwd())
     return next((folder for folder in folders if importlib.machinery.PathFinder.find_spec(top, [folder])), None)
 
@@ -106,7 +110,7 @@ def _named_paths(composed: Composed) -> Iterator[str]:
         (composed.search, composed.search_origins),
     ):
         for key, value in values.items():
-            if key.startswith("task.") or key in PATH_KEYS - {"results", "code"}:
+            if key.startswith("task.") or is_input_argument(key) or key in PATH_KEYS - {"results", "code"}:
                 texts = (text.replace("${hydra:runtime.cwd}", os.getcwd()) for text in _texts(value))
                 paths = (absolute_path(text, origins.get(key, Path.cwd())) for text in texts)
                 yield from (path for path in paths if path != os.sep and os.path.exists(path))

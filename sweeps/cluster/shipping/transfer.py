@@ -18,7 +18,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweeps.cluster.shipping.bundles import Bundle, pack, plan_bundles, stamp
-from sweeps.config.code import import_root, is_installed
 from sweeps.errors import SweepError
 from sweeps.protocol import Job
 from sweeps.uploads import UPLOADED, as_submitted
@@ -51,20 +50,12 @@ class Transfer:
         return [bundle for bundle, known in zip(self.bundles, self.stamps, strict=True) if stamp(bundle) != known]
 
 
-def _code_folder(config: "Config") -> str | None:
-    """Where the task was imported from, unless it is installed."""
-    kind = config.template.task_class
-    assert kind is not None
-    root = import_root(kind)
-    return None if root is None or is_installed(root) or kind.__module__.startswith("trainables.") else str(root)
-
-
 def prepare_transfer(
     config: "Config", folder: Location, nodes: Sequence[Mapping[str, Any]]
 ) -> tuple[Transfer, list[str]]:
     """Ask each node which files it lacks, and pack them. Also returns notes for the user."""
     paths = [path for _, path in config.named_paths() if os.path.exists(path)]
-    bundles, notes = plan_bundles(_code_folder(config), paths, LIMIT_BYTES)
+    bundles, notes = plan_bundles(config.template.code_root(), paths, LIMIT_BYTES)
     transfer = Transfer(folder, os.getcwd(), bundles, list(map(stamp, bundles)))
     lacking = _survey(transfer, nodes)
     for address, missing in lacking.items():

@@ -33,10 +33,9 @@ PEERS_FAIL_SECONDS = 15
 
 
 class Group:
-    def __init__(self, ranks: Ranks, spec: SlotSpec, link: QueueLink) -> None:
+    def __init__(self, ranks: Ranks, spec: SlotSpec, link: QueueLink, host: str) -> None:
         self.ranks, self._spec, self._link = ranks, spec, link
         self._jobs = 0
-        host = "127.0.0.1" if spec.local else ray.util.get_node_ip_address()
         # Gloo would go by the host's name, which often stands for a loopback address.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(one.address == host for one in addresses):

@@ -31,9 +31,10 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     torch.set_num_threads(spec.cpus)
     with contextlib.suppress(OSError):
         os.chdir(spec.directory)
-    log, runner = open_log(spec, ranks.rank), JobRunner(ranks, localise)
+    host = "127.0.0.1" if spec.local else ray.util.get_node_ip_address()
+    log, runner = open_log(spec, ranks.rank), JobRunner(ranks, localise, host)
     link = QueueLink(spec.queue, spec.number, _place(spec))
-    group = Group(ranks, spec, link) if ranks.size > 1 else None
+    group = Group(ranks, spec, link, host) if ranks.size > 1 else None
     watchdog = Watchdog(spec.queue, spec.number, spec.timeout_s, link.flush)
     callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=watchdog.pulse)
     note = link.note if ranks.leads else lambda text: None

@@ -1,0 +1,106 @@
+"""Calling a training function in the slot's own process, which has already paid for its imports."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TextIO
+
+from sweeps.worker.scripts import guard
+from sweeps.worker.scripts.listener import Listener
+from sweeps.worker.scripts.process import guarded
+from trainables.own_loop import listening, numbers_in
+from trainables.training.precision import restored_flags
+
+
+class Output:
+    """Stands for stdout or stderr. A logging handler keeps its stream, so one object serves all of a slot's runs."""
+
+    def __init__(self) -> None:
+        self.stream: TextIO = sys.stderr
+        self.hear: Callable[[Output, str], None] | None = None
+
+    def write(self, text: str) -> int:
+        if self.hear is None:
+            return self.stream.write(text)
+        self.hear(self, text)
+        return len(text)
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+class FunctionCaller:
+    def __init__(self) -> None:
+        self._stdout, self._stderr = Output(), Output()
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Also for the import, during which a module may set up its logging."""
+        self._stdout.stream, self._stderr.stream = sys.stdout, sys.stderr
+        with contextlib.redirect_stdout(self._stdout), contextlib.redirect_stderr(self._stderr):
+            yield
+
+    def call(
+        self,
+        function: Callable[[], Any],
+        metric: str,
+        variables: dict[str, str],
+        listener: Listener,
+        pulse: Callable[[], None],
+    ) -> None:
+        """A run is stopped by a `SystemExit` out of the `print` or `trainables.log` that made its last report."""
+        curve, caller, lock = listener.curve, (os.getpid(), threading.get_ident()), threading.RLock()
+
+        def logged(numbers: dict[str, float]) -> bool:
+            with lock:
+                pulse()
+                listener.logged(numbers)
+                return curve.send()
+
+        def printed(stream: Output, text: str) -> None:
+            if os.getpid() != caller[0] or curve.halted:  # a stopped function may print while it cleans up
+                return
+            with lock:
+                pulse()
+                listener.printed(stream, text)
+                listener.release()
+                if threading.get_ident() == caller[1] and not curve.send():
+                    raise SystemExit(0)
+
+        returned = None
+        with guarded() as scratch, _environment(variables | {guard.RUN_VARIABLE: scratch}), restored_flags():
+            self._stdout.hear = self._stderr.hear = printed
+            try:
+                with listening(logged):
+                    returned = function()
+            except SystemExit as ending:
+                if ending.code and not curve.halted:
+                    raise
+            finally:
+                self._stdout.hear = self._stderr.hear = None
+        listener.close()
+        if curve.halted:
+            return
+        # After reports, a whole number is an exit status or a count, and no score.
+        if not (curve.reports and isinstance(returned, int)):
+            listener.returned(numbers_in(returned if isinstance(returned, Mapping) else {metric: returned}))
+        if curve.reports:
+            curve.end()
+        curve.send()
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
