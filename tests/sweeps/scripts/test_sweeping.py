@@ -35,7 +35,8 @@ def test_an_unedited_loop_is_searched_and_its_losers_are_stopped_for_good(tmp_pa
     assert "at the best report" in (folder / "report.html").read_text()
     assert configure(folder / "best" / "space.yaml").recipe({}).flat()["args.lr"] == 0.3
     assert configure(folder / "config.yaml").space.keys == ("args.lr",)
-    for use in (lambda: sweeps.load(folder).model, lambda: predict([f"sweep={folder}", f"input={__file__}"])):
+    words = [f"sweep={folder}", f"input={folder / 'trials.csv'}", f"output={tmp_path / 'out.csv'}"]
+    for use in (lambda: sweeps.load(folder).model, lambda: predict(words)):
         with pytest.raises(SettingError, match="ran a script or function.*best/files"):
             use()
 
