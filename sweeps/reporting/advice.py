@@ -176,7 +176,7 @@ def _late_gain(run: Run, snapshot: Snapshot) -> float:
     """What the last quarter of a run gained, or 0 if that is little beside its score, its whole gain or its jitter."""
     objective = snapshot.objectives[0]
     costs = [objective.cost(r["metrics"][objective.metric]) for r in run.history if objective.metric in r["metrics"]]
-    if len(costs) < 4 or (run.result or {}).get("reason") != "trained to the end" or costs[-1] > min(costs):
+    if len(costs) < 4 or not run.result or run.result["reason"] != "trained to the end" or costs[-1] > min(costs):
         return 0.0
     gain = min(costs[: -max(1, len(costs) // 4)]) - costs[-1]
     jitter = float(np.median(np.abs(np.diff(costs, 2))))

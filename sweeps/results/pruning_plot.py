@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -37,27 +38,32 @@ def curves(record: ExperimentRecord) -> list[Curve]:
     for (_, schedule, control), by_number in lines.items():
         levels = [by_number[number] for number in sorted(by_number)]
         left = [fmean(_percent(row["nonzeros"], dense[row["trial"], row["seed"]]) for row in one) for one in levels]
-        found.append(Curve(schedule, control, left, [[row["score"] for row in one] for one in levels]))
+        found.append(Curve(schedule, control, left, [_scores(one) for one in levels]))
     return found
 
 
-def _percent(nonzeros: int, dense: int) -> float:
-    return 100 * max(1, nonzeros) / max(1, dense)  # the axis is logarithmic
+def _scores(rows: Iterable[LevelRow]) -> list[float]:
+    return [row["score"] for row in rows if row["state"] == "complete" and row["score"] is not None]
+
+
+def _percent(nonzeros: float | None, dense: float | None) -> float:
+    return 100 * (nonzeros or 1) / (dense or 1)  # never 0, since the axis is logarithmic
 
 
 def tolerance_edge(record: ExperimentRecord, objective: ObjectiveRecord) -> float | None:
     """The worst score that still counts as no loss. A search over pruning settings has none."""
-    dense = {row["seed"]: row["score"] for row in record["rows"] if row["level"] == 0 and row["state"] == "complete"}
+    dense = _scores({row["seed"]: row for row in record["rows"] if row["level"] == 0}.values())
     if not dense or record["name"] == "search":
         return None
-    score = fmean(dense.values())
+    score = fmean(dense)
     allowance = PruningSettings(**record["settings"]).allowance(score)
     return score + (allowance if objective["mode"] == "min" else -allowance)
 
 
 def chosen_point(record: ExperimentRecord) -> tuple[float, float] | None:
-    chosen = record["chosen"] or {}
-    return (_percent(chosen["nonzeros"], chosen["dense_nonzeros"]), chosen["score"]) if "score" in chosen else None
+    if not (chosen := record["chosen"]) or (score := chosen.get("score")) is None:
+        return None
+    return _percent(chosen["nonzeros"], chosen["dense_nonzeros"]), score
 
 
 def score_label(objective: ObjectiveRecord) -> str:

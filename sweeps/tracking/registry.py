@@ -73,7 +73,7 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         return
     for part, chosen, key in (("best", summary.get("best"), "trial"), ("pruned", summary.get("pruning"), "key")):
         exported = (mirror.folder / part / "export.json").read_json()
-        if not chosen or not exported or exported[key] != chosen[key]:
+        if not chosen or not exported or exported[key] != chosen.get(key):
             continue  # a command was cut off while it replaced this model
         if "own_loop" in exported:
             continue  # a script leaves files, and no model that could be served

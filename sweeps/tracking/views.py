@@ -145,9 +145,9 @@ def checkpoints(folder: SweepFolder, trial: Trial) -> dict[str, Location]:
     """Where a complete trial's weights are, if they have been kept."""
     files = {}
     for fold, run in enumerate(trial.runs if trial.state == "complete" else ()):
-        if run.result and run.result.get("weights"):
+        if run.result and (weights := run.result.get("weights")):
             name = f"checkpoint/{_fold_prefix(fold, len(trial.runs))}model.safetensors"
-            files[name] = folder.run(trial.number, fold) / run.result["weights"]
+            files[name] = folder.run(trial.number, fold) / weights
     return files
 
 
@@ -190,7 +190,7 @@ def experiment_views(
     parent.params = {f"pruning.{name}": value for name, value in record["settings"].items()} | {
         "trial": record["trial"]
     }
-    if record["state"] == "finished":
+    if record["state"] == "finished" and record["chosen"]:
         parent.figures = {name: value for name, value in record["chosen"].items() if isinstance(value, int | float)}
         parent.artifacts = _files(place / "pruned", "pruned") | {n: place / n for n in ("pruning.csv", "pruning.png")}
     # MLflow drops a repeated point only if its time is the same, so every command uses the sweep's start.
@@ -202,7 +202,7 @@ def experiment_views(
             if record["name"] == "search"
             else f"{row['schedule']}/{row['control']}/seed-{row['seed']}"
         )
-        if row["state"] == "complete":
+        if row["state"] == "complete" and row["score"] is not None:
             points.append((f"score_by_sparsity/{chain}", row["score"], stamp, round(row["sparsity"] * 10_000)))
         if row["key"] not in children and f"{key}/{row['key']}" not in done:
             children[row["key"]] = _level_view(folder, key, row, state)
