@@ -99,7 +99,7 @@ def _change(config: Any, path: tuple[str, ...], changes: Mapping[str, Any]) -> N
 
 def restore_channels(state: Mapping[str, Tensor], shapes: Shapes, kept: Kept) -> dict[str, Tensor]:
     """The tensors that are smaller than these shapes, with zeros where their channels were removed."""
-    restored = {}
+    restored: dict[str, Tensor] = {}
     for name, dimension in _misfits(shapes, {name: tuple(tensor.shape) for name, tensor in state.items()}):
         tensor = restored.get(name, state[name])
         if dimension not in kept.get(name, {}):

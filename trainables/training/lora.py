@@ -8,7 +8,7 @@ multiply by the two factors in turn instead, so that neither the merged weight n
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -62,7 +62,9 @@ class Adapter(nn.Module):
 def _train_in_low_rank(layer: Any) -> None:
     """Give a parametrized layer a forward pass that leaves the factors apart, if its own is one that we know."""
     plain = type(layer).forward
-    if plain in [kind.forward for kind in (nn.Linear, *conv1d_kinds())]:
+    linear_kinds: list[Any] = [nn.Linear, *conv1d_kinds()]
+    factored: Callable[[Adapter, Any, Tensor, Tensor], Tensor]
+    if plain in [kind.forward for kind in linear_kinds]:
         factored = Adapter.linear
     elif plain is nn.Embedding.forward and not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse):
         factored = Adapter.embedding
