@@ -32,7 +32,8 @@ class LeanTrainer(TorchTrainer):
         return [callback for callback in callbacks if type(callback).__name__ not in UNUSED_CALLBACKS]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        controller = _Controller(**arguments | {"scaling_policy": _Scaling(self.scaling_config)})
+        arguments["scaling_policy"] = _Scaling(arguments["scaling_policy"].scaling_config)
+        controller = _Controller(**arguments)
         asyncio.run(controller.run())
         return controller.get_result()
 
@@ -76,7 +77,8 @@ class _Controller(TrainController):
 @contextlib.contextmanager
 def without_barrier_actor() -> Iterator[None]:
     """This changes nothing for the user's own trainers, whose controllers are other processes."""
-    nothing = types.SimpleNamespace(options=lambda **_: nothing, remote=lambda **_: nothing)
+    nothing = types.SimpleNamespace()
+    nothing.options = nothing.remote = lambda **_: nothing
     with (
         replaced(worker_group, "SynchronizationActor", nothing),
         replaced(state, "_shutdown_sync_actor", lambda _: None),

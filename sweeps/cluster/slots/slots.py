@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from sweeps.cluster.slots.private import found_no_resources
 from sweeps.cluster.slots.queue import JobQueue
 from sweeps.cluster.slots.spec import SlotSpec
-from sweeps.cluster.slots.trainer import cause_of_death, run_slot
+from sweeps.cluster.slots.trainer import cause_of_death, run_slot, startup_error
 from sweeps.errors import SweepError
 from sweeps.protocol import Job
 from sweeps.redaction import redact
@@ -33,8 +33,8 @@ class Slots:
         self, spec: SlotSpec, count: int, eager: int, retries: int, scratch: str, note: Callable[[str], None]
     ) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        queue_class: Any = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here)(JobQueue)
-        self.queue = queue_class.remote(count, retries)
+        actor: Any = ray.remote(JobQueue)
+        self.queue = actor.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote(count, retries)
         self._scratch, self._note, self._timeout_s = scratch, note, max(spec.timeout_s, 300)
         self._tokens = itertools.count()
         self._given_up: dict[int, str] = {}
@@ -105,5 +105,5 @@ class Slots:
                 elif error and not found_no_resources(error):
                     failed_starts += 1
                 if failed_starts == FAILED_STARTS:
-                    self._given_up[spec.number] = redact(str(error).strip())
+                    self._given_up[spec.number] = redact(startup_error(error))
                     return

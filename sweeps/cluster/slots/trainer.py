@@ -55,3 +55,12 @@ def cause_of_death(error: Exception) -> str:
     if detail := re.search(r"worker exit detail: (.{20,160}?)\.( |$)", text):
         reason += f" ({detail[1]})"
     return reason
+
+
+def startup_error(error: BaseException | None) -> str:
+    """What `run_slot` raised, followed by its causes. Train's own message often leaves them out."""
+    messages = []
+    while error is not None:
+        messages.append(str(error).strip() or type(error).__name__)
+        error = getattr(error, "controller_failure", error).__cause__
+    return "\n".join(messages)

@@ -1,15 +1,19 @@
 """Sweeps on real Ray: Tune, TorchTrainer slots, gloo DDP, and the ways in which their processes die."""
 
+import contextlib
 import os
 import signal
+import subprocess
 import threading
 import time
 
+import psutil
 import pytest
 
 import sweeps
 from tests import toy
 from tests.support import curve, read_csv, read_json, write_space
+from tests.sweeps.cluster.conftest import LEAN_RAY
 from trainables import SettingError, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
@@ -186,3 +190,28 @@ def test_an_idle_slot_gives_its_resources_back(tmp_path):
     done.set()
     assert free[0] == 0
     assert free.count(1) > 5
+
+
+def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(tmp_path):
+    """This test is the module's last, since Ray takes a while to notice that the node has gone again."""
+    import ray
+
+    def join_late():
+        while not list(tmp_path.glob("*/logs")):
+            time.sleep(0.2)
+        words = ["start", "--block", "--address", ray.get_runtime_context().gcs_address, "--num-cpus=3"]
+        words.append(f"--object-store-memory={80 * 2**20}")
+        nodes.append(subprocess.Popen([*LEAN_RAY, *words], stdout=subprocess.DEVNULL, process_group=0))
+
+    nodes = []
+    threading.Thread(target=join_late, daemon=True).start()
+    try:
+        folder = sweep(write_space(tmp_path), "slots=2", "cpus=3", "trials=3", "stopping=none")
+    finally:
+        for node in nodes:
+            family = psutil.Process(node.pid).children(recursive=True)
+            for process in (node, *family):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 3
+    assert "room for 0 of slots=2 now" in read_json(folder / "summary.json")["notes"][0]
