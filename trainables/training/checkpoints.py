@@ -20,6 +20,7 @@ import torch
 from trainables.errors import SettingError
 from trainables.storage import PARTIAL, Location
 from trainables.training.diagnostics import is_out_of_memory
+from trainables.training.ranks import Ranks
 from trainables.training.spec import RunResult
 from trainables.training.weights import Weights, is_whole
 
@@ -54,12 +55,12 @@ class Checkpoints:
             self._check_format(stored.pop("format"))
             result = RunResult(**stored)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
-            self.warn_of_restart("has a damaged result.json")
+            self._warn_of_restart("has a damaged result.json")
             return None
         if result.state == "complete" and not is_whole(weights := self.folder / str(result.weights)):
             # Weights that are simply absent were deleted on purpose, to bound the disk.
             if weights.exists():
-                self.warn_of_restart(f"has a damaged {result.weights}")
+                self._warn_of_restart(f"has a damaged {result.weights}")
             return None
         return result
 
@@ -77,7 +78,22 @@ class Checkpoints:
             raise UnusableCheckpoint(f"needs {self._named}, which is missing or damaged")
         return latest
 
-    def warn_of_restart(self, cause: str) -> None:
+    def agree_on_latest(self, ranks: Ranks) -> dict[str, Any] | None:
+        """The checkpoint that every rank goes on from, or None if all start afresh."""
+        latest, cause = None, None
+        try:
+            latest = self.read_latest()
+        except UnusableCheckpoint as error:
+            cause = str(error)
+        causes, positions = zip(*ranks.gather((cause, latest and latest["loop"])), strict=True)
+        if causes[0]:
+            self._warn_of_restart(causes[0])
+            return None
+        if len(set(positions)) > 1:
+            raise SettingError(f"The workers do not see the same files in {self.folder}.")
+        return latest
+
+    def _warn_of_restart(self, cause: str) -> None:
         warnings.warn(f"The checkpoint in {self.folder} {cause}. That run is trained again.", stacklevel=2)
 
     def _check_format(self, version: int) -> None:

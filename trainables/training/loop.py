@@ -14,7 +14,7 @@ from trainables.seeds import Purpose, derive
 from trainables.storage import Location
 from trainables.task import Progress, overrides
 from trainables.training import diagnostics
-from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
+from trainables.training.checkpoints import Checkpoints
 from trainables.training.energy import EnergyMeter, find_counters
 from trainables.training.evaluation import Evaluator
 from trainables.training.export_check import Claim, check_export
@@ -60,28 +60,13 @@ def train(
             callbacks.report(result.history)
         return result
     with torch_flags(spec.train, ranks.device):
-        latest = _read_latest(checkpoints, ranks)
+        latest = checkpoints.agree_on_latest(ranks)
         setup = set_up(spec, fold, ranks, pruner, json.loads(latest["state"]) if latest else None)
         loop = _Loop(setup, fold, checkpoints, ranks, callbacks, latest)
         del latest  # it is as large as the model and its optimiser
         loop.checks_export = checks_export
         with explained_errors(setup.model, spec.train):
             return loop.run()
-
-
-def _read_latest(checkpoints: Checkpoints, ranks: Ranks) -> dict[str, Any] | None:
-    latest, cause = None, None
-    try:
-        latest = checkpoints.read_latest()
-    except UnusableCheckpoint as error:
-        cause = str(error)
-    causes, positions = zip(*ranks.gather((cause, latest and latest["loop"])), strict=True)
-    if causes[0]:
-        checkpoints.warn_of_restart(causes[0])
-        return None
-    if len(set(positions)) > 1:
-        raise SettingError(f"The workers do not see the same files in {checkpoints.folder}.")
-    return latest
 
 
 class _Loop:

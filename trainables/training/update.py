@@ -21,6 +21,7 @@ from trainables.training.metric_totals import PENALTY, MetricTotals
 from trainables.training.model_state import leaving_no_trace
 from trainables.training.optimizers import moment_strides
 from trainables.training.precision import HALF, autocast
+from trainables.training.quick_step import QuickStep
 from trainables.training.ranks import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
@@ -56,6 +57,7 @@ class Updater:
         # Off the CPU, asking whether a gradient is finite would wait for the device. Fused kernels decide there.
         self.decides_on_device = not self.on_host and fused
         self.sparse = False
+        self.quick_step = QuickStep(optimizer)
         self.layout: dict[str, tuple[bool, bool]] | None = None
         self.weighted: list[str] = []
         self.plain = ranks.size == 1 and not (penalty or settings.loss_weights or settings.precision in HALF)
@@ -199,7 +201,7 @@ class Updater:
         norms = torch._foreach_norm(gradients)
         if self.on_host and not (settings.clip or self.scaler):
             if math.isfinite(size := math.hypot(*map(Tensor.item, norms))):
-                self._step()
+                self._step(len(gradients) == len(self.parameters))
             self.metric_totals.end_update(size)
             return
         norm = torch.linalg.vector_norm(torch.stack(norms))
@@ -212,12 +214,12 @@ class Updater:
             optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
         elif math.isfinite(norm.item()):
-            self._step()
+            self._step(len(gradients) == len(self.parameters))
         self.metric_totals.end_update(norm.item() if self.on_host else norm)
 
-    def _step(self) -> None:
+    def _step(self, every_gradient: bool) -> None:
         try:
-            self.optimizer.step()
+            self.quick_step(every_gradient)
         except RuntimeError as error:
             if "sparse" not in str(error).lower():
                 raise
