@@ -86,8 +86,9 @@ def _loses_zeros(model: nn.Module, name: str, uses: Sequence[Operand]) -> bool:
     """Whether the layer multiplies by a factor that lacks the zeros of its probed weight, or by none made from it."""
     if not uses:
         return is_layer_weight(model, name)
-    # The probe zeroes half of a weight, or a third of one with three elements.
-    return any(4 * use.zeros < use.size and use.size > 1 for use in uses)
+    # The probe zeroes half of a weight, or a third of one with three elements. Smaller factors only summarise it.
+    largest = max(use.size for use in uses)
+    return largest > 1 and any(4 * use.zeros < use.size for use in uses if use.size == largest)
 
 
 def norm_gains(model: nn.Module) -> dict[str, str]:

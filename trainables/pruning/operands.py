@@ -108,7 +108,8 @@ class Factors(TorchDispatchMode):
         activation = activation or name in PRODUCTS or "embedding" in name
         for tensor in tensors_in(returned):
             if not isinstance(tensor, nn.Parameter):
-                self._sources[tensor] = None if activation else matrices
+                # A mask that is read off a weight is no longer that weight.
+                self._sources[tensor] = None if activation else frozenset() if tensor.dtype == torch.bool else matrices
         return returned
 
 

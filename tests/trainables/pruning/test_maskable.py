@@ -100,6 +100,15 @@ def test_a_frozen_part_that_runs_in_inference_mode_is_pruned():
     assert zeros(pruned(lambda: after(Features(6, 12)), criterion="layer")[-1].fitted.model[0].weight) == 36
 
 
+def test_a_layer_that_also_reads_a_mask_off_its_weight_is_pruned():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            used = (self.weight != 0).any(dim=0).to(x.dtype)
+            return super().forward(x - x @ (used / used.sum()).expand(6, 6).T) + x @ self.weight.sum(0)[:, None]
+
+    assert zeros(pruned(lambda: after(Centred(6, 12)), criterion="layer")[-1].fitted.model[0].weight) == 36
+
+
 def test_the_real_and_imaginary_parts_of_a_weight_are_pruned():
     class Spectral(nn.Module):
         def __init__(self):
