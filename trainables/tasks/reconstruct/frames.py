@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainables import SettingError
 from trainables.tasks.arrays import open_arrays
 from trainables.tasks.shards import DiskArray, shape_only, spread_sample
+
+BLOCK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,17 @@ def masked_frames(frames: Frames, mask: Tensor) -> Tensor:
     """The frames that a (trajectory, frame) mask selects. From the disk, only a sample of them is read."""
     if isinstance(frames, Tensor):
         return frames[mask]
-    places = spread_sample(mask.nonzero(), math.prod(frames.frame_shape) * frames.dtype.itemsize)
-    return torch.cat([frames[trajectory, frame : frame + 1] for trajectory, frame in places.tolist()])
+    # Each read opens a file, so the sample is made of blocks of neighbouring frames.
+    frame_bytes = math.prod(frames.frame_shape) * frames.dtype.itemsize
+    block = max(1, min(BLOCK_BYTES // frame_bytes, mask.shape[1]))
+    places = mask.nonzero()
+    blocks = torch.stack([places[:, 0], places[:, 1] // block * block], dim=1).numpy()
+    return torch.cat(
+        [
+            frames[trajectory, start : start + block][mask[trajectory, start : start + block]]
+            for trajectory, start in spread_sample(np.unique(blocks, axis=0), block * frame_bytes).tolist()
+        ]
+    )
 
 
 def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -> tuple[Frames, Frames]:
