@@ -17,14 +17,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeps.config import keys
+from sweeps.config.first_attempts import refuse_python_file, refuse_wandb_sweep
 from sweeps.config.overrides import Override
+from sweeps.config.words import as_switch
 from sweeps.config.yaml_text import read_yaml
 from trainables.errors import SettingError, nearest
 
 SHORTHANDS = {"stopping": "rule", "pruning": "preset", "objective": "metric"}
 CLASS_SECTIONS = ("stopping", "sampler")
 """Settings that may name a class as `_target_`, beside its arguments."""
-SWITCH_WORDS = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
 SUFFIXES = (".yaml", ".yml")
 
 
@@ -104,7 +105,9 @@ def _layers(path: Path, composed: Composed, within: tuple[Path, ...]) -> list[di
     """The file's content and that of its `defaults`, in the order of merging."""
     if path in within or len(within) > 8:
         raise SettingError(f"The defaults of {path} form a circle, or are nested more than 8 deep.")
+    refuse_python_file(path)
     content = read_yaml(path)
+    refuse_wandb_sweep(content, path)
     defaults = content.pop("defaults", None) or []
     if not isinstance(defaults, list) or len(defaults) > 8 or not all(isinstance(name, str) for name in defaults):
         raise SettingError(f"{path}: `defaults` must list up to 8 spaces by name, such as [pfn, _self_].")
@@ -210,11 +213,6 @@ def _apply_range(override: Override, composed: Composed) -> None:
         condition = {"when": before["when"]} if isinstance(before, dict) and "when" in before else {}
         composed.search[key] = condition | ({"choices": value} if isinstance(value, list) else value)
         composed.search_origins[key] = Path.cwd()
-
-
-def as_switch(value: Any) -> Any:
-    """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
-    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _drop_unreachable(composed: Composed, changed: set[str]) -> None:

@@ -13,11 +13,12 @@ from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
 from sweeps.config.code import code_fingerprints, import_root, is_installed
-from sweeps.config.compose import Composed, absolute_path, as_switch
+from sweeps.config.compose import Composed, absolute_path
 from sweeps.config.launch_values import pinned
 from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, import_task, plain_types, task_fields
+from sweeps.config.words import as_switch
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.pruning.levels import level_training

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import keys
-from sweeps.config.compose import as_switch
-from sweeps.config.overrides import as_word
+from sweeps.config.words import as_switch, as_word
 from trainables.errors import SettingError
 
 CONSTANT_ACTIONS = ("store_true", "store_false", "store_const")

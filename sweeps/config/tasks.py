@@ -18,6 +18,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from sweeps.config import keys
 from sweeps.config.code import walk_imports
+from sweeps.config.first_attempts import refuse_own_loop_as_task
 from trainables.errors import SettingError, nearest
 from trainables.settings import Float, Int, explain, listed
 from trainables.task import Task
@@ -35,6 +36,7 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
     module, name = import_named("task._target_", target, code, fresh)
     kind = getattr(module, name, None)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
+        refuse_own_loop_as_task(target, kind)
         tasks = [key for key, value in vars(module).items() if isinstance(value, type) and Task in value.__mro__[1:]]
         raise SettingError(f"task._target_={target} is not a subclass of trainables.Task. {nearest(name, tasks)}")
     if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):

@@ -6,6 +6,8 @@ from typing import Any
 
 from trainables.errors import SettingError, nearest
 
+SWITCH_WORDS = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no", "off", "false"), False)
+
 
 def read_words(words: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
     given = {}
@@ -37,3 +39,8 @@ def as_word(key: str, value: Any) -> str:
         return "null" if value is None else str(value).lower()
 
     return f"{key}={text(value)}"
+
+
+def as_switch(value: Any) -> Any:
+    """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
+    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value

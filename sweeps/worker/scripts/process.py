@@ -112,13 +112,13 @@ class ScriptProcess:
             self._signal(signal.SIGCONT)
             self.heard_at = time.monotonic()
 
-    def finish_saving(self, files: Path) -> None:
-        """Wait while the script has a file other than a log open for writing in its folder."""
+    def _terminate(self, resumable_in: Path | None) -> None:
+        """Send SIGTERM, once the script has no file other than a log open for writing in the folder it resumes from."""
         deadline = time.monotonic() + SAVE_SECONDS
-        while not self.is_waiting and self.exit_code is None and time.monotonic() < deadline:
-            with self.frozen():
-                if not self._is_writing(files):
-                    self._signal(signal.SIGTERM)  # while it is frozen, so that no new file is begun
+        while not self.is_waiting and self.exit_code is None:
+            with self.frozen():  # so that no new file is begun before the signal
+                if not resumable_in or time.monotonic() > deadline or not self._is_writing(resumable_in):
+                    self._signal(signal.SIGTERM)
                     return
             self.read(0.05)
 
@@ -131,10 +131,9 @@ class ScriptProcess:
             return any(path.is_relative_to(files.resolve()) for path in paths)
         return False
 
-    def stop(self) -> None:
+    def stop(self, resumable_in: Path | None) -> None:
         """Ask the script to end, through `trainables.log` if it is waiting there, and give it a moment to do so."""
-        if not self.is_waiting:
-            self._signal(signal.SIGTERM)
+        self._terminate(resumable_in)
         deadline = time.monotonic() + EXIT_SECONDS
         while self.exit_code is None and time.monotonic() < deadline:
             self.answer(goes_on=False)

@@ -34,11 +34,9 @@ class ScriptRun:
                 goes_on = not self._ranks.leads or curve.send()
             if goes_on:
                 process.answer(goes_on=True)
-            elif resumable_in:
-                process.finish_saving(resumable_in)
             goes_on, have_exited = self._meet(goes_on, has_exited)
             if not goes_on:
-                process.stop()
+                process.stop(resumable_in)
                 process.drain()
             if have_exited and not curve.has_ended and curve.reports:
                 curve.end()

@@ -14,6 +14,7 @@ import torch
 
 import trainables
 from sweeps.config.tasks import import_task
+from tests.scripted import bowl_space
 from tests.support import read_csv, write_space
 from tests.sweeps.cluster.machines import wait_for
 from trainables.storage import Location
@@ -115,6 +116,16 @@ def test_two_halves_of_a_gpu_train_on_a_node_that_lacks_the_code_and_data(cluste
     assert joined.result().returncode == 0, joined.result().stderr
     assert {(machine, gpus) for machine, _, gpus in places} == {("gpu", "0")} and places[0][1] != places[1][1]
     assert [row["state"] for row in read_csv(cluster.shared / "halves" / "trials.csv")] == ["complete"] * 2
+
+
+def test_a_script_runs_as_a_job_on_a_node_that_lacks_it_and_saves_its_files_to_s3(cluster):
+    (project := cluster.home / "scripted").mkdir()
+    space = bowl_space(project, args={"diary": "diary.log", "how": "log"}, resumable=True, name="scripted")
+    done = submit(cluster, f"space={space}", f"results={cluster.results}", "tracking.uri=none", "slots=1", "gpus=1")
+    assert done.returncode == 0 and "args.lr=0.3" in done.stdout, done.stdout + done.stderr
+    saved = Location(cluster.results) / "scripted" / "best" / "files" / "epoch.json"
+    fetch = "import sys; from trainables.storage import Location; print(Location(sys.argv[1]).read_json())"
+    assert cluster.laptop.run(sys.executable, "-c", fetch, saved.uri, check=True).stdout.strip() == "9"
 
 
 def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
