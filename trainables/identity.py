@@ -74,7 +74,7 @@ def _listed_base(value: Any) -> type | None:
     return None
 
 
-def _defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: Any) -> dict[str, Any]:
     if issubclass(kind, BaseModel):
         return {name: field.get_default(call_default_factory=True) for name, field in kind.model_fields.items()}
     return {

@@ -31,7 +31,7 @@ TIME_SHARE = 0.1
 """The share of the training time that such checkpoints may take."""
 
 NUMPY_TYPES = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
-NUMPY_TYPES += [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]  # type: ignore[list-item]
+NUMPY_TYPES += [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
 """What loading numpy's numbers and arrays calls. They hold no code, and optimisers often keep them."""
 
 

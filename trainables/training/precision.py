@@ -88,7 +88,7 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
             torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
             torch.backends.cudnn.allow_tf32 = settings.tf32
             for layers in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
-                layers.fp32_precision = "tf32" if settings.tf32 else "ieee"
+                layers.fp32_precision = "tf32" if settings.tf32 else "ieee"  # type: ignore[union-attr]
         if settings.precision == "fp64":
             torch.set_default_dtype(torch.float64)
         if settings.deterministic:
