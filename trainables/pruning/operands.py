@@ -109,7 +109,8 @@ class Factors(TorchDispatchMode):
         for tensor in tensors_in(returned):
             if not isinstance(tensor, nn.Parameter):
                 # A mask that is read off a weight is no longer that weight.
-                self._sources[tensor] = None if activation else frozenset() if tensor.dtype == torch.bool else matrices
+                own = frozenset() if tensor.dtype == torch.bool else matrices
+                self._sources[tensor] = None if activation else own
         return returned
 
 

@@ -116,22 +116,22 @@ class ChannelCutter:
 
     def _passing(self, plans: Sequence[Plan]) -> tuple[Surgery | None, list[Group]]:
         """The surgery of all plans or, if that fails its check, of those that pass when added one by one."""
-        if len(plans) > 1 and isinstance(together := self._checked([units for _, units in plans]), dict):
+        if len(plans) > 1 and isinstance(together := self._checked(plans), dict):
             return together, [group for group, _ in plans]
-        surgery, done, gone = None, [], []
+        surgery = None
+        passed: list[Plan] = []
         for group, units in plans:
-            outcome = self._checked([*gone, units])
+            outcome = self._checked([*passed, (group, units)])
             if isinstance(outcome, str):
                 self.whole |= dict.fromkeys(group.layers, outcome)
             else:
                 surgery = outcome
-                done.append(group)
-                gone.append(units)
-        return surgery, done
+                passed.append((group, units))
+        return surgery, [group for group, _ in passed]
 
-    def _checked(self, units: Sequence[Tensor]) -> Surgery | str:
-        """A surgery that removes these units and passes the check, or the reason why there is none."""
-        dropped, faults = marked(self.wiring, units), []
+    def _checked(self, plans: Sequence[Plan]) -> Surgery | str:
+        """A surgery that carries out these plans and passes the check, or the reason why there is none."""
+        dropped, faults = marked(self.wiring, [units for _, units in plans]), []
         try:
             resizing = Resizing(self.model, self.wiring, self.aliases, dropped)
             check = CutCheck(self.model, self.example, self.wiring, resizing.tensors, dropped)

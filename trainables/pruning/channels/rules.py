@@ -53,7 +53,8 @@ class Rules:
         if name in PRODUCTS_WITH_BIAS:
             return self.meet(self.product(*args[1:3]), self.channels(args[0]))
         if name in REDUCTIONS:
-            return self.reduction(name, result, args[0], *args[2:3] if name == "linalg_vector_norm" else args[1:2])
+            dimensions = args[2:3] if name == "linalg_vector_norm" else args[1:2]
+            return self.reduction(name, result, args[0], *dimensions)
         if name in DISTANCES and not result.ndim:  # between two hidden layers, as in self-supervised losses
             self.wiring.statistics[-1] = self.meet(self.channels(args[0]), self.channels(args[1]))
             return None
@@ -135,8 +136,6 @@ class Rules:
         axis = found[0]._replace(parts=parts)
         self.wiring.inputs.add(axis)
         nodes = self.wiring.axis(axis).view(parts, -1)[:, found[1]]
-        if parts > 1:
-            self.wiring.balanced.append(nodes)
         if labels.shape[along] > 1 or not varying(labels):
             self.wiring.join(labels, _along(nodes, along, labels.ndim))
 
@@ -170,12 +169,15 @@ class Rules:
             self.meet(labels, _along(nodes if transposed else grouped, 1, x.ndim))
             nodes = grouped if transposed else nodes
         else:
-            self._feed(labels, 1, weight, *((0, 1) if transposed else (1, groups)))
-            nodes = self._outputs(weight, *((1, groups) if transposed else (0, 1)))
-            sides = [nodes] if labels is None else [nodes, labels]
-            self.wiring.balanced += [
-                side.reshape(groups, -1) for side in sides if side.numel() % groups == 0 < groups - 1
-            ]
+            if transposed:
+                self._feed(labels, 1, weight, 0)
+                nodes = self._outputs(weight, 1, groups)
+            else:
+                self._feed(labels, 1, weight, 1, groups)
+                nodes = self._outputs(weight, 0)
+            for side in (labels, nodes):
+                if groups > 1 and side is not None and side.numel() % groups == 0:
+                    self.wiring.balanced.append(side.reshape(groups, -1))
         return self.per_channel(_along(nodes, 1, x.ndim), x.ndim, bias)
 
     def per_channel(self, labels: Tensor | None, ndim: int, *vectors: Any) -> Tensor | None:
@@ -205,7 +207,8 @@ class Rules:
                 self.wiring.summed.append(labels)
             else:
                 self.wiring.statistics[-1] = labels
-                self.wiring.normalised += [labels] if result.ndim else []
+                if result.ndim:  # a mean over everything belongs to the loss
+                    self.wiring.normalised.append(labels)
             return None
         labels = self.wiring.merge(labels, mixed)
         return labels if result.ndim == x.ndim else labels.squeeze(reduced)
