@@ -40,7 +40,7 @@ class DiskFrames:
     def __getitem__(self, index: Any) -> Any:
         """Slices give a smaller `DiskFrames`. One trajectory and a slice of its frames are read."""
         trajectory, frames = index if isinstance(index, tuple) else (index, slice(None))
-        span = self.frames[frames]
+        span = self.frames[frames.start : frames.stop]
         if isinstance(trajectory, slice):
             return replace(self, trajectories=self.trajectories[trajectory], frames=span)
         if self.has_trajectories:

@@ -117,7 +117,7 @@ def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
         table[name] = _converted(table[name], stamps.dt.tz_localize(None), "dates such as 2024-01-31")
     for name, vocabulary in zip(state["text"], state["vocabularies"], strict=True):
         # Models from before formats were saved have only their vocabulary to go by.
-        saved = state.get("column_formats", {}).get(name) or {"na_is_a_code": na_is_a_code(vocabulary)}
+        saved = state.get("column_formats", {}).get(name) or ColumnFormat(na_is_a_code=na_is_a_code(vocabulary))
         table[name] = _known_spellings(table[name], vocabulary, saved)
     return table
 
