@@ -1,6 +1,6 @@
 """The split forecaster on ETTh1's OT column, 512 points to 96: link pruning, the narrower control and message loss.
 
-    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after rewind_lr]
+    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after rewind_lr] [--rows 14400] [--only dense|pruned]
 
 The file is from zhouhaoyi/ETDataset (CC BY-ND 4.0). Validation windows pick every checkpoint. All errors are the last
 token's, over every test window.
@@ -48,15 +48,19 @@ def figures(task: Forecast, result: Any) -> dict[str, float]:
     return {"traffic": traffic, "val": result.score, "test": clean, "test, p=0.1": lossy, "ratio": lossy / clean}
 
 
-def measure(task: Forecast, after: str, seed: int) -> dict[str, dict[str, float]]:
+def measure(task: Forecast, after: str, seed: int, only: str | None) -> dict[str, dict[str, float]]:
     pruning = {"structure": "groups", "schedule": "linear", "rate": 0.1, "sparsity": SPARSITY, "after": after}
-    dense, *_, last = prune(task, TRAIN, pruning, objective=OBJECTIVE, seed=seed)
-    found = {"dense": figures(task, dense.fitted), "90% of links pruned": figures(task, last.fitted)}
-    for name, changed in (
-        ("narrower control", replace(task, control_sparsity=SPARSITY)),
-        ("trained at p=0.1", replace(task, message_loss=MESSAGE_LOSS)),
-    ):
-        found[name] = figures(changed, fit(changed, TRAIN, objective=OBJECTIVE, seed=seed))
+    levels = prune(task, TRAIN, pruning, objective=OBJECTIVE, seed=seed)
+    dense = next(levels)
+    found = {"dense": figures(task, dense.fitted)}
+    if only != "dense":
+        found["90% of links pruned"] = figures(task, list(levels)[-1].fitted)
+    if only is None:
+        for name, changed in (
+            ("narrower control", replace(task, control_sparsity=SPARSITY)),
+            ("trained at p=0.1", replace(task, message_loss=MESSAGE_LOSS)),
+        ):
+            found[name] = figures(changed, fit(changed, TRAIN, objective=OBJECTIVE, seed=seed))
     if seed == 0:
         for name, score in forecast_baselines(task).items():
             found[name] = {part: mean_score(score, dense.fitted.data[part], 0) for part in ("val", "test")}
@@ -68,15 +72,18 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--after", choices=["rewind_lr", "fresh", "finetune"], default="rewind_lr")
+    parser.add_argument("--rows", type=int, default=14_400, help="the span that papers usually take")
+    parser.add_argument("--only", choices=["dense", "pruned"], help="stop after this model")
     arguments = parser.parse_args()
-    task, tables = Forecast(path=arguments.path, columns=("OT",)), []
+    task, tables = Forecast(path=arguments.path, columns=("OT",), rows=arguments.rows, statistics="causal"), []
     for seed in range(arguments.seeds):
         started = time.process_time()
-        tables.append(pd.DataFrame(measure(task, arguments.after, seed)).T)
+        tables.append(pd.DataFrame(measure(task, arguments.after, seed, arguments.only)).T)
         print(f"seed {seed}, {time.process_time() - started:.0f} CPU-seconds\n{tables[-1].round(4)}\n", flush=True)
     mean = pd.concat(tables).groupby(level=0, sort=False).mean()
     print(f"mean over seeds\n{mean.round(4)}\n")
-    print(f"pruned / dense: {mean['test']['90% of links pruned'] / mean['test']['dense']:.3f}")
+    if arguments.only != "dense":
+        print(f"pruned / dense: {mean['test']['90% of links pruned'] / mean['test']['dense']:.3f}")
 
 
 if __name__ == "__main__":

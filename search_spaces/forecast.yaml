@@ -4,6 +4,8 @@ task:
   _target_: trainables.tasks.forecast.Forecast
   blocks: 2
   dropout: 0.0
+  statistics: causal
+  curve_windows: 128
 
 train:
   epochs: 8
@@ -16,7 +18,7 @@ train:
   schedule: cosine
   score_before: true
 
-# Earlier tokens forecast points that their window was standardised with. Only the last one's error is a true forecast's.
+# Only the last token has seen the whole context, so its error is that of a forecast.
 objective: {metric: val/mse_last, mode: min}
 trials: 16
 

@@ -8,6 +8,7 @@ task:
   mlp_ratio: 4
   steps_per_epoch: 300
   val_windows: null
+  curve_windows: 4096
 
 train:
   epochs: 30

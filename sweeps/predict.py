@@ -1,6 +1,7 @@
 """python -m sweeps.predict FOLDER input=FILE output=FILE [key=value ...]
 
 Applies a sweep's model to a table, and writes its cells with the predictions beside them.
+A model that forecasts reads series instead, and writes the points that follow them.
 input       a CSV, TSV, xlsx or Parquet file
 output      a .csv, .xlsx or .parquet file
 model       best (default) or pruned
@@ -48,13 +49,13 @@ def main(words: Sequence[str]) -> int:
         raise SettingError(f"batch_size={size} must be a whole number from 1 on.")
     folder, exported = _exported(words[0], part := given.get("model", "best"))
     predictor = _predictor(folder / WEIGHTS[part], folder, exported, given.get("code"))
-    from trainables.data.tables import open_table  # pandas is slow to import
-
     options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        cells = open_table(Source(source, ""), **options)
-        predictions = predictor.table(_model_columns(cells, exported, predictor), int(size))
-        table = with_predictions(original_cells(cells), predictions)
+        if overrides(predictor.task, "inputs"):
+            table, added = _predicted_rows(source, options, exported, predictor, int(size))
+        else:
+            table = predictor.forecast(source, option_prefix="", **options)
+            added = list(table.columns[1:])
     # Each batch of rows can repeat a note, with examples of its own.
     notes: dict[str, str] = {}
     for text in (str(warning.message) for warning in caught or ()):
@@ -62,8 +63,20 @@ def main(words: Sequence[str]) -> int:
     for text in notes.values():
         print(f"Note: {text}", file=sys.stderr)
     Location(str(target)).write(WRITERS[target.suffix.lower()](table))
-    print(f"Wrote {len(table):,} rows to {target}, with {', '.join(table.columns[-predictions.shape[1] :][:10])}.")
+    print(f"Wrote {len(table):,} rows to {target}, with {', '.join(added[:10])}.")
     return 0
+
+
+def _predicted_rows(
+    source: Path, options: dict[str, Any], exported: dict[str, Any], predictor: "Predictor", batch_rows: int
+) -> tuple[Any, list[str]]:
+    """The input's cells with the predictions, and the names of the columns that those added."""
+    from trainables.data.tables import open_table  # pandas is slow to import
+
+    cells = open_table(Source(source, ""), **options)
+    predictions = predictor.table(_model_columns(cells, exported, predictor), batch_rows)
+    table = with_predictions(original_cells(cells), predictions)
+    return table, list(table.columns[-predictions.shape[1] :])
 
 
 def _files(given: dict[str, str]) -> tuple[Path, Path]:
@@ -96,7 +109,7 @@ def _predictor(weights: Location, folder: Location, exported: dict[str, Any], co
     from sweeps.serving.predictor import Predictor
 
     with trained_task(folder, exported, code) as task:
-        if not overrides(task, "inputs"):
+        if not (overrides(task, "inputs") or overrides(task, "forecast")):
             raise SettingError(
                 f"{target} has no method inputs(self, table, state), which turns a table into a batch. "
                 "Add it, and give code= the folder that holds the module."

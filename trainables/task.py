@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -148,6 +148,10 @@ class Task:
         """
         return {}
 
+    def report_levels(self, levels: Iterable[tuple[float, Any]], data: Any) -> Mapping[str, Any]:
+        """Like `report`, for a pruning experiment: `levels` yields each level's sparsity and model, the dense first."""
+        return {}
+
     def inputs(self, table: Any, state: Any) -> Any:
         """Turn a new DataFrame into one batch for `predict`."""
         raise SettingError(f"{type(self).__name__} needs a method inputs(self, table, state) to predict on a file.")
@@ -165,6 +169,17 @@ class Task:
         if flat.shape[1] == 1:
             return {"prediction": flat[:, 0]}
         return {f"prediction_{index}": column for index, column in enumerate(flat.T)}
+
+    def forecast(self, model: Any, series: Any, state: Any) -> Mapping[str, Any]:
+        """Instead of `inputs` and `outputs`: named columns with a value for each step after `series` ends.
+
+        `series` is a DataFrame from `read_series`, with the columns of `forecast_columns`.
+        """
+        raise SettingError(f"{type(self).__name__} needs a method forecast(self, model, series, state).")
+
+    def forecast_columns(self, state: Any) -> Sequence[str]:
+        """The columns that `forecast` reads. By default, all that hold numbers."""
+        return ()
 
     def param_groups(self, model: Any) -> Sequence[Mapping[str, Any]]:
         """Optimiser groups: `params`, with `lr_scale` or `weight_decay_scale`, or any option of the optimiser.

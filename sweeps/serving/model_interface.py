@@ -35,6 +35,8 @@ def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Call
             batch = part.sample(ROWS, torch.Generator()) if isinstance(part, Stream) else next(iter(part.batches(ROWS)))
             batch = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
             found = _table(predictor, batch) if overrides(task, "inputs") else _tensors(predictor, batch, pulse)
+        if found["kind"] == "tensors" and overrides(task, "forecast"):
+            found["forecasts"] = True
         imported |= {type(layer).__module__.partition(".")[0] for layer in predictor.model.modules()}
         imported -= {*PLATFORM, *(name.partition("/")[0].removesuffix(".py") for name in sources)}
         fields = None if task.data_fields is None else list(task.data_fields)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sweeps.serving.batch_layout import assembler, flatten
 from sweeps.serving.model_code import trained_task
+from sweeps.serving.series import forecast_file, forecast_frame
 from trainables.data.batches import Placement, join_rows, to_host
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -62,6 +64,10 @@ class Predictor:
                 )
         return pd.concat(parts).set_axis(table.index)
 
+    def forecast(self, path: Path, **options: Any) -> pd.DataFrame:
+        """The points that follow the series in a file. The options are those of `read_series`."""
+        return forecast_file(self.task, self.model, self.state, path, **options)
+
 
 def _plain(column: Any) -> Any:
     """A column as a plain array, since pandas would reorder the rows by a Series' index."""
@@ -88,8 +94,11 @@ class Served:
     def predict(self, data: Any, params: Any = None) -> Any:
         if self.interface["kind"] == "table":
             return self.predictor.table(pd.DataFrame(data))
+        if self.interface.get("forecasts") and isinstance(data, pd.DataFrame):
+            return forecast_frame(self.predictor.task, self.predictor.model, self.predictor.state, data)
         arrays = data if isinstance(data, Mapping) else {self.interface["inputs"][0]["name"]: data}
-        tensors = {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}
+        dtypes = {spec["name"]: spec["dtype"] for spec in self.interface["inputs"]}
+        tensors = {name: torch.tensor(np.ascontiguousarray(array, dtypes.get(name))) for name, array in arrays.items()}
         by_row = [spec["name"] for spec in self.interface["inputs"] if spec["rows"]]
         if len(counts := {len(tensors[name]) for name in by_row}) > 1:
             raise SettingError(f"The inputs {by_row} differ in their number of rows.")

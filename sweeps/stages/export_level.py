@@ -1,5 +1,7 @@
 """Exporting the pruning level that an experiment has chosen."""
 
+from collections.abc import Sequence
+
 from sweeps.config.recipes import Recipe
 from sweeps.redaction import redact
 from sweeps.results.pruning_files import publish_experiment, write_experiment
@@ -11,7 +13,9 @@ from sweeps.stages.levels import Levels
 from trainables.pruning.levels import Level
 
 
-def export_level(context: Context, levels: Levels, record: ExperimentRecord, recipe: Recipe, level: Level) -> None:
+def export_level(
+    context: Context, levels: Levels, record: ExperimentRecord, recipe: Recipe, level: Level, chain: Sequence[Level]
+) -> None:
     """Fill the experiment's `pruned/`, unless it already holds this level, and finish its record."""
     folder = context.folder / "pruning" / record["name"] / "pruned"
     exported = (folder / "export.json").read_json() or {}
@@ -20,7 +24,9 @@ def export_level(context: Context, levels: Levels, record: ExperimentRecord, rec
         (folder / "export.json").delete()
         folder.delete()
         files = {"pruned": levels.weights(level).uri, "dense": levels.weights(level.dense).uri, "folder": folder.uri}
-        job = context.job("export_pruned", "saving the pruned model", recipe, {"train": recipe.train, **files})
+        trained = [(one.sparsity, levels.weights(one).uri) for one in chain if levels.run(one).complete]
+        arguments = {"train": recipe.train, "levels": trained, **files}
+        job = context.job("export_pruned", "saving the pruned model", recipe, arguments)
         exported = {"key": level.key, "code": redact(context.config.code), "task": context.config.stored_task(recipe)}
         exported |= context.run(job) | {"files": checksums(folder)}
         (folder / "export.json").write_json(exported, indent=2)

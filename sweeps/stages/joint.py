@@ -95,7 +95,7 @@ class JointSearch:
         chain = self.chain(winner)
         self.record["chosen"] = {"trial": winner.number, "schedule": chain.schedule, "within_tolerance": None}
         recipe = self.context.config.recipe(winner.values)
-        export_level(self.context, self.levels, self.record, recipe, chain.levels[-1])
+        export_level(self.context, self.levels, self.record, recipe, chain.levels[-1], chain.levels)
 
     def _admit(self, trial: Trial) -> None:
         self._open[trial.number] = JointTrial(self, trial)

@@ -47,7 +47,8 @@ class Experiment:
         self.context.pool.tune(self)
         chain, level, within = self._choose()
         self.record["chosen"] = {"trial": self.trial, "schedule": chain.schedule, "within_tolerance": within}
-        export_level(self.context, self.levels, self.record, self.recipe, level)
+        siblings = next(one for one in self.chains if one.schedule == chain.schedule and level in one.levels).levels
+        export_level(self.context, self.levels, self.record, self.recipe, level, siblings)
 
     def promote(self) -> StageTrial | None:
         """A chain is paused while another one trains a level that they share."""

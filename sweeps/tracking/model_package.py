@@ -63,6 +63,8 @@ def _signature(interface: dict[str, Any]) -> Any:
         named = len(specs) > 1
         return Schema([TensorSpec(np.dtype(s["dtype"]), s["shape"], s["name"] if named else None) for s in specs])
 
+    if interface.get("forecasts"):
+        return None  # The model takes a DataFrame of series as well as tensors, and a signature describes only one.
     if interface["kind"] == "tensors":
         return ModelSignature(tensors(interface["inputs"]), tensors(interface["outputs"]))
     # MLflow would refuse whole numbers for `double`, and numeric codes for `string`. The task checks its own cells.

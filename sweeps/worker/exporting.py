@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from trainables.training.evaluation import Evaluator, predict_pair
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
-from trainables.training.reports import make_report, save_report
+from trainables.training.reports import make_level_report, make_report, save_report
 from trainables.training.weights import Weights, decode_state, read_weights
 
 MODEL, SPARSE_MODEL, PROGRAM = "model.safetensors", "model.sparse.safetensors", "model.pt2"
@@ -39,12 +40,18 @@ def _open(inputs: JobInputs, train: dict[str, Any], file: str) -> tuple[Weights,
     return weights, Evaluator(inputs.task, model, inputs.spec(train).train, alone, inputs.callbacks.pulse)
 
 
-def _test_and_report(inputs: JobInputs, evaluator: Evaluator, fold: int, folder: Location) -> dict[str, Any]:
-    """A fault in the task's own report must not cost the user the model."""
+def _test_and_report(
+    inputs: JobInputs,
+    evaluator: Evaluator,
+    fold: int,
+    folder: Location,
+    more: Callable[[], Mapping[str, Any]] = dict,
+) -> dict[str, Any]:
+    """`more` makes further items for the report. A fault in the task's own report must not cost the user the model."""
     data = inputs.data.fold(fold)
     found: dict[str, Any] = {"test": evaluator.metrics("test", data.sets["test"]) if "test" in data.sets else {}}
     try:
-        return found | {"report": save_report(make_report(evaluator, data), folder / "report")}
+        return found | {"report": save_report({**make_report(evaluator, data), **more()}, folder / "report")}
     except StorageError:
         raise
     except Exception as error:
@@ -165,7 +172,10 @@ def _average(predictions: list[Any]) -> Any:
     return stacked.mean(dim=0) if stacked.is_floating_point() else stacked.mode(dim=0).values
 
 
-def export_pruned(inputs: JobInputs, train: dict[str, Any], pruned: str, dense: str, folder: str) -> Any:
+def export_pruned(
+    inputs: JobInputs, train: dict[str, Any], pruned: str, dense: str, levels: Sequence[tuple[float, str]], folder: str
+) -> Any:
+    """`levels` holds the sparsity and the weight file of each level in the pruned model's chain."""
     if not inputs.ranks.leads:
         return None
     target, fold = Location(folder), inputs.data.fold(0)
@@ -179,7 +189,9 @@ def export_pruned(inputs: JobInputs, train: dict[str, Any], pruned: str, dense: 
         reference = _open(inputs, train, dense)[1]
         batch = example_batch(evaluator, fold)
         latency = compare_latency(evaluator, reference.model, batch, seconds=1.0)
-        found = _test_and_report(inputs, evaluator, 0, target) | _interface(inputs, target, SPARSE_MODEL)
+        models = ((sparsity, _open(inputs, train, file)[1].model) for sparsity, file in levels)
+        found = _test_and_report(inputs, evaluator, 0, target, lambda: make_level_report(evaluator, fold, models))
+        found |= _interface(inputs, target, SPARSE_MODEL)
         found["dense_test"] = reference.metrics("test", fold.sets["test"]) if "test" in fold.sets else {}
         _export_program(checks, batch, target)
         found["checks"] = checks.as_json()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +39,7 @@ class RowPart:
     dataset: Any
     indices: np.ndarray
     collate: Any = None
-    place: Placement = field(default_factory=Placement)
+    place: Callable[[Any], Any] = field(default_factory=Placement)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -73,7 +73,7 @@ class DrawnPart:
     draws: list[Any]
     rows: int
     layout: Any
-    place: Placement = field(default_factory=Placement)
+    place: Callable[[Any], Any] = field(default_factory=Placement)
     indices: None = None
 
     def __len__(self) -> int:
@@ -126,7 +126,7 @@ class Fold:
         """Training rows to look at, outside training."""
         return _draw(self.train, rows, 0, "train") if isinstance(self.train, Stream) else self.train
 
-    def for_report(self, place: Placement) -> dict[str, Part]:
+    def for_report(self, place: Callable[[Any], Any]) -> dict[str, Part]:
         parts = {"train": self.sample(DEFAULT_DRAWN_ROWS), **self.sets}
         if self.val_alias:
             parts[self.val_alias] = parts["val"]

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,16 @@ def make_report(evaluator: Evaluator, fold: Fold, with_test: bool = True) -> Map
     seed_all(derive(Purpose.EVALUATE), evaluator.ranks.device)
     with torch.no_grad():
         return evaluator.task.report(evaluator.model.eval(), data) or {}
+
+
+def make_level_report(evaluator: Evaluator, fold: Fold, levels: Iterable[tuple[float, Any]]) -> Mapping[str, Any]:
+    def place(batch: Any) -> Any:
+        evaluator.pulse()  # scoring many models can take longer than a slot may stay silent
+        return evaluator.place(batch)
+
+    seed_all(derive(Purpose.EVALUATE), evaluator.ranks.device)
+    with torch.no_grad():
+        return evaluator.task.report_levels(levels, fold.for_report(place)) or {}
 
 
 def save_report(items: Mapping[str, Any], folder: Location) -> dict[str, str]:

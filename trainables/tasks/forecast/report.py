@@ -1,7 +1,7 @@
 """The winner beside its baselines, its plots, and how it bears message loss."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainables.tasks.fit_plots import confusion_figure
+from trainables.tasks.forecast.decoder import Decoder
+from trainables.tasks.forecast.series import load_parts
+from trainables.tasks.forecast.settings import ForecastSettings
+from trainables.tasks.forecast.trunk import SplitTask
+from trainables.tasks.forecast.windows import forecast_variable
 from trainables.tasks.ridge import MOST_VALUES, fit_ridge
-
-if TYPE_CHECKING:
-    from trainables.tasks.forecast.task import Decoder, Forecast
-    from trainables.tasks.forecast.vit import VisionTransformer, Vit
 
 BATCH_SIZE = 64
 RIDGE_WINDOWS = 10_000
@@ -42,29 +43,38 @@ def robustness(score: RowScores, part: Any, metric: str) -> dict[str, Any]:
     return {"robustness": curve, "robustness to message loss": figure}
 
 
-def forecast_baselines(task: "Forecast") -> dict[str, RowScores]:
-    """The squared errors of the last value and, where it is cheap, of ridge regression on the training windows."""
-    windows = task.parts()["train"]
-    rows = min(RIDGE_WINDOWS, MOST_VALUES // (task.context + task.horizon))
-    values, _ = windows[:: -(-len(windows) // rows)]
-    forecasters: dict[str, Callable[[Tensor], Tensor]] = {"last value": lambda history: history[:, -1:]}
-    if ridge := fit_ridge(values[:, : task.context], values[:, task.context :]):
+def forecast_baselines(task: ForecastSettings) -> dict[str, RowScores]:
+    """The squared errors of the last value and, where it is cheap, of ridge regression on the training windows.
+
+    The normalised ridge sees and forecasts each window less its last value, so it follows a level that drifts.
+    """
+    windows = load_parts(task)["train"]
+    rows = min(RIDGE_WINDOWS, MOST_VALUES // windows[0][0].numel())
+
+    def history_and_future(values: Tensor) -> tuple[Tensor, Tensor]:
+        return values[..., : task.context], forecast_variable(values)[:, task.context :]
+
+    def last(history: Tensor) -> Tensor:
+        return forecast_variable(history)[:, -1:]
+
+    past, future = history_and_future(windows[:: -(-len(windows) // rows)][0])
+    forecasters: dict[str, Callable[[Tensor], Tensor]] = {"last value": last}
+    if ridge := fit_ridge(past, future):
         forecasters["ridge"] = ridge
+    if change := fit_ridge(past - past[..., -1:], future - last(past)):
+        forecasters["normalised ridge"] = lambda history: last(history) + change(history - history[..., -1:])
 
     def errors(forecaster: Callable[[Tensor], Tensor]) -> RowScores:
         def score(batch: Any, _message_loss: float) -> Tensor:
-            history, future = batch[0].cpu().split([task.context, task.horizon], dim=1)
-            return (forecaster(history) - future).square().mean(1)
+            history, actual = history_and_future(batch[0].cpu())
+            return (forecaster(history) - actual).square().mean(1)
 
         return score
 
     return {name: errors(forecaster) for name, forecaster in forecasters.items()}
 
 
-def forecast_report(task: "Forecast", model: "Decoder", data: Any) -> dict[str, Any]:
-    def last_token(batch: Any, message_loss: float) -> Tensor:
-        return task.token_errors(model, batch, message_loss)[:, -1]
-
+def forecast_report(task: ForecastSettings, model: Decoder, last_token: RowScores, data: Any) -> dict[str, Any]:
     source = "synthetic" if task.path is None else task.path.name
     methods = {"model": last_token, **forecast_baselines(task)}
     rows = [
@@ -77,14 +87,14 @@ def forecast_report(task: "Forecast", model: "Decoder", data: Any) -> dict[str, 
     return {"baselines": pd.DataFrame(rows), "forecasts": _forecast_figure(task, model, data["val"], source), **curve}
 
 
-def _forecast_figure(task: "Forecast", model: "Decoder", part: Any, source: str) -> Figure:
+def _forecast_figure(task: ForecastSettings, model: Decoder, part: Any, source: str) -> Figure:
     batches = list(part.batches(-(-len(part) // 4)))
     values = torch.stack([batch[0][0] for batch in batches])
-    forecasts = model(values[:, : task.context]).cpu().numpy()
+    forecasts = model(values[..., : task.context]).cpu().numpy()
     shown = min(task.context, 3 * task.horizon)
     figure = Figure(figsize=(9, 1 + 1.5 * len(values)), layout="constrained")
     panels = figure.subplots(len(values), sharex=True, squeeze=False)[:, 0]
-    for axes, actual, forecast in zip(panels, values.cpu().numpy(), forecasts, strict=True):
+    for axes, actual, forecast in zip(panels, forecast_variable(values).cpu().numpy(), forecasts, strict=True):
         axes.plot(range(-shown, task.horizon), actual[task.context - shown :], color="0.25", lw=1, label="actual")
         axes.plot(forecast, color="tab:blue", label="forecast", marker="." if task.horizon < 20 else None)
     panels[0].set_title(f"{source}, validation windows, z-scored", parse_math=False)
@@ -93,12 +103,8 @@ def _forecast_figure(task: "Forecast", model: "Decoder", part: Any, source: str)
     return figure
 
 
-def vit_report(task: "Vit", model: "VisionTransformer", data: Any) -> dict[str, Any]:
-    def correct(batch: Any, message_loss: float) -> Tensor:
-        return task.row_scores(model, batch, message_loss)[1]
-
+def vit_report(task: SplitTask, source: str, model: Any, correct: RowScores, data: Any) -> dict[str, Any]:
     methods = {"model": correct, "nearest class mean": _nearest_class_mean(data["train"], len(model.classes))}
-    source = "scikit-learn's digits" if task.path is None else task.path.name
     rows = [
         {"data": source, "set": name, "method": method, "accuracy": mean_score(score, data[name], task.message_loss)}
         for name in ("val", "test")

@@ -1,104 +1,28 @@
-"""A patched decoder that forecasts a series."""
+"""The forecast task."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from trainables import Mean, Metric, SettingError, Stream
-from trainables.tasks.forecast.devices import SplitLinear, traffic
-from trainables.tasks.forecast.trunk import Sizes, SplitTask, Trunk
-from trainables.tasks.forecast.windows import Windows, synthetic_series, z_scored
-
-
-class Decoder(nn.Module):
-    """Every token forecasts the horizon after its patch."""
-
-    def __init__(self, sizes: Sizes, context: int, horizon: int, patch: int, message_loss: float) -> None:
-        super().__init__()
-        self.patch, self.message_loss = patch, message_loss
-        self.trunk = Trunk(sizes, context // patch, 2 * patch, causal=True)
-        self.head = SplitLinear(sizes.width, horizon, sizes.devices, norm=True)
-
-    def forward(self, history: Tensor) -> Tensor:
-        """(batch, context) -> the last token's forecast (batch, horizon), in the same units."""
-        return self.every_token(history, self.message_loss)[:, -1]
-
-    def every_token(self, history: Tensor, message_loss: float, blank: Tensor | None = None) -> Tensor:
-        """(batch, tokens, horizon). `blank` holds how many of each row's first points to hide."""
-        padding = torch.zeros_like(history)
-        if blank is not None:
-            padding = (torch.arange(history.shape[1], device=history.device) < blank[:, None]).to(history.dtype)
-        shares = (1 - padding) / (1 - padding).sum(1, keepdim=True)
-        mean = (history * shares).sum(1, keepdim=True)
-        sd = ((history - mean).square() * shares).sum(1, keepdim=True).sqrt().clamp_min(1e-6 * mean.abs() + 1e-20)
-        channels = ((history - mean) * (1 - padding) / sd, padding)
-        patches = torch.cat([channel.unflatten(1, (-1, self.patch)) for channel in channels], dim=-1)
-        return mean[..., None] + sd[..., None] * self.head(self.trunk(patches, message_loss), message_loss)
+from trainables.tasks.forecast.decoder import Decoder
+from trainables.tasks.forecast.devices import traffic
+from trainables.tasks.forecast.settings import ForecastSettings
+from trainables.tasks.forecast.windows import Windows, forecast_variable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Forecast(SplitTask):
-    """Forecast each column of a file from its own past. Without a path, synthetic series."""
-
-    path: Path | None = None
-    columns: tuple[str, ...] = ()
-    context: int = 512
-    horizon: int = 96
-    patch: int = 16
-    val_fraction: float = 0.2
-    test_fraction: float = 0.2
-    steps_per_epoch: int = 60
-    val_windows: int | None = 512
-
-    data_fields = (
-        *("path", "columns", "context", "horizon", "patch"),
-        *("val_fraction", "test_fraction", "steps_per_epoch", "val_windows"),
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("context", "horizon", "patch", "steps_per_epoch", "val_windows")
-        if self.context % self.patch or self.context == self.patch:
-            raise SettingError(
-                f"task.context={self.context} must be two or more whole patches of task.patch={self.patch}."
-            )
-        if self.val_fraction <= 0 or self.test_fraction < 0 or self.val_fraction + self.test_fraction >= 1:
-            raise SettingError(
-                f"task.val_fraction={self.val_fraction} must be above 0, task.test_fraction={self.test_fraction} at "
-                "least 0, and their sum below 1."
-            )
-        if self.columns and self.path is None:
-            raise SettingError("task.columns would have no effect: it needs task.path=FILE.csv.")
+class Forecast(ForecastSettings):
+    """Forecast each column of a file, or of a folder of files, from its past. Without a path, synthetic series."""
 
     def parts(self) -> dict[str, Windows]:
         """The windows of "train", "val" and, unless its fraction is 0, "test"."""
-        if self.path is None:
-            values, names = synthetic_series(), ["a", "b", "c"]
-        else:
-            from trainables import read_series
+        from trainables.tasks.forecast.series import load_parts
 
-            table = read_series(self.path, self.columns)
-            values, names = torch.tensor(table.to_numpy().T), list(table.columns)
-        length = values.shape[1]
-        val_end = length - round(length * self.test_fraction)
-        train_end = val_end - round(length * self.val_fraction)
-        spans = {"train": range(train_end), "val": range(train_end, val_end)}
-        if self.test_fraction:
-            spans["test"] = range(val_end, length)
-        for name, span in spans.items():
-            if len(span) < (needed := self.horizon + self.context * (name == "train")):
-                raise SettingError(
-                    f"The {name} part has {len(span)} of the series' {length} points, and one window needs {needed}. "
-                    "Lower task.context or task.horizon, or change task.val_fraction and task.test_fraction."
-                )
-        values = z_scored(values, train_end, names, self.path)
-        return {
-            name: Windows(values, span, self.context, self.horizon, self.val_windows if name == "val" else None)
-            for name, span in spans.items()
-        }
+        return load_parts(self)
 
     def data(self) -> Stream:
         parts = self.parts()
@@ -110,14 +34,15 @@ class Forecast(SplitTask):
         return Stream(sample, steps_per_epoch=self.steps_per_epoch, val=parts["val"], test=parts.get("test"))
 
     def model(self, state: Any) -> Decoder:
-        return Decoder(self.sizes(), self.context, self.horizon, self.patch, self.message_loss)
+        lengths = self.context, self.horizon, self.patch
+        return Decoder(self.sizes(), *lengths, self.message_loss, len(self.covariates), self.statistics == "causal")
 
     def token_errors(self, model: Decoder, batch: Any, message_loss: float) -> Tensor:
         """Each token's mean squared error, as (batch, tokens)."""
         values, blank = batch[0], batch[2] if model.training and len(batch) > 2 else None
-        targets = values[:, self.patch :].unfold(1, self.horizon, self.patch)
+        targets = forecast_variable(values)[:, self.patch :].unfold(1, self.horizon, self.patch)
         errors = [
-            (model.every_token(values[:, : self.context], message_loss, blank) - targets).square().mean(-1)
+            (model.every_token(values[..., : self.context], message_loss, blank) - targets).square().mean(-1)
             for _ in range(self.draws(message_loss, model.training))
         ]
         return torch.stack(errors).mean(0)
@@ -134,9 +59,37 @@ class Forecast(SplitTask):
         }
 
     def predict(self, model: Decoder, batch: Any) -> tuple[Tensor, Tensor]:
-        return model(batch[0][:, : self.context]), batch[0][:, self.context :]
+        return model(batch[0][..., : self.context]), forecast_variable(batch[0])[:, self.context :]
+
+    def forecast(self, model: Decoder, series: Any, state: Any) -> dict[str, Any]:
+        """The next `horizon` points of each column, with no message lost."""
+        from trainables.tasks.forecast.series import column_roles, with_covariates
+
+        if len(series) < self.context:
+            raise SettingError(
+                f"The series have {len(series)} points, and the model reads the last {self.context} (task.context). "
+                "Give it a longer history."
+            )
+        targets, covariates = column_roles(self, series, "The table to forecast")
+        values = torch.tensor(series[targets + covariates].to_numpy()[-self.context :].T)
+        # Standardised in 64 bits first: 32 would lose the changes of a large value, such as a meter's reading.
+        sd, mean = torch.std_mean(values, dim=1, keepdim=True)
+        history = with_covariates((values - mean) / sd.clamp_min(1e-300), len(covariates))
+        ahead = model.every_token(history.to(model.trunk.positions), 0.0)[:, -1].cpu()
+        points = mean[: len(targets)] + sd[: len(targets)] * ahead
+        return dict(zip(targets, points.numpy(), strict=True))
 
     def report(self, model: Decoder, data: Any) -> dict[str, Any]:
         from trainables.tasks.forecast.report import forecast_report
 
-        return forecast_report(self, model, data)
+        def last_token(batch: Any, message_loss: float) -> Tensor:
+            return self.token_errors(model, batch, message_loss)[:, -1]
+
+        return forecast_report(self, model, last_token, data)
+
+    def report_levels(self, levels: Iterable[tuple[float, Any]], data: Any) -> dict[str, Any]:
+        from trainables.tasks.forecast.loss_curves import level_curves
+
+        if self.curve_windows is None or self.devices == 1:
+            return {}
+        return level_curves(levels, data, self.context, self.curve_windows)

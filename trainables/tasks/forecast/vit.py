@@ -93,4 +93,8 @@ class Vit(SplitTask):
     def report(self, model: VisionTransformer, data: Any) -> dict[str, Any]:
         from trainables.tasks.forecast.report import vit_report
 
-        return vit_report(self, model, data)
+        def correct(batch: Any, message_loss: float) -> Tensor:
+            return self.row_scores(model, batch, message_loss)[1]
+
+        source = "scikit-learn's digits" if self.path is None else self.path.name
+        return vit_report(self, source, model, correct, data)

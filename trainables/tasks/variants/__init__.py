@@ -1,4 +1,4 @@
-"""Effects of protein variants: the sequence form of PreMode (doi 10.1038/s41467-025-62318-4)."""
+"""Effects of protein variants: PreMode (doi 10.1038/s41467-025-62318-4)."""
 
 from typing import TYPE_CHECKING, Any
 

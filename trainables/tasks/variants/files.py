@@ -8,9 +8,9 @@ import pandas as pd
 
 from trainables import SettingError, read_table
 from trainables.data.tables import column_key, find_column
+from trainables.tasks.table_folders import table_files
 from trainables.tasks.variants.proteins import Mutations, Protein, find_protein, fitting_first_position, parse_variant
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 VARIANT_COLUMNS = ("variant", "variants", "mutant", "mutation", "mutations", "hgvs_pro", "aa_substitutions")
 
 
@@ -27,11 +27,8 @@ def read_variants(
     """
     files = [path]
     if path.is_dir():
-        files = sorted(
-            file for file in path.glob("[!.~]*") if Path(file.name.lower().removesuffix(".gz")).suffix in TABLE_SUFFIXES
-        )
         unwanted = {protein.name.casefold() for protein in proteins if only and protein not in only}
-        files = [file for file in files if _stem(file).casefold() not in unwanted]
+        files = [file for file in table_files(path) if _stem(file).casefold() not in unwanted]
     tables, variants = [], list[tuple[Protein, Mutations]]()
     for file in files:
         table = read_table(file, by_line=True)
@@ -44,9 +41,8 @@ def read_variants(
             table.insert(0, "protein", [owner.name for owner in owners])
         tables.append(table)
     if not variants:
-        raise SettingError(
-            f"task.path={path} holds no variants{' of task.proteins' * bool(only)}. Give a table, or a folder of them."
-        )
+        whose = " of task.proteins" if only else ""
+        raise SettingError(f"task.path={path} holds no variants{whose}. Give a table, or a folder of them.")
     return pd.concat(tables), variants
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,13 @@ from trainables import Rows, SettingError
 from trainables.data.tables import find_column
 from trainables.tasks.parts import part_names
 from trainables.tasks.tabular.columns import as_labels
+from trainables.tasks.variants.esm import LONGEST, residue_tables
 from trainables.tasks.variants.files import mutations_of, proteins_of, read_contacts, read_features, read_variants
 from trainables.tasks.variants.proteins import AMINO_ACIDS, UNKNOWN, Mutations, Protein, find_protein, read_fasta
+from trainables.tasks.variants.settings import VariantSettings
+from trainables.tasks.variants.structures import read_frames
 from trainables.tasks.variants.synthetic import synthetic_scans
 from trainables.tasks.variants.tokens import MASK, NEW, WILD, tokenize
-
-if TYPE_CHECKING:
-    from trainables.tasks.variants.task import Variants
 
 TARGET, SECOND, WEIGHT, PROTEIN, ROW = range(5)
 """The fields of a row's labels. A second target that is missing is -1, and ROW counts the rows of `Scans.table`."""
@@ -65,7 +65,7 @@ class Tokens(TensorDataset):
         self.layout = layout
 
 
-def load_scans(task: "Variants") -> Scans:
+def load_scans(task: VariantSettings) -> Scans:
     """The rows that the task trains and scores on."""
     if task.wild_types is None:
         table, wild_types = synthetic_scans()
@@ -74,9 +74,9 @@ def load_scans(task: "Variants") -> Scans:
     only = [find_protein(wild_types, name, "task.proteins") for name in task.proteins]
     if task.masked:
         return _masked_sites(only or wild_types, wild_types)
-    columns = [name for name in (task.target, task.second_target, task.weight) if name] + ["split"] * (
-        task.split == "column"
-    )
+    columns = [name for name in (task.target, task.second_target, task.weight) if name]
+    if task.split == "column":
+        columns.append("split")
     if task.path:
         table, variants = read_variants(task.path, wild_types, columns, only, task.variant)
     else:
@@ -119,13 +119,14 @@ def _position_groups(variants: Sequence[tuple[Protein, Mutations]]) -> np.ndarra
     return np.array([groups.pop() if len(groups) == 1 else -1 for groups in found])
 
 
-def to_rows(task: "Variants", scans: Scans) -> Rows:
+def to_rows(task: VariantSettings, scans: Scans) -> Rows:
     """Tensors, and their split."""
     proteins = scans.proteins
     contacts = read_contacts(task.contacts, scans.wild_types) if task.contacts else {}
     if task.contacts and (lacking := [protein.name for protein in proteins if protein.name not in contacts]):
         warnings.warn(f"{task.contacts} has no contacts for {lacking}.", stacklevel=2)
-    tokens = tokenize(scans.variants, proteins, contacts, task.window)
+    frames = torch.from_numpy(read_frames(task.structures, proteins)) if task.structures else None
+    tokens = tokenize(scans.variants, proteins, contacts, task.window, frames)
     if task.masked:
         tokens[:, 0, WILD], tokens[:, 0, NEW] = MASK, 0
     labels, layout = _labels(task, scans)
@@ -133,10 +134,20 @@ def to_rows(task: "Variants", scans: Scans) -> Rows:
     layout["contacts"] = {protein.name: contacts.get(protein.name, []) for protein in proteins}
     if task.features:
         layout["features"] = torch.from_numpy(read_features(task.features, scans.wild_types, proteins))
+    if frames is not None:
+        layout["frames"] = frames
+    if task.esm:
+        longest = max(proteins, key=lambda protein: len(protein.sequence))
+        if task.esm_use == "trunk" and len(longest.sequence) > LONGEST:
+            raise SettingError(
+                f"task.esm_use=trunk takes up to {LONGEST} residues, and {longest.name} has {len(longest.sequence)}. "
+                "Use task.esm_use=features, or cut the wild type down to the scanned domain."
+            )
+        layout |= residue_tables(task.esm, proteins, features=task.esm_use == "features")
     return _split(task, scans, Tokens(tokens, labels, layout))
 
 
-def _labels(task: "Variants", scans: Scans) -> tuple[Tensor, dict[str, Any]]:
+def _labels(task: VariantSettings, scans: Scans) -> tuple[Tensor, dict[str, Any]]:
     table, layout = scans.table, dict[str, Any](classes=[], second_classes=[])
     labels = np.empty((len(table), 5), dtype=np.float32)
     numbers = {protein.name: number for number, protein in enumerate(scans.proteins)}
@@ -177,7 +188,7 @@ def _classes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, list(as_labels(pd.Series(classes)))
 
 
-def _split(task: "Variants", scans: Scans, dataset: Tokens) -> Rows:
+def _split(task: VariantSettings, scans: Scans, dataset: Tokens) -> Rows:
     tokens, labels = dataset.tensors
     owners, strata = labels[:, PROTEIN].long().numpy(), labels[:, TARGET].long().numpy()
     if not dataset.layout["classes"]:
