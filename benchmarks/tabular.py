@@ -66,7 +66,9 @@ def compare(path: Path, target: str, fresh: Path | None = None, words: tuple[str
     print(f"\n{path.name}: trial {best['trial']} wins, in {time.perf_counter() - started:.0f} s")
 
     task = Tabular(path=path, target=target)
-    chosen = {name: best["settings"][f"task.{name}"] for name in ("width", "depth", "dropout", "scaling")}
+    chosen = {
+        name: best["settings"][f"task.{name}"] for name in ("width", "depth", "dropout", "scaling", "frequencies")
+    }
     winner = load_model(replace(task, **chosen), folder)
     # A sweep scores only its winner on the test rows, so trial 0 is trained again here, on the same split.
     first = fit(task, dict(OmegaConf.load(str(files("search_spaces") / "tabular.yaml")).train))

@@ -7,5 +7,6 @@ search:
   task.depth: {low: 1, high: 3}
   task.dropout: {low: 0.0, high: 0.5}
   task.scaling: [standard, robust]
+  task.frequencies: [0, 4, 8]
   train.lr: {low: 3e-4, high: 3e-2, log: true}
   train.weight_decay: {low: 1e-4, high: 1.0, log: true}

@@ -98,6 +98,7 @@ def test_shards_that_do_not_fit_are_refused_by_name(tmp_path, damage, message):
         (Operator, {"channels_first": True}, (12, 2, 8, 8), (12, 1, 8, 8)),
         (Reconstruct, {"window": 4, "overlap": 1}, (12, 9, 3, 2), (12, 9, 5, 1)),
         (Reconstruct, {"window": 2, "y_scaler": "minmax"}, (30, 3, 2), (30,)),
+        (Operator, {"train_examples": 2}, (30, 4, 4), (30, 4, 4)),
     ],
 )
 def test_a_task_trains_on_shards_as_on_one_file_in_memory(tmp_path, monkeypatch, kind, settings, x_shape, y_shape):

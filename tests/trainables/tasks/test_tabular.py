@@ -41,7 +41,7 @@ def predictions(task, model, state, table):
 
 def test_contract_holds(table, task_on):
     check_task(Tabular())
-    check_task(task_on(table, "amount", scaling="robust"))
+    check_task(task_on(table, "amount", scaling="robust", frequencies=2))
     check_task(task_on(table, features=("code",), class_weights="balanced"))
 
 
@@ -195,5 +195,13 @@ def test_network_beats_logistic_regression_on_a_nonlinear_rule_and_exports(tmp_p
         auroc = task.report(run.model, run.data)["baselines"].set_index(["set", "model"])["auroc"]
     assert auroc["val", "network"] == pytest.approx(run.metrics["val/auroc"])
     assert auroc["test", "network"] > auroc["test", "logistic regression"] + 0.1 > 0.6
+    assert auroc["test", "gradient boosting"] > auroc["test", "logistic regression"] + 0.1
     inputs = tuple(next(run.data["val"].batches(64))[:2])
     torch.testing.assert_close(torch.export.export(run.model, inputs).module()(*inputs), run.model(*inputs))
+
+
+def test_periodic_embeddings_learn_a_wave_that_plain_numbers_do_not(task_on):
+    x = np.random.default_rng(0).normal(size=400).round(3)
+    table = pd.DataFrame({"x": x, "label": np.where(np.sin(6 * x) > 0, "up", "down")})
+    plain, periodic = (fit(task_on(table, frequencies=count), {"steps": 40, "lr": 1e-2}) for count in (0, 8))
+    assert periodic.metrics["val/auroc"] > 0.95 > 0.8 > plain.metrics["val/auroc"]

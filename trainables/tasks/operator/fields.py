@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from trainables import SettingError
 from trainables.tasks.arrays import open_arrays
@@ -33,18 +33,28 @@ class DiskFields:
 
 
 class DiskPairs(Dataset[tuple[Tensor, ...]]):
-    """A TensorDataset for fields on the disk."""
+    """A TensorDataset for fields on the disk, or for some `rows` of them."""
 
     is_on_disk = True
 
-    def __init__(self, *tensors: DiskFields) -> None:
+    def __init__(self, *tensors: DiskFields, rows: list[int] | None = None) -> None:
         self.tensors = tensors
+        self.rows = range(len(tensors[0])) if rows is None else rows
 
     def __len__(self) -> int:
-        return len(self.tensors[0])
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(fields[int(index)] for fields in self.tensors)
+        return tuple(fields[self.rows[int(index)]] for fields in self.tensors)
+
+
+Pairs = TensorDataset | DiskPairs
+
+
+def subset(pairs: Pairs, rows: Tensor) -> Pairs:
+    return (
+        DiskPairs(*pairs.tensors, rows=rows.tolist()) if isinstance(pairs, DiskPairs) else TensorDataset(*pairs[rows])
+    )
 
 
 def read_pairs(path: Path, setting: str, x_key: str, y_key: str, channels_first: bool) -> tuple[Any, Any]:

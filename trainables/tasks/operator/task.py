@@ -1,5 +1,6 @@
 """The task's settings, data and loss."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
 
 from trainables import Progress, Rows, SettingError, Task
-from trainables.tasks.operator.fields import DiskPairs, read_pairs, synthetic_pairs
+from trainables.tasks.operator.fields import DiskPairs, Pairs, read_pairs, subset, synthetic_pairs
 from trainables.tasks.operator.grids import Placement, grid_points
 from trainables.tasks.operator.metrics import field_errors
 from trainables.tasks.operator.model import QueryOperator
+from trainables.tasks.operator.own_network import OwnOperator
 from trainables.tasks.operator.report import operator_report
 from trainables.tasks.shards import sampled_parts, spread_sample
+
+FILE_FIELDS = ("path", "test_path", "other_path", "x_key", "y_key", "channels_first")
+TEST_SHARE, VAL_SHARE = 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -41,18 +46,23 @@ class Operator(Task):
     queries: int = 64
     chunk: int = 1024
 
-    data_fields = ("path", "test_path", "other_path", "x_key", "y_key", "channels_first")
+    train_examples: int | None = None
+    standardise: bool = True
+
+    data_fields = (*FILE_FIELDS, "train_examples")
 
     def __post_init__(self) -> None:
         for name in ("fourier_width", "modes", "patch", "width", "depth", "heads", "sharpness", "queries", "chunk"):
             if not getattr(self, name) > 0:
                 raise SettingError(f"task.{name}={getattr(self, name)} must be above 0.")
+        if self.train_examples is not None and self.train_examples < 1:
+            raise SettingError(f"task.train_examples={self.train_examples} must be at least 1.")
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         if self.x_key == self.y_key:
             raise SettingError(f"task.x_key and task.y_key are both {self.x_key!r}. Name two different arrays.")
         if self.path is None:
-            for name in (*self.data_fields, "placement"):
+            for name in (*FILE_FIELDS, "placement"):
                 if getattr(self, name) != getattr(Operator, name):
                     raise SettingError(f"task.{name} describes your files, but the data is synthetic. Set task.path.")
         elif self.test_path is not None and Path(self.test_path).resolve() == Path(self.path).resolve():
@@ -62,13 +72,28 @@ class Operator(Task):
         if self.path is None:
             x, y = synthetic_pairs(816)
             coarse = TensorDataset(x[16:, ::2, ::2].contiguous(), y[16:, ::2, ::2].contiguous())
-            return Rows(coarse, split="random", val={"other": TensorDataset(x[:16], y[:16])}, test=0.1)
+            return self._rows(coarse, {"other": TensorDataset(x[:16], y[:16])}, None)
         pairs = self._read("path")
-        test = self._read("test_path", like=pairs) if self.test_path else 0.1
-        val = {"other": self._read("other_path", like=pairs)} if self.other_path else None
-        return Rows(pairs, split="random", val=val, test=test)
+        test = self._read("test_path", like=pairs) if self.test_path else None
+        extra = {"other": self._read("other_path", like=pairs)} if self.other_path else {}
+        return self._rows(pairs, extra, test)
 
-    def _read(self, name: str, like: TensorDataset | DiskPairs | None = None) -> TensorDataset | DiskPairs:
+    def _rows(self, pairs: Pairs, extra: dict[str, Pairs], test: Pairs | None) -> Rows:
+        if self.train_examples is None:
+            return Rows(pairs, split="random", val=extra or None, test=test or TEST_SHARE)
+        # Every limit has the same held-out examples, and a smaller training set is part of a larger one.
+        order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0))
+        tested = 0 if test else math.ceil(TEST_SHARE * len(pairs))
+        held = tested + math.ceil(VAL_SHARE * len(pairs))
+        if self.train_examples > len(pairs) - held:
+            raise SettingError(
+                f"task.train_examples={self.train_examples} is more than the {max(0, len(pairs) - held)} examples "
+                "that are not held out. Lower or unset it."
+            )
+        train, val = (subset(pairs, rows) for rows in (order[held:][: self.train_examples], order[tested:held]))
+        return Rows(train, val={"val": val, **extra}, test=test or subset(pairs, order[:tested]))
+
+    def _read(self, name: str, like: Pairs | None = None) -> Pairs:
         path = getattr(self, name)
         pairs = read_pairs(path, f"task.{name}", self.x_key, self.y_key, self.channels_first)
         for key, field, known in zip((self.x_key, self.y_key), pairs, like.tensors if like else pairs, strict=True):
@@ -88,10 +113,18 @@ class Operator(Task):
         state: dict[str, Any] = {"grid": list(x.shape[1:3])}
         for name, field in (("x", x), ("y", y)):
             std, mean = torch.std_mean(field.flatten(0, 2), dim=0, correction=0)
+            if not self.standardise:
+                std, mean = torch.ones_like(std), torch.zeros_like(mean)
             state |= {f"{name}_mean": mean, f"{name}_std": std.masked_fill(std == 0, 1)}
         return state
 
-    def model(self, state: Mapping[str, Any]) -> QueryOperator:
+    def network(self, x_channels: int, y_channels: int) -> nn.Module | None:
+        """Override this for an architecture of your own, whose `forward(x, points)` is as `QueryOperator`'s."""
+        return None
+
+    def model(self, state: Mapping[str, Any]) -> QueryOperator | OwnOperator:
+        if (own := self.network(len(state["x_mean"]), len(state["y_mean"]))) is not None:
+            return OwnOperator(own, state, self.placement, self.chunk)
         if self.patch > (side := max(*state["grid"], 2 * self.modes)):
             raise SettingError(f"task.patch={self.patch} is larger than the whole grid. Use at most {side}.")
         return QueryOperator(

@@ -6,13 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-ScalerKind = Literal["standard", "minmax", "power"]
+ScalerKind = Literal["standard", "minmax", "power", "none"]
 POWER_FIT_VALUES = 20_000
 
 
 def fit_scaler(values: Tensor, kind: ScalerKind) -> dict[str, Tensor]:
     """Fit to (..., variables). A constant variable is only shifted."""
     values = values.reshape(-1, values.shape[-1]).double()
+    if kind == "none":
+        return {"shift": torch.zeros_like(values[0]), "scale": torch.ones_like(values[0])}
     low, high = values.aminmax(dim=0)
     shift, scale = (low, high - low) if kind == "minmax" else (values.mean(0), values.std(0, correction=0))
     fitted = {"shift": shift, "scale": scale.masked_fill(low == high, 1)}

@@ -49,9 +49,11 @@ class Reconstruct(Task):
     channels: int = 16
     dropout: float = 0.0
 
+    train_examples: int | None = None
+
     data_fields = (
         *("path", "x_key", "y_key", "trajectories"),
-        *("split", "val_fraction", "test_fraction", "window", "overlap"),
+        *("split", "val_fraction", "test_fraction", "window", "overlap", "train_examples"),
     )
 
     def __post_init__(self) -> None:
@@ -79,13 +81,13 @@ class Reconstruct(Task):
     def data(self) -> Rows:
         x, y = read_frames(self.path, self.x_key, self.y_key, self.trajectories) if self.path else synthetic_frames()
         whole = self.split == "trajectories" if self.split else len(x) >= ENOUGH_TRAJECTORIES
-        if whole and self.val_fraction != Reconstruct.val_fraction:
+        if whole and self.train_examples is None and self.val_fraction != Reconstruct.val_fraction:
             raise SettingError(
                 f"task.val_fraction={self.val_fraction} only applies to a split in time, and this one holds out whole "
                 "trajectories. Set folds.val_fraction instead."
             )
         split = split_by_trajectory if whole else split_by_time
-        return split(x, y, self.window, self.overlap, self.val_fraction, self.test_fraction)
+        return split(x, y, self.window, self.overlap, self.val_fraction, self.test_fraction, self.train_examples)
 
     def prepare(self, train: Any) -> dict[str, Any]:
         windows, chosen = train.dataset, {int(index) for index in train.indices}
@@ -103,10 +105,11 @@ class Reconstruct(Task):
         }
 
     def model(self, state: Mapping[str, Any]) -> Reconstructor:
-        network = self._network(tuple(state["x_shape"]), tuple(state["y_shape"]))
+        network = self.network(tuple(state["x_shape"]), tuple(state["y_shape"]))
         return Reconstructor(network, Scaler(state["x_scaler"]), Scaler(state["y_scaler"]))
 
-    def _network(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> nn.Module:
+    def network(self, x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> nn.Module:
+        """Maps scaled (batch, window, *x_shape) to (batch, window, *y_shape). Override it for your own architecture."""
         if self.architecture == "lstm":
             return Lstm(x_shape, y_shape, self.width, self.depth, self.dropout)
         attention = TimeAttention(self.window, self.width, self.depth, self.heads, self.dropout)
@@ -121,7 +124,10 @@ class Reconstruct(Task):
 
     def loss(self, model: Reconstructor, batch: Window) -> Mean:
         x, weights, y = batch
-        error = model.network(model.x_scaler(x)) - model.y_scaler(y)
+        scaled = model.network(model.x_scaler(x))
+        if scaled.shape != y.shape:
+            raise SettingError(f"The network gave shape {tuple(scaled.shape)} for a target of {tuple(y.shape)}.")
+        error = scaled - model.y_scaler(y)
         return Mean(frame_sum(error.square(), weights), weights.sum())
 
     def predict(self, model: Reconstructor, batch: Window) -> tuple[Tensor, dict[str, Tensor]]:

@@ -48,8 +48,13 @@ class Windows(Dataset[Window]):
         return mask
 
 
-def split_by_trajectory(x: Frames, y: Frames, window: int, overlap: int, val: float, test: float) -> Rows:
-    """The last trajectories are the test set. Validation sets and folds are whole trajectories among the others."""
+def split_by_trajectory(
+    x: Frames, y: Frames, window: int, overlap: int, val: float, test: float, limit: int | None = None
+) -> Rows:
+    """The last trajectories are the test set. Validation sets and folds are whole trajectories among the others.
+
+    With a `limit`, the first ones train and those before the test set validate.
+    """
     if window > x.shape[1]:
         raise SettingError(f"task.window={window} is longer than a trajectory. Use at most {x.shape[1]}.")
     kept = len(x) - (max(1, round(len(x) * test)) if test else 0)
@@ -58,21 +63,37 @@ def split_by_trajectory(x: Frames, y: Frames, window: int, overlap: int, val: fl
             f"{len(x)} trajectories are too few to hold out whole ones with task.test_fraction={test}. "
             "Set task.split=time."
         )
+    held_out = Windows(x[kept:], y[kept:], window, overlap) if test else None
+    if limit is not None:
+        available = kept - max(1, round(len(x) * val))
+        _check_limit(limit, available, "trajectories")
+        train, validation = (Windows(x[s], y[s], window, overlap) for s in (slice(limit), slice(available, kept)))
+        return Rows(train, val=validation, test=held_out)
     windows = Windows(x[:kept], y[:kept], window, overlap)
     return Rows(
         windows,
         groups=torch.arange(kept).repeat_interleave(len(windows.starts)).numpy(),
         val=val / (1 - test),
-        test=Windows(x[kept:], y[kept:], window, overlap) if test else None,
+        test=held_out,
     )
 
 
-def split_by_time(x: Frames, y: Frames, window: int, overlap: int, val: float, test: float) -> Rows:
-    """Cut every trajectory into training, validation and test frames first, and into windows afterwards."""
+def split_by_time(
+    x: Frames, y: Frames, window: int, overlap: int, val: float, test: float, limit: int | None = None
+) -> Rows:
+    """Cut every trajectory into training, validation and test frames first, and into windows afterwards.
+
+    A `limit` keeps the latest training frames.
+    """
     count = x.shape[1]
     test_start = count - round(count * test)
     val_start = test_start - round(count * val)
     spans = {"training": slice(0, val_start), "validation": slice(val_start, test_start)}
+    if limit is not None:
+        _check_limit(limit, val_start, "frames")
+        if limit < window:
+            raise SettingError(f"task.train_examples={limit} frames do not fill task.window={window}. Raise it.")
+        spans["training"] = slice(val_start - limit, val_start)
     if test:
         spans["test"] = slice(test_start, count)
     parts = {}
@@ -84,3 +105,10 @@ def split_by_time(x: Frames, y: Frames, window: int, overlap: int, val: float, t
             )
         parts[name] = Windows(x[:, span], y[:, span], window, overlap)
     return Rows(parts["training"], val=parts["validation"], test=parts.get("test"))
+
+
+def _check_limit(limit: int, available: int, unit: str) -> None:
+    if not 1 <= limit <= available:
+        raise SettingError(
+            f"task.train_examples={limit} must be from 1 to the {available} {unit} that are not held out."
+        )

@@ -61,6 +61,20 @@ class Encoder(nn.Module):
         return torch.cat([scaled.asinh() if self.robust else scaled, *(flag.to(scaled.dtype) for flag in flags)], dim=1)
 
 
+class PeriodicEmbedding(nn.Module):
+    """The sine and cosine of each scaled number at a few learnt frequencies (Gorishniy et al., arXiv 2203.05556)."""
+
+    def __init__(self, columns: int, frequencies: int) -> None:
+        super().__init__()
+        self.width = 2 * columns * frequencies
+        # They start from 1 to 8 radians per standard deviation.
+        self.frequencies = nn.Parameter(torch.logspace(0, 3, frequencies, base=2).repeat(columns, 1))
+
+    def forward(self, scaled: Tensor, missing: Tensor) -> Tensor:
+        angles = scaled[..., None] * self.frequencies  # (batch, columns, frequencies)
+        return torch.cat([angles.sin(), angles.cos()], dim=2).masked_fill(missing[..., None], 0).flatten(1)
+
+
 class Network(nn.Module):
     """Gives logits (batch, classes), or values (batch,) in the target's own units."""
 
@@ -68,11 +82,17 @@ class Network(nn.Module):
     target_mean: Tensor
     target_std: Tensor
 
-    def __init__(self, state: Mapping[str, Any], widths: list[int], dropout: float, robust: bool) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], widths: list[int], dropout: float, robust: bool, frequencies: int = 0
+    ) -> None:
         super().__init__()
         self.classes, self.target = state["classes"], state["target"]
         self.encoder = Encoder(state, robust)
         sizes = [self.encoder.width, *widths]
+        self.periodic = None
+        if frequencies and state["centres"]:
+            self.periodic = PeriodicEmbedding(len(state["centres"]), frequencies)
+            sizes[0] += self.periodic.width
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in zip(sizes, widths, strict=False))
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(sizes[-1], len(self.classes) if self.classes else 1)
@@ -81,6 +101,9 @@ class Network(nn.Module):
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         features = self.encoder(numbers, categories)
+        if self.periodic is not None:
+            waves = self.periodic(features[:, : numbers.shape[1]], numbers.isnan())
+            features = torch.cat([features, waves], dim=1)
         for layer in self.hidden:
             features = self.dropout(nn.functional.gelu(layer(features)))
         if self.classes:

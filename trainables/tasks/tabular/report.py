@@ -1,6 +1,7 @@
-"""The winner beside a linear model and a constant."""
+"""The winner beside gradient boosting, a linear model and a constant."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ def _predictions(model: Any, baselines: Baselines, part: Any) -> tuple[dict[str,
 
 def _classifiers(features: np.ndarray, targets: Tensor, sample: Tensor, classes: int) -> Baselines:
     """`features` are those of the rows in `sample`."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GridSearchCV
 
@@ -68,21 +70,26 @@ def _classifiers(features: np.ndarray, targets: Tensor, sample: Tensor, classes:
     linear = LogisticRegression(max_iter=1000)
     if counts.min() >= 3:
         linear = GridSearchCV(linear, {"C": [0.01, 0.1, 1, 10, 100]}, scoring="neg_log_loss", cv=3)
-    linear.fit(features, labels)
+    # On a large table it holds out a stratified tenth to stop early, which fails if a class has a single row.
+    boosting = HistGradientBoostingClassifier(early_stopping="auto" if counts.min() > 1 else False, random_state=0)
 
-    def logits(new: Tensor) -> Tensor:
+    def logits(fitted: Any, new: Tensor) -> Tensor:
         probabilities = torch.zeros(len(new), classes, dtype=torch.float64)
-        probabilities[:, linear.classes_] = torch.from_numpy(linear.predict_proba(new.numpy()))
+        probabilities[:, fitted.classes_] = torch.from_numpy(fitted.predict_proba(new.numpy()))
         return probabilities.clamp_min(1e-300).log()
 
-    return {"logistic regression": logits} | constant
+    rivals = {"gradient boosting": boosting, "logistic regression": linear}
+    return {name: partial(logits, rival.fit(features, labels)) for name, rival in rivals.items()} | constant
 
 
 def _regressors(features: np.ndarray, targets: Tensor, sample: Tensor) -> Baselines:
+    from sklearn.ensemble import HistGradientBoostingRegressor
     from sklearn.linear_model import RidgeCV
 
     linear = RidgeCV(alphas=[10.0**power for power in range(-3, 5)]).fit(features, targets[sample].numpy())
+    boosting = HistGradientBoostingRegressor(random_state=0).fit(features, targets[sample].numpy())
     return {
+        "gradient boosting": lambda new: torch.from_numpy(boosting.predict(new.numpy())),
         "ridge regression": lambda new: torch.from_numpy(linear.predict(new.numpy())),
         "training mean": lambda new: targets.mean().expand(len(new)),
     }

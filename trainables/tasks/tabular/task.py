@@ -47,6 +47,7 @@ class Tabular(Task):
     scaling: Literal["standard", "robust"] = "standard"
     max_categories: int = 100
     class_weights: Literal["balanced"] | None = None
+    frequencies: int = 0
 
     data_fields = ("path", "target", "kind", "features", "ignore", *SPLITTERS, *READER_OPTIONS)
 
@@ -54,6 +55,8 @@ class Tabular(Task):
         for name in ("width", "depth", "max_categories"):
             if (value := getattr(self, name)) < 1:
                 raise SettingError(f"task.{name}={value} must be at least 1.")
+        if self.frequencies < 0:
+            raise SettingError(f"task.frequencies={self.frequencies} must be at least 0.")
         if not 0 <= self.dropout < 1:
             raise SettingError(f"task.dropout={self.dropout} must be at least 0 and below 1.")
         if self.features and self.ignore:
@@ -144,7 +147,7 @@ class Tabular(Task):
         return state | {"class_weights": weights}
 
     def model(self, state: Any) -> Network:
-        return Network(state, [self.width] * self.depth, self.dropout, self.scaling == "robust")
+        return Network(state, [self.width] * self.depth, self.dropout, self.scaling == "robust", self.frequencies)
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mean:
         predictions, targets = self.predict(model, batch), batch[2]
