@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Generator, Tensor
 
+Ranges = Mapping[str, tuple[float, float]]
+
 RANGES = {
     "year": (-8.0, 8.0),
     "month": (-4.0, 4.0),
@@ -25,15 +27,17 @@ MIN_HARMONICS, MAX_HARMONICS = 4, 11
 MONTH_DAYS = 365 / 12
 
 
-def sample_prior(examples: int, series: int, points: int, generator: Generator) -> tuple[Tensor, Tensor]:
+def sample_prior(
+    examples: int, series: int, points: int, generator: Generator, ranges: Ranges = RANGES
+) -> tuple[Tensor, Tensor]:
     """Values (examples, series, points) and their parameters scaled to 0-1 (examples, series, 10)."""
-    parameters = draw_parameters(examples, series, generator)
+    parameters = draw_parameters(examples, series, generator, ranges)
     waves = draw_waves(examples, generator)
     # (-ln U / ln 2)^(1/k) is Weibull with shape k and median 1.
     uniform = 1 - torch.rand(examples, series, points, generator=generator)
     weibull = (-uniform.log2()) ** (1 / parameters["shape"][..., None])
     values = signal(parameters, waves, points) * (1 + parameters["noise"][..., None] * (weibull - 1))
-    scaled = [(parameters[name] - low) / (high - low) for name, (low, high) in RANGES.items()]
+    scaled = [(parameters[name] - low) / (high - low) for name, (low, high) in ranges.items()]
     return values, torch.stack(scaled, dim=-1)
 
 
@@ -62,34 +66,36 @@ def draw_waves(examples: int, generator: Generator) -> Tensor:
     return waves / torch.linalg.vector_norm(waves, dim=(2, 3), keepdim=True)
 
 
-def draw_parameters(examples: int, series: int, generator: Generator) -> dict[str, Tensor]:
+def draw_parameters(examples: int, series: int, generator: Generator, ranges: Ranges = RANGES) -> dict[str, Tensor]:
     """Each of `RANGES`, as (examples, series)."""
 
     def uniform(low: Tensor | float, high: Tensor | float, columns: int) -> Tensor:
         return low + (high - low) * torch.rand(examples, columns, generator=generator)
 
     def clustered(name: str, sd: float) -> Tensor:
-        ends = uniform(*RANGES[name], 2)
+        ends = uniform(*ranges[name], 2)
         centres = uniform(ends[:, :1], ends[:, 1:], 2)
         chosen = centres.gather(1, torch.randint(2, (examples, series), generator=generator))
-        return (chosen + sd * torch.randn(examples, series, generator=generator)).clamp(*RANGES[name])
+        return (chosen + sd * torch.randn(examples, series, generator=generator)).clamp(*ranges[name])
 
     drawn = {name: clustered(name, 0.15) for name in SEASONS}
 
     slope, growth = clustered("slope", 5e-4), clustered("base", 1e-4) - 1
     direction = torch.where(uniform(0, 1, 1) < 0.5, -1, 1)
-    drawn["slope"] = direction * slope.abs()
-    drawn["base"] = (1 + direction * growth.abs()).clamp(*RANGES["base"])
-    drawn["slope_offset"] = uniform(*RANGES["slope_offset"], series)
-    drawn["base_offset"] = uniform(*RANGES["base_offset"], series)
+    drawn["slope"] = (direction * slope.abs()).clamp(*ranges["slope"])
+    drawn["base"] = (1 + direction * growth.abs()).clamp(*ranges["base"])
+    drawn["slope_offset"] = uniform(*ranges["slope_offset"], series)
+    drawn["base_offset"] = uniform(*ranges["base_offset"], series)
 
     # The halves alternate, so that the context and the held-out series both hold some of each.
     half = torch.arange(series) % 2
-    drawn["shape"] = uniform(uniform(*RANGES["shape"], 2)[:, half], uniform(*RANGES["shape"], 2)[:, half], series)
+    drawn["shape"] = uniform(uniform(*ranges["shape"], 2)[:, half], uniform(*ranges["shape"], 2)[:, half], series)
 
     band = torch.bucketize(uniform(0, 1, 1), torch.tensor([0.6, 0.9]))
     drawn["noise"] = uniform(torch.tensor([0.0, 0.2, 0.6])[band], torch.tensor([0.1, 0.4, 0.8])[band], series)
+    low, high = ranges["noise"]
+    drawn["noise"] = low + drawn["noise"] * ((high - low) / RANGES["noise"][1])  # the bands stretch with the range
 
-    low, high = RANGES["resolution"]
+    low, high = ranges["resolution"]
     drawn["resolution"] = uniform(math.log(low), math.log(high), 1).exp().expand(examples, series)
     return drawn

@@ -16,20 +16,23 @@ BATCH_SIZE = 16
 PANELS = 8
 
 
-def report(task: Task, model: Forecaster, data: Any, windows: SeriesWindows | None) -> dict[str, Any]:
+def report(task: Task, model: Forecaster, data: Any, real_sets: dict[str, SeriesWindows]) -> dict[str, Any]:
     prior = _joined(list(data["val"].batches(BATCH_SIZE)))
     sets = {"prior (synthetic)": prior}
     shown = _rows(prior, slice(PANELS))
     figures = {"forecasts on the synthetic prior": _plot(model, shown, ["synthetic"] * len(shown["context"]))}
     by_column = {}
-    if "series" in data and windows is not None:
-        real = _joined(list(data["series"].batches(BATCH_SIZE)))
+    for name, windows in real_sets.items():
+        if name not in data:
+            continue
+        real, suffix = _joined(list(data[name].batches(BATCH_SIZE))), "" if name == "series" else f" of {name}"
         sets[f"{windows.path.name} (zero-shot)"] = real
         places = {windows.columns[int(c)]: (real["column"] == c).nonzero()[:, 0] for c in real["column"].unique()}
-        by_column["zero-shot errors by column"] = _table(task, model, {n: _rows(real, p) for n, p in places.items()})
+        columns = {column: _rows(real, place) for column, place in places.items()}
+        by_column[f"zero-shot errors by column{suffix}"] = _table(task, model, columns)
         latest = _rows(real, torch.stack([place[-1] for place in places.values()])[:PANELS])
         levels = windows.levels[latest["column"].cpu()][:, None]
-        figures["zero-shot forecasts"] = _plot(model, latest, list(places)[:PANELS], levels)
+        figures[f"zero-shot forecasts{suffix}"] = _plot(model, latest, list(places)[:PANELS], levels)
     return {"forecast errors": _table(task, model, sets), **by_column, **figures}
 
 

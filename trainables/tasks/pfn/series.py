@@ -29,11 +29,20 @@ def find_period(values: Tensor, longest: int) -> int:
     return 1 + next(index for index in dips if depths[index] >= 0.7 * deepest)
 
 
+def context_places(context: int, sources: int, stride: int) -> tuple[Tensor, Tensor]:
+    """For each context window and then the held-out one: how many columns further on it lies, and how far back."""
+    order = torch.arange(context - 1, -1, -1)
+    held_out = torch.zeros(1, dtype=torch.long)
+    return torch.cat([order % sources, held_out]), torch.cat([stride * (1 + order // sources), held_out])
+
+
 class SeriesWindows(Dataset[dict[str, Tensor]]):
     """Forecasts from evenly spaced origins in each column. The context is earlier windows of the same column.
 
     Context windows lie `stride` apart, at least one horizon, so none holds a value to be forecast. With
     `align`, the stride is rounded up to a multiple of the period, so that all windows are in the same phase.
+    With `related`, the context is the latest such window of the column and of the columns after it, and reaches
+    further back only when the columns run out.
     """
 
     def __init__(
@@ -48,6 +57,7 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         windows: int,
         period: int | None = None,
         align: bool = False,
+        related: bool = False,
     ) -> None:
         from trainables import read_series
 
@@ -58,11 +68,11 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         self.levels = torch.tensor(table.median().to_numpy())
         self.values = (torch.tensor(table.to_numpy().T) - self.levels[:, None]).float()  # (columns, time)
         self.period = period or find_period(self.values, history)
-        if align:
-            stride += -stride % self.period
-        self.offsets = torch.arange(-history, horizon) - stride * torch.arange(context, -1, -1)[:, None]
+        sources = len(self.columns) if related else 1
+        self.shifts, lags = context_places(context, sources, stride + -stride % self.period if align else stride)
+        self.offsets = torch.arange(-history, horizon) - lags[:, None]
 
-        first, last = history + context * stride, len(table) - horizon
+        first, last = history + int(lags.max()), len(table) - horizon
         if first > last:
             raise SettingError(
                 f"task.series={path} has {len(table)} rows, and one forecast needs {first + horizon}. "
@@ -84,7 +94,7 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         column, origin = self.cases[index]
-        windows = self.values[column, origin + self.offsets]
+        windows = self.values[(column + self.shifts[:, None]) % len(self.columns), origin + self.offsets]
         return {
             "context": windows[:-1],
             "held_out": windows[-1:],

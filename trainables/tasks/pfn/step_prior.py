@@ -1,6 +1,7 @@
 """A prior counted in steps, which resembles hourly and daily measurements: a season, drifts, noise and a trend."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Generator, Tensor
@@ -27,15 +28,18 @@ SEASONLESS_SHARE = 0.15
 HARMONICS = 6
 
 
-def sample_step_prior(examples: int, series: int, points: int, generator: Generator) -> tuple[Tensor, Tensor, Tensor]:
+def sample_step_prior(
+    examples: int, series: int, points: int, generator: Generator, ranges: Mapping[str, tuple[float, float]] = RANGES
+) -> tuple[Tensor, Tensor, Tensor]:
     """Values (examples, series, points), parameters scaled to 0-1 (examples, series, 10) and periods (examples).
 
     A period is rounded to whole steps, and is 1 where there is no season.
     """
-    low, high = torch.tensor(list(RANGES.values())).log().unbind(1)
+    low, high = torch.tensor([ranges[name] for name in RANGES]).log().unbind(1)
     scaled = torch.rand(examples, len(RANGES), generator=generator)
     usual = torch.tensor(USUAL_PERIODS)[torch.randint(len(USUAL_PERIODS), (examples,), generator=generator)]
     is_usual = torch.rand(examples, generator=generator) < USUAL_SHARE
+    is_usual &= (usual >= ranges["period"][0]) & (usual <= ranges["period"][1])
     scaled[:, 0] = torch.where(is_usual, (usual.log() - low[0]) / (high[0] - low[0]), scaled[:, 0])
     drawn = dict(zip(RANGES, (low + scaled * (high - low)).exp().T[..., None, None], strict=True))  # (examples, 1, 1)
     seasonless = torch.rand(examples, 1, 1, generator=generator) < SEASONLESS_SHARE

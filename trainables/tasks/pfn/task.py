@@ -1,7 +1,8 @@
 """The settings, losses and schedules of the in-context forecaster."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,13 +11,16 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from trainables import Metric, Progress, SettingError, Stream, Task, update_ema
+from trainables.errors import nearest
 from trainables.tasks.pfn import step_prior
 from trainables.tasks.pfn.metrics import errors_by_method, seasonal_naive
 from trainables.tasks.pfn.model import LIMIT, Forecaster, bin_of, units
+from trainables.tasks.pfn.next_points import next_points
 from trainables.tasks.pfn.prior import RANGES, sample_prior
 from trainables.tasks.pfn.series import SeriesWindows
 
 Batch = Mapping[str, Tensor]
+RESERVED_NAMES = ("train", "val", "test", "series")
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,15 @@ class Pfn(Task):
     context_channel: bool = False
     series_period: int | None = None
 
+    prior_ranges: dict[str, tuple[float, float]] = field(default_factory=dict, hash=False)
+    more_series: tuple[Path, ...] = ()
+    related_columns: bool = False
+    identify_held_out: bool = False
+
     data_fields = (
         *("history", "horizon", "infill", "context", "held_out", "cap_future", "steps_per_epoch", "val_examples"),
         *("series", "series_columns", "series_windows", "series_stride", "series_period", "prior", "context_channel"),
+        *("prior_ranges", "more_series", "related_columns", "identify_held_out"),
     )
 
     def __post_init__(self) -> None:
@@ -90,40 +100,73 @@ class Pfn(Task):
             raise SettingError(f"task.label_smoothing={self.label_smoothing} must be at least 0 and below 1.")
         if self.ema_warmup_epochs <= 0:
             raise SettingError(f"task.ema_warmup_epochs={self.ema_warmup_epochs} must be above 0.")
-        for name in ("series_columns", "series_windows", "series_stride", "series_period"):
+        for name in (
+            "series_columns",
+            "series_windows",
+            "series_stride",
+            "series_period",
+            "more_series",
+            "related_columns",
+        ):
             if self.series is None and getattr(self, name):
                 raise SettingError(f"task.{name} would have no effect: it needs task.series=FILE.csv.")
+        names = [path.stem for path in map(Path, self.more_series)]
+        if len({*names, *RESERVED_NAMES}) < len(names) + len(RESERVED_NAMES):
+            raise SettingError(
+                f"task.more_series are named after their files: {names}. Rename them, so that they differ from each "
+                f"other and from {list(RESERVED_NAMES)}."
+            )
+        self.ranges()
+
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The prior's ranges, with `prior_ranges` in place of its own."""
+        own = step_prior.RANGES if self.prior == "steps" else RANGES
+        for name, (low, high) in self.prior_ranges.items():
+            if name not in own:
+                raise SettingError(f"task.prior={self.prior} has no parameter {name!r}. {nearest(name, own)}")
+            positive = own[name][0] > 0
+            if not -math.inf < low < high < math.inf or (positive and low <= 0):
+                rule = "0 < low < high" if positive else "low < high"
+                raise SettingError(f"task.prior_ranges.{name}=[{low}, {high}] must be finite, with {rule}.")
+        return own | self.prior_ranges
 
     def data(self) -> Stream:
-        val: dict[str, Any] = {"val": self.val_examples}
-        if (windows := self.real_windows()) is not None:
-            val["series"] = windows
+        val = {"val": self.val_examples, **self.real_sets()}
         return Stream(self.sample, steps_per_epoch=self.steps_per_epoch, val=val, test=4 * self.val_examples)
 
     def real_windows(self) -> SeriesWindows | None:
         """The zero-shot examples cut from `series`."""
-        if self.series is None:
-            return None
-        return SeriesWindows(
-            self.series,
-            self.series_columns,
-            history=self.history,
-            horizon=self.horizon,
-            context=self.context,
-            stride=self.series_stride or max(self.history, self.horizon),
-            windows=self.series_windows or 32,
-            period=self.series_period,
-            align=self.context_channel and self.series_stride is None,
-        )
+        return None if self.series is None else self._windows(self.series, self.series_columns, self.series_period)
+
+    def real_sets(self) -> dict[str, SeriesWindows]:
+        """Those of every real data set, by the name that its metrics carry."""
+        if (windows := self.real_windows()) is None:
+            return {}
+        return {"series": windows} | {path.stem: self._windows(path, (), None) for path in map(Path, self.more_series)}
+
+    def _windows(self, path: Path, columns: tuple[str, ...], period: int | None) -> SeriesWindows:
+        count = self.series_windows or 32
+        return SeriesWindows(path, columns, horizon=self.horizon, windows=count, period=period, **self._layout())
+
+    def _layout(self) -> dict[str, Any]:
+        """Where a real series' history and context lie."""
+        return {
+            "history": self.history,
+            "context": self.context,
+            "stride": self.series_stride or max(self.history, self.horizon),
+            "align": self.context_channel and self.series_stride is None,
+            "related": self.related_columns,
+        }
 
     def sample(self, batch_size: int, generator: Generator) -> dict[str, Tensor]:
         """Examples from the prior. `order` shuffles each held-out past: training hides its last points."""
         points = self.history + self.horizon
         series, batch = self.context + self.held_out, {}
+        arguments = batch_size, series, points, generator, self.ranges()
         if self.prior == "steps":
-            values, parameters, batch["period"] = step_prior.sample_step_prior(batch_size, series, points, generator)
+            values, parameters, batch["period"] = step_prior.sample_step_prior(*arguments)
         else:
-            values, parameters = sample_prior(batch_size, series, points, generator)
+            values, parameters = sample_prior(*arguments)
         if self.cap_future:
             # After a short history, one series in a thousand leaps so far that it alone would decide the mean error.
             centre, spread = units(values[..., : self.history])
@@ -132,7 +175,7 @@ class Pfn(Task):
         return batch | {
             "context": values[:, : self.context],
             "held_out": values[:, self.context :],
-            "parameters": parameters[:, : self.context],
+            "parameters": parameters if self.identify_held_out else parameters[:, : self.context],
             "order": order,
         }
 
@@ -185,6 +228,8 @@ class Pfn(Task):
             "ema_decay": Metric(model.ema_decay.clone()),
         }
         if "parameters" in batch:  # real series have none
+            if self.identify_held_out:
+                summaries = torch.cat([summaries, model.summarise(batch["held_out"], origin)], dim=1)
             misses = (model.identifier(summaries.flatten(2)) - batch["parameters"]).square().mean(dim=(0, 1))
             terms["identification"] = misses.mean()
             names = step_prior.RANGES if self.prior == "steps" else RANGES
@@ -221,4 +266,10 @@ class Pfn(Task):
     def report(self, model: Forecaster, data: Any) -> dict[str, Any]:
         from trainables.tasks.pfn.report import report
 
-        return report(self, model, data, self.real_windows())
+        return report(self, model, data, self.real_sets())
+
+    def forecast_columns(self, state: Any) -> tuple[str, ...]:
+        return self.series_columns
+
+    def forecast(self, model: Forecaster, series: Any, state: Any) -> dict[str, Any]:
+        return next_points(model, series, period=self.series_period, **self._layout())
