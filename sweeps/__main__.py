@@ -10,6 +10,7 @@ from trainables.errors import nearest
 COMMANDS = {
     "run": "run a sweep, or carry it on",
     "submit": "run it as a Ray job",
+    "steer": "change it while it runs",
     "report": "write its report again",
     "predict": "use its model",
     "clean": "free the disk that it takes",

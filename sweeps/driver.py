@@ -12,6 +12,7 @@ from sweeps.config.settings import DEFAULT_TRIALS
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.reporting.advice import Advice
+from sweeps.reporting.refresh import ReportRefresher, write_last_report
 from sweeps.results.folder import SweepFolder
 from sweeps.results.lock import exclusive
 from sweeps.results.manifest import open_manifest
@@ -24,6 +25,7 @@ from sweeps.stages.context import Context
 from sweeps.stages.sequence import run_stages
 from sweeps.stages.stage import Pool, Supervisor
 from sweeps.stages.status import Status
+from sweeps.stages.steering import Steering
 from sweeps.stages.trials import earlier_summaries
 from sweeps.terminal import closing_lines, showing
 from sweeps.tracking.launch import check_store, tracking, tracking_uri
@@ -46,7 +48,8 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
         status = Status()
         for text in repair(folder):
             status.note(text)
-        writer = _open_writer(folder, config, name)
+        steering = Steering(folder, config, status)
+        writer = _open_writer(folder, steering, name)
         writer.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
         known = f", carrying on from {len(writer.trials)} trials" if writer.trials else ""
@@ -56,20 +59,28 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
             tracking(writer, uri),
             contextlib.ExitStack() as later,
             _closing(writer) as advice,
-            showing(config, writer, status) as refresh,
+            showing(lambda: steering.config, writer, status) as refresh,
         ):
+            context: Context | None = None
+            report = ReportRefresher(folder)
 
             def tick() -> None:
                 check_signals()
+                if context:
+                    steering.answer_requests(context)
                 writer.flush()
+                if context and (writer.trials or settings.pruning.checkpoint):
+                    report.refresh(writer.revision)
                 refresh()
 
             status.begin("starting Ray")
             tick()
-            supervisor = Supervisor(tick, status.note, _trials_ahead(config, writer))
-            pool = later.enter_context(open_pool(config, folder, supervisor))
+            supervisor = Supervisor(tick, status.note, _trials_ahead(steering.config, writer))
+            pool = later.enter_context(open_pool(steering.config, folder, supervisor))
             with contextlib.closing(pool):
-                run_stages(Context(config, writer, status, pool))
+                context = Context(steering.config, writer, status, pool)
+                steering.answer_requests(context)
+                run_stages(context)
     print("\n".join(closing_lines(folder, writer.summary, advice, uri)), flush=True)
     return folder
 
@@ -81,12 +92,13 @@ def _trials_ahead(config: Config, writer: ResultsWriter) -> int:
     return (config.settings.trial_limit or DEFAULT_TRIALS) - len(writer.trials)
 
 
-def _open_writer(folder: SweepFolder, config: Config, name: str) -> ResultsWriter:
+def _open_writer(folder: SweepFolder, steering: Steering, name: str) -> ResultsWriter:
     """Read the folder, and repair what a command that was killed left behind."""
-    stored = folder.read_manifest()
+    config, stored = steering.config, folder.read_manifest()
     trials = folder.read_trials() if stored else []
     has_results = any(trial.score is not None for trial in trials) or bool(folder.experiment_names())
     manifest = open_manifest(folder, config, name, has_results)
+    manifest["commanded"] = steering.commanded
     changed = stored is not None and (
         stored["problem"] != manifest["problem"] or stored["fingerprints"] != manifest["fingerprints"]
     )
@@ -133,18 +145,6 @@ def _close(writer: ResultsWriter, state: Literal["finished", "interrupted", "fai
             writer.save_trial(trial)
     writer.manifest["state"] = state
     writer.flush(now=True)
-    advice = _write_report(writer.folder)
+    advice = write_last_report(writer.folder)
     writer.changed("end")
     return advice
-
-
-def _write_report(folder: SweepFolder) -> list[Advice]:
-    """The results stand without their report, so its failure is only a note."""
-    try:
-        from sweeps.reporting.page import write_report
-
-        (folder / "report.html").delete()
-        return write_report(folder)
-    except Exception as error:
-        print(f"Note: report.html was not written ({type(error).__name__}: {redact(str(error))}).", flush=True)
-        return []

@@ -39,15 +39,15 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def showing(config: Config, writer: ResultsWriter, status: Status) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often. It draws only when something is due."""
+def showing(current: Callable[[], Config], writer: ResultsWriter, status: Status) -> Iterator[Callable[[], None]]:
+    """Yields a function to call often. It draws only when something is due. Steering changes the `current` config."""
     console = Console(highlight=False, markup=False, emoji=False)
     live = Live(console=console, auto_refresh=False, transient=True) if sys.stdout.isatty() else None
     drawn = time.monotonic()
 
     def refresh() -> None:
         nonlocal drawn
-        lines, status.lines = status.lines, []
+        config, lines, status.lines = current(), status.lines, []
         if live is None:
             if lines or time.monotonic() - drawn > QUIET_SECONDS:
                 headline = _headline(config, writer, status)

@@ -52,6 +52,9 @@ class InlinePool:
         self.tick = supervisor.tick
         return contextlib.nullcontext(self)
 
+    def ask_again(self):
+        pass
+
     def close(self):
         pass
 

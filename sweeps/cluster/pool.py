@@ -59,6 +59,7 @@ class RayPool:
         # Tune's own folder is only worth keeping for what the user's loggers write into it.
         self._tune_storage = (folder / "tune").uri if callbacks.callbacks else runtime.scratch
         self._slots = self._start_slots(eager=supervisor.trials_ahead)
+        self._deciding: StageScheduler | None = None
 
     def run(self, job: Job, on_event: Callable[[Event], None]) -> None:
         for restarts in itertools.count():
@@ -75,11 +76,16 @@ class RayPool:
                 deciding: StageScheduler = NamedScheduler(stage, live, unfinished, self._config)
             else:
                 deciding = StageScheduler(stage, live, unfinished)
+            self._deciding = deciding
             try:
                 return run_tuner(deciding, self._callbacks, self._tick, self._tune_storage)
             except ray.exceptions.RayActorError:
                 unfinished = deciding.unfinished()
                 self._restart(restarts)
+
+    def ask_again(self) -> None:
+        if self._deciding:
+            self._deciding.waits = False
 
     def close(self) -> None:
         self._slots.close()

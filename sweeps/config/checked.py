@@ -42,6 +42,12 @@ class Config:
             recipe.train["val_batch_size"] = self._shared_val_batch
         return recipe
 
+    @cached_property
+    def picks(self) -> list[dict[str, Any]]:
+        """The values of each trial in `also`. What one leaves out is the baseline's."""
+        converted = [{key: self.template.converted(key, one[key]) for key in one} for one in self.settings.also]
+        return [self.space.active(self._all_baseline | self.baseline | pick) for pick in converted]
+
     def stored_task(self, recipe: Recipe) -> dict[str, Any]:
         """The recipe's task as it may be written to a file."""
         return self.template.stored(recipe)["task"]
@@ -50,7 +56,7 @@ class Config:
         """Each path that a trial can be given, with its key."""
         searched = filter(self.template.may_hold_path, self.space.keys)
         choices = [{key: one} for key in searched for one in self.space.choices(key) or ()]
-        for values in filter(self.feasible, (self.baseline | choice for choice in ({}, *choices))):
+        for values in filter(self.feasible, (self.baseline | choice for choice in ({}, *choices, *self.picks))):
             yield from self.template.input_paths(self.recipe(values))
 
     @cached_property

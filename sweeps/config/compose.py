@@ -1,6 +1,7 @@
 """A space, the spaces that it builds on and the overrides, merged into one unchecked tree."""
 
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Sequence
@@ -101,6 +102,14 @@ def compose(overrides: Sequence[Override]) -> Composed:
     return composed
 
 
+def overridden(composed: Composed, overrides: Sequence[Override]) -> Composed:
+    """A copy with more overrides."""
+    changed = copy.deepcopy(composed)
+    for override in overrides:
+        _apply(override, changed, [other.key for other in overrides])
+    return changed
+
+
 def _layers(path: Path, composed: Composed, within: tuple[Path, ...]) -> list[dict[str, Any]]:
     """The file's content and that of its `defaults`, in the order of merging."""
     if path in within or len(within) > 8:
@@ -133,8 +142,9 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
             keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
     composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
     # Hydra merges mappings but replaces lists. Wrapped in a list, a range or an objective replaces an inherited one.
-    if isinstance(layer.get("objective"), dict):
-        layer["objective"] = [layer["objective"]]
+    for key in ("objective", "also"):
+        if isinstance(layer.get(key), dict):
+            layer[key] = [layer[key]]
     layer["search"] = {key: [value] for key, value in _ranges(search).items()}
     composed.search_origins |= dict.fromkeys(layer["search"], path.parent)
     return layer
@@ -192,7 +202,7 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
         tree["objective"] = tree["objective"][0]
     if key == "objective.metric" and "objective.mode" not in all_keys:
         keys.drop(tree, "objective.mode")  # that was the direction of another metric
-    merges = isinstance(value, dict) and key != "objective" and "_target_" not in value
+    merges = isinstance(value, dict) and key not in ("objective", "also") and "_target_" not in value
     for leaf, item in (keys.flatten(value, f"{key}.") if merges else {key: value}).items():
         keys.put(tree, leaf, item)
         composed.search.pop(leaf, None)

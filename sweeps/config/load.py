@@ -9,10 +9,11 @@ from typing import Any
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
-from sweeps.config.compose import Composed, compose
+from sweeps.config.compose import Composed, compose, overridden
 from sweeps.config.identity import sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
+from sweeps.config.picks import check_picks
 from sweeps.config.recipes import Template
 from sweeps.config.scripts import ScriptTemplate, check_kind_of_keys, names_script
 from sweeps.config.settings import SweepSettings
@@ -22,7 +23,7 @@ from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
 from trainables.storage import Location
 
-__all__ = ["Config", "check_platform_keys", "load_config"]
+__all__ = ["Config", "check_platform_keys", "load_config", "with_overrides"]
 
 SEARCHED_SECTIONS = ("task", "args", "train", "pruning")
 FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
@@ -36,14 +37,35 @@ def load_config(overrides: Sequence[Override]) -> Config:
     config = _configure(composed, code, launch, fresh=True)
     if launch:
         config = _as_first_launched(config)
+    _check(config)
+    for key in launch.keys() & set(OUTPUT_KEYS):
+        os.makedirs(config.template.launch[key], exist_ok=True)  # as Hydra does
+    return config
+
+
+def with_overrides(config: Config, overrides: Sequence[Override]) -> Config:
+    """The same sweep with other limits, ranges or hand-picked trials. Its code, folder and baseline stay."""
+    template = config.template.changed(overridden(config.template.composed, overrides))
+    space = Space(template.composed.search, config.settings.constraints, template.kind_of, template.value_of)
+    # A baseline without a value of its own is the middle of a range, and must not move with it.
+    for key, value in config.baseline.items():
+        if keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING:
+            keys.put(template.composed.tree, key, value)
+    settings = _settings(template.resolve(own_values(template, space), paths=True))
+    given = {override.key.partition(".")[0] for override in overrides} & {"trials", "budget", "also"}
+    settings = config.settings.model_copy(update={name: getattr(settings, name) for name in given})
+    changed = dataclasses.replace(config, settings=settings, template=template, space=space)
+    _check(changed)
+    return changed
+
+
+def _check(config: Config) -> None:
     if broken := config.space.violated(config.baseline):
         raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
     _check_recipes(config)
     _check_paths(config)
     _check_combination(config)
-    for key in launch.keys() & set(OUTPUT_KEYS):
-        os.makedirs(config.template.launch[key], exist_ok=True)  # as Hydra does
-    return config
+    check_picks(config)
 
 
 def _configure(composed: Composed, code: str, launch: dict[str, Any], fresh: bool = False) -> Config:
@@ -163,10 +185,11 @@ def _check_combination(config: Config) -> None:
         "pruning.seeds": pruning.seeds > 1 and joint,
         "pruning.stop_early": pruning.stop_early and joint,
         "folds.count": settings.folds.count > 1 and (joint or skipped),
+        "refit": settings.refit and (joint or skipped),
         "pruning.checkpoint": pruning.checkpoint and joint,
     }
     for key in asked if skipped else ():
-        if key.startswith(("trials", "budget", "sampler", "stopping", "finalist", "max_finalist")):
+        if key.startswith(("trials", "budget", "also", "sampler", "stopping", "finalist", "max_finalist")):
             needs[key] = skipped
     for key, need in needs.items():
         if need:

@@ -81,25 +81,36 @@ class Template:
         self.task_class = kind
         self.fields |= task_fields(kind)
         self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
+        self._convert_text()
+
+    def changed(self, composed: Composed) -> "Template":
+        """The template of other settings for the same code, which is not read again."""
+        other = copy.copy(self)
+        other.composed = composed
+        if self.task_class:
+            other._convert_text()
+        return other
+
+    def _convert_text(self) -> None:
         tree, search = self.composed.tree, self.composed.search
         for key, value in keys.flatten(tree).items():
             if self._types(key) == {bool}:  # a quoted number stays as written, since it is part of the sweep's name
-                keys.put(tree, key, self._converted(key, value))
+                keys.put(tree, key, self.converted(key, value))
         for key, written in search.items():
             if not isinstance(written, dict):
-                search[key] = self._converted(key, written)
+                search[key] = self.converted(key, written)
                 continue
-            written |= {field: self._converted(key, written[field]) for field in RANGE_FIELDS if field in written}
+            written |= {field: self.converted(key, written[field]) for field in RANGE_FIELDS if field in written}
             if isinstance(when := written.get("when"), dict):
-                when |= {name: self._converted(name, wanted) for name, wanted in when.items()}
+                when |= {name: self.converted(name, wanted) for name, wanted in when.items()}
 
     def _types(self, key: str, items: bool = False) -> set[Any]:
         return plain_types(self.fields[key].annotation, items) if key in self.fields else set()
 
-    def _converted(self, key: str, value: Any) -> Any:
+    def converted(self, key: str, value: Any) -> Any:
         """Text as the switch or number that pydantic will make of it, for ranges, conditions and constraints."""
         if isinstance(value, list):
-            return [self._converted(key, item) for item in value]
+            return [self.converted(key, item) for item in value]
         allowed = {float} if key.startswith(keys.NAMED_ENTRIES) else self._types(key, items=True)
         if self._types(key) == {bool}:
             return as_switch(value)
@@ -149,7 +160,7 @@ class Template:
         if _interpolates(value):
             value = keys.get(self.resolve(values), key)
         default = self.default(key)
-        return self._converted(key, value) if value is not None or default is keys.MISSING else default
+        return self.converted(key, value) if value is not None or default is keys.MISSING else default
 
     def resolve(self, values: Mapping[str, Any], paths: bool = False) -> dict[str, Any]:
         """The whole tree for these searched values, with interpolations followed and, with `paths`, paths absolute."""

@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from sweeps.config import keys
 from sweeps.config.stopping import StoppingSettings
 from trainables.data.settings import FoldSettings
 from trainables.pruning.settings import PruningSettings
-from trainables.settings import Float, Int, Objective, Settings, Several
+from trainables.settings import Float, Int, Objective, Settings, Several, listed
 from trainables.training.settings import TrainSettings
 
 DEFAULT_TRIALS = 20
@@ -64,6 +65,9 @@ class SweepSettings(Settings):
 
     trials: Int | None = Field(None, ge=1, description="Configurations started, in all; 20 if there is no budget.")
     budget: Budget = Budget()
+    also: Several[dict[str, Any]] = Field(
+        (), description="Hand-picked trials, as `[{train.lr: 0.02}]`. They follow the baseline, and are never stopped."
+    )
     sampler: Literal["tpe", "random", "qmc", "gp", "grid"] | dict[str, Any] = Field(
         "tpe", description="How values are suggested: any Optuna sampler as `{_target_: ...}`, or a name."
     )
@@ -81,6 +85,7 @@ class SweepSettings(Settings):
     )
     seed: Int = Field(0, ge=0, description="Seed of the sampler and of every trial's training.")
     folds: FoldSettings = FoldSettings()
+    refit: bool = Field(False, description="Also train the winner on the training and validation rows, into `refit/`.")
 
     results: str = Field("results", description="Where sweeps go: a folder, or a URI such as `s3://bucket/path`.")
     name: str | None = Field(
@@ -118,6 +123,13 @@ class SweepSettings(Settings):
         if not all(isinstance(one.get("_target_"), str) for one in callbacks):
             raise ValueError("Input should name a class, as in [{_target_: ray.tune.logger.TBXLoggerCallback}]")
         return callbacks
+
+    @field_validator("also", mode="before")
+    @classmethod
+    def _dotted_picks(cls, picks: Any) -> Any:
+        if not all(isinstance(pick, dict) and pick for pick in listed(picks) or ()):
+            raise ValueError("Input should give values by setting, as in [{train.lr:0.02}]")
+        return [keys.flatten(pick) for pick in listed(picks) or ()]
 
     @field_validator("name")
     @classmethod

@@ -37,3 +37,15 @@ def exclusive(folder: Location) -> Iterator[Callable[[], None]]:
         file.write(holder)
         file.flush()
         yield lambda: None
+
+
+def may_be_held(folder: Location) -> bool:
+    """Whether a driver has the lock. In an object store, a killed driver's lease looks like a living one's."""
+    if not folder.local:
+        return bool((folder / "driver.lock").names())
+    try:
+        with open((folder / "driver.lock").uri) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -39,11 +39,21 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
     return manifest
 
 
-def _new_manifest(config: Config, name: str) -> Manifest:
+def search_fields(config: Config) -> dict[str, Any]:
+    """The fields that steering can change."""
     settings = config.settings
     fixed = config.recipe(config.baseline).flat() | keys.flatten(
         settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
     )
+    return {
+        "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
+        "room": range_limits(config),
+        "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
+    }
+
+
+def _new_manifest(config: Config, name: str) -> Manifest:
+    settings, search = config.settings, search_fields(config)
     return {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
@@ -58,10 +68,10 @@ def _new_manifest(config: Config, name: str) -> Manifest:
         "fingerprints": identity.fingerprints(config),
         "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],
         "folds": settings.folds.count,
-        "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
+        "search": search["search"],
         "launch": redact(config.template.launch),
-        "room": range_limits(config),
-        "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
+        "room": search["room"],
+        "settings": search["settings"],
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
         "git_commit": _git_commit(config.code),
     }

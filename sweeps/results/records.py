@@ -54,6 +54,7 @@ class Manifest(TypedDict):
     versions: dict[str, str | None]
     git_commit: str | None
     launch: NotRequired[dict[str, Any]]
+    commanded: NotRequired[dict[str, str]]
     rows: NotRequired[dict[str, str | None]]
     facts: NotRequired[Facts]
     test_scorings: NotRequired[int]
@@ -186,6 +187,14 @@ class AgainstBaseline(TypedDict, total=False):
     runner_up: RunnerUp
 
 
+class Refitted(TypedDict):
+    """The winner, trained again on the training and validation rows."""
+
+    trial: int
+    epochs: float
+    test_score: float | None
+
+
 class Summary(TypedDict, total=False):
     """`summary.json`. A command that only prunes a checkpoint has no search, and leaves its fields out."""
 
@@ -202,3 +211,4 @@ class Summary(TypedDict, total=False):
     no_effect: list[str]
     nothing_learnt: bool
     pruning: ChosenLevel | None
+    refit: Refitted

@@ -105,6 +105,10 @@ class Trial:
         self.state, self.reason, self.traceback = "paused", "interrupted", ""
         self.interrupted, self.final, self.ended = True, False, time.time()
 
+    def stop_for_good(self, reason: str) -> None:
+        self.state, self.reason = "stopped", reason
+        self.interrupted, self.final, self.ended = False, True, time.time()
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"runs": [vars(run) for run in self.runs]}
 

@@ -25,6 +25,7 @@ class ResultsWriter:
         self.changed: Callable[[str], None] = lambda name: None
         self.may_write: Callable[[], None] = lambda: None  # raises once another driver has the folder
         self.summary: Summary = {}
+        self.revision = 0  # counts the records written
         self._waiting: dict[str, Callable[[], None]] = {}
         self._rows: dict[int, str] = {}
         self._table_is_stale = self._counting = True
@@ -53,6 +54,7 @@ class ResultsWriter:
             self._waiting.pop(name, None)
             self.may_write()
             write()
+            self.revision += 1
             self.changed(name)
         else:
             self._waiting[name] = write

@@ -1,6 +1,7 @@
 """What the stages of a sweep share."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,20 +12,26 @@ from sweeps.protocol import Event, Job
 from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
-from sweeps.stages.stage import Pool, result_of
+from sweeps.stages.stage import Pool, Stage, result_of
 from sweeps.stages.status import Status
 from trainables.settings import Objective
 
 
 @dataclass
 class Context:
-    """`outdated` trials were made by an earlier command, no longer fit the space, and cannot win."""
+    """`outdated` trials were made by an earlier command, no longer fit the space, and cannot win.
+
+    Steering replaces `config` while the sweep runs, and then calls each of `on_steering`.
+    """
 
     config: Config
     writer: ResultsWriter
     status: Status
     pool: Pool
     outdated: set[int] = field(default_factory=set)
+    on_steering: list[Callable[[], None]] = field(default_factory=list)
+    has_searched: bool = False
+    _was_steered: bool = False
 
     @property
     def folder(self) -> SweepFolder:
@@ -81,6 +88,19 @@ class Context:
 
         self.pool.run(job, on_event)
         return result_of(job.label, outcomes[0])
+
+    def search(self, stage: Stage, **options: bool) -> None:
+        """Run a search stage. Steering that arrives as Tune winds down gets another turn."""
+        self._was_steered = True
+        while self._was_steered:
+            self._was_steered = False
+            self.pool.tune(stage, **options)
+
+    def take_up_steering(self) -> None:
+        self._was_steered = True
+        for listener in self.on_steering:
+            listener()
+        self.pool.ask_again()
 
     def settings_of(self, trial: Trial) -> dict[str, Any]:
         """The trial's searched values and the space's fixed ones, by dotted key."""

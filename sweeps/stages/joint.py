@@ -38,9 +38,13 @@ class JointSearch:
         for trial in context.writer.trials.values():
             if not trial.final and trial.number not in context.outdated:
                 self._admit(trial)
+        context.on_steering.append(self._replan)
+
+    def _replan(self) -> None:
+        self.deadline = self.context.deadline()
 
     def run(self) -> None:
-        self.context.pool.tune(self)
+        self.context.search(self)
         self.trials.stop_the_rest("budget.hours was spent")
         self._save()
 
@@ -54,7 +58,8 @@ class JointSearch:
     def suggest(self) -> StageTrial | None:
         limit = self.context.config.settings.trial_limit
         while not has_passed(self.deadline) and len(self._open) < self.context.pool.slots:
-            if (limit and len(self.trials.summaries) >= limit) or (trial := self.trials.start()) is None:
+            is_full = limit and len(self.trials.summaries) >= limit and self.trials.next_given() is None
+            if is_full or (trial := self.trials.start()) is None:
                 break
             self._admit(trial)
             if self.advance(trial) == "CONTINUE":

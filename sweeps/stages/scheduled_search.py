@@ -15,7 +15,7 @@ class ScheduledSearch(Search):
 
     def run(self) -> None:
         stopping = self.settings.stopping
-        self.context.pool.tune(self, named_scheduler=True)
+        self.context.search(self, named_scheduler=True)
         self._finish_the_leader()
         self._finish(f"left paused by {stopping.scheduler_name}")
 
@@ -32,7 +32,7 @@ class ScheduledSearch(Search):
 
     def _is_unfinished(self, trial: Trial) -> bool:
         """A new scheduler does not know whom the last one had paused, so those trials enter it again."""
-        return (trial.interrupted or trial.state == "paused") and trial.number not in self.context.outdated
+        return super()._is_unfinished(trial) or (trial.state == "paused" and trial.number not in self.context.outdated)
 
     def _choose(self) -> str | None:
         summaries, limit, budget = self.trials.current(), self.settings.trial_limit, self._budget()

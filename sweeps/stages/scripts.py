@@ -19,6 +19,7 @@ def measure_run(context: Context) -> None:
             manifest.setdefault("facts", _facts(1))
             context.status.begin(f"running the baseline, to learn the length of a run, on the {context.pool.device}")
             context.pool.tune(BaselineOnly(context, Trials(context), confirms=False))
+            context.on_steering.clear()
         length = _length_of(context.baseline())
         context.status.lines.append(f"A full run reports {length} times. Each report counts as an epoch.")
     manifest["facts"] = _facts(length)
@@ -30,6 +31,9 @@ class BaselineOnly(Search):
 
     def _is_unfinished(self, trial: Trial) -> bool:
         return trial is self.context.baseline()
+
+    def _has_given_trial(self) -> bool:
+        return self.context.baseline() is None
 
     def _choose(self) -> None:
         return None

@@ -38,22 +38,21 @@ class Search:
             must_complete=max(1, settings.finalists),
             slots=context.pool.slots,
         )
-        self.deadline = context.deadline(SEARCH_SHARE if confirms else 1.0)
+        self._share = SEARCH_SHARE if confirms else 1.0
+        self.deadline = context.deadline(self._share)
         if has_passed(self.deadline):
             context.status.note("Earlier commands have spent budget.hours. Raise it to search on.")
         # A trial that the end of an earlier command cut off goes on without being chosen again.
-        self._unfinished = [trial for trial in context.writer.trials.values() if self._is_unfinished(trial)]
-        for trial in self._unfinished:
-            if trial.interrupted and not settings.can_pause:
-                trial.runs.clear()  # it starts again from nothing
-            trials.refresh(trial).state = "running"
+        self._unfinished: list[Trial] = []
+        self._take_up([trial for trial in context.writer.trials.values() if self._is_unfinished(trial)])
         self._has_room = False
         self._cleared: set[int] = set()
         self._began = time.time(), self._spent()
         self._last_retention = 0.0
+        context.on_steering.append(self._follow_steering)
 
     def run(self) -> None:
-        self.context.pool.tune(self)
+        self.context.search(self)
         self._finish(f"behind others under stopping={self.settings.stopping.rule}")
 
     def promote(self) -> StageTrial | None:
@@ -63,8 +62,7 @@ class Search:
         self._show_progress()
         if self._unfinished:
             return self._resumed(self._unfinished.pop(0))
-        # The baseline comes first, whatever the plan, and also if its values were changed later.
-        choice = "new" if self.context.baseline() is None else self._choose()
+        choice = "new" if self._has_given_trial() else self._choose()
         if choice is None or choice == "new":
             self._has_room = choice == "new"
             return None
@@ -89,8 +87,30 @@ class Search:
             delete_surplus_checkpoints(self.context, self._hopeless(), self._cleared)
             self._last_retention = time.monotonic()
 
+    def _take_up(self, unfinished: list[Trial]) -> None:
+        for trial in unfinished:
+            if not self.settings.can_pause:
+                trial.runs.clear()  # it starts again from nothing
+            self.trials.refresh(trial).state = "running"
+        self._unfinished += unfinished
+
+    def _follow_steering(self) -> None:
+        if self.context.has_searched:
+            return
+        self.settings, self.deadline = self.context.config.settings, self.context.deadline(self._share)
+        self.rule.set_trial_limit(self.settings.trial_limit)
+        halted = [trial for trial in self.context.writer.trials.values() if trial.state in ("paused", "stopped")]
+        self._unfinished = []
+        self._take_up([trial for trial in halted if self._is_unfinished(trial)])
+
     def _is_unfinished(self, trial: Trial) -> bool:
-        return trial.interrupted and trial.number not in self.context.outdated
+        """It was cut off, or it was hand-picked after the rule had halted it."""
+        is_picked = self.trials.summaries[trial.number].protected and not trial.final
+        return (trial.interrupted or is_picked) and trial.number not in self.context.outdated
+
+    def _has_given_trial(self) -> bool:
+        """The baseline and the hand-picked trials come first, whatever the plan, and also if they are given later."""
+        return self.trials.next_given() is not None
 
     def _choose(self) -> int | str | None:
         summaries = self.trials.current()
@@ -145,9 +165,13 @@ class SearchTrial(StageTrial):
         self.stoppable = not self.trials.summaries[trial.number].protected
         self._marks: list[float] = []
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self.trial.final
+
     def next_job(self) -> Job:
         trial, scale = self.trial, self.search.scale
-        if trial.state != "running":
+        if trial.state != "running" and not self.is_cancelled:
             self.trials.set_state(trial, "running")
         if not trial.runs or trial.runs[-1].complete:
             trial.runs.append(Run())
@@ -171,6 +195,8 @@ class SearchTrial(StageTrial):
         return "PAUSE"
 
     def on_halt(self, decision: Decision) -> None:
+        if self.is_cancelled:
+            return
         if decision == "PAUSE" and self.search.settings.can_pause:
             self.trials.set_state(self.trial, "paused", "paused by the stopping rule")
         else:
@@ -182,6 +208,10 @@ class SearchTrial(StageTrial):
         if outcome.failure:
             self.trials.fail(trial, outcome.failure)
         elif result["state"] == "paused":  # by its deadline: a run that is paused at a rung sends no end
+            if not has_passed(self.search.deadline):  # steering has moved it since the job began
+                if not self.search.settings.can_pause:
+                    trial.runs.clear()
+                return "CONTINUE"
             self.trials.set_state(trial, "paused", result["reason"], interrupted=True)
         else:
             trial.runs[-1].result = result

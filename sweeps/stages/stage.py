@@ -32,6 +32,11 @@ class StageTrial(ABC):
         self.config = {"name": name} | redact(settings)
         self.failed = False
 
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the user has stopped it. Its job is then ended wherever it is."""
+        return False
+
     @abstractmethod
     def next_job(self) -> Job:
         """Called when the trial starts or resumes, and whenever it continues after the end of a job."""
@@ -49,6 +54,8 @@ class StageTrial(ABC):
         """A scheduler that the user named has paused or stopped the trial."""
 
     def on_event(self, event: Event) -> Decision:
+        if self.is_cancelled:
+            return "STOP"
         match event.kind:
             case "reports":
                 self.on_reports(event.content)
@@ -84,6 +91,9 @@ class Pool(Protocol):
 
     def tune(self, stage: Stage, named_scheduler: bool = False) -> None:
         """Run a stage as a Tune experiment, under its own decisions or those of `stopping._target_`."""
+
+    def ask_again(self) -> None:
+        """The running stage may now have work for a slot that it had left idle."""
 
     def close(self) -> None:
         """There is no more work, so the slots can start to end."""

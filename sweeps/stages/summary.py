@@ -31,7 +31,7 @@ def search_summary(
     if scorings := context.writer.manifest.get("test_scorings"):
         best["test_scorings"] = scorings
     baseline = context.baseline()
-    if winner is not baseline:
+    if winner is not baseline and winner.values not in context.config.picks:
         _note_values_out_of_range(context, winner)
     return {
         "best": best,

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from sweeps.config.load import Config
 from sweeps.config.scripts import relative_length
@@ -49,6 +50,21 @@ class Trials:
         if context.outdated:
             count = len(context.outdated)
             context.status.note(f"{count} earlier trials no longer fit the space's conditions, and cannot win.")
+        context.on_steering.append(self._follow_steering)
+
+    def _follow_steering(self) -> None:
+        self.config, self.used_up = self.context.config, False
+        self.sampler = sampler_for(self.config)
+        for trial in self.context.writer.trials.values():
+            self.refresh(trial).protected = self._is_given(trial)
+
+    def _is_given(self, trial: Trial) -> bool:
+        return trial.values == self.config.baseline or trial.values in self.config.picks
+
+    def next_given(self) -> dict[str, Any] | None:
+        """The values of the baseline, or of a hand-picked trial, if it has not been started."""
+        tried = [summary.values for summary in self.summaries.values() if summary.protected]
+        return next((values for values in (self.config.baseline, *self.config.picks) if values not in tried), None)
 
     def extend(self, trial: Trial, reports: Sequence[Report]) -> None:
         """Reports come often, so the trial's summary is only brought up to date when it is next asked for."""
@@ -66,7 +82,7 @@ class Trials:
         outdated = trial.number in self.context.outdated
         if trial.number not in self.summaries:
             length = 1.0 if outdated else self._length(trial)
-            protected = trial.values == self.config.baseline
+            protected = self._is_given(trial)
             self.summaries[trial.number] = TrialSummary(trial.number, trial.values, length=length, protected=protected)
         summary = self.summaries[trial.number]
         self.scale.update(summary, trial, self.config.settings.objective)
@@ -85,9 +101,9 @@ class Trials:
         return self.scale.length(parse(TrainSettings, recipe.train))
 
     def start(self) -> Trial | None:
-        """The baseline if there is none yet, then the sampler's choice; None once the space is used up."""
+        """The baseline and the hand-picked trials, and then the sampler's choice; None once the space is used up."""
         number = max(self.summaries, default=-1) + 1
-        values = self.config.baseline if self.context.baseline() is None else None
+        values = self.next_given()
         if values is None and (values := self.sampler.suggest(number, [*self.earlier, *self.current()])) is None:
             self.used_up = True
             if self.config.space.keys:
@@ -113,6 +129,7 @@ class Trials:
 
     def stop_the_rest(self, reason: str) -> None:
         """At the end of the search, what is still paused counts as stopped. Extending the sweep may promote it."""
+        self.context.has_searched = True
         for trial in self.context.writer.trials.values():
             if trial.state not in ("running", "paused"):
                 continue
@@ -146,7 +163,7 @@ class Trials:
         frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]
         cause = frames[-1] if frames else failure.message
         self._failures[cause] += 1
-        if self.summaries[trial.number].protected:
+        if trial.values == self.config.baseline:
             self._baseline_failure = cause
         limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
         # Quick failures come back first. While others are getting scores, they are only a bad region.

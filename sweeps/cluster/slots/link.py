@@ -27,6 +27,7 @@ class QueueLink:
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._taken = 0.0
+        self._is_running = self.is_cancelled = False
 
     def report(self, reports: Sequence[Report]) -> None:
         self._gather(Event("reports", list(reports)))
@@ -35,13 +36,14 @@ class QueueLink:
         self._gather(Event("note", text))
 
     def end(self, outcome: Outcome) -> None:
+        self._is_running = False
         self._gather(Event("end", outcome))
 
     def flush(self, now: bool = False) -> None:
         """The watchdog's thread calls this each second. It also notices a dead queue, so that is no error here."""
         with self._lock, contextlib.suppress(ray.exceptions.RayActorError):
-            if self._events and (now or time.monotonic() - self._taken > SHORT_JOB_SECONDS):
-                ray.get(self._queue.write.remote(self._slot, self._drain()))
+            if (self._events or self._is_running) and (now or time.monotonic() - self._taken > SHORT_JOB_SECONDS):
+                self.is_cancelled = ray.get(self._queue.write.remote(self._slot, self._drain()))
 
     def go_on(self) -> bool:
         with self._lock:
@@ -55,7 +57,7 @@ class QueueLink:
             job: Any = ray.get(answer)
         except ray.exceptions.RayActorError:
             return None
-        self._taken = time.monotonic()
+        self._taken, self._is_running, self.is_cancelled = time.monotonic(), job is not None, False
         return job and pickle.loads(job)
 
     def _gather(self, event: Event) -> None:

@@ -29,6 +29,7 @@ class _Posted:
     attempts: Attempts = field(default_factory=Attempts)
     at_rung: bool = False
     dismissed: bool = False
+    cancelled: bool = False
 
 
 class JobQueue:
@@ -70,6 +71,12 @@ class JobQueue:
             if posted in self._waiting:
                 self._waiting.remove(posted)
             self._wake(token)
+
+    async def cancel(self, token: int) -> None:
+        """End a job wherever it is. Its slot hears that when it next writes."""
+        if posted := self._posted.get(token):
+            posted.cancelled = True
+        await self.dismiss(token)
 
     async def wanted(self, slot: int, now: bool) -> bool:
         """Unless `now`, wait until the slots that are up cannot take all jobs. False once the queue is closed."""
@@ -130,10 +137,11 @@ class JobQueue:
         self._held[slot] = posted
         return posted.job
 
-    async def write(self, slot: int, events: list[Event]) -> None:
+    async def write(self, slot: int, events: list[Event]) -> bool:
+        """Returns whether the slot's job has been cancelled."""
         for event in events:
             if (posted := self._held.get(slot)) is None:
-                return
+                return False
             if event.kind == "end":
                 self._end(slot, self._held.pop(slot), event.content)
                 continue
@@ -141,6 +149,7 @@ class JobQueue:
                 posted.examples = event.content[-1]["examples"]
                 self._progressed(slot, posted)
             self._deliver(posted, event)
+        return slot in self._held and self._held[slot].cancelled
 
     async def ask(self, slot: int, events: list[Event]) -> bool:
         """Whether the slot's job, which has reached a rung, goes on."""

@@ -14,6 +14,7 @@ from sweeps.cluster.slots.logs import open_log
 from sweeps.cluster.slots.spec import SlotSpec
 from sweeps.cluster.slots.watchdog import Watchdog
 from sweeps.protocol import SLOT_FAULTS, Job
+from sweeps.worker.failures import Cancelled
 from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
@@ -36,7 +37,13 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     link = QueueLink(spec.queue, spec.number, _place(spec))
     group = Group(ranks, spec, link, host) if ranks.size > 1 else None
     watchdog = Watchdog(spec.queue, spec.number, spec.timeout_s, link.flush)
-    callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=watchdog.pulse)
+
+    def pulse() -> None:
+        if link.is_cancelled:
+            raise Cancelled("the trial was stopped")
+        watchdog.pulse()
+
+    callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=pulse)
     note = link.note if ranks.leads else lambda text: None
     while True:
         job = link.take(spec.idle_s) if ranks.leads else None

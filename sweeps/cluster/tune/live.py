@@ -71,6 +71,10 @@ class LiveTrials:
     def dismiss(self, live: LiveTrial) -> None:
         self.slots.queue.dismiss.remote(live.token)
 
+    def cancel(self, live: LiveTrial) -> None:
+        self.slots.queue.cancel.remote(live.token)
+        self.remove(live)
+
     def pause(self, live: LiveTrial) -> None:
         self.paused[live.trial.name] = self.running.pop(live.trial.name)
 

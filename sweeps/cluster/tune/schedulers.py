@@ -59,6 +59,10 @@ class StageScheduler(Stateless, FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         live, event = self.live.by_id[trial.trial_id], result["event"]
         live.count(event)
+        if live.trial.is_cancelled:
+            self.live.cancel(live)
+            self.waits = False
+            return self.STOP
         if event is None:
             return self.CONTINUE
         decision = self._decide(tune_controller, live, event, result)

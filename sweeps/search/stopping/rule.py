@@ -34,6 +34,10 @@ class StoppingRule:
         self.rungs = choose_rungs(settings, marks, earliest, trial_limit)
         self._halves = settings.rule == "halving" and bool(self.rungs)
 
+    def set_trial_limit(self, trial_limit: int | None) -> None:
+        """The rungs stay, since running trials are on their way to them."""
+        self._trial_limit = trial_limit
+
     def next(
         self, trials: Sequence[TrialSummary], budget: float | None, can_start: bool
     ) -> int | Literal["new"] | None:
