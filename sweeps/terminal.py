@@ -22,7 +22,7 @@ from sweeps.redaction import redact
 from sweeps.reporting.advice import Advice
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Summary
-from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
+from sweeps.results.verdict import deploy_verdict, pruning_verdict, search_verdict, settings_text
 from sweeps.results.writer import ResultsWriter
 from sweeps.stages.status import Status
 
@@ -114,7 +114,7 @@ def closing_lines(folder: SweepFolder, summary: Summary, advice: list[Advice], t
         lines.append(
             f"Trials: {counts}. The winner's energy: {'not measured' if joules is None else f'{joules:.4g} J'}."
         )
-    lines += pruning_verdict(summary)
+    lines += pruning_verdict(summary) + deploy_verdict(summary)
     if advice:
         lines += ["", "Advice, with overrides to add to this command:"]
         lines += [f"- {one.text}\n    {one.overrides}" for one in advice]

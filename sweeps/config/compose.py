@@ -24,7 +24,7 @@ from sweeps.config.words import as_switch
 from sweeps.config.yaml_text import read_yaml
 from trainables.errors import SettingError, nearest
 
-SHORTHANDS = {"stopping": "rule", "pruning": "preset", "objective": "metric"}
+SHORTHANDS = {"stopping": "rule", "pruning": "preset", "deploy": "goal", "objective": "metric"}
 CLASS_SECTIONS = ("stopping", "sampler")
 """Settings that may name a class as `_target_`, beside its arguments."""
 SUFFIXES = (".yaml", ".yml")

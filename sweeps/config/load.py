@@ -120,7 +120,7 @@ def check_platform_keys(template: Template) -> None:
         section, _, name = key.partition(".")
         if section not in SEARCHED_SECTIONS or (section == "pruning" and name in FIXED_PRUNING):
             raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
-    for prefix in ("", "folds", "stopping", "tracking"):
+    for prefix in ("", "folds", "stopping", "tracking", "deploy"):
         refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
 
 
@@ -187,6 +187,8 @@ def _check_combination(config: Config) -> None:
         "folds.count": settings.folds.count > 1 and (joint or skipped),
         "refit": settings.refit and (joint or skipped),
         "pruning.checkpoint": pruning.checkpoint and joint,
+        "deploy.trial": settings.deploy.trial is not None and skipped,
+        "deploy.leaders": settings.deploy.given("leaders") and skipped,
     }
     for key in asked if skipped else ():
         if key.startswith(("trials", "budget", "also", "sampler", "stopping", "finalist", "max_finalist")):

@@ -46,9 +46,10 @@ def settings_page() -> str:
         "# Settings\n",
         "Each goes in a space or on the command line, and `null` restores its default. A setting that cannot take",
         "effect in its combination is refused. `train.*`, most `pruning.*` and `task.*` can be searched.",
-        "`stopping=NAME`, `pruning=NAME` and `objective=NAME` are short for the rule, the preset and the metric.",
+        "`stopping=`, `pruning=`, `deploy=` and `objective=` are short for the rule, preset, goal and metric.",
     ]
     sections = {"The sweep": "", "Splits": "folds.", "Training": "train.", "Pruning": "pruning."}
+    sections["Deploying"] = "deploy."
     for title, prefix in sections.items():
         lines += [f"\n## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, default, meaning in settings_rows():

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from sweeps.config import keys
 from sweeps.config.stopping import StoppingSettings
 from trainables.data.settings import FoldSettings
+from trainables.deploy.settings import DeploySettings
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import Float, Int, Objective, Settings, Several, listed
 from trainables.training.settings import TrainSettings
@@ -109,6 +110,7 @@ class SweepSettings(Settings):
 
     train: TrainSettings = TrainSettings()
     pruning: PruningSettings = PruningSettings()
+    deploy: DeploySettings = DeploySettings()
 
     @field_validator("sampler", mode="before")
     @classmethod

@@ -4,12 +4,14 @@ import dataclasses
 import itertools
 import math
 from statistics import fmean
+from typing import Literal
 
 from search_spaces.ranges import Choices
 from sweeps.reporting.drawing import Chart, Scale
 from sweeps.reporting.importance import ranks
 from sweeps.reporting.snapshot import Snapshot
 from sweeps.results import pruning_plot
+from sweeps.results.deploy_records import DeployRecord, candidate_name
 from sweeps.results.pruning_plot import score_label
 from sweeps.results.records import ExperimentRecord, ObjectiveRecord
 from sweeps.results.trial import Trial
@@ -209,4 +211,21 @@ def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | Non
             chart.add("dots", [(left, score)], style, f"{curve.label}: {left:.3g}% left, {score:.5g}")
     if point := pruning_plot.chosen_point(record):
         chart.add("dots", [point], "winner large", legend="chosen")
+    return chart
+
+
+def candidates(record: DeployRecord, objective: ObjectiveRecord, cost: Literal["latency_ms", "bytes"]) -> Chart:
+    """The score of each exported file against one of its costs."""
+    rows, best, allowance = record["candidates"], record["best_score"], record["allowance"]
+    edge = best + allowance if objective["mode"] == "min" else best - allowance
+    unit, label = (1000, "file size, kB") if cost == "bytes" else (1, f"latency at batch {record['batch_size']}, ms")
+    x = Scale.over([row[cost] / unit for row in rows], label)
+    chart = Chart(x, Scale.over([edge, *(row["score"] for row in rows)], score_label(objective)))
+    chart.add("line", [(x.start, edge), (x.end, edge)], "partial", legend="edge of the tolerance")
+    for row in sorted(rows, key=lambda row: row["chosen"]):
+        style, legend = "series1" if row["precision"] == "int8" else "series0", row["precision"]
+        if row["chosen"] or row["file"] == record["dense"]["file"]:
+            style, legend = ("winner large", "chosen") if row["chosen"] else ("baseline", "dense")
+        title = f"{candidate_name(row)}: {row['score']:.5g}, {row['bytes']:,} bytes, {row['latency_ms']:.4g} ms"
+        chart.add("dots", [(row[cost] / unit, row["score"])], style, title, legend)
     return chart

@@ -4,7 +4,7 @@ import functools
 import shlex
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 
@@ -14,8 +14,10 @@ from sweeps.reporting import charts, tables
 from sweeps.reporting.advice import Advice, advise
 from sweeps.reporting.importance import importances
 from sweeps.reporting.snapshot import Snapshot
+from sweeps.results.deploy_records import COLUMNS, DeployRecord
 from sweeps.results.folder import SweepFolder
-from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text, value_text
+from sweeps.results.repair import readable_record
+from sweeps.results.verdict import deploy_verdict, pruning_verdict, search_verdict, settings_text, value_text
 
 UNFINISHED = {
     "running": "The sweep was still running, or had been killed, when this was written. What follows may change.",
@@ -49,6 +51,7 @@ def write_report(folder: SweepFolder) -> list[Advice]:
         importances=found,
         pareto=charts.pareto(snapshot),
         experiments=_experiments(folder, snapshot),
+        deployed=_deployed(folder, snapshot),
         task=tables.task_items(folder / "best"),
         pruned_task=tables.task_items(folder / "pruned"),
         trials=tables.trial_table(snapshot),
@@ -72,8 +75,9 @@ def _template() -> jinja2.Template:
 
 
 def _verdict(snapshot: Snapshot) -> list[list[str]]:
-    """Paragraphs of sentences: the search's, then the pruning's."""
-    if snapshot.summary and any(found := [search_verdict(snapshot.summary), pruning_verdict(snapshot.summary)]):
+    """Paragraphs of sentences: the search's, the pruning's, and the deploy stage's."""
+    verdicts = (search_verdict, pruning_verdict, deploy_verdict)
+    if snapshot.summary and any(found := [verdict(snapshot.summary) for verdict in verdicts]):
         return [paragraph for paragraph in found if paragraph]
     leader = next((trial for trial in snapshot.ranked if trial.state == "complete"), None)
     if leader is None:
@@ -103,3 +107,16 @@ def _experiments(folder: SweepFolder, snapshot: Snapshot) -> list[dict[str, Any]
         }
         for record in sorted(records, key=lambda record: (record["name"] != current, -record["started"]))
     ]
+
+
+def _deployed(folder: SweepFolder, snapshot: Snapshot) -> dict[str, Any] | None:
+    record = readable_record(folder / "deploy" / "export.json") if snapshot.summary.get("deploy") else None
+    if record is None:
+        return None
+    rows, objective = record["candidates"], snapshot.manifest["objective"][0]
+    columns, chosen = [name for name in COLUMNS if name != "chosen"], [row["chosen"] for row in rows].index(True)
+    return {
+        "latency": charts.candidates(cast(DeployRecord, record), objective, "latency_ms"),
+        "bytes": charts.candidates(cast(DeployRecord, record), objective, "bytes"),
+        "table": tables.Table.of(columns, ([row[name] for name in columns] for row in rows), marked=chosen),
+    }

@@ -5,6 +5,7 @@ They are typed dicts, so that a field which a later release adds is carried alon
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from sweeps.results.deploy_records import Deployed
 from trainables.training.history import Report
 
 
@@ -211,4 +212,5 @@ class Summary(TypedDict, total=False):
     no_effect: list[str]
     nothing_learnt: bool
     pruning: ChosenLevel | None
+    deploy: Deployed
     refit: Refitted

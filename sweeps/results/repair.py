@@ -16,7 +16,7 @@ from trainables.storage import Location
 def repair(folder: SweepFolder) -> list[str]:
     """Returns a note for each file that was mended, or that will be made again."""
     notes = []
-    if _record(folder / "sweep.json") is None and (spare := _record(folder / SPARE_MANIFEST)):
+    if readable_record(folder / "sweep.json") is None and (spare := readable_record(folder / SPARE_MANIFEST)):
         (folder / "sweep.json").write_json(spare, indent=2)
         notes.append("sweep.json was damaged or missing, and is restored from its spare copy.")
     if folder.read_manifest() is None:
@@ -30,11 +30,11 @@ def repair(folder: SweepFolder) -> list[str]:
         *(f"pruning/levels/{key}/level.json" for key in folder.levels.names()),
     ]
     for name in records:
-        if (folder / name).exists() and _record(folder / name) is None:
+        if (folder / name).exists() and readable_record(folder / name) is None:
             (folder / name).delete()
             notes.append(f"{name} was damaged, and is made again.")
     for name in exports:
-        if damaged := next(_damaged_files(folder / name), None):
+        if damaged := damaged_file(folder / name):
             (folder / name / "export.json").delete()
             notes.append(f"{name}/{damaged} was damaged, changed or missing, so {name}/ is exported again.")
     return notes
@@ -43,6 +43,11 @@ def repair(folder: SweepFolder) -> list[str]:
 def checksums(export: Location) -> dict[str, list[int]]:
     """For `export.json`: the size and CRC-32 of each file. In an object store, which checks its own, just the size."""
     return {name: _checksum(export / name, size) for name, size in export.files().items()}
+
+
+def damaged_file(export: Location) -> str | None:
+    """The first file that no longer fits the checksums in the folder's `export.json`."""
+    return next(_damaged_files(export), None)
 
 
 def is_whole(weights: Location) -> bool:
@@ -56,7 +61,10 @@ def _repair_trials(folder: SweepFolder) -> Iterator[str]:
     """Such a trial runs again. Its folds find their own results and checkpoints, so that costs little."""
     for number in folder.trial_numbers():
         file = folder.trial(number) / "trial.json"
-        if _record(file) is None and (values := _record(folder.trial(number) / SPARE_VALUES)) is not None:
+        if (
+            readable_record(file) is None
+            and (values := readable_record(folder.trial(number) / SPARE_VALUES)) is not None
+        ):
             trial = Trial(number, values)
             trial.interrupt()
             file.write_json(trial.to_json())
@@ -64,7 +72,7 @@ def _repair_trials(folder: SweepFolder) -> Iterator[str]:
 
 
 def _damaged_files(export: Location) -> Iterator[str]:
-    if (exported := _record(export / "export.json")) is None:
+    if (exported := readable_record(export / "export.json")) is None:
         return
     sizes = export.files()
     if "files" not in exported:  # the first release kept no checksums
@@ -85,7 +93,7 @@ def _checksum(file: Location, size: int) -> list[int]:
     return [size, crc]
 
 
-def _record(file: Location) -> dict[str, Any] | None:
+def readable_record(file: Location) -> dict[str, Any] | None:
     """None if the file is missing, or holds no JSON object."""
     try:
         content = file.read_json()

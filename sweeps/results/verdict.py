@@ -3,6 +3,7 @@
 from typing import Any
 
 from sweeps.config.words import as_word
+from sweeps.results.deploy_records import candidate_name
 from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner
 
 MOST_SEEDS_ADVISED = 100
@@ -139,4 +140,32 @@ def pruning_verdict(summary: Summary) -> list[str]:
         f"{size}; latency {_milliseconds(chosen['latency_ms'])} against "
         f"{_milliseconds(chosen['dense_latency_ms'])}, a speed-up of {chosen['speed_up']:.1f}x."
     )
+    return lines
+
+
+def _ratio(dense: float, own: float, better: str, worse: str) -> str:
+    return f"{dense / own:.1f}x {better}" if own <= dense else f"{own / dense:.1f}x {worse}"
+
+
+def deploy_verdict(summary: Summary) -> list[str]:
+    if not (deployed := summary.get("deploy")):
+        return []
+    chosen, dense, metric = deployed["chosen"], deployed["dense"], summary["objective"][0]["metric"]
+    lines = [
+        f"Deployed: deploy/{deployed['file']} is {candidate_name(chosen)}, with {metric} {chosen['score']:.5g}.",
+        f"It is the {deployed['goal']} file within {deployed['allowance']:.3g} of the best candidate's "
+        f"{deployed['best_score']:.5g}.",
+    ]
+    threads = "1 thread" if deployed["threads"] == 1 else f"{deployed['threads']} threads"
+    latency = f"{_milliseconds(chosen['latency_ms'])} at batch {deployed['batch_size']} on {threads}"
+    cost = f"It has {chosen['bytes']:,} bytes and takes {latency}"
+    test, dense_test = chosen.get("test_score"), dense.get("test_score")
+    if chosen["file"] == dense["file"]:
+        return [*lines, f"{cost}.", *([] if test is None else [f"On the test set: {test:.5g}."])]
+    lines.append(
+        f"{cost}: {_ratio(dense['bytes'], chosen['bytes'], 'smaller', 'larger')} and "
+        f"{_ratio(dense['latency_ms'], chosen['latency_ms'], 'faster', 'slower')} than {candidate_name(dense)}."
+    )
+    if test is not None and dense_test is not None:
+        lines.append(f"On the test set: {test:.5g}, against {dense_test:.5g} dense.")
     return lines

@@ -35,7 +35,7 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
         note_failed_checks(context, stored)
         return
     context.status.begin("saving the winner")
-    files = [weights.uri] if weights else [_fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
+    files = [weights.uri] if weights else [fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
     refit_file = _train_on_all_rows(context, trial).uri if len(files) > 1 else None
     # Sweeps of the first release kept no count, but had scored the test set if they had an export.
     manifest.setdefault("test_scorings", 1 if stored else 0)
@@ -68,7 +68,7 @@ def score_baseline(context: Context, winner: Trial) -> dict[str, float]:
         return stored["test"]
     recipe, folds = context.config.recipe(baseline.values), len(baseline.runs)
     try:
-        weights = _train_on_all_rows(context, baseline) if folds > 1 else _fold_weights(context, baseline, 0)
+        weights = _train_on_all_rows(context, baseline) if folds > 1 else fold_weights(context, baseline, 0)
         arguments = {"train": recipe.train, "file": weights.uri, "fold": None if folds > 1 else 0}
         metrics = context.run(context.job("test", "scoring the baseline", recipe, arguments))
     except SweepError as error:  # the winner is saved, and must still get its summary
@@ -79,7 +79,7 @@ def score_baseline(context: Context, winner: Trial) -> dict[str, float]:
     return metrics
 
 
-def _fold_weights(context: Context, trial: Trial, fold: int) -> Location:
+def fold_weights(context: Context, trial: Trial, fold: int) -> Location:
     """If they are gone or damaged, the fold trains again. Its score is taken anew, since it must belong to them."""
     folder, run = context.folder.run(trial.number, fold), trial.runs[fold]
     if not is_whole(folder / run.weights):

@@ -23,7 +23,10 @@ from trainables.training.history import Report
 class Experiment:
     """`source` holds the dense weights. `trial` is None when they are the user's own."""
 
-    def __init__(self, context: Context, recipe: Recipe, trial: int | None, source: str) -> None:
+    title = "prune"
+    """Starts the names of its Tune trials."""
+
+    def __init__(self, context: Context, recipe: Recipe, trial: int | None, source: str | None) -> None:
         self.context, self.recipe, self.trial = context, recipe, trial
         self.settings = parse(PruningSettings, recipe.pruning)
         self.levels = Levels(context)
@@ -40,15 +43,18 @@ class Experiment:
 
     def run(self) -> None:
         if not (self.context.folder / "pruning" / self.record["name"] / "pruned" / "export.json").exists():
-            for level in (level for chain in self.chains for level in chain.levels):
-                if self.levels.recover(level):
-                    self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
+            self.recover()
         self.context.status.begin("pruning", self.save())
         self.context.pool.tune(self)
         chain, level, within = self._choose()
         self.record["chosen"] = {"trial": self.trial, "schedule": chain.schedule, "within_tolerance": within}
         siblings = next(one for one in self.chains if one.schedule == chain.schedule and level in one.levels).levels
         export_level(self.context, self.levels, self.record, self.recipe, level, siblings)
+
+    def recover(self) -> None:
+        for level in (level for chain in self.chains for level in chain.levels):
+            if self.levels.recover(level):
+                self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
 
     def promote(self) -> StageTrial | None:
         """A chain is paused while another one trains a level that they share."""
@@ -68,12 +74,12 @@ class Experiment:
         return max(idle, key=urgency, default=None)
 
     def levels_left(self, chain: Chain) -> list[Level]:
-        return [level for level in self._wanted(chain) if self.levels.run(level).result is None]
+        return [level for level in self.wanted(chain) if self.levels.run(level).result is None]
 
     def ready_level(self, chain: Chain) -> Level | None:
-        return next(filter(self.levels.ready, self._wanted(chain)), None)
+        return next(filter(self.levels.ready, self.wanted(chain)), None)
 
-    def _wanted(self, chain: Chain) -> Iterator[Level]:
+    def wanted(self, chain: Chain) -> Iterator[Level]:
         """With `stop_early`, a chain ends after its first level outside the tolerance."""
         for level in chain.levels:
             yield level
@@ -107,10 +113,14 @@ class Experiment:
 
     def save(self) -> float:
         """Returns the share of the levels that have ended."""
-        pairs = [(chain, level) for chain in self.chains for level in self._wanted(chain)]
+        pairs = [(chain, level) for chain in self.chains for level in self.wanted(chain)]
         started = [pair for pair in pairs if self.levels.run(pair[1]).result or pair[1].key in self.levels.running]
         self.record["rows"] = [self.levels.row(self.trial, *pair) for pair in started]
         write_experiment(self.context.writer, self.record)
+        return self.share_done()
+
+    def share_done(self) -> float:
+        pairs = [(chain, level) for chain in self.chains for level in self.wanted(chain)]
         ended = {level.key: self.levels.run(level).result is not None for _, level in pairs if not level.source}
         return sum(ended.values()) / len(ended)
 
@@ -148,7 +158,8 @@ class ChainRun(StageTrial):
         settings = {"stage": "prune", "trial": experiment.trial} | experiment.recipe.flat()
         settings |= {"pruning.schedule": chain.schedule, "control": chain.control, "seed": chain.seed}
         control = "" if chain.control == "none" else f"-{chain.control}"
-        super().__init__(experiment.context.status, f"prune-{chain.schedule}{control}-seed-{chain.seed}", settings)
+        name = f"{experiment.title}-{chain.schedule}{control}-seed-{chain.seed}"
+        super().__init__(experiment.context.status, name, settings)
 
     def next_job(self) -> Job:
         experiment, chain = self.experiment, self.chain

@@ -8,6 +8,7 @@ from sweeps.results.trial import Trial
 from sweeps.stages.check import check
 from sweeps.stages.confirm import Confirm
 from sweeps.stages.context import Context
+from sweeps.stages.deploy import Deploy, withdraw
 from sweeps.stages.export import export_winner, score_baseline
 from sweeps.stages.joint import JointSearch
 from sweeps.stages.journal import journal_bytes
@@ -23,6 +24,7 @@ from sweeps.stages.trials import Trials
 def run_stages(context: Context) -> None:
     config, writer = context.config, context.writer
     (measure_run if config.settings.own_loop else check)(context)
+    deploy = Deploy(context) if config.settings.deploy.on else None
     writer.summary = {"format": FORMAT, "name": writer.manifest["name"], "objective": writer.manifest["objective"]}
     if checkpoint := config.settings.pruning.checkpoint:
         writer.stop_clock()
@@ -34,6 +36,10 @@ def run_stages(context: Context) -> None:
     else:
         _search_then_prune(context)
     writer.save_summary()
+    if deploy:
+        best = None if checkpoint else writer.summary["best"]
+        deploy.run(writer.trials[best["trial"]] if best else None)
+        writer.save_summary()
 
 
 def _search_then_prune(context: Context) -> None:
@@ -103,7 +109,12 @@ def _leader(context: Context) -> Trial:
 
 def _save_summary(context: Context, winner: Trial, stale: tuple[str, ...]) -> None:
     """The `stale` files are copies from the pruning of an earlier winner. Its experiment keeps the originals."""
-    earlier = (context.folder.read_summary() or {}).get("pruning")
+    stored = context.folder.read_summary() or {}
+    if (deployed := stored.get("deploy")) and deployed["winner"] == winner.number:
+        context.writer.summary["deploy"] = deployed
+    else:
+        withdraw(context)
+    earlier = stored.get("pruning")
     if earlier and earlier["trial"] == winner.number:
         context.writer.summary["pruning"] = earlier
     else:

@@ -8,6 +8,7 @@ import os
 import platform
 import shutil
 import zipfile
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,33 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     shutil.copyfile(Path(__file__).with_name("model_loader.py"), code / f"{LOADER}.py")
     model = Model(run_id=run, model_id=model_id, signature=_signature(exported["interface"]))
     pyfunc.add_to_model(model, LOADER, data="data", code="code", python_env="python_env.yaml")
+    _save_model(model, path, exported["interface"]["requirements"])
+
+
+def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
+    """Write the deployed file to `path` in MLflow's own ONNX or PyTorch flavour, which needs none of our code."""
+    from mlflow import pyfunc
+    from mlflow.models import Model
+
+    model, packages = Model(run_id=run, model_id=model_id), ["mlflow"]
+    if file.name.endswith(".onnx"):
+        (Location(path) / file.name).write(file.read(), durable=False)
+        model.add_flavor("onnx", data=file.name, providers=["CPUExecutionProvider"])
+        pyfunc.add_to_model(model, "mlflow.onnx", data=file.name, python_env="python_env.yaml")
+        packages += ["onnx", "onnxruntime"]
+    else:
+        (Location(path) / "data" / file.name).write(file.read(), durable=False)
+        model.add_flavor("pytorch", model_data="data", pytorch_version=metadata.version("torch"))
+        pyfunc.add_to_model(model, "mlflow.pytorch", data="data", python_env="python_env.yaml")
+        packages += ["torch"]
+    _save_model(model, path, packages)
+
+
+def _save_model(model: Any, path: str, requirements: list[str]) -> None:
     model.save(os.path.join(path, "MLmodel"))
     environment = {"python": platform.python_version(), "build_dependencies": ["pip"]}
     Path(path, "python_env.yaml").write_text(json.dumps(environment | {"dependencies": ["-r requirements.txt"]}))
-    Path(path, "requirements.txt").write_text("".join(f"{line}\n" for line in exported["interface"]["requirements"]))
+    Path(path, "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from hashlib import sha256
 from io import BytesIO
 from typing import Any
@@ -15,7 +16,10 @@ from sweeps.results.records import Manifest
 from sweeps.serving import WEIGHTS
 from sweeps.tracking.client import store_lock
 from sweeps.tracking.mirror import Mirror
-from sweeps.tracking.model_package import platform_zip, save_package
+from sweeps.tracking.model_package import platform_zip, save_deployed, save_package
+
+Save = Callable[[str, str, str], None]
+"""Writes a model's MLflow folder, given the path, the model's id and the run's."""
 
 
 def _digest(value: Any) -> str:
@@ -67,7 +71,7 @@ def takes_over(new: Mapping[str, str], holder: Mapping[str, str], mode: str) -> 
 
 
 def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
-    """Register the best and the pruned model, unless the parent run's tags say that this has been done."""
+    """Register the best, the pruned and the deployed model, unless the parent run's tags say that it is done."""
     summary = mirror.summary or {}
     if mirror.manifest["state"] == "running" or "sweep" not in mirror.runs:
         return
@@ -86,20 +90,46 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
             mirror.set_tags("sweep", {f"sweep.model.{part}": mark})
             continue
         figures = {name: chosen.get(name) for name in ("trial", "score", "confirmed_score", "test_score", "sparsity")}
-        tags = {name: repr(value) for name, value in figures.items() if value is not None} | {
-            "sweep": mirror.manifest["name"],
-            "sweep.id": mirror.manifest["id"],
-            "sweep.model": mark,
-            "objective": mirror.manifest["objective"][0]["metric"],
-            "basis": scoring_basis(mirror.folder, mirror.manifest, interface["data_fields"]),
-        }
-        version = _version(mirror, part, exported, tags)
-        _offer_aliases(mirror, part, version, tags, note)
-        address = f"models:/{version.name}/{version.version}"
-        mirror.set_tags("sweep", {f"sweep.model.{part}": mark, f"model.{part}": address})
+        save = partial(save_package, mirror.folder / part, part, exported)
+        _register(mirror, part, mark, figures, interface["data_fields"], save, note)
+    if summary.get("deploy"):
+        _register_deployed(mirror, note)
 
 
-def _version(mirror: Mirror, part: str, exported: dict[str, Any], tags: dict[str, str]) -> Any:
+def _register_deployed(mirror: Mirror, note: Callable[[str], None]) -> None:
+    if not (record := (mirror.folder / "deploy" / "export.json").read_json()):
+        return
+    chosen = record["chosen"]
+    mark = _digest([mirror.manifest["id"], "deployed", chosen["file"], chosen["score"]])
+    if mirror.runs["sweep"].tags.get("sweep.model.deployed") != mark:
+        figures = {name: figure for name, figure in chosen.items() if name not in ("chosen", "file")}
+        save = partial(save_deployed, mirror.folder / "deploy" / record["file"])
+        _register(mirror, "deployed", mark, figures, record["data_fields"], save, note)
+
+
+def _register(
+    mirror: Mirror,
+    part: str,
+    mark: str,
+    figures: Mapping[str, Any],
+    data_fields: list[str] | None,
+    save: Save,
+    note: Callable[[str], None],
+) -> None:
+    tags = {name: str(value) for name, value in figures.items() if value is not None} | {
+        "sweep": mirror.manifest["name"],
+        "sweep.id": mirror.manifest["id"],
+        "sweep.model": mark,
+        "objective": mirror.manifest["objective"][0]["metric"],
+        "basis": scoring_basis(mirror.folder, mirror.manifest, data_fields),
+    }
+    version = _version(mirror, part, save, tags)
+    _offer_aliases(mirror, part, version, tags, note)
+    address = f"models:/{version.name}/{version.version}"
+    mirror.set_tags("sweep", {f"sweep.model.{part}": mark, f"model.{part}": address})
+
+
+def _version(mirror: Mirror, part: str, save: Save, tags: dict[str, str]) -> Any:
     from mlflow.entities import LoggedModelOutput
     from mlflow.exceptions import MlflowException
 
@@ -115,7 +145,7 @@ def _version(mirror: Mirror, part: str, exported: dict[str, Any], tags: dict[str
     earlier = client.search_logged_models([mirror.experiment], f"tags.`sweep.model` = '{tags['sweep.model']}'")
     model = earlier[0] if earlier else client.create_logged_model(mirror.experiment, part, run, tags)
     with tempfile.TemporaryDirectory() as staging:
-        save_package(mirror.folder / part, part, exported, staging, model.model_id, run)
+        save(staging, model.model_id, run)
         client.log_model_artifacts(model.model_id, staging)
     client.finalize_logged_model(model.model_id, "READY")
     if not earlier:

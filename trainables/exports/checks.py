@@ -204,14 +204,14 @@ class FileChecks:
             seed_all(derive(Purpose.EVALUATE, start))
             batch = rows.batch(start, stop)
             call = program_call(evaluator.task, evaluator.model, batch)
-            gap = _gap(call.output, program(*call.args, **call.kwargs))
+            gap = output_gap(call.output, program(*call.args, **call.kwargs))
             if gap > max(largest, self._tolerance(LOSS)):
                 again = [program_call(evaluator.task, evaluator.model, batch).output for _ in range(REPEATS)]
-                largest = gap if gap > 3 * max(_gap(call.output, other) for other in again) else largest
+                largest = gap if gap > 3 * max(output_gap(call.output, other) for other in again) else largest
         return largest
 
 
-def _gap(expected: Any, found: Any) -> float:
+def output_gap(expected: Any, found: Any) -> float:
     """The largest difference between two outputs' tensors, relative to their size."""
     gaps = [0.0]
     for one, other in zip(tensors_in(expected), tensors_in(found), strict=True):

@@ -35,6 +35,7 @@ from trainables.training.loop import train
 from trainables.training.lora import merged_state
 from trainables.training.masks import Masks, masks_of
 from trainables.training.ranks import Ranks
+from trainables.training.rebuild import whole_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
 from trainables.training.spec import Callbacks, RunResult, RunSpec
@@ -89,7 +90,8 @@ class LevelPruner:
     def _parent(self) -> Weights | None:
         if self.level.parent:
             return self.weights_of(self.level.parent)
-        return read_weights(Location(self.level.source)) if self.level.source else None
+        source = self.level.source
+        return whole_weights(self.task, read_weights(Location(source)), source) if source else None
 
     def inherited_state(self) -> Any:
         return self._parent.facts.get("state") if self._parent else None

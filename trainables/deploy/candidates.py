@@ -1,0 +1,162 @@
+"""One checkpoint as files to deploy. Each is loaded afresh, checked against the model, and scored."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainables.data.batches import join_rows, to_host
+from trainables.data.parts import Fold, Part, RowPart, some_rows
+from trainables.deploy.calls import Covers, ModelCall, NotCalled, Run
+from trainables.deploy.files import export_program, int8_bytes, onnx_bytes, program_bytes
+from trainables.deploy.running import open_file
+from trainables.errors import SettingError
+from trainables.exports.checks import brief, output_gap
+from trainables.seeds import Purpose, derive, generator, seed_all
+from trainables.storage import Location, StorageError
+from trainables.task import Stream, overrides
+from trainables.training.evaluation import Evaluator, predict_pair
+from trainables.training.precision import HALF
+from trainables.training.weights import Weights
+
+INPUTS = "inputs.safetensors"
+CHECKED_ROWS = 64
+CALIBRATION_ROWS, CALIBRATION_BATCH = 256, 16
+ROUNDING = 1e-3
+
+
+class Form(NamedTuple):
+    suffix: str
+    covers: Covers
+
+
+FORMS = (Form("onnx", "forward"), Form("onnx", "predict"), Form("pt2", "forward"), Form("pt2", "predict"))
+"""In the order in which they are tried."""
+
+
+def timed_batch(fold: Fold, rows: int) -> Any:
+    """Exactly this many rows. Those of a small set are repeated."""
+    seed_all(derive(Purpose.EVALUATE))
+    if isinstance(fold.train, Stream):
+        return fold.train.sample(rows, generator(Purpose.EVALUATE))
+    part = fold.sets.get("val", fold.train)
+    assert isinstance(part, RowPart)
+    return dataclasses.replace(part, indices=np.resize(part.indices, rows)).batch(0, rows)
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """`evaluator` is on the CPU. Scoring a file spoils the model, so `build` makes a new one for each use."""
+
+    evaluator: Evaluator
+    build: Callable[[], nn.Module]
+    fold: Fold
+    metric: str
+    threads: int
+
+    @property
+    def rows(self) -> Part:
+        """The set on which the objective is measured."""
+        name = self.metric.partition("/")[0]
+        return self.fold.sets["val" if name == self.fold.val_alias else name]
+
+    def write(self, folder: Location, batch_size: int, first_form: int = 0) -> tuple[int, str | None]:
+        """Write the model in the first form that works. Returns its index and, if it is no ONNX, the reason."""
+        faults: list[str] = []
+        for index, form in list(enumerate(FORMS))[first_form:]:
+            try:
+                self._write_checked(folder, form, batch_size)
+                return index, faults[0] if faults and form.suffix != "onnx" else None
+            except StorageError:
+                raise
+            except Exception as error:
+                (folder / f"model.{form.suffix}").delete()
+                faults += [] if isinstance(error, NotCalled) else [_cause(error)]
+        raise SettingError(
+            f"deploy cannot export this model: {faults[0]}. A file holds the model's forward or the task's predict, "
+            "so the objective must follow from that call alone. See docs/deploy.md, or set deploy=none."
+        )
+
+    def write_int8(self, folder: Location, form: Form) -> None:
+        """The ranges of the activations come from training rows."""
+        call = self._call(form)
+        seed_all(derive(Purpose.EVALUATE))
+        rows = some_rows(self.fold.sample(CALIBRATION_ROWS), CALIBRATION_ROWS)
+        calibration = []
+        for batch in rows.batches(min(CALIBRATION_BATCH, self.evaluator.settings.validation_rows)):
+            calibration.append(call.inputs(self.evaluator.place(batch)))
+            self.evaluator.pulse()
+        (folder / "int8.onnx").write(int8_bytes((folder / "model.onnx").read(), calibration))
+
+    def score(self, file: Location, form: Form, rows: Part) -> float:
+        call = self._call(form)
+        return self._score(call, rows, open_file(file, list(call.example), self.threads))
+
+    def _call(self, form: Form) -> ModelCall:
+        model = self.build()
+        if any(weight.dtype in HALF.values() for weight in model.parameters()):
+            model.float()
+        # With a single row, the exporter would fix the number of rows.
+        example = self.evaluator.place(next(self.rows.batches(3)))
+        return ModelCall(self.evaluator.task, model, example, form.covers)
+
+    def _write_checked(self, folder: Location, form: Form, batch_size: int) -> None:
+        file = folder / f"model.{form.suffix}"
+        call, place, rows = self._call(form), self.evaluator.place, some_rows(self.rows, CHECKED_ROWS)
+        timed = call.inputs(place(timed_batch(self.fold, batch_size)))
+        others = [timed, *(call.inputs(place(batch)) for batch in list(rows.batches(2))[:8])]
+        program = export_program(call, others)
+        self.evaluator.pulse()
+        file.write(onnx_bytes(call, program) if form.suffix == "onnx" else program_bytes(program))
+        run = open_file(file, list(timed), self.threads)
+        for inputs in others:
+            if (gap := output_gap(_seeded(call, *_clones(inputs).values()), _seeded(run, _clones(inputs)))) > ROUNDING:
+                raise ValueError(f"the file's outputs differ from the model's by {gap:.2g} of their size")
+        expected, found = self._score(call, rows, None), self._score(call, rows, run)
+        # Rounding can tip a row of a metric that counts, such as accuracy.
+        slack = 1e-6 if self.metric.endswith("loss") else 2 / len(rows)
+        if math.isnan(found) and not math.isnan(expected):
+            raise ValueError(f"{self.metric} uses the model's weights outside of its forward")
+        if abs(found - expected) > max(slack, 10 * ROUNDING * abs(expected)):
+            raise ValueError(f"the file gives {self.metric} {found:.6g}, and the model {expected:.6g}")
+        Weights(timed, {"names": list(timed)}).write(folder / INPUTS)
+
+    def _score(self, call: ModelCall, rows: Part, run: Run | None) -> float:
+        """The objective by way of the file; without one, the model's own."""
+        evaluator, name = dataclasses.replace(self.evaluator, model=call.model), self.metric.partition("/")[2]
+        pair = call.predict_through(run) if run else lambda batch: predict_pair(call.task, call.model, batch)
+        if overrides(call.task, "score") and name != "loss":
+            pairs = []
+            for start, stop in rows.spans(evaluator.settings.validation_rows):
+                seed_all(derive(Purpose.EVALUATE, start))
+                evaluator.pulse()
+                with torch.no_grad():
+                    pairs.append(to_host(pair(evaluator.place(rows.batch(start, stop)))))
+            if name in (scores := evaluator.scores(*join_rows(pairs))):
+                return scores[name]
+        if call.covers == "predict":
+            raise ValueError(f"{self.metric} comes from the task's loss, which needs more than the model's forward")
+        return evaluator.metrics("val", rows)[f"val/{name}"]
+
+
+def _clones(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in inputs.items()}
+
+
+@torch.no_grad()
+def _seeded(function: Callable[..., Any], *arguments: Any) -> Any:
+    seed_all(derive(Purpose.EVALUATE))
+    return function(*arguments)
+
+
+def _cause(error: BaseException) -> str:
+    """The exporters wrap the error that names the operator in several of their own."""
+    while error.__cause__ and type(error).__module__.startswith("torch.onnx"):
+        error = error.__cause__
+    assert isinstance(error, Exception)
+    return (str(error).splitlines()[0][:200] if type(error) is ValueError else brief(error)).rstrip(".")
