@@ -1,5 +1,6 @@
 """Sweeps from Python."""
 
+import html
 import io
 import os
 from collections.abc import Mapping
@@ -8,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from search_spaces import SpaceError
 from sweeps.config.load import load_config
+from sweeps.config.mappings import plain, read_mapping
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.driver import run_sweep
+from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.records import Summary
+from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
 from sweeps.serving.model_code import trained_task
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -20,6 +24,8 @@ from trainables.task import Task
 if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
+
+SHOWN_TRIALS = 20
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,45 @@ class Result:
         """The chosen pruning level, in the same form as `model`. It may have fewer channels."""
         return self._model("pruned", "model.sparse.safetensors")
 
+    def __str__(self) -> str:
+        table = self._leaders().to_string(index=False, float_format="{:.5g}".format, na_rep="")
+        return "\n".join([*self._verdict(), "", table, "", self._footer()])
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        table = self._leaders().to_html(index=False, float_format="{:.5g}".format, na_rep="", border=0)
+        lead, *rest = (html.escape(line, quote=False) for line in self._verdict())
+        lines = [f"<p><b>{lead}</b></p>", *(f"<p>{line}</p>" for line in rest)]
+        return "\n".join([*lines, table, f"<p>{html.escape(self._footer())}</p>"])
+
+    def _verdict(self) -> list[str]:
+        if (summary := SweepFolder(Location(self.folder)).read_summary()) is None:
+            return ["No winner yet."]
+        searched = summary["best"]["searched"] if summary["best"] else {}
+        settings = [f"Its settings: {settings_text(searched)}"] if searched else []
+        return [*search_verdict(summary), *settings, *pruning_verdict(summary)] or ["No winner yet."]
+
+    def _leaders(self) -> "pd.DataFrame":
+        """The complete trials, best first, and then the others."""
+        import pandas as pd
+
+        folder = SweepFolder(Location(self.folder))
+        if not (folder / "trials.csv").exists():
+            return pd.DataFrame()
+        manifest, table = folder.require_manifest(), self.trials
+        for key in manifest["search"].keys() & set(table.columns):
+            table[key] = [redact(value, key) for value in table[key]]
+        table = table.sort_values("score", ascending=manifest["objective"][0]["mode"] == "min", kind="stable")
+        table = table.sort_values("state", key=lambda states: states != "complete", kind="stable")
+        return table.head(SHOWN_TRIALS)
+
+    def _footer(self) -> str:
+        count = len(SweepFolder(Location(self.folder)).trial_numbers())
+        shown = f"The first {SHOWN_TRIALS} of {count} trials are shown. " if count > SHOWN_TRIALS else ""
+        return f"{shown}Folder: {redact(self.folder)}"
+
     def _table(self, name: str) -> "pd.DataFrame":
         import pandas as pd
 
@@ -87,18 +132,27 @@ def exported_task(folder: Location, code: str | None = None) -> Task:
         return task
 
 
-def sweep(space: str | os.PathLike[str], *overrides: str | Mapping[str, Any], **settings: Any) -> Result:
+def sweep(
+    space: str | os.PathLike[str] | Mapping[str, Any], *overrides: str | Mapping[str, Any], **settings: Any
+) -> Result:
     """Do what `python -m sweeps.run` does.
+
+    A space that is a mapping may have a task's instance as its `task`, or a callable as its `function`, also from a
+    notebook.
 
     Overrides are words as on the command line, mappings by dotted key, or keywords: `sweep("pfn", "train.lr=1e-3",
     {"task.width": 64}, trials=8)`. Raises `trainables.SettingError` for bad input, and `SweepError` if there is no
     winner. A Ray that this process has already started is used, and left running.
     """
-    parsed = [Override("space", os.fspath(space))]
+    if not isinstance(space, str | os.PathLike | Mapping):
+        key = "task" if isinstance(space, Task) else "function"
+        raise SettingError(f"A space is a name, a path or a mapping, such as {{'{key}': ..., 'search': {{...}}}}.")
+    parsed = [Override("space", read_mapping(space) if isinstance(space, Mapping) else os.fspath(space))]
     for given in (*overrides, settings):
-        parsed += (
-            parse_overrides([given]) if isinstance(given, str) else [Override(k, _plain(v)) for k, v in given.items()]
-        )
+        if isinstance(given, str):
+            parsed += parse_overrides([given])
+        else:
+            parsed += [Override(key, plain(value, key)) for key, value in given.items()]
     try:
         config = load_config(parsed)
         if config.settings.debug:
@@ -108,14 +162,6 @@ def sweep(space: str | os.PathLike[str], *overrides: str | Mapping[str, Any], **
         return Result(run_sweep(config).root.uri)
     except SpaceError as error:
         raise SettingError(str(error)) from None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.item() if hasattr(value, "item") else value
 
 
 def load(folder: str | os.PathLike[str], code: str | os.PathLike[str] | None = None) -> Result:

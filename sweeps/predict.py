@@ -4,7 +4,7 @@ Applies a sweep's model to a table, and writes its cells with the predictions be
 A model that forecasts reads series instead, and writes the points that follow them.
 input       a CSV, TSV, xlsx or Parquet file
 output      a .csv, .xlsx or .parquet file
-model       best (default) or pruned
+model       best (default), pruned or refit
 code        the folder with the task's module (default: the code that the model was trained with)
 batch_size  rows at a time (default: 256)
 sheet, encoding, decimal (point or comma), date_order (day_first or month_first): for an input that is ambiguous
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from sweeps.serving.predictor import Predictor
     from trainables.data.columns import Cells
 
+MODELS = WEIGHTS | {"refit": WEIGHTS["best"]}
 READER_OPTIONS = ("sheet", "encoding", "decimal", "date_order")
 
 
@@ -48,7 +49,7 @@ def main(words: Sequence[str]) -> int:
     if not (size := given.get("batch_size", "256")).isdecimal() or not int(size):
         raise SettingError(f"batch_size={size} must be a whole number from 1 on.")
     folder, exported = _exported(words[0], part := given.get("model", "best"))
-    predictor = _predictor(folder / WEIGHTS[part], folder, exported, given.get("code"))
+    predictor = _predictor(folder / MODELS[part], folder, exported, given.get("code"))
     options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         if overrides(predictor.task, "inputs"):
@@ -91,12 +92,12 @@ def _files(given: dict[str, str]) -> tuple[Path, Path]:
 
 
 def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
-    if part not in WEIGHTS:
-        raise SettingError(f"model={part} must be best or pruned.")
+    if part not in MODELS:
+        raise SettingError(f"model={part} must be best, pruned or refit.")
     sweep = SweepFolder(Location(os.path.expanduser(place)))
     sweep.require_manifest()
     if (exported := (sweep / part / "export.json").read_json()) is None:
-        how = "with pruning=imp" if part == "pruned" else "to its end"
+        how = {"best": "to its end", "pruned": "with pruning=imp", "refit": "with refit=true"}[part]
         raise SettingError(f"{redact(place)} has no {part} model. Run the sweep {how}.")
     refuse_own_loop(sweep / part, exported)
     return sweep / part, exported

@@ -34,6 +34,14 @@ def built_in_spaces(folder: str = "") -> dict[str, Path]:
     return {path.stem: path for path in sorted((Path(str(files("search_spaces"))) / folder).glob("*.yaml"))}
 
 
+@dataclass(frozen=True)
+class GivenSpace:
+    """The value of `space` when it comes from Python. It stands for a file in the working directory."""
+
+    name: str
+    content: dict[str, Any]
+
+
 @dataclass
 class Composed:
     """A space with its overrides applied.
@@ -91,8 +99,12 @@ def compose(overrides: Sequence[Override]) -> Composed:
     names = [override for override in overrides if override.key == "space"]
     if not names or names[-1].value is None or names[-1].is_range:
         raise SettingError(f"Name a space: space=FILE.yaml, or one of {', '.join(built_in_spaces())}.")
-    composed = Composed(find_space(names[-1].text or str(names[-1].value), Path.cwd()))
-    composed.tree = _merge(_layers(composed.path, composed, ()))
+    if isinstance(names[-1].value, GivenSpace):
+        composed = Composed(Path.cwd() / names[-1].value.name)
+        composed.tree = _merge(_layers(composed.path, composed, (), copy.deepcopy(names[-1].value.content)))
+    else:
+        composed = Composed(find_space(names[-1].text or str(names[-1].value), Path.cwd()))
+        composed.tree = _merge(_layers(composed.path, composed, ()))
     composed.search = {key: boxed[0] for key, boxed in composed.tree.pop("search", {}).items() if boxed[0] is not None}
     rest = [override for override in overrides if override.key != "space"]
     for override in rest:
@@ -110,12 +122,15 @@ def overridden(composed: Composed, overrides: Sequence[Override]) -> Composed:
     return changed
 
 
-def _layers(path: Path, composed: Composed, within: tuple[Path, ...]) -> list[dict[str, Any]]:
-    """The file's content and that of its `defaults`, in the order of merging."""
+def _layers(
+    path: Path, composed: Composed, within: tuple[Path, ...], content: dict[str, Any] | None = None
+) -> list[dict[str, Any]]:
+    """The file's content, unless that is given, and that of its `defaults`, in the order of merging."""
     if path in within or len(within) > 8:
         raise SettingError(f"The defaults of {path} form a circle, or are nested more than 8 deep.")
-    refuse_python_file(path)
-    content = read_yaml(path)
+    if content is None:
+        refuse_python_file(path)
+        content = read_yaml(path)
     refuse_wandb_sweep(content, path)
     defaults = content.pop("defaults", None) or []
     if not isinstance(defaults, list) or len(defaults) > 8 or not all(isinstance(name, str) for name in defaults):

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import keys
+from sweeps.config.cells import saved_marks, without_hash
 from sweeps.config.checked import Config
 from sweeps.config.code import VERSION_OF
 from sweeps.config.launch_values import OUTPUT_KEYS
 from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
+CODE_KEYS = ("task._target_", "function")
 PROJECT_SUFFIXES = (".py", ".pyc", ".yaml", ".yml", ".log", ".out", ".err")
 WHOLE_BYTES = 256 * 2**20
 """Data up to this size is hashed whole. Larger data is sampled evenly, to about this total."""
@@ -35,6 +37,8 @@ def problem(config: Config) -> dict[str, Any]:
     for key, value in keys.flatten({name: tree[name] for name in sections if tree.get(name)}).items():
         if key in config.space.keys:
             found[key] = "<searched>"
+        elif key in CODE_KEYS:
+            found[key] = without_hash(value)
         elif key.startswith("args."):
             found[key] = _number(as_submitted(value))
         elif value != template.default(key) and (value is not None or key.startswith("task.")):
@@ -64,6 +68,8 @@ def sweep_name(config: Config) -> str:
 def fingerprints(config: Config) -> dict[str, str]:
     """Hashes of the task's code, and of every file that a setting names."""
     found = {f"code {name}": mark for name, mark in config.code_marks.items()}
+    for key in CODE_KEYS:
+        found |= saved_marks(keys.get(config.template.composed.tree, key))
     launch = config.template.launch
     outputs = [config.settings.results, *(launch[key] for key in OUTPUT_KEYS if key in launch)]
     for key, path in dict.fromkeys(config.named_paths()):

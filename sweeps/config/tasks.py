@@ -39,9 +39,15 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
         refuse_own_loop_as_task(target, kind)
         tasks = [key for key, value in vars(module).items() if isinstance(value, type) and Task in value.__mro__[1:]]
         raise SettingError(f"task._target_={target} is not a subclass of trainables.Task. {nearest(name, tasks)}")
-    if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
-        raise SettingError(f"Put @dataclass(frozen=True) above class {name}, so that its fields become settings.")
+    refuse_undecorated(kind)
     return kind
+
+
+def refuse_undecorated(kind: type) -> None:
+    if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
+        raise SettingError(
+            f"Put @dataclass(frozen=True) above class {kind.__name__}, so that its fields become settings."
+        )
 
 
 def import_named(key: str, target: str, code: str, fresh: bool) -> tuple[types.ModuleType, str]:

@@ -13,6 +13,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from sweeps.config.cells import PACKAGE, PICKLE
 from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
 from sweeps.config.secrets import restore_secrets
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
@@ -35,7 +36,10 @@ def task_sources(kind: type) -> tuple[dict[str, Path], set[str]]:
     files, others = walk_imports(root, kind.__module__)
     own = {name.partition(".")[0] for name in files}
     packages = {name.partition(".")[0] for name in others} - {*own, *PLATFORM, *sys.stdlib_module_names}
-    return {file.relative_to(root).as_posix(): file for file in files.values()}, packages
+    sources = list(files.values())
+    if top == PACKAGE:
+        sources.append(files[kind.__module__].with_suffix(PICKLE))
+    return {file.relative_to(root).as_posix(): file for file in sources}, packages
 
 
 def requirements(imported: set[str]) -> list[str]:
@@ -49,7 +53,7 @@ def requirements(imported: set[str]) -> list[str]:
 
 def code_folder(saved: Location, original: str | None) -> str:
     """Where to import a model's code from. The user's folder is preferred while unchanged, since it has data files."""
-    sources = {name: (saved / name).read() for name in saved.files() if name.endswith(".py")}
+    sources = {name: (saved / name).read() for name in saved.files() if name.endswith((".py", PICKLE))}
     with contextlib.suppress(OSError):
         if original and all(Path(original, name).read_bytes() == content for name, content in sources.items()):
             return original
@@ -79,7 +83,8 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     refuse_own_loop(folder, exported)
     target, path = exported["task"]["_target_"], list(sys.path)
     code = os.path.abspath(os.path.expanduser(code)) if code else code_folder(folder / "code", exported.get("code"))
-    packages = outdated_packages(target, code)
+    # A module of cells is always read again, since it gives the user's own class only while that is unchanged.
+    packages = outdated_packages(target, code) | ({PACKAGE} if target.startswith(f"{PACKAGE}.") else set())
     before = forget_modules(packages)
     try:
         yield build_task(import_task(target, code), *restore_secrets(exported["task"]))

@@ -81,14 +81,14 @@ def _checks(inputs: JobInputs, weights: Weights, evaluator: Evaluator, file: str
 
 
 def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refit: str | None, folder: str) -> Any:
-    """`folds` are the weight files of the trial's folds. With several, `refit` is the one trained on all rows."""
+    """`folds` are the weight files of the trial's folds. `refit` was trained on all rows, and is the model if given."""
     if not inputs.ranks.leads:
         return None
     best, file = Location(folder), refit or folds[0]
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
         weights, evaluator = _open(inputs, train, file)
         weights.write(best / MODEL)
-        checks = _checks(inputs, weights, evaluator, file, 0, "best")
+        checks = _checks(inputs, weights, evaluator, file, 0, best.name)
         checks.check_weights(best, MODEL)
         export_pretrained(checks, weights, best)
         export_adapter(checks, read_weights(Location(file)), best)
@@ -97,6 +97,8 @@ def export_best(inputs: JobInputs, train: dict[str, Any], folds: list[str], refi
             return _test_and_report(inputs, evaluator, 0, best) | found
         test = inputs.data.fold(None).sets.get("test")
         found["test"] = evaluator.metrics("test", test) if test else {}
+        if not folds:
+            return found
         del weights, evaluator, checks
         for index, fold_file in enumerate(folds):
             found["checks"] |= _export_fold(inputs, train, fold_file, index, best)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import trainables
+from sweeps.config import cells
 from sweeps.protocol import Failure, Job
 from sweeps.redaction import redact
 from trainables.errors import SettingError
@@ -56,7 +57,7 @@ def describe(error: BaseException, job: Job) -> Failure:
     # If the error arose in the user's code, the traceback starts there.
     ours = [index for index, frame in enumerate(summary.stack) if frame.filename.startswith(OUR_FOLDERS)]
     below = summary.stack[ours[-1] + 1 :] if ours else []
-    if any(frame.filename.startswith(job.context["code"]) for frame in below):
+    if any(frame.filename.startswith((job.context["code"], cells.__path__[0])) for frame in below):
         summary.stack = traceback.StackSummary.from_list(below)
     headline = f"{type(error).__name__}: {message}".splitlines()[0][:300]
     stack = redact("".join(summary.format()))

@@ -1,0 +1,24 @@
+"""Training code that has no file of its own: that of a notebook's cells, or of `__main__`.
+
+It is pickled with the values that it uses, beside a small module that restores it. From then on it is imported,
+shipped and saved with a model like any other code.
+"""
+
+import re
+import sys
+from typing import Any
+
+PACKAGE = "sweep_cells"
+"""The folder of those modules, in the working directory. Each is named after its function or class, and its hash."""
+PICKLE = ".pickle"
+_HASH = re.compile(rf"(?<=^{PACKAGE}\.)(\w+)_[0-9a-f]{{12}}(?=\.)")
+
+
+def without_hash(target: Any) -> Any:
+    """An edited cell is then the same sweep with changed code, as an edited file is."""
+    return _HASH.sub(r"\1", target) if isinstance(target, str) else target
+
+
+def saved_marks(target: Any) -> dict[str, str]:
+    """If an imported `module.name` is of this kind, the hash of each thing in its pickle."""
+    return sys.modules[target.rpartition(".")[0]].MARKS if without_hash(target) != target else {}

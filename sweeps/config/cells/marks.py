@@ -1,0 +1,166 @@
+"""Hashes of live functions, classes and values, which come out the same after a restart of the kernel.
+
+A pickle's bytes would not do: they hold the names of cells, line numbers, memory addresses and the order of sets.
+"""
+
+import dis
+import enum
+import hashlib
+import pkgutil
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from trainables.errors import SettingError
+
+HEAP_TYPE = 1 << 9
+"""The flag of a class that is not built into the interpreter."""
+NOT_BEHAVIOUR = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+
+
+def importable_name(thing: Any) -> str | None:
+    """`module:name`, if another process gets this class or function by importing it."""
+    module, name = thing.__module__, f"{thing.__module__}:{thing.__qualname__}"
+    if module in (None, "__main__"):
+        return None
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return None
+    # A module that has been imported again holds other objects under the same names.
+    if isinstance(thing, type):
+        return name if isinstance(found, type) else None
+    is_older = thing.__globals__.get("__name__") == module and thing.__globals__ is not vars(sys.modules[module])
+    return name if found is thing or is_older else None
+
+
+class Marks:
+    """`found` has a hash for each thing that was added, and for each global of `__main__` that those use.
+
+    The other attributes are what was met on the way: imported modules, and the classes and code that have no file.
+    """
+
+    def __init__(self) -> None:
+        self.found: dict[str, str] = {}
+        self.modules: set[str] = set()
+        self.classes: list[type] = []
+        self.codes: list[types.CodeType] = []
+        self._waiting: dict[str, Any] = {}
+        self._known: dict[int, tuple[Any, bytes]] = {}  # it keeps each object alive, so that no id is used twice
+
+    def add(self, name: str, value: Any) -> None:
+        self._waiting[name] = value
+        while self._waiting:
+            name = next(iter(self._waiting))
+            self.found[name] = ""
+            try:
+                self.found[name] = self._hash(self._waiting.pop(name)).hex()[:16]
+            except Exception as error:
+                raise SettingError(
+                    f"{name.removeprefix('__main__.')} cannot be sent to the trials ({type(error).__name__}: {error}). "
+                    "Create it inside the function or method that uses it."
+                ) from error
+
+    def _hash(self, value: Any) -> bytes:
+        if type(value) in (int, float, bool, str, complex, type(None)):
+            return hashlib.sha256(ascii(value).encode()).digest()
+        if isinstance(value, bytes | bytearray | memoryview):
+            return hashlib.sha256(value).digest()
+        if id(value) not in self._known:
+            self._known[id(value)] = value, b"a circle"
+            hasher = hashlib.sha256(type(value).__name__.encode())
+            for part in self._parts(value):
+                hasher.update(self._hash(part))
+            self._known[id(value)] = value, hasher.digest()
+        return self._known[id(value)][1]
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return value
+        if type(value) is dict:
+            return (part for pair in value.items() for part in pair)
+        if type(value) in (set, frozenset):
+            return sorted(map(self._hash, value))
+        if isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+            return [value.__name__]
+        if isinstance(value, types.CodeType):
+            self.codes.append(value)
+            counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
+            return value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, value.co_varnames, counts
+        if isinstance(value, type | types.FunctionType):
+            if name := importable_name(value):
+                self.modules.add(value.__module__)
+                return [name]
+            return self._class_parts(value) if isinstance(value, type) else self._function_parts(value)
+        return _array_parts(value) or _pickled_parts(value)
+
+    def _class_parts(self, kind: type) -> Any:
+        if not kind.__flags__ & HEAP_TYPE:
+            return [kind.__name__]
+        self.classes.append(kind)
+        own = {name: item for name, item in vars(kind).items() if name not in NOT_BEHAVIOUR}
+        own.setdefault("__annotations__", {})  # asking a class for them creates them
+        slots = (types.MemberDescriptorType, types.GetSetDescriptorType)
+        return kind.__name__, kind.__bases__, {key: own[key] for key in sorted(own) if not isinstance(own[key], slots)}
+
+    def _function_parts(self, function: types.FunctionType) -> Any:
+        used: dict[str, Any] = {}
+        imported = ""
+        for step in _instructions(function.__code__):
+            if step.opname == "IMPORT_NAME":
+                self.modules.add(imported := step.argval)
+            elif step.opname == "IMPORT_FROM":
+                self.modules.add(f"{imported}.{step.argval}")
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
+                used[step.argval] = function.__globals__[step.argval]
+        if function.__globals__.get("__name__") == "__main__":
+            for name in (name for name in used if f"__main__.{name}" not in self.found):
+                self._waiting[f"__main__.{name}"] = used[name]
+            used = dict.fromkeys(used)
+        closure = [_content(cell) for cell in function.__closure__ or ()]
+        return function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in (one for one in code.co_consts if isinstance(one, types.CodeType)):
+        yield from _instructions(inner)
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has no value yet
+        return None
+
+
+def _array_parts(value: Any) -> Any:
+    """The content of a tensor, an array or a table, whatever its layout in memory. None for anything else."""
+    torch, numpy, pandas = map(sys.modules.get, ("torch", "numpy", "pandas"))
+    if torch and isinstance(value, torch.Tensor):
+        if value.is_meta or torch.nn.parameter.is_lazy(value):
+            return [str(value.dtype)]
+        if value.layout != torch.strided:
+            sparse = value.detach().to_sparse_coo().coalesce()
+            return tuple(value.shape), sparse.indices(), sparse.values()
+        content = value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return str(value.dtype), tuple(value.shape), value.requires_grad, content.data
+    if numpy and type(value) in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
+        return str(value.dtype), value.shape, numpy.ascontiguousarray(value).reshape(-1).view("uint8").data
+    if pandas and isinstance(value, pandas.DataFrame):
+        return [value.index, *((name, str(column.dtype), column.to_numpy()) for name, column in value.items())]
+    return None
+
+
+def _pickled_parts(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return type(value), value.name, value.value
+    reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced]
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]

@@ -1,0 +1,152 @@
+"""Writing a live function or task into a module of `sweep_cells/`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import io
+import keyword
+import linecache
+import os
+import pkgutil
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from sweeps.config.cells import PACKAGE, PICKLE
+from sweeps.config.cells.marks import Marks, importable_name
+from sweeps.config.code import PLATFORM, file_marks, is_installed, walk_imports
+from trainables.errors import SettingError
+from trainables.storage import Location, StorageError
+
+LARGE_BYTES = 100 * 2**20
+MODULE = '''"""Written by sweeps.sweep. It restores code that had no file, from the pickle beside it."""
+
+from typing import TYPE_CHECKING
+
+from sweeps.config.cells import restoring
+
+if TYPE_CHECKING:  # what the pickle imports
+    import {imports}
+
+MARKS = {marks!r}
+{name} = restoring.{restore}(__file__, {folders!r})
+'''
+
+
+def label_of(thing: Any) -> str:
+    """A name for a function, a class, a `functools.partial` or any other callable."""
+    thing = getattr(thing, "func", thing)
+    name = getattr(thing, "__name__", type(thing).__name__)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else "function"
+
+
+def save_function(function: Any, home: Path) -> str:
+    """Returns the name by which it is imported from `home`."""
+    marks = Marks()
+    marks.add(label_of(function), function)
+    return _save(label_of(function), {"function": function}, marks, "function", home)
+
+
+def save_task(kind: type, held: Mapping[str, Any], home: Path) -> str:
+    """Likewise for a subclass of `kind`, whose instances all have the `held` attributes."""
+    marks = Marks()
+    marks.add(kind.__name__, kind)
+    of_class = dict(marks.found)
+    for name, value in held.items():
+        marks.add(f"task.{name}", value)
+    return _save(kind.__name__, {"class": kind, "held": dict(held), "marks": of_class}, marks, "task_class", home)
+
+
+def _save(name: str, content: dict[str, Any], marks: Marks, restore: str, home: Path) -> str:
+    modules = sorted(one for one in marks.modules - {"__main__"} if all(map(str.isidentifier, one.split("."))))
+    folders, found = _modules_elsewhere(modules, home)
+    found = dict(sorted((marks.found | found).items()))
+    module = f"{name}_{hashlib.sha256(repr(found).encode()).hexdigest()[:12]}"
+    text = MODULE.format(
+        imports=", ".join(modules or ["sys"]), marks=found, name=name, restore=restore, folders=folders
+    )
+    folder = Location(str(home / PACKAGE))
+    try:
+        if not (folder / f"{module}{PICKLE}").exists():
+            content |= {"classes": marks.classes, "lines": _source_lines(marks.codes)}
+            (folder / f"{module}{PICKLE}").write(pickled := _pickled(name, content))
+            if len(pickled) > LARGE_BYTES:
+                print(
+                    f"Note: {name} and the values that it uses take {len(pickled) / 1e6:.0f} MB in {folder}, and as "
+                    "much again after each edit. To avoid that, let it load its data from a file."
+                )
+        for file, wanted in {"__init__.py": "", ".gitignore": "*\n", f"{module}.py": text}.items():
+            if not (folder / file).exists() or (folder / file).read() != wanted.encode():
+                (folder / file).write(wanted)
+    except StorageError as error:
+        raise SettingError(f"{error} {name} has no file, so it needs a working directory to be saved in.") from None
+    return f"{PACKAGE}.{module}.{name}"
+
+
+def _modules_elsewhere(modules: list[str], home: Path) -> tuple[list[str], dict[str, str]]:
+    """The folders, and the hashes, of the user's modules that are not found from `home`, as after `sys.path.append`."""
+    folders: dict[str, None] = {}
+    found: dict[str, str] = {}
+    for module in (one for one in modules if one.partition(".")[0] not in {*PLATFORM, *sys.stdlib_module_names}):
+        root, files = next(_roots_with(module, home), (home, {}))
+        if root != home:
+            folders[os.path.relpath(root, home)] = None
+            found |= file_marks(files)
+    return list(folders), found
+
+
+def _roots_with(module: str, home: Path) -> Iterator[tuple[Path, dict[str, Path]]]:
+    for root in (home, *(Path(entry).resolve() for entry in sys.path)):
+        if not is_installed(root) and (files := walk_imports(root, module, with_packages=False)[0]):
+            yield root, files
+
+
+def _source_lines(codes: list[types.CodeType]) -> dict[str, dict[int, str]]:
+    """For tracebacks. The other lines of a cell stay behind, since they may hold a secret."""
+    lines: dict[str, dict[int, str]] = {}
+    for code in codes:
+        last = max((number or 0 for _, _, number in code.co_lines()), default=0)
+        for number in range(code.co_firstlineno, last + 1):
+            lines.setdefault(code.co_filename, {})[number] = linecache.getline(code.co_filename, number)
+    return lines
+
+
+def _pickled(name: str, content: dict[str, Any]) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(content)
+    except Exception as error:
+        raise SettingError(f"{name} cannot be sent to the trials ({type(error).__name__}: {error}).") from error
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        # cloudpickle would copy what comes from a module that has since been imported again.
+        if isinstance(thing, types.ModuleType) and getattr(thing, "__file__", None):
+            return importlib.import_module, (thing.__name__,)
+        if thing is dataclasses.MISSING:
+            return pkgutil.resolve_name, ("dataclasses:MISSING",)
+        if isinstance(thing, types.CodeType):  # cloudpickle drops the name under which a traceback finds its lines
+            make, arguments = self.dispatch_table[types.CodeType](thing)
+            return make, tuple(thing.co_filename if one == "<dynamic-code>" else one for one in arguments)
+        reduced = super().reducer_override(thing)
+        if reduced is NotImplemented or not isinstance(thing, type | types.FunctionType):
+            return reduced
+        if name := importable_name(thing):
+            return pkgutil.resolve_name, (name,)
+        if not isinstance(thing, type) or len(reduced) < 3:
+            return reduced
+        make, arguments, (attributes, slots), *rest = reduced
+        # Types that are written as text could not be looked up in another process's `__main__`.
+        with contextlib.suppress(NameError, TypeError, KeyError):
+            hints = typing.get_type_hints(thing, include_extras=True)
+            attributes = attributes | {"__annotations__": {key: hints[key] for key in attributes["__annotations__"]}}
+        # With its tracking id, loading the class in this process would replace the methods of the user's own.
+        return make, (*arguments[:-2], None, arguments[-1]), (attributes, slots), *rest
