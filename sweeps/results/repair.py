@@ -22,7 +22,7 @@ def repair(folder: SweepFolder) -> list[str]:
     if folder.read_manifest() is None:
         return notes  # a new folder, or one that is not a sweep's
     notes += _repair_trials(folder)
-    exports = ["best", *(f"pruning/{name}/pruned" for name in folder.experiment_names())]
+    exports = ["best", "refit", *(f"pruning/{name}/pruned" for name in folder.experiment_names())]
     records = [
         "summary.json",
         *(f"{name}/export.json" for name in exports),

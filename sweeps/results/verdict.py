@@ -38,6 +38,9 @@ def search_verdict(summary: Summary) -> list[str]:
         lines += _finalists(confirmation, summary["baseline"]["trial"] if summary["baseline"] else None)
     if best["test_score"] is not None:
         lines.append(_test_scores(best, summary["baseline"]))
+    if refit := summary.get("refit"):
+        text = f"refit/ holds the winner, trained on the validation rows too, for {refit['epochs']:.4g} epochs."
+        lines.append(text if refit["test_score"] is None else f"{text} On the test set: {refit['test_score']:.5g}.")
     if summary["pareto"]:
         names = " and ".join(objective["metric"] for objective in summary["objective"])
         lines.append(f"The Pareto front of {names}: trials {', '.join(map(str, summary['pareto']))}.")

@@ -36,7 +36,7 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
         return
     context.status.begin("saving the winner")
     files = [weights.uri] if weights else [fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
-    refit_file = _train_on_all_rows(context, trial).uri if len(files) > 1 else None
+    refit_file = train_on_all_rows(context, trial).uri if len(files) > 1 else None
     # Sweeps of the first release kept no count, but had scored the test set if they had an export.
     manifest.setdefault("test_scorings", 1 if stored else 0)
     context.writer.save_manifest()
@@ -68,7 +68,7 @@ def score_baseline(context: Context, winner: Trial) -> dict[str, float]:
         return stored["test"]
     recipe, folds = context.config.recipe(baseline.values), len(baseline.runs)
     try:
-        weights = _train_on_all_rows(context, baseline) if folds > 1 else fold_weights(context, baseline, 0)
+        weights = train_on_all_rows(context, baseline) if folds > 1 else fold_weights(context, baseline, 0)
         arguments = {"train": recipe.train, "file": weights.uri, "fold": None if folds > 1 else 0}
         metrics = context.run(context.job("test", "scoring the baseline", recipe, arguments))
     except SweepError as error:  # the winner is saved, and must still get its summary
@@ -91,14 +91,14 @@ def fold_weights(context: Context, trial: Trial, fold: int) -> Location:
     return folder / run.weights
 
 
-def _train_on_all_rows(context: Context, trial: Trial) -> Location:
-    result = context.run(context.train_job("the refit on all rows", trial, None, refit=_refit(trial)))
+def train_on_all_rows(context: Context, trial: Trial) -> Location:
+    result = context.run(context.train_job("the refit on all rows", trial, None, refit=refit_plan(trial)))
     if result["state"] != "complete":
         raise SweepError(f"The refit of trial {trial.number} on all rows diverged: {result['reason']}.")
     return context.folder.run(trial.number, None) / result["weights"]
 
 
-def _refit(trial: Trial) -> dict[str, Any]:
+def refit_plan(trial: Trial) -> dict[str, Any]:
     """As long as the folds took to reach their best, on average, with the plateau cuts of the fold nearest to that."""
     lengths = [run.result["best_epoch"] or 0.0 for run in trial.runs if run.result]
     epochs = statistics.fmean(lengths)

@@ -14,6 +14,7 @@ from sweeps.stages.joint import JointSearch
 from sweeps.stages.journal import journal_bytes
 from sweeps.stages.pareto import pareto_front
 from sweeps.stages.prune import Experiment
+from sweeps.stages.refit import check_refit, refit_winner
 from sweeps.stages.scheduled_search import ScheduledSearch
 from sweeps.stages.scripts import export_files, measure_run, seeds_count
 from sweeps.stages.search import Search
@@ -24,6 +25,7 @@ from sweeps.stages.trials import Trials
 def run_stages(context: Context) -> None:
     config, writer = context.config, context.writer
     (measure_run if config.settings.own_loop else check)(context)
+    check_refit(context)
     deploy = Deploy(context) if config.settings.deploy.on else None
     writer.summary = {"format": FORMAT, "name": writer.manifest["name"], "objective": writer.manifest["objective"]}
     if checkpoint := config.settings.pruning.checkpoint:
@@ -58,6 +60,7 @@ def _search_then_prune(context: Context) -> None:
     baseline_test = score_baseline(context, winner)
     context.writer.summary |= search_summary(context, trials, winner, confirmation, comparison, baseline_test)
     _save_summary(context, winner, stale=("pruned", "pruning.png", "pruning.csv"))
+    refit_winner(context, winner)
     if settings.pruning.on:
         best = context.folder / "best"
         source = (best / "fold-0" if settings.folds.count > 1 else best) / "model.safetensors"

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from sweeps.config.cells import PICKLE
 from sweeps.serving import WEIGHTS
 from trainables.storage import Location
 
@@ -27,7 +28,7 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     (data / "model.safetensors").write((source / WEIGHTS[part]).read(), durable=False)
     (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")})
     for name in (source / "code").files():
-        if name.endswith(".py"):
+        if name.endswith((".py", PICKLE)):
             (data / "code" / name).write((source / "code" / name).read(), durable=False)
     (data / "platform.zip").write(platform_zip(), durable=False)
     code.mkdir()
