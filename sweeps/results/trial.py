@@ -110,7 +110,9 @@ class Trial:
         self.interrupted, self.final, self.ended = False, True, time.time()
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"runs": [vars(run) for run in self.runs]}
+        """A copy that another thread can write. It shares only the histories, which grow but never change."""
+        reruns = {seed: dict(scores) for seed, scores in self.reruns.items()}
+        return vars(self) | {"runs": [dict(vars(run)) for run in self.runs], "reruns": reruns}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Trial":

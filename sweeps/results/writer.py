@@ -1,21 +1,27 @@
 """The driver's records in memory, and writing them to the folder."""
 
+import functools
 import json
 import time
 from collections.abc import Callable
 
+from sweeps.results.background import Background
 from sweeps.results.folder import SPARE_MANIFEST, SPARE_VALUES, SweepFolder
 from sweeps.results.records import Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.csv_text import rows_csv
 
 FLUSH_SECONDS = 2.0
+CURVES_PER_FLUSH = 24
+"""Those that have waited longest go first. More would keep changes of state waiting for a thread."""
+WAIT_SECONDS_PER_REPORT = 0.01
+"""A record is rewritten whole, so a longer one waits longer. Its cost per second of training then stays the same."""
 
 
 class ResultsWriter:
     """A change of state is written at once. Curves and tables follow within seconds.
 
-    `changed` hears the name of each record that was written: "sweep", "trials/N", "pruning/NAME" or "levels/KEY".
+    `changed` hears, on any thread, each written record's name: "sweep", "trials/N", "pruning/NAME" or "levels/KEY".
     It hears "stage" when the search is over, and "end" when the command is.
     """
 
@@ -26,7 +32,8 @@ class ResultsWriter:
         self.may_write: Callable[[], None] = lambda: None  # raises once another driver has the folder
         self.summary: Summary = {}
         self.revision = 0  # counts the records written
-        self._waiting: dict[str, Callable[[], None]] = {}
+        self._background = Background()
+        self._curves: dict[str, tuple[float, Callable[[], None]]] = {}  # when each is due, and its write
         self._rows: dict[int, str] = {}
         self._table_is_stale = self._counting = True
         self._counted = self._flushed = time.monotonic()
@@ -40,47 +47,92 @@ class ResultsWriter:
         self.manifest["seconds"], self._counting = self.seconds, False
 
     def save_trial(self, trial: Trial, now: bool = True) -> None:
-        if trial.number not in self.trials:
-            self.may_write()
-            (self.folder.trial(trial.number) / SPARE_VALUES).write(json.dumps(trial.values), durable=False)
+        """Write the record in the background: at once, or else with the next curves.
+
+        A kill may come before the write. No result is lost by that, since a run keeps its own in its folder.
+        """
+        name, folder, record = f"trials/{trial.number}", self.folder.trial(trial.number), trial.to_json()
+        is_new = trial.number not in self.trials
         self.trials[trial.number] = trial
         self._rows.pop(trial.number, None)
         self._table_is_stale = True
-        file = self.folder.trial(trial.number) / "trial.json"
-        self.save(f"trials/{trial.number}", lambda: file.write_json(trial.to_json()), now)
 
-    def save(self, name: str, write: Callable[[], None], now: bool = True) -> None:
-        if now:
-            self._waiting.pop(name, None)
-            self.may_write()
-            write()
+        def write() -> None:
+            if is_new:
+                (folder / SPARE_VALUES).write(json.dumps(record["values"]), durable=False)
+            (folder / "trial.json").write_json(record)
+
+        if not now and not is_new:
+            self.save_curve(name, write, sum(len(run.history) for run in trial.runs))
+            return
+        # So a trial only ends once its values are stored, and only resumes once a deletion of its checkpoint is over.
+        self._background.wait(name)
+        self.may_write()
+        self._curves.pop(name, None)
+        self._background.submit(name, lambda: self._write(name, write))
+
+    def after_trial(self, number: int, action: Callable[[], None]) -> None:
+        """Run this in the background, once the trial's record is written. Deleting a run's files must wait for that."""
+        name = f"trials/{number}"
+        self._background.submit(name, lambda: self._write(None, action))
+
+    def save_curve(self, name: str, write: Callable[[], None], reports: int) -> None:
+        """Write a record that has only gained reports, later."""
+        due = self._curves[name][0] if name in self._curves else time.monotonic() + reports * WAIT_SECONDS_PER_REPORT
+        self._curves[name] = due, write
+
+    def save(self, name: str, write: Callable[[], None]) -> None:
+        """Write now, after all that is under way in the background."""
+        self._curves.pop(name, None)
+        self.wait()
+        self._write(name, write)
+
+    def wait(self) -> None:
+        self._background.wait()
+
+    def _write(self, name: str | None, write: Callable[[], None]) -> None:
+        self.may_write()
+        write()
+        if name:
             self.revision += 1
             self.changed(name)
-        else:
-            self._waiting[name] = write
 
     def save_manifest(self) -> None:
-        self.save("sweep", self._write_manifest)
-        (self.folder / SPARE_MANIFEST).write(json.dumps(self.manifest), durable=False)
+        text = self._manifest_text()
+        self.save("sweep", lambda: (self.folder / "sweep.json").write(text))
+        (self.folder / SPARE_MANIFEST).write(text, durable=False)
 
     def save_summary(self) -> None:
         self.save("sweep", lambda: (self.folder / "summary.json").write_json(self.summary, indent=2))
 
-    def _write_manifest(self) -> None:
+    def _manifest_text(self) -> str:
         self.manifest["seconds"], self._counted = self.seconds, time.monotonic()
-        (self.folder / "sweep.json").write_json(self.manifest, indent=2)
+        return json.dumps(self.manifest, indent=2, ensure_ascii=False)
 
     def flush(self, now: bool = False) -> None:
+        """Call this often. With `now`, everything is in the folder when it returns."""
+        self._background.check()
         if not now and time.monotonic() - self._flushed < FLUSH_SECONDS:
             return
-        self.may_write()
-        for name, write in list(self._waiting.items()):
-            self.save(name, write)
-        if self._table_is_stale:
-            (self.folder / "trials.csv").write(self._table(), durable=False)
-            self._table_is_stale = False
-        self._write_manifest()
         self._flushed = time.monotonic()
+        self.may_write()
+        due = [name for name, (when, _) in self._curves.items() if now or when <= self._flushed]
+        for name in due if now else due[:CURVES_PER_FLUSH]:
+            self._background.submit(name, functools.partial(self._write, name, self._curves.pop(name)[1]))
+        if now:
+            self.wait()  # the manifest must not say that the sweep is over before its trials do
+        table, manifest = self._table() if self._table_is_stale else None, self._manifest_text()
+        self._table_is_stale = False
+
+        def write() -> None:
+            if table:
+                (self.folder / "trials.csv").write(table, durable=False)
+            (self.folder / "sweep.json").write(manifest)
+
+        self._background.wait("sweep")
+        self._background.submit("sweep", lambda: self._write(None, write))
+        if now:
+            self.wait()
 
     def _table(self) -> str:
         others = [objective["metric"] for objective in self.manifest["objective"][1:]]

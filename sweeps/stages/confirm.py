@@ -121,7 +121,7 @@ class ConfirmationRun(StageTrial):
         fold = self._folds.pop(0)
         trial.reruns.setdefault(str(seed), {})[str(fold)] = outcome.result["score"] if state == "complete" else None
         context.writer.save_trial(trial)
-        context.folder.run(trial.number, fold, seed).delete()
+        context.writer.after_trial(trial.number, context.folder.run(trial.number, fold, seed).delete)
         if state != "complete":
             reason = failure.message if failure else outcome.result["reason"]
             self.status.note(f"Trial {trial.number} did not complete on seed {seed}: {reason}")

@@ -79,7 +79,10 @@ class Levels:
     def _save(self, level: Level, started: float, now: bool) -> None:
         run, file = self.run(level), self.context.folder.levels / level.key / "level.json"
         record = LevelRecord(history=run.history, result=run.result, started=started)
-        self.context.writer.save(f"levels/{level.key}", lambda: file.write_json(record), now)
+        if now:
+            self.context.writer.save(f"levels/{level.key}", lambda: file.write_json(record))
+        else:
+            self.context.writer.save_curve(f"levels/{level.key}", lambda: file.write_json(record), len(run.history))
 
     def row(self, trial: int | None, chain: Chain, level: Level) -> LevelRow:
         """A line of `pruning.csv`."""

@@ -4,13 +4,16 @@ The unit is the baseline's full training, over all its folds. Within the first f
 that, only the ends of folds can be compared.
 """
 
+import math
 import statistics
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from sweeps.results.records import Facts
 from sweeps.results.trial import Trial
 from sweeps.search.summary import TrialSummary
 from trainables.settings import Objective
+from trainables.training.history import Report
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
 
 MAX_MARKS = 500
@@ -61,18 +64,30 @@ class ProgressScale:
         """Bring a summary up to date with its trial."""
         cost, first_end = objectives[0].cost, 1 / self.folds
         first = trial.runs[0].history if trial.runs else []
-        points = [(report["examples"] / self.examples, report["score"]) for report in first if report["warm"]]
-        summary.progress = first[-1]["examples"] / self.examples if first else 0.0
+        summary.progress = self._progress(first[-1]) if first else 0.0
+        # The first fold's known points stay, so that a long run costs no more than a short one.
+        curve, end = summary.curve, first_end - 1e-9 if self.folds > 1 else math.inf
+        while curve and curve[-1][0] >= end:
+            curve.pop()
+        known = bisect_right(first, curve[-1][0], key=self._progress) if curve else 0
+        last = first[known - 1] if known else None
+        if last is None or last["score"] is None or (self._progress(last), cost(last["score"])) != curve[-1]:
+            curve.clear()  # the run has started again from nothing
+            known = 0
+        points = [(self._progress(report), report["score"]) for report in first[known:] if report["warm"]]
         if self.folds > 1:
             scores = [run.score or 0.0 for run in trial.runs if run.complete]
-            points = [point for point in points if point[0] < first_end - 1e-9]
+            points = [point for point in points if point[0] < end]
             points += [((fold + 1) / self.folds, statistics.fmean(scores[: fold + 1])) for fold in range(len(scores))]
             within = trial.runs[-1].last("epoch") / self.epochs if trial.runs and not trial.runs[-1].complete else 0
             summary.progress = len(scores) / self.folds + min(within, 0.999 * first_end)
-        summary.curve = [(progress, cost(score)) for progress, score in points if score is not None]
+        curve += [(progress, cost(score)) for progress, score in points if score is not None]
         # A stopping rule may resume a stopped trial, so one that ended itself early is shown to it as failed.
         summary.state = "failed" if trial.final and trial.state == "stopped" else trial.state
         summary.costs = costs_of(trial, objectives)
+
+    def _progress(self, report: Report) -> float:
+        return report["examples"] / self.examples
 
 
 def costs_of(trial: Trial, objectives: tuple[Objective, ...]) -> tuple[float, ...] | None:

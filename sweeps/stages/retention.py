@@ -3,6 +3,8 @@
 Nothing is lost for good: a run whose checkpoint is gone trains again from its seed if it is ever needed.
 """
 
+import functools
+
 from sweeps.stages.context import Context
 from sweeps.stages.pareto import pareto_front
 from trainables.storage import Location
@@ -13,10 +15,20 @@ def is_checkpoint(name: str) -> bool:
     return name == "latest.pt" or name.startswith("best-")
 
 
-def clear_run(folder: Location) -> None:
+def clear_run(folder: Location, script_files: bool = False) -> None:
     # `latest.pt` goes first: it names the weights, and must never be left without them.
     for name in sorted(filter(is_checkpoint, folder.names()), reverse=True):
         (folder / name).delete()
+    for name in ("reports.jsonl", "files") if script_files else ():
+        (folder / name).delete()
+
+
+def delete_unrecorded_trials(context: Context) -> None:
+    """A kill can come between a trial's start and its first record. The next trial of that number starts clean."""
+    last = max(context.writer.trials, default=-1)
+    for number in context.folder.trial_numbers():
+        if number > last:
+            context.folder.trial(number).delete()
 
 
 def delete_surplus_checkpoints(context: Context, hopeless: list[int], cleared: set[int]) -> None:
@@ -28,11 +40,9 @@ def delete_surplus_checkpoints(context: Context, hopeless: list[int], cleared: s
     surplus = [trial.number for trial in context.ranking()[max(settings.keep.best, settings.finalists) :]]
     surplus += hopeless[: max(0, len(hopeless) - settings.keep.stopped)]
     surplus += [trial.number for trial in trials.values() if trial.state != "complete" and trial.final]
+    # What a script has written is the user's, so it only goes if they have asked for a limit.
+    files = settings.own_loop and bool(settings.keep.model_fields_set & {"best", "stopped"})
     for number in set(surplus) - kept - cleared:
         for fold in range(len(trials[number].runs)):
-            clear_run(context.folder.run(number, fold))
-            # What a script has written is the user's, so it only goes if they have asked for a limit.
-            if settings.own_loop and settings.keep.model_fields_set:
-                for name in ("reports.jsonl", "files"):
-                    (context.folder.run(number, fold) / name).delete()
+            context.writer.after_trial(number, functools.partial(clear_run, context.folder.run(number, fold), files))
         cleared.add(number)

@@ -16,6 +16,7 @@ from sweeps.search.summary import State, TrialSummary
 from sweeps.stages.context import Context
 from sweeps.stages.no_effect import keys_without_effect, unread_keys
 from sweeps.stages.progress import ProgressScale
+from sweeps.stages.retention import delete_unrecorded_trials
 from trainables.errors import SettingError
 from trainables.settings import Objective, parse
 from trainables.storage import Location
@@ -43,6 +44,7 @@ class Trials:
         self._grown: set[int] = set()
         self._failures: Counter[str] = Counter()
         self._baseline_failure: str | None = None
+        delete_unrecorded_trials(context)
         for trial in context.writer.trials.values():
             if not self.config.admits(trial.values):
                 context.outdated.add(trial.number)
@@ -141,6 +143,7 @@ class Trials:
                 trial.reason = "budget.hours was spent" if trial.interrupted else reason
             self.refresh(trial)
             self.context.writer.save_trial(trial)
+        self.context.writer.wait()
         found = keys_without_effect(self.context.writer.trials.values())
         self._note_no_effect(found, "trials that differ in it give identical curves")
 
