@@ -1,8 +1,8 @@
 """Whether the driver keeps many slots busy on a slow store: python benchmarks/slots.py [--slots 500] [SETTING...]
 
 The driver is the real one, with its sampler, stopping rule, records and retention, and it runs in real time. Ray and
-the training are simulated: a job is a timer, and the driver is held up for what Tune's loop costs. Every write, listing
-and deletion takes `--write-ms` more. A slot counts from its first job on.
+the training are simulated: a job is a timer, and the driver is held up for what Tune's loop costs. Every write, read,
+listing and deletion takes `--write-ms` more. A slot counts from its first job on.
 """
 
 import argparse
@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=4)
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
-    for name in ("write_with", "names", "delete"):
+    for name in ("write_with", "read", "names", "delete"):
         setattr(Location, name, slowed(getattr(Location, name), options.write_ms / 1000))
     with tempfile.TemporaryDirectory() as folder:
         space = write_space(Path(folder), train={"epochs": options.validations}, trials=1_000_000)

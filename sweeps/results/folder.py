@@ -1,9 +1,11 @@
 """Where things are in a sweep's folder, and reading them. results/README.md describes the format."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from sweeps.results.background import THREADS
 from sweeps.results.records import ExperimentRecord, LevelRecord, Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.errors import SettingError
@@ -56,7 +58,8 @@ class SweepFolder:
         return sorted(int(name) for name in (self.root / "trials").names() if name.isdigit())
 
     def read_trials(self) -> list[Trial]:
-        return [trial for trial in map(self.read_trial, self.trial_numbers()) if trial is not None]
+        with ThreadPoolExecutor(THREADS) as threads:  # each read may be a request to a store
+            return [trial for trial in threads.map(self.read_trial, self.trial_numbers()) if trial is not None]
 
     def experiment_names(self) -> list[str]:
         return [name for name in (self.root / "pruning").names() if name != "levels" and not name.startswith(".")]

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import sweeps.api
 from sweeps import SweepError
 from sweeps.results.lock import exclusive
+from sweeps.results.writer import ResultsWriter
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError, fit
 from trainables.storage import Location
@@ -36,15 +38,23 @@ def outcome(folder):
     return trials, levels, best, curves, (folder / "best/model.safetensors").read_bytes()[-500:]
 
 
-def test_a_sweep_cut_off_at_any_stage_ends_like_an_undisturbed_one(tmp_path):
+def test_a_sweep_cut_off_at_any_stage_ends_like_an_undisturbed_one(tmp_path, monkeypatch):
     space, copies, seen = write_space(tmp_path), [], set()
+    still, write = threading.Lock(), ResultsWriter._write
+
+    def write_unless_copying(*arguments):
+        with still:
+            write(*arguments)
+
+    monkeypatch.setattr(ResultsWriter, "_write", write_unless_copying)
 
     def photograph(job, event):
         # A copy of the folder is what a power cut would leave: nothing gets to tidy up.
         moment = (job.kind, "seed" in job.label, "refit" in job.label, job.arguments.get("fold"), event[0])
         if moment not in seen:
             seen.add(moment)
-            copies.append(shutil.copytree(tmp_path / "results", tmp_path / f"cut-{len(copies)}"))
+            with still:
+                copies.append(shutil.copytree(tmp_path / "results", tmp_path / f"cut-{len(copies)}"))
 
     expected = outcome(sweep_inline(space, *EVERY_STAGE, "stopping=none", pool=InlinePool(on_event=photograph)))
     assert len(copies) >= 14
