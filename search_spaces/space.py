@@ -12,6 +12,9 @@ from search_spaces.ranges import Choices, Interval, is_number, plain
 
 Values = Mapping[str, Any]
 
+COSTS = ("parameters", "bytes", "latency_ms")
+"""What a constraint may name beside the settings. They are measured on a point's model."""
+
 
 class Space:
     """`kind_of(key)` gives a setting's type and raises for an unknown key. `value_of(key, values)` gives any
@@ -26,9 +29,10 @@ class Space:
         self._value_of = value_of
         self._dimensions = {key: read_dimension(key, written, kind_of) for key, written in search.items()}
         self._constraints = [Constraint(text) for text in constraints]
-        for constraint in self._constraints:
-            for name in constraint.names:
-                kind_of(name)
+        named = [name for constraint in self._constraints for name in constraint.names]
+        self.constrained_costs = [name for name in COSTS if name in named]
+        for name in (name for name in named if name not in COSTS):
+            kind_of(name)
         self._sources = {name: self._followed(name) for each in self._dimensions.values() for name in each.names}
         self.keys: tuple[str, ...] = self._in_order()
         self._live: list[str] = []  # pinning a setting may switch others off for the whole sweep
@@ -38,7 +42,8 @@ class Space:
         for key in self._live:
             self._check_condition(key)
         for example in self.examples():
-            self.violated(example)  # raises now for a constraint that cannot be worked out
+            for costs in ({}, dict.fromkeys(COSTS, 1)):
+                self.violated(example, costs)  # raises now for a constraint that cannot be worked out
 
     def active(self, values: Values) -> dict[str, Any]:
         """The values without those whose condition fails."""
@@ -48,11 +53,11 @@ class Space:
                 kept[key] = values[key]
         return kept
 
-    def violated(self, values: Values) -> str | None:
-        """The first constraint that the values break. One that names an inactive key holds."""
-        values = self.active(values)
+    def violated(self, values: Values, costs: Values | None = None) -> str | None:
+        """The first constraint that the values break. One that names an inactive key, or an unknown cost, holds."""
+        values = {**self.active(values), **(costs or {})}
         for constraint in self._constraints:
-            if any(name in self._dimensions and name not in values for name in constraint.names):
+            if any((name in self._dimensions or name in COSTS) and name not in values for name in constraint.names):
                 continue
             if not constraint.holds({name: self._value(name, values) for name in constraint.names}):
                 return constraint.text

@@ -13,7 +13,7 @@ class Job:
     `task` says what to run, `context` also holds `script`, and each report counts as one example.
     """
 
-    kind: Literal["check", "train", "level", "export", "test", "export_pruned", "deploy"]
+    kind: Literal["check", "train", "level", "export", "test", "export_pruned", "deploy", "costs"]
     label: str
     context: dict[str, Any]
     task: dict[str, Any]

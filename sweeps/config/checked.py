@@ -35,6 +35,13 @@ class Config:
     def searches_pruning(self) -> bool:
         return any(key.startswith("pruning.") for key in self.space.keys)
 
+    @property
+    def measured_objectives(self) -> list[str]:
+        """The costs that are measured on each complete trial. A pruning level measures its own."""
+        if self.settings.own_loop or self.searches_pruning:
+            return []
+        return [one.metric for one in self.settings.objective if one.metric in ("bytes", "latency_ms")]
+
     def recipe(self, values: Mapping[str, Any]) -> Recipe:
         """The recipe for these searched values. A key that was not yet searched in a trial takes the baseline's."""
         recipe = self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)

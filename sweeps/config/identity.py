@@ -44,6 +44,8 @@ def problem(config: Config) -> dict[str, Any]:
         elif value != template.default(key) and (value is not None or key.startswith("task.")):
             found[key] = portable(value, template.composed.path.parent) if template.holds_paths(key) else _number(value)
     found |= keys.flatten(settings.folds.model_dump(exclude_defaults=True), "folds.")
+    if "latency_ms" in config.measured_objectives and settings.deploy.batch_size != 1:
+        found["deploy.batch_size"] = settings.deploy.batch_size
     return found | {"objective": [[one.metric, one.mode] for one in settings.objective], "seed": settings.seed}
 
 

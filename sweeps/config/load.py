@@ -171,7 +171,10 @@ def _check_combination(config: Config) -> None:
     lengths = {"train.epochs", "train.steps"} & set(config.space.keys)
     uneven_folds = settings.folds.count > 1 and lengths and "trials of one length when there are folds"
     asked = config.template.composed.overridden
+    is_timed = settings.deploy.on or "latency_ms" in (*config.measured_objectives, *config.space.constrained_costs)
+    untimed = not is_timed and "deploy=fastest or deploy=smallest, or latency_ms in a search without pruning.* keys"
     needs = {
+        "deploy.batch_size": settings.deploy.given("batch_size") and untimed,
         "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
         "stopping._target_": settings.stopping.scheduler and (several or joint),
         "finalists": settings.given("finalists") and settings.finalists and (several or joint),
@@ -196,6 +199,9 @@ def _check_combination(config: Config) -> None:
     for key, need in needs.items():
         if need:
             raise SettingError(idle_message(key, str(need)))
+    if (costs := config.space.constrained_costs) and (settings.own_loop or joint or skipped):
+        need = joint or skipped or "a task, whose model the sweep can build before it trains"
+        raise SettingError(f"A constraint on {costs[0]} needs {need}. Use it as a second objective instead.")
     if joint and len(pruning.schedule) > 1:
         raise SettingError(
             "A trial has one pruning.schedule. To compare several, search it: pruning.schedule=choice(...)."

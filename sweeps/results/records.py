@@ -196,6 +196,14 @@ class Refitted(TypedDict):
     test_score: float | None
 
 
+class ParetoPoint(TypedDict):
+    """`values` has one for each objective."""
+
+    trial: int
+    values: list[float | None]
+    searched: dict[str, Any]
+
+
 class Summary(TypedDict, total=False):
     """`summary.json`. A command that only prunes a checkpoint has no search, and leaves its fields out."""
 
@@ -207,6 +215,7 @@ class Summary(TypedDict, total=False):
     against_baseline: AgainstBaseline | None
     confirmation: Confirmation | None
     pareto: list[int] | None
+    pareto_points: list[ParetoPoint]
     counts: dict[str, int]
     notes: list[str]
     no_effect: list[str]

@@ -7,6 +7,7 @@ from sweeps.results.deploy_records import candidate_name
 from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner
 
 MOST_SEEDS_ADVISED = 100
+MOST_PARETO_LINES = 20
 
 
 def _short(value: Any) -> Any:
@@ -44,7 +45,23 @@ def search_verdict(summary: Summary) -> list[str]:
     if summary["pareto"]:
         names = " and ".join(objective["metric"] for objective in summary["objective"])
         lines.append(f"The Pareto front of {names}: trials {', '.join(map(str, summary['pareto']))}.")
+        lines += _pareto_points(summary)
     return lines
+
+
+def _pareto_points(summary: Summary) -> list[str]:
+    points, lines = summary.get("pareto_points", []), []
+    for point in points[:MOST_PARETO_LINES]:
+        pairs = zip(summary["objective"], point["values"], strict=True)
+        figures = ", ".join(f"{one['metric']} {_figure(value)}" for one, value in pairs if value is not None)
+        lines.append(f"  trial {point['trial']}: {figures} ({settings_text(point['searched']) or 'the baseline'})")
+    if len(points) > MOST_PARETO_LINES:
+        lines.append(f"  and {len(points) - MOST_PARETO_LINES} more, which trials.csv has.")
+    return lines
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.5g}"
 
 
 def _headline(summary: Summary, best: Winner) -> str:

@@ -53,7 +53,7 @@ def _check_rows(context: Context, fingerprint: str | None) -> None:
 
 def _check_metrics(context: Context, reported: list[str]) -> None:
     config = context.config
-    known = [*reported, *(PRUNING_METRICS if config.searches_pruning else ())]
+    known = [*reported, *(PRUNING_METRICS if config.searches_pruning else config.measured_objectives)]
     watched = (
         {"train.plateau_metric": config.settings.train.plateau_metric} if config.settings.train.plateau_metric else {}
     )

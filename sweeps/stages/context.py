@@ -8,11 +8,11 @@ from typing import Any
 from sweeps.config.identity import portable
 from sweeps.config.load import DATA_SUFFIXES, Config
 from sweeps.config.recipes import Recipe
-from sweeps.protocol import Event, Job
+from sweeps.protocol import Event, Job, Outcome
 from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
-from sweeps.stages.stage import Pool, Stage, result_of
+from sweeps.stages.stage import Pool, Stage, raise_if_fatal, result_of
 from sweeps.stages.status import Status
 from trainables.settings import Objective
 
@@ -74,10 +74,15 @@ class Context:
         recipe, folder = self.config.recipe(trial.values), self.folder.run(trial.number, fold, seed)
         arguments = {"train": recipe.train, "fold": fold, "folder": folder.uri, "refit": options.pop("refit", None)}
         arguments["seed"] = self.config.settings.seed if seed is None else seed
+        if names := self.config.measured_objectives:
+            arguments["costs"] = {"names": names, "batch_size": self.config.settings.deploy.batch_size}
         return self.job("train", label, recipe, arguments, **options)
 
     def run(self, job: Job) -> Any:
         """The result of a job whose failure ends the sweep."""
+        return result_of(job.label, self.attempt(job))
+
+    def attempt(self, job: Job) -> Outcome:
         outcomes = []
 
         def on_event(event: Event) -> None:
@@ -87,7 +92,8 @@ class Context:
                 outcomes.append(event.content)
 
         self.pool.run(job, on_event)
-        return result_of(job.label, outcomes[0])
+        raise_if_fatal(outcomes[0])
+        return outcomes[0]
 
     def search(self, stage: Stage, **options: bool) -> None:
         """Run a search stage. Steering that arrives as Tune winds down gets another turn."""

@@ -7,14 +7,13 @@ from typing import Any
 from sweeps.config.identity import digest
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
-from sweeps.protocol import Event, Job, Outcome
+from sweeps.protocol import Job
 from sweeps.results.deploy_records import COLUMNS, Candidate, Deployed, DeployRecord
 from sweeps.results.repair import checksums, damaged_file, readable_record
 from sweeps.results.trial import Trial
 from sweeps.stages.context import Context
 from sweeps.stages.deploy_levels import Checkpoint, deploy_recipe, leaders, train_checkpoints, uses_own_schedule
 from sweeps.stages.levels import dense_level
-from sweeps.stages.stage import raise_if_fatal
 from trainables.csv_text import rows_csv
 from trainables.pruning.levels import plan_chains
 from trainables.pruning.settings import PruningSettings
@@ -128,7 +127,8 @@ class Deploy:
             status.begin(f"exporting {checkpoint}")
             folder.delete()
             arguments = {"weights": checkpoint.weights, "folder": folder.uri, "form": self.first_form}
-            outcome = self._attempt(self._job("export", f"exporting {checkpoint}", checkpoint.recipe, **arguments))
+            job = self._job("export", f"exporting {checkpoint}", checkpoint.recipe, **arguments)
+            outcome = self.context.attempt(job)
             if outcome.failure:
                 status.note(f"deploy leaves out {checkpoint}: {outcome.failure.message}")
                 return []
@@ -141,12 +141,6 @@ class Deploy:
         for file in (file for file in files if not _is_finite(file.score)):
             status.note(f"deploy leaves out {checkpoint} in {file.precision}, whose score is not finite.")
         return [file for file in files if _is_finite(file.score)]
-
-    def _attempt(self, job: Job) -> Outcome:
-        events: list[Event] = []
-        self.context.pool.run(job, events.append)
-        raise_if_fatal(events[-1].content)
-        return events[-1].content
 
     def _latencies(self, files: list[_File], key: str) -> list[float]:
         """All files are timed in one job, so the other slots are idle. A later command finds the same figures."""

@@ -69,8 +69,10 @@ class Search:
         return self._resumed(self.context.writer.trials[int(choice)])
 
     def suggest(self) -> StageTrial | None:
-        if not self._has_room:
+        if not self._has_room or self.trials.costs.is_measuring:
             return None
+        if measurement := self.trials.measurement():
+            return measurement
         if trial := self.trials.start():
             return SearchTrial(self, trial)
         return self.promote()  # the space is used up, so the rule plans anew

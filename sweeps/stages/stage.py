@@ -26,6 +26,8 @@ class StageTrial(ABC):
     """Whether its Tune results are whole pruning levels, rather than validations."""
     stoppable = False
     """Whether a scheduler that the user names may stop it."""
+    is_shown = True
+    """Whether the user's Tune callbacks hear of it."""
 
     def __init__(self, status: Status, name: str, settings: dict[str, Any]) -> None:
         self.status, self.name = status, name

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sweeps.redaction import redact
-from sweeps.results.records import AgainstBaseline, Confirmation, Contender, Summary, Winner
+from sweeps.results.records import AgainstBaseline, Confirmation, Contender, ParetoPoint, Summary, Winner
 from sweeps.results.trial import Trial
 from sweeps.search.confirmation import Comparison
 from sweeps.search.learning import nothing_learnt
@@ -33,18 +33,25 @@ def search_summary(
     baseline = context.baseline()
     if winner is not baseline and winner.values not in context.config.picks:
         _note_values_out_of_range(context, winner)
+    front = pareto_front(context) if len(context.config.settings.objective) > 1 else None
     return {
         "best": best,
         "baseline": _contender(context, baseline, confirmation, baseline_test or {}) if baseline else None,
         "against_baseline": _against_baseline(context, winner, confirmation, comparison),
         "confirmation": confirmation,
-        "pareto": pareto_front(context) if len(context.config.settings.objective) > 1 else None,
+        "pareto": front,
+        "pareto_points": [_pareto_point(context, context.writer.trials[number]) for number in front or ()],
         "counts": dict(Counter(trial.state for trial in context.writer.trials.values())),
         "notes": context.status.notes,
         "no_effect": trials.no_effect,
         "nothing_learnt": nothing_learnt(trials.current()),
         "pruning": None,
     }
+
+
+def _pareto_point(context: Context, trial: Trial) -> ParetoPoint:
+    others = [trial.metrics().get(one.metric) for one in context.config.settings.objective[1:]]
+    return {"trial": trial.number, "values": [trial.score, *others], "searched": redact(trial.values)}
 
 
 def _against_baseline(

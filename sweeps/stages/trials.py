@@ -14,6 +14,7 @@ from sweeps.results.trial import Trial
 from sweeps.search.samplers.sampler import sampler_for
 from sweeps.search.summary import State, TrialSummary
 from sweeps.stages.context import Context
+from sweeps.stages.costs import MOST_MISSES, CostLimits, Measurement
 from sweeps.stages.no_effect import keys_without_effect, unread_keys
 from sweeps.stages.progress import ProgressScale
 from sweeps.stages.retention import delete_unrecorded_trials
@@ -35,7 +36,10 @@ class Trials:
         self.context, self.config = context, context.config
         settings = self.config.settings
         self.scale = ProgressScale(context.writer.manifest["facts"], settings.folds.count)
-        self.sampler = sampler_for(self.config)
+        self.costs = CostLimits(context)
+        self.costs.check_known_points()
+        self.sampler = sampler_for(self.config, self.costs.allows)
+        self._suggested: dict[str, Any] | None = None  # a point that waits for its costs
         self.earlier = earlier_summaries(self.config)
         self.summaries: dict[int, TrialSummary] = {}
         self.used_up = False
@@ -46,7 +50,7 @@ class Trials:
         self._baseline_failure: str | None = None
         delete_unrecorded_trials(context)
         for trial in context.writer.trials.values():
-            if not self.config.admits(trial.values):
+            if not (self.config.admits(trial.values) and self.costs.allows(trial.values)):
                 context.outdated.add(trial.number)
             self.refresh(trial)
         if context.outdated:
@@ -56,7 +60,8 @@ class Trials:
 
     def _follow_steering(self) -> None:
         self.config, self.used_up = self.context.config, False
-        self.sampler = sampler_for(self.config)
+        self.sampler, self._suggested = sampler_for(self.config, self.costs.allows), None
+        self.costs.misses = 0
         for trial in self.context.writer.trials.values():
             self.refresh(trial).protected = self._is_given(trial)
 
@@ -66,7 +71,8 @@ class Trials:
     def next_given(self) -> dict[str, Any] | None:
         """The values of the baseline, or of a hand-picked trial, if it has not been started."""
         tried = [summary.values for summary in self.summaries.values() if summary.protected]
-        return next((values for values in (self.config.baseline, *self.config.picks) if values not in tried), None)
+        given = (values for values in (self.config.baseline, *self.config.picks) if values not in tried)
+        return next(filter(self.costs.allows, given), None)
 
     def extend(self, trial: Trial, reports: Sequence[Report]) -> None:
         """Reports come often, so the trial's summary is only brought up to date when it is next asked for."""
@@ -102,16 +108,31 @@ class Trials:
             return relative_length(recipe, config.recipe(config.baseline))
         return self.scale.length(parse(TrainSettings, recipe.train))
 
-    def start(self) -> Trial | None:
+    def _next_values(self) -> dict[str, Any] | None:
         """The baseline and the hand-picked trials, and then the sampler's choice; None once the space is used up."""
-        number = max(self.summaries, default=-1) + 1
-        values = self.next_given()
-        if values is None and (values := self.sampler.suggest(number, [*self.earlier, *self.current()])) is None:
+        if (given := self.next_given()) is not None:
+            return given
+        if self.costs.misses >= MOST_MISSES:
+            self.context.status.note(f"No more trials are started: {MOST_MISSES} points in a row cost too much.")
+            return None
+        if self._suggested is None or not self.costs.allows(self._suggested):
+            number = max(self.summaries, default=-1) + 1
+            self._suggested = self.sampler.suggest(number, [*self.earlier, *self.current()])
+        return self._suggested
+
+    def measurement(self) -> Measurement | None:
+        """What must run before the next trial can start, if the constraints name a cost that is not yet known."""
+        values = self._next_values() if self.costs.names else None
+        return Measurement(self.costs, values) if values is not None and self.costs.needs_measuring(values) else None
+
+    def start(self) -> Trial | None:
+        values, self._suggested = self._next_values(), None
+        if values is None:
             self.used_up = True
-            if self.config.space.keys:
+            if self.config.space.keys and self.costs.misses < MOST_MISSES:
                 self.context.status.note(f"The space is used up: it has no point beyond these {len(self.summaries)}.")
             return None
-        trial = Trial(number, values)
+        trial = Trial(max(self.summaries, default=-1) + 1, values)
         self.set_state(trial, "running")
         return trial
 

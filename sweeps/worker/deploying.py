@@ -99,7 +99,9 @@ def _time(inputs: JobInputs, settings: TrainSettings, deploy: DeploySettings, fi
     return time_files([(Location(folder), name) for folder, name in files], deploy.threads, inputs.callbacks.pulse)
 
 
-def time_files(files: list[tuple[Location, str]], threads: int, pulse: Callable[[], None]) -> list[float]:
+def time_files(
+    files: list[tuple[Location, str]], threads: int, pulse: Callable[[], None] = lambda: None
+) -> list[float]:
     torch.set_num_threads(threads)
     timed = []
     for folder, name in files:

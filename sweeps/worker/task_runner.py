@@ -6,7 +6,7 @@ from sweeps.config.code import code_fingerprints
 from sweeps.config.identity import file_fingerprint
 from sweeps.config.tasks import build_task, import_task
 from sweeps.protocol import Job
-from sweeps.worker import checking, deploying, exporting, training
+from sweeps.worker import checking, costs, deploying, exporting, training
 from sweeps.worker.failures import Edited
 from sweeps.worker.inputs import JobInputs
 from trainables.contract import data_key
@@ -25,6 +25,7 @@ KINDS = {
     "export": exporting.export_best,
     "test": exporting.score_on_test,
     "export_pruned": exporting.export_pruned,
+    "costs": costs.untrained_costs,
     "deploy": deploying.deploy_step,
 }
 CACHED_DATA = 2

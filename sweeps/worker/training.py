@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sweeps.worker.costs import costs_of
 from sweeps.worker.inputs import JobInputs
 from trainables.pruning.levels import Level
 from trainables.pruning.measure import measure_level
@@ -13,6 +14,7 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild
 from trainables.training.spec import Refit, RunResult
+from trainables.training.weights import read_weights
 
 
 def _plain(result: RunResult) -> dict[str, Any]:
@@ -26,9 +28,15 @@ def train_run(
     fold: int | None,
     folder: str,
     refit: dict[str, Any] | None = None,
+    costs: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """`costs` says which of them the objectives need, beside those that the loop counts."""
     spec = inputs.spec(train, seed, refit=refit and Refit(**refit))
-    return _plain(run_loop(spec, inputs.data.fold(fold), Location(folder), inputs.ranks, inputs.callbacks))
+    result = run_loop(spec, inputs.data.fold(fold), Location(folder), inputs.ranks, inputs.callbacks)
+    if not (costs and result.state == "complete" and result.weights and inputs.ranks.leads):
+        return _plain(result)
+    figures = costs_of(inputs, train, read_weights(Location(folder) / result.weights), **costs)
+    return _plain(result) | {"metrics": result.metrics | figures}
 
 
 def train_pruning_level(inputs: JobInputs, level: Level, folder: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def _filled(example: Any, tensors: Sequence[Tensor]) -> Any:
     return map_leaves(example, lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     return map_leaves(value, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
 
 
@@ -57,7 +57,7 @@ class ModelCall(nn.Module):
         self.args, self.kwargs = self._arguments(batch)
         self.example = self._named(self.args, self.kwargs)
         with torch.no_grad():
-            self.output = self._call(*_copied((self.args, self.kwargs)))
+            self.output = self._call(*copied((self.args, self.kwargs)))
         named = named_tensors(self.output, "" if isinstance(self.output, Mapping) else "output")
         self.output_names = [f"output_{name}" if name in self.example else name for name in named]
         self.eval()
@@ -102,7 +102,7 @@ class ModelCall(nn.Module):
         with contextlib.ExitStack() as hooks, torch.no_grad():
             for layer in list(self.model.modules())[1:]:
                 hooks.enter_context(layer.register_forward_hook(lambda one, _, output: layers.append((one, output))))
-            first = tensors_in(self._call(*_copied((self.args, self.kwargs))))[0]
+            first = tensors_in(self._call(*copied((self.args, self.kwargs))))[0]
         return next((layer for layer, output in layers if output is first), nn.Identity())
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,14 +113,14 @@ class ModelCall(nn.Module):
     def _arguments(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Those of the first call that succeeds. They are copies, which a change in place cannot reach."""
         if self.covers == "predict":
-            return (_copied(batch),), {}
+            return (copied(batch),), {}
         begun, ended = [], []
         with (
-            self.model.register_forward_pre_hook(lambda _, *given: begun.append(_copied(given)), with_kwargs=True),
+            self.model.register_forward_pre_hook(lambda _, *given: begun.append(copied(given)), with_kwargs=True),
             self.model.register_forward_hook(lambda *_: ended.append(begun.pop())),
             torch.no_grad(),
         ):
-            predict_pair(self.task, self.model, _copied(batch))
+            predict_pair(self.task, self.model, copied(batch))
         if not ended:
             raise NotCalled
         return ended[0]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 
 from trainables.data.batches import join_rows, to_host
 from trainables.data.parts import Fold, Part, RowPart, some_rows
-from trainables.deploy.calls import Covers, ModelCall, NotCalled, Run
+from trainables.deploy.calls import Covers, ModelCall, NotCalled, copied
 from trainables.deploy.files import export_program, int8_bytes, onnx_bytes, program_bytes
 from trainables.deploy.running import open_file
 from trainables.errors import SettingError
@@ -67,19 +68,21 @@ class Exporter:
 
     def write(self, folder: Location, batch_size: int, first_form: int = 0) -> tuple[int, str | None]:
         """Write the model in the first form that works. Returns its index and, if it is no ONNX, the reason."""
-        faults: list[str] = []
+        faults: dict[str, str] = {}  # the first of each format
         for index, form in list(enumerate(FORMS))[first_form:]:
             try:
                 self._write_checked(folder, form, batch_size)
-                return index, faults[0] if faults and form.suffix != "onnx" else None
+                return index, None if form.suffix == "onnx" else faults.get("onnx")
             except StorageError:
                 raise
+            except NotCalled:
+                continue
             except Exception as error:
                 (folder / f"model.{form.suffix}").delete()
-                faults += [] if isinstance(error, NotCalled) else [_cause(error)]
+                faults.setdefault(form.suffix, _cause(error))
         raise SettingError(
-            f"deploy cannot export this model: {faults[0]}. A file holds the model's forward or the task's predict, "
-            "so the objective must follow from that call alone. See docs/deploy.md, or set deploy=none."
+            f"deploy cannot export this model: {faults['pt2']}. A file holds the model's forward or the task's "
+            "predict, so the objective must follow from that call alone. See docs/deploy.md, or set deploy=none."
         )
 
     def write_int8(self, folder: Location, form: Form) -> None:
@@ -95,7 +98,7 @@ class Exporter:
 
     def score(self, file: Location, form: Form, rows: Part) -> float:
         call = self._call(form)
-        return self._score(call, rows, open_file(file, list(call.example), self.threads))
+        return self._score(call, rows, call.predict_through(open_file(file, list(call.example), self.threads)))
 
     def _call(self, form: Form) -> ModelCall:
         model = self.build()
@@ -115,37 +118,38 @@ class Exporter:
         file.write(onnx_bytes(call, program) if form.suffix == "onnx" else program_bytes(program))
         run = open_file(file, list(timed), self.threads)
         for inputs in others:
-            if (gap := output_gap(_seeded(call, *_clones(inputs).values()), _seeded(run, _clones(inputs)))) > ROUNDING:
+            if (gap := output_gap(_seeded(call, *copied(inputs).values()), _seeded(run, copied(inputs)))) > ROUNDING:
                 raise ValueError(f"the file's outputs differ from the model's by {gap:.2g} of their size")
-        expected, found = self._score(call, rows, None), self._score(call, rows, run)
+        batch, own = place(next(rows.batches(3))), partial(predict_pair, call.task, call.model)
+        predictions, expected = _seeded(own, copied(batch))[0], self._score(call, rows, own)
+        predict = call.predict_through(run)
+        if output_gap(predictions, _seeded(predict, batch)[0]) > 10 * ROUNDING:
+            raise ValueError("the task's predict uses the model's weights outside of its forward")
+        found = self._score(call, rows, predict)
+        if math.isnan(found) and not math.isnan(expected):
+            raise ValueError(f"{self.metric} comes from the task's loss, which uses weights outside of the forward")
         # Rounding can tip a row of a metric that counts, such as accuracy.
         slack = 1e-6 if self.metric.endswith("loss") else 2 / len(rows)
-        if math.isnan(found) and not math.isnan(expected):
-            raise ValueError(f"{self.metric} uses the model's weights outside of its forward")
         if abs(found - expected) > max(slack, 10 * ROUNDING * abs(expected)):
             raise ValueError(f"the file gives {self.metric} {found:.6g}, and the model {expected:.6g}")
         Weights(timed, {"names": list(timed)}).write(folder / INPUTS)
 
-    def _score(self, call: ModelCall, rows: Part, run: Run | None) -> float:
-        """The objective by way of the file; without one, the model's own."""
+    def _score(self, call: ModelCall, rows: Part, predict: Callable[[Any], tuple[Any, Any]]) -> float:
+        """The objective, from the task's `score` if that gives it, and otherwise from its loss."""
         evaluator, name = dataclasses.replace(self.evaluator, model=call.model), self.metric.partition("/")[2]
-        pair = call.predict_through(run) if run else lambda batch: predict_pair(call.task, call.model, batch)
         if overrides(call.task, "score") and name != "loss":
             pairs = []
             for start, stop in rows.spans(evaluator.settings.validation_rows):
                 seed_all(derive(Purpose.EVALUATE, start))
                 evaluator.pulse()
                 with torch.no_grad():
-                    pairs.append(to_host(pair(evaluator.place(rows.batch(start, stop)))))
+                    pairs.append(to_host(predict(evaluator.place(rows.batch(start, stop)))))
             if name in (scores := evaluator.scores(*join_rows(pairs))):
                 return scores[name]
         if call.covers == "predict":
             raise ValueError(f"{self.metric} comes from the task's loss, which needs more than the model's forward")
-        return evaluator.metrics("val", rows)[f"val/{name}"]
-
-
-def _clones(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tensor.clone() for name, tensor in inputs.items()}
+        metrics = evaluator.metrics("val", rows)
+        return metrics[f"val/{name}"] if math.isfinite(metrics["val/loss"]) else math.nan  # a count would hide it
 
 
 @torch.no_grad()

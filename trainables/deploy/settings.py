@@ -26,7 +26,8 @@ class DeploySettings(Settings):
 
     def idle_reasons(self) -> dict[str, str | bool]:
         if not self.on:
-            return {name: "deploy=fastest or deploy=smallest" for name in type(self).model_fields if name != "goal"}
+            names = [name for name in type(self).model_fields if name not in ("goal", "batch_size")]
+            return dict.fromkeys(names, "deploy=fastest or deploy=smallest")
         return {
             "tolerance": self.tolerance_abs is not None and "no deploy.tolerance_abs",
             "leaders": self.trial is not None and "no deploy.trial",

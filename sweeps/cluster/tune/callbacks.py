@@ -50,6 +50,8 @@ class UserCallbacks(Stateless, tune.Callback):
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """Tune also calls this when a paused trial goes on."""
+        if not self.live.by_id[trial.trial_id].trial.is_shown:
+            return
         self._trials[trial.trial_id] = trial
         self._call("on_trial_start", iteration=iteration, trials=trials, trial=trial, **info)
 
@@ -62,8 +64,10 @@ class UserCallbacks(Stateless, tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         # A task's exception does not kill the trainable, so Tune itself takes a failed trial for complete.
-        hook = "on_trial_error" if self.live.by_id[trial.trial_id].trial.failed else "on_trial_complete"
-        self._call(hook, iteration=iteration, trials=trials, trial=trial, **info)
+        own = self.live.by_id[trial.trial_id].trial
+        if own.is_shown:
+            hook = "on_trial_error" if own.failed else "on_trial_complete"
+            self._call(hook, iteration=iteration, trials=trials, trial=trial, **info)
 
     def close(self) -> None:
         if self._is_set_up:

@@ -74,6 +74,9 @@ class OptunaStudy:
                     if trial.number not in self._ids:
                         self._ids[trial.number] = self._add(trial, accepted_for)
                     self._update(trial)
+                if self._offered and not accepts(self._offered[1]):  # its model has turned out to cost too much
+                    self._study.tell(self._offered[0], state=TrialState.PRUNED)
+                    self._offered = None
                 self._offered = self._offered or self._draw(accepts, MAX_REFUSED + len(trials))
         except SpaceError:
             raise

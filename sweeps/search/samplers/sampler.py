@@ -40,13 +40,13 @@ MAX_DRAWS, MAX_CHECKS, MAX_WALK = 50_000, 3_000, 220_000
 _SPREADS = np.linspace(0, 0.6, 40)[:, None]
 
 
-def sampler_for(config: Config) -> "Sampler":
-    """The sweep's sampler. One that cannot work on this space is refused here."""
+def sampler_for(config: Config, allows: Callable[[dict[str, Any]], bool] = lambda values: True) -> "Sampler":
+    """The sweep's sampler, which passes over what `allows` does not. One that cannot work here is refused."""
     settings = config.settings
     if isinstance(settings.sampler, Mapping) and config.code not in sys.path:
         sys.path.append(config.code)  # a user's own class may lie beside the space
     signs = [int(objective.cost(1)) for objective in settings.objective]
-    return Sampler(config.space, settings.sampler, settings.seed, config.feasible, signs)
+    return Sampler(config.space, settings.sampler, settings.seed, lambda v: config.feasible(v) and allows(v), signs)
 
 
 class Sampler:

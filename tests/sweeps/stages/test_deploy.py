@@ -172,7 +172,7 @@ def test_a_model_that_onnx_cannot_hold_is_named_before_the_search_and_ships_as_a
 
 
 def test_an_objective_that_no_file_can_give_is_refused_before_the_search(tmp_path):
-    with pytest.raises(SettingError, match="val/loss uses the model's weights outside of its forward"):
+    with pytest.raises(SettingError, match="val/loss comes from the task's loss, which uses weights outside"):
         sweep_inline(odd_space(tmp_path, "Penalised"), "deploy=fastest", pool=(pool := InlinePool()))
     assert "train" not in {job.kind for job in pool.jobs}
 

@@ -31,8 +31,8 @@ class VisionTransformer(nn.Module):
         self.trunk = Trunk(sizes, (height // patch) * (width // patch), channels * patch**2, causal=False)
         self.head = SplitLinear(sizes.width, len(self.classes), sizes.devices, norm=True)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.logits(images, self.message_loss)
+    def forward(self, images: Tensor, message_loss: float | None = None) -> Tensor:
+        return self.logits(images, self.message_loss if message_loss is None else message_loss)
 
     def logits(self, images: Tensor, message_loss: float) -> Tensor:
         patches = functional.pixel_unshuffle((images - self.mean) / self.std, self.patch).flatten(2).mT
@@ -71,7 +71,7 @@ class Vit(SplitTask):
         """Each row's cross-entropy and accuracy."""
         images, labels = batch
         draws = self.draws(message_loss, model.training)
-        logits = torch.stack([model.logits(images, message_loss) for _ in range(draws)], dim=-1)
+        logits = torch.stack([model(images, message_loss) for _ in range(draws)], dim=-1)
         labels = labels[:, None].expand(-1, draws)
         losses = functional.cross_entropy(logits, labels, reduction="none")
         return losses.mean(1), (logits.argmax(1) == labels).to(losses.dtype).mean(1)

@@ -1,0 +1,79 @@
+"""Files of models that are called in other ways than `model(x)`."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests import toy
+from tests.trainables.huggingface import tiny
+from trainables.data.parts import load_data
+from trainables.data.settings import FoldSettings
+from trainables.deploy.candidates import FORMS, Exporter
+from trainables.deploy.running import onnx_runtime
+from trainables.storage import Location
+from trainables.training.adapting import fresh_model
+from trainables.training.evaluation import Evaluator
+from trainables.training.ranks import Ranks
+from trainables.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Bert(tiny.Classes):
+    def model(self, state):
+        config = tiny.bert_config()
+        config.num_labels, config.initializer_range = 3, 0.5
+        return transformers.BertForSequenceClassification(config)
+
+
+class TwoParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(8, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.body(x)
+
+
+@dataclass(frozen=True)
+class HeadOutside(toy.Toy):
+    def model(self, state):
+        return TwoParts()
+
+    def predict(self, model, batch):
+        return model.head(model(batch[0]))
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(self.predict(model, batch), batch[1])
+
+
+def exporter_of(task, metric):
+    def build():
+        return fresh_model(task, {}, TrainSettings(), 0).eval()
+
+    evaluator = Evaluator(task, build(), TrainSettings(batch_size=4), Ranks())
+    return Exporter(evaluator, build, load_data(task, FoldSettings()).fold(0), metric, threads=1)
+
+
+def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes_any_length(tmp_path):
+    exporter, folder = exporter_of(Bert(), "val/loss"), Location(str(tmp_path))
+    assert exporter.write(folder, batch_size=1) == (0, None)
+    exporter.write_int8(folder, FORMS[0])
+    losses = {}
+    for name in ("model.onnx", "int8.onnx"):
+        session, batch = onnx_runtime().InferenceSession(str(tmp_path / name)), exporter.rows.batch(0, 8)
+        logits = session.run(["logits"], {key: batch[key].numpy() for key in ("input_ids", "attention_mask")})[0]
+        losses[name] = nn.functional.cross_entropy(torch.from_numpy(logits), batch["labels"]).item()
+        assert exporter.score(folder / name, FORMS[0], exporter.rows) == pytest.approx(losses[name], rel=1e-3)
+    assert losses["model.onnx"] == pytest.approx(exporter.evaluator.metrics("val", exporter.rows)["val/loss"], rel=1e-4)
+    assert losses["int8.onnx"] != pytest.approx(losses["model.onnx"], rel=2e-3)
+
+
+def test_a_predict_that_uses_weights_beyond_forward_is_exported_whole_and_without_the_labels(tmp_path):
+    exporter = exporter_of(HeadOutside(), "val/accuracy")
+    assert FORMS[exporter.write(Location(str(tmp_path)), batch_size=1)[0]] == ("onnx", "predict")
+    x, model = torch.randn(5, 8), exporter.build()
+    (found,) = onnx_runtime().InferenceSession(str(tmp_path / "model.onnx")).run(None, {"batch_0": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model.head(model(x)))
