@@ -1,4 +1,4 @@
-"""The options that a script declares with argparse, read from its source, and the command line that they call for."""
+"""The options that a script declares with argparse or click, and the command line that they call for."""
 
 import ast
 import json
@@ -42,7 +42,7 @@ def read_options(files: Iterable[Path]) -> dict[str, Option]:
     found: dict[str, Option] = {}
     for index, file in enumerate(files):
         calls = [node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Call)]
-        calls = [call for call in calls if isinstance(call.func, ast.Attribute) and call.func.attr == "add_argument"]
+        calls = [call for call in calls if isinstance(call.func, ast.Attribute) and _declares_option(call.func)]
         options = [option for option in map(_option, sorted(calls, key=lambda call: call.lineno)) if option.flags]
         # An imported module's positional arguments are those of its own command.
         options = [option for option in options if index == 0 or option.flag.startswith("-")]
@@ -54,12 +54,29 @@ def read_options(files: Iterable[Path]) -> dict[str, Option]:
     return found
 
 
+def _declares_option(function: ast.Attribute) -> bool:
+    is_click = isinstance(function.value, ast.Name) and function.value.id == "click"
+    return function.attr == "add_argument" or (is_click and function.attr == "option")
+
+
+def _as_argparse(flags: tuple[str, ...], given: dict[Any, ast.expr]) -> tuple[tuple[str, ...], str]:
+    """The flags of one of click's options, and the action that argparse has for it."""
+    flags = tuple(flag for flag in flags if flag.startswith("-"))  # a bare word only names the parameter
+    if pair := next((flag for flag in flags if "/--no-" in flag), None):
+        return (pair.partition("/")[0],), "BooleanOptionalAction"
+    actions = {"is_flag": "store_true", "multiple": "append", "count": "count"}
+    return flags, next((action for key, action in actions.items() if _literal(given.get(key)) is True), "")
+
+
 def _option(call: ast.Call) -> Option:
     flags = tuple(flag for flag in map(_literal, call.args) if isinstance(flag, str))
-    if not flags:
-        return Option()
     given = {keyword.arg: keyword.value for keyword in call.keywords}
     action, kind = (_name(given.get(key)) for key in ("action", "type"))
+    if _name(call.func) == "option":
+        flags, action = _as_argparse(flags, given)
+        kind = kind.replace("bool", "")  # click reads the word False as it is meant
+    if not flags:
+        return Option()
     dest = _name(given.get("dest")) or plain_name(Option(flags).flag)
     implied = {"store_true": False, "store_false": True}.get(action, keys.MISSING)
     default = _literal(given["default"]) if "default" in given else implied

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
+from sweeps.redaction import redact
+from sweeps.worker.failures import ScriptFailed
 from sweeps.worker.scripts import guard
 from sweeps.worker.scripts.listener import Listener
 from sweeps.worker.scripts.process import guarded
@@ -42,8 +44,12 @@ class FunctionCaller:
     def capturing(self) -> Iterator[None]:
         """Also for the import, during which a module may set up its logging."""
         self._stdout.stream, self._stderr.stream = sys.stdout, sys.stderr
-        with contextlib.redirect_stdout(self._stdout), contextlib.redirect_stderr(self._stderr):
-            yield
+        words, sys.argv = sys.argv, sys.argv[:1]  # a `parse_args()` must not find the options of Ray's worker
+        try:
+            with contextlib.redirect_stdout(self._stdout), contextlib.redirect_stderr(self._stderr):
+                yield
+        finally:
+            sys.argv = words
 
     def call(
         self,
@@ -80,7 +86,8 @@ class FunctionCaller:
                     returned = function()
             except SystemExit as ending:
                 if ending.code and not curve.halted:
-                    raise
+                    reason = f"the function called sys.exit({ending.code!r})"
+                    raise ScriptFailed(redact(reason), listener.last_lines, "bug") from None
             finally:
                 self._stdout.hear = self._stderr.hear = None
         listener.close()

@@ -18,14 +18,16 @@ RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_
 
 
 @contextlib.contextmanager
-def script_environment(ranks: Ranks, host: str, cpus: int) -> Iterator[dict[str, str]]:
+def script_environment(ranks: Ranks, host: str, cpus: int, code: str) -> Iterator[dict[str, str]]:
     """Ray has already narrowed this worker's `CUDA_VISIBLE_DEVICES` to the GPUs of its slot."""
     variables = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
     variables |= dict.fromkeys(THREAD_VARIABLES, str(cpus)) | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     if ranks.device.type != "cuda":
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    if not is_installed(root := Path(trainables.__file__).parent.parent):
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(root)]))
+    # With `code`, a script inside a package finds that package, as it does under `python -m`.
+    root = Path(trainables.__file__).parent.parent
+    paths = [code, variables.get("PYTHONPATH"), None if is_installed(root) else str(root)]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if ranks.size == 1:
         yield variables
         return

@@ -60,7 +60,7 @@ class ScriptRunner:
         how, code = job.context["script"], job.context["code"]
         self._check_code(job)
         words = [*job.task["script"], *command_words(_args(job, files), job.task["args_style"], self._options)]
-        with script_environment(self.ranks, self._host, how["cpus"]) as variables:
+        with script_environment(self.ranks, self._host, how["cpus"], code) as variables:
             process = ScriptProcess(["--", *words], code, variables | _variables(job, files), listener)
             with contextlib.closing(process):
                 run = ScriptRun(process, listener, self.ranks, callbacks.pulse)

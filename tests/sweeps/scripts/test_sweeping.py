@@ -35,7 +35,7 @@ def test_an_unedited_loop_is_searched_and_its_losers_are_stopped_for_good(tmp_pa
     assert "at the best report" in (folder / "report.html").read_text()
     assert configure(folder / "best" / "space.yaml").recipe({}).flat()["args.lr"] == 0.3
     assert configure(folder / "config.yaml").space.keys == ("args.lr",)
-    words = [f"sweep={folder}", f"input={folder / 'trials.csv'}", f"output={tmp_path / 'out.csv'}"]
+    words = [str(folder), f"input={folder / 'trials.csv'}", f"output={tmp_path / 'out.csv'}"]
     for use in (lambda: sweeps.load(folder).model, lambda: predict(words)):
         with pytest.raises(SettingError, match="ran a script or function.*best/files"):
             use()
@@ -134,6 +134,19 @@ def test_a_crash_shows_the_last_lines_and_the_mended_script_then_runs(tmp_path):
         sweep_inline(space)
     (tmp_path / "train.py").write_text("print('acc=0.5', end='')\n")
     assert sweeps.load(sweep_inline(space)).summary["best"]["score"] == 0.5
+
+
+def test_a_script_inside_a_package_imports_that_package(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "sizes.py").write_text("ACC = 0.5\n")
+    (tmp_path / "project" / "main.py").write_text("from project.sizes import ACC\nprint(f'acc={ACC}')\n")
+    assert curve(sweep_inline(own_space(tmp_path, "", script="project/main.py")), 0, "acc") == [0.5]
+
+
+def test_a_function_has_no_command_line_and_its_exit_shows_its_last_lines(tmp_path):
+    source = "import sys\ndef main():\n    print('words:', sys.argv[1:])\n    sys.exit(3)\n"
+    with pytest.raises(SweepError, match=r"words: \[\]\n.*called sys.exit\(3\)"):
+        sweep_inline(own_space(tmp_path, source, function="train.main"))
 
 
 def test_a_hung_script_ends_with_a_child_that_left_its_session(tmp_path):

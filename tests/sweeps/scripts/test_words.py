@@ -5,8 +5,13 @@ import argparse
 import pytest
 
 from sweeps.config.script_options import command_words, read_options
+from sweeps.worker.failures import Unreported
+from sweeps.worker.scripts.curve import Curve
+from sweeps.worker.scripts.listener import Listener
 from sweeps.worker.scripts.printed import Lines, named_numbers, without_bar
 from trainables import SettingError
+from trainables.settings import Objective
+from trainables.training.spec import Callbacks
 
 PARSER = """
 parser = argparse.ArgumentParser()
@@ -47,6 +52,24 @@ def test_null_leaves_the_default_and_a_switch_may_go_by_its_flag(parsed):
         parsed({"data": "d", "amp": 3})
 
 
+def test_click_reads_back_every_value_as_it_was_given(tmp_path):
+    source = """
+@click.command()
+@click.option("-l", "--learning-rate", default=0.1)
+@click.option("--amp/--no-amp", default=True)
+@click.option("--fast", is_flag=True)
+@click.option("--norm", type=bool, default=True)
+@click.option("--tag", multiple=True)
+def main(**args):
+    return args
+"""
+    (tmp_path / "train.py").write_text(source)
+    exec(source, scope := {"click": pytest.importorskip("click")})
+    args = {"learning_rate": 0.2, "amp": False, "fast": True, "norm": False, "tag": ["a", "b"]}
+    words = command_words(args, "argparse", read_options([tmp_path / "train.py"]))
+    assert scope["main"](words, standalone_mode=False) == args | {"tag": ("a", "b")}
+
+
 def test_undeclared_and_hydra_arguments():
     args = {"model": {"lr": 0.1}, "amp": True, "off": False, "widths": [1, 2], "clip": None}
     assert command_words(args, "argparse", {}) == ["--model.lr", "0.1", "--amp", "--widths", "1", "2"]
@@ -64,6 +87,7 @@ def test_undeclared_and_hydra_arguments():
         ("2025-01-01 12:00:00,123 INFO \x1b[1mval_acc\x1b[0m = -2\n", [-2]),
         ("val_acc: 90/120 (75%)\n", [0.75]),
         ("step 5 val_acc 0.5\n", [0.5]),
+        ("val_acc: 1,234.5, loss: 2\n", [1234.5]),
         ("\rval_acc=0.1\rval_acc=0.2\n", [0.2]),
         ("best_val_acc=0.9 val_acc_top5=1 top/val_acc=1 val_acc 3 times\n", []),
         ("val_acc=0,93 val_acc=1.2.3 val_acc: 12:30\n", []),
@@ -77,3 +101,48 @@ def test_only_a_real_report_is_read_however_the_text_is_split(text, expected):
     lines = [line for character in text for line in stream.add(character)]
     found = [pair for line in lines for pair in named_numbers(without_bar(line), ["val_acc"])]
     assert [number for name, number, _ in found if name == "val_acc"] == expected
+
+
+def reports_in(text, metric, folder):
+    curve = Curve(folder, Objective(metric=metric), Callbacks())
+    listener = Listener(curve, [metric], folder / "output.log")
+    listener.printed("stdout", text)
+    listener.close()
+    return [report["metrics"][metric] for report in curve.reports]
+
+
+@pytest.mark.parametrize(
+    ("text", "full_name"),
+    [
+        ("train Loss: 0.5 Acc: 0.9\nval Loss: 0.7 Acc: 0.6\n", "val Acc"),
+        ("[Train] epoch 1 Acc=0.9\n[Valid] epoch 1 Acc=0.6\n", "Valid Acc"),
+        ("Train Epoch: 1 Acc: 0.9\nTest set: Average loss: 0.03, Acc: 60/100 (60%)\n", "Test Acc"),
+        ("train | loss 0.5 | Acc 0.9 || eval | loss 0.7 | Acc 0.6\n", "eval Acc"),
+        ('{"split": "train", "Acc": 0.9}\n{"Acc": 0.6, "split": "val"}\n', "val Acc"),
+    ],
+)
+def test_a_training_score_is_never_taken_for_the_validations(tmp_path, text, full_name):
+    with pytest.raises(Unreported, match=f"ambiguous.*'{full_name}'"):
+        reports_in(text, "Acc", tmp_path)
+    assert reports_in(text, full_name, tmp_path) == [0.6]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["val_acc=0.5", "New best val_acc: 0.5", "val_acc=0.5", "val_acc=0.4", "Best val_acc: 0.5"], [0.5, 0.5, 0.4]),
+        (["Saving, val_acc=0.5", "val_acc=0.5", "val_acc=0.5", "Saving, val_acc=0.7", "val_acc=0.7"], [0.5, 0.5, 0.7]),
+        (["val_acc=0.5 (saved)", "val_acc=0.4", "val_acc=0.7 (saved)"], [0.5, 0.4, 0.7]),
+        (["epoch 1 val_acc=0.5 best=0.5", "epoch 2 val_acc=0.5 best=0.5"], [0.5, 0.5]),
+        (["epoch 1 val_acc=0.5 (best)", "epoch 2 val_acc=0.5"], [0.5, 0.5]),
+        (["Best val_acc: 0.5"], [0.5]),
+        (["\r1/2 val_acc=9\r2/2 val_acc=8", "val_acc=0.5"] * 5, [0.5] * 5),
+        (["val_acc=7: 100%|###| 3/3, val_acc=9.0", "val_acc=0.5"], [0.5]),
+        ([f"\r1/2 val_acc=9\r2/2 val_acc={n}" for n in range(5)], [0, 1, 2, 3, 4]),
+        (["1/2 loss=9\r2/2 loss=8\rval_acc=0.5"], [0.5]),
+        (["train.py:9: UserWarning: sizes differ", "  val_acc = 0.9 * hits(x)", "  val_acc = 0.5"], [0.5]),
+        (['  File "train.py", line 9, in main', "    val_acc = 1.0 / 0", "val_acc=0.5"], [0.5]),
+    ],
+)
+def test_echoes_lines_of_progress_and_quoted_code_do_not_add_reports(tmp_path, lines, expected):
+    assert reports_in("\n".join(lines), "val_acc", tmp_path) == expected
