@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import sweeps
+from sweeps.config.words import as_word
 from sweeps.worker.scripts.curve import Curve
-from tests.support import ROOT, InlinePool, curve, sweep_inline
+from tests.support import ROOT, InlinePool, curve, read_json, sweep_inline
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -30,7 +31,7 @@ def test_the_argparse_script_leaves_the_weights_of_its_best_report(tmp_path):
 def test_the_trainer_script_reports_each_evaluation_once(tmp_path):
     pytest.importorskip("accelerate")
     folder, best, _ = sweep("trainer", tmp_path, "trials=1", "args.epochs=2")
-    assert curve(folder, 0, "step") == [4, 8] and best["score"] == min(curve(folder, 0, "eval_loss"))
+    assert curve(folder, 0, "step") == [16, 32] and best["score"] == min(curve(folder, 0, "eval_loss"))
     assert (folder / "best" / "files" / "model.safetensors").exists()
 
 
@@ -48,12 +49,12 @@ def test_a_trial_that_was_paused_has_the_curve_of_one_that_was_not(tmp_path, mon
     logged, add = [], Curve.add
     monkeypatch.setattr(Curve, "add", lambda self, numbers: logged.append(numbers) or add(self, numbers))
     words = [*words, "args.epochs=4"]
-    folder, _, jobs = sweep(name, tmp_path / "halved", "trials=4", *words)
-    trials = sweeps.load(folder).trials
-    assert len(logged) == trials["epochs"].sum()  # no epoch was trained twice
-    resumed = next(
-        row for _, row in trials.iterrows() if row["state"] == "complete" and jobs[f"trial {row['trial']}"] > 1
-    )
-    pinned = [f"{key}={value}" for key, value in resumed.items() if key.startswith("args.")]
+    folder, _, _ = sweep(name, tmp_path / "halved", "trials=4", *words)
+    resumed = sweeps.load(folder).trials.query("state == 'stopped'").iloc[0]
+    values = read_json(folder / "trials" / f"{resumed['trial']:04d}" / "trial.json")["values"]
+    _, _, jobs = sweep(name, tmp_path / "halved", "trials=4", *words, as_word("also", values))
+    assert jobs[f"trial {resumed['trial']}"] == 1 and 0 < resumed["epochs"] < 4
+    assert len(logged) == sweeps.load(folder).trials["epochs"].sum()  # no epoch was trained twice
+    pinned = [as_word(key, value) for key, value in values.items()]
     straight, _, _ = sweep(name, tmp_path / "straight", "trials=1", *words, *pinned)
     assert curve(folder, resumed["trial"], metric) == curve(straight, 0, metric)

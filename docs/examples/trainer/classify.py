@@ -9,18 +9,18 @@ import trainables
 
 
 def sequences(count, seed):
-    tokens = torch.randint(1, 21, (count, 9), generator=torch.Generator().manual_seed(seed))
-    return [{"input_ids": row, "labels": int((row > 10).sum() > 4)} for row in tokens]
+    tokens = torch.randint(1, 5, (count, 9), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": row, "labels": int((row > 2).sum() > 4)} for row in tokens]
 
 
 def main(learning_rate, epochs, seed, output_dir):
     set_seed(seed)
-    config = BertConfig(vocab_size=21, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    config = BertConfig(vocab_size=5, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
     arguments = TrainingArguments(
         output_dir,
         learning_rate=learning_rate,
         num_train_epochs=epochs,
-        per_device_train_batch_size=32,
+        per_device_train_batch_size=16,
         per_device_eval_batch_size=64,
         eval_strategy="epoch",
         save_strategy="epoch",
@@ -28,7 +28,7 @@ def main(learning_rate, epochs, seed, output_dir):
         seed=seed,
     )
     model = BertForSequenceClassification(config)
-    trainer = Trainer(model, arguments, train_dataset=sequences(128, 0), eval_dataset=sequences(64, 1))
+    trainer = Trainer(model, arguments, train_dataset=sequences(256, 0), eval_dataset=sequences(64, 1))
     trainables.attach(trainer)
     trainer.train()
     trainer.save_model()
@@ -36,7 +36,7 @@ def main(learning_rate, epochs, seed, output_dir):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--learning-rate", type=float, default=0.001)
+    parser.add_argument("--learning-rate", type=float, default=0.003)
     parser.add_argument("--epochs", type=int, default=9)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", default="output")
