@@ -25,6 +25,9 @@ class Budget(Settings):
 class Keep(Settings):
     best: Int = Field(5, ge=1, description="Complete trials whose weights are kept, beside the finalists and baseline.")
     stopped: Int = Field(10, ge=0, description="Stopped trials whose checkpoints are kept, for a later extension.")
+    gigabytes: Float | None = Field(
+        None, gt=0, description="Checkpoints are freed to hold the folder under this; half the free disk if unset."
+    )
 
 
 class Tracking(Settings):

@@ -26,6 +26,8 @@ class Facts(TypedDict):
     warmup_examples: int
     validation_examples: int
     notes: list[str]
+    weights_bytes: NotRequired[int]
+    checkpoint_bytes: NotRequired[int]
 
 
 class Change(TypedDict):

@@ -14,6 +14,7 @@ from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
 from sweeps.stages.stage import Pool, Stage, raise_if_fatal, result_of
 from sweeps.stages.status import Status
+from trainables.pruning.levels import Level
 from trainables.settings import Objective
 
 
@@ -22,6 +23,7 @@ class Context:
     """`outdated` trials were made by an earlier command, no longer fit the space, and cannot win.
 
     Steering replaces `config` while the sweep runs, and then calls each of `on_steering`.
+    `make_room` frees disk before a run, and spares the weights of the levels that `needed_levels` give.
     """
 
     config: Config
@@ -30,6 +32,8 @@ class Context:
     pool: Pool
     outdated: set[int] = field(default_factory=set)
     on_steering: list[Callable[[], None]] = field(default_factory=list)
+    make_room: Callable[[int], None] = lambda running_levels: None
+    needed_levels: list[Callable[[], list[Level]]] = field(default_factory=list)
     has_searched: bool = False
     _was_steered: bool = False
 
@@ -71,6 +75,7 @@ class Context:
 
     def train_job(self, label: str, trial: Trial, fold: int | None, seed: int | None = None, **options: Any) -> Job:
         """One fold of a trial; with no fold, its refit; with a seed, a rerun."""
+        self.make_room(0)
         recipe, folder = self.config.recipe(trial.values), self.folder.run(trial.number, fold, seed)
         arguments = {"train": recipe.train, "fold": fold, "folder": folder.uri, "refit": options.pop("refit", None)}
         arguments["seed"] = self.config.settings.seed if seed is None else seed

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 from sweeps.config.identity import digest
@@ -26,8 +27,8 @@ def note_failed_checks(context: Context, exported: dict[str, Any]) -> None:
             context.status.note(found["note"])
 
 
-def export_winner(context: Context, trial: Trial, weights: Location | None = None) -> None:
-    """Fill `best/`, unless it already holds this winner. `weights` replace those of the trial's folds."""
+def export_winner(context: Context, trial: Trial, weights: Callable[[], Location] | None = None) -> None:
+    """Fill `best/`, unless it already holds this winner. `weights` gives a file in place of the trial's folds."""
     best, manifest = context.folder / "best", context.writer.manifest
     mark = {"trial": trial.number, "problem": digest(manifest["changes"])}
     stored = (best / "export.json").read_json()
@@ -35,7 +36,7 @@ def export_winner(context: Context, trial: Trial, weights: Location | None = Non
         note_failed_checks(context, stored)
         return
     context.status.begin("saving the winner")
-    files = [weights.uri] if weights else [fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
+    files = [weights().uri] if weights else [fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
     refit_file = train_on_all_rows(context, trial).uri if len(files) > 1 else None
     # Sweeps of the first release kept no count, but had scored the test set if they had an export.
     manifest.setdefault("test_scorings", 1 if stored else 0)

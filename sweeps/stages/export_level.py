@@ -9,7 +9,7 @@ from sweeps.results.records import ChosenLevel, ExperimentRecord
 from sweeps.results.repair import checksums
 from sweeps.stages.context import Context
 from sweeps.stages.export import note_failed_checks, objective_on_test
-from sweeps.stages.levels import Levels
+from sweeps.stages.levels import Levels, reads_every_level
 from trainables.pruning.levels import Level
 
 
@@ -20,6 +20,8 @@ def export_level(
     folder = context.folder / "pruning" / record["name"] / "pruned"
     exported = (folder / "export.json").read_json() or {}
     if exported.get("key") != level.key:
+        for needed in chain if reads_every_level(context) else (level.dense, level):
+            levels.restore(needed, recipe)
         context.status.begin("saving the pruned model")
         (folder / "export.json").delete()
         folder.delete()

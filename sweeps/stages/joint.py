@@ -20,6 +20,7 @@ from sweeps.stages.trials import Trials
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
+from trainables.storage import Location
 from trainables.training.history import Report
 
 
@@ -35,6 +36,7 @@ class JointSearch:
         self._chains: dict[int, Chain] = {}
         self._cleared: set[str] = set()
         self._open: dict[int, JointTrial] = {}
+        context.needed_levels.append(self._needed)
         for trial in context.writer.trials.values():
             if not trial.final and trial.number not in context.outdated:
                 self._admit(trial)
@@ -96,6 +98,15 @@ class JointSearch:
     def close(self, trial: Trial) -> None:
         del self._open[trial.number]
 
+    def final_weights(self, trial: Trial) -> Location:
+        """If they were freed, the trial's levels train again."""
+        last = self.chain(trial).levels[-1]
+        if self.levels.restore(last, self.context.config.recipe(trial.values)):
+            trial.runs = [Run(self.levels.run(last).history, self.levels.run(last).result)]
+            self.trials.end(trial, "complete", trial.reason)
+            self._save()
+        return self.levels.weights(last)
+
     def export(self, winner: Trial) -> None:
         chain = self.chain(winner)
         self.record["chosen"] = {"trial": winner.number, "schedule": chain.schedule, "within_tolerance": None}
@@ -107,6 +118,16 @@ class JointSearch:
         for level in self.chain(trial).levels:
             self.levels.recover(level)
             self._cleared.discard(level.key)
+
+    def _needed(self) -> list[Level]:
+        """The levels of the trials under way, and of those that may be exported or deployed."""
+        context, deploy = self.context, self.context.config.settings.deploy
+        front = pareto_front(context)
+        numbers = [*self._open, *front[:1]]
+        if deploy.on:
+            leaders = [trial.number for trial in context.ranking()[: deploy.leaders]]
+            numbers += [*front, *leaders, *{deploy.trial} & context.writer.trials.keys()]
+        return [level for number in numbers for level in self.chain(context.writer.trials[number]).levels]
 
     def _delete_surplus_levels(self) -> None:
         """Only the leaders, the Pareto front and the trials under way keep their levels' weights."""

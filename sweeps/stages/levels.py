@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sweeps.config.identity import digest, file_fingerprint, portable
 from sweeps.config.recipes import Recipe
+from sweeps.errors import SweepError
 from sweeps.protocol import Job, Outcome
 from sweeps.results.records import LevelRecord, LevelRow, RunRecord
 from sweeps.results.repair import is_whole
@@ -12,6 +13,7 @@ from sweeps.results.trial import Run
 from sweeps.stages.context import Context
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
+from trainables.task import Task
 from trainables.training.history import Report
 
 
@@ -25,6 +27,12 @@ def dense_level(context: Context, recipe: Recipe, source: str | None) -> Level:
     start = checkpoint and file_fingerprint(checkpoint, weights=True)
     identity = digest([named, start, context.writer.manifest["changes"]])
     return Level(identity, config.settings.seed, recipe.train, source=source)
+
+
+def reads_every_level(context: Context) -> bool:
+    """Whether more than the chosen level and the dense one are read once an experiment is over."""
+    task = context.config.template.task_class
+    return context.config.settings.deploy.on or getattr(task, "report_levels", Task.report_levels) != Task.report_levels
 
 
 class Levels:
@@ -54,12 +62,27 @@ class Levels:
             self.run(level).result = None
         return lost
 
+    def restore(self, level: Level, recipe: Recipe) -> bool:
+        """Train a level again if its weights are gone, and those that it starts from. Returns whether it had to."""
+        if not self.recover(level):
+            return False
+        if level.parent:
+            self.restore(level.dense, recipe)
+            self.restore(level.parent, recipe)
+        self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
+        result = self.context.run(self.start(level, recipe, f"level {level.number}"))
+        self.end(level, Outcome(result))
+        if result["state"] != "complete":
+            raise SweepError(f"Level {level.number} did not complete when it was trained again: {result['reason']}.")
+        return True
+
     def ready(self, level: Level) -> bool:
         waits = level.parent is not None and not self.run(level.parent).complete
         return not waits and level.key not in self.running and self.run(level).result is None
 
     def start(self, level: Level, recipe: Recipe, label: str, deadline: float | None = None) -> Job:
         self.running[level.key] = time.time()
+        self.context.make_room(len(self.running))
         arguments = {"level": level, "folder": self.context.folder.levels.uri}
         return self.context.job("level", label, recipe, arguments, deadline=deadline)
 

@@ -12,7 +12,7 @@ from sweeps.results.pruning_files import write_experiment
 from sweeps.results.records import ExperimentRecord
 from sweeps.stages.context import Context
 from sweeps.stages.export_level import export_level
-from sweeps.stages.levels import Levels, dense_level
+from sweeps.stages.levels import Levels, dense_level, reads_every_level
 from sweeps.stages.stage import Decision, StageTrial, result_of
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
@@ -40,21 +40,46 @@ class Experiment:
         )
         self._runs = [ChainRun(self, chain) for chain in self.chains]
         self._first_failure: tuple[str, Outcome] | None = None
+        context.needed_levels.append(self._needed)
 
     def run(self) -> None:
-        if not (self.context.folder / "pruning" / self.record["name"] / "pruned" / "export.json").exists():
-            self.recover()
+        exported = (self.context.folder / "pruning" / self.record["name"] / "pruned" / "export.json").read_json()
+        self.recover(self._inputs() if exported else None)
         self.context.status.begin("pruning", self.save())
         self.context.pool.tune(self)
         chain, level, within = self._choose()
+        while level.key != (exported or {}).get("key") and self._restore(level):
+            self.save()
+            chain, level, within = self._choose()  # on a GPU, a level that trains again may score differently
         self.record["chosen"] = {"trial": self.trial, "schedule": chain.schedule, "within_tolerance": within}
         siblings = next(one for one in self.chains if one.schedule == chain.schedule and level in one.levels).levels
         export_level(self.context, self.levels, self.record, self.recipe, level, siblings)
 
-    def recover(self) -> None:
-        for level in (level for chain in self.chains for level in chain.levels):
-            if self.levels.recover(level):
+    def recover(self, levels: list[Level] | None = None) -> None:
+        """If weights that are still needed are gone, their level trains again, from the nearest one that has some."""
+        for needed in self._needed() if levels is None else levels:
+            level: Level | None = needed
+            while level and self.levels.recover(level):
                 self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
+                level = level.parent
+
+    def _restore(self, level: Level) -> bool:
+        restored = [self.levels.restore(one, self.recipe) for one in (level.dense, level)]
+        return any(restored)
+
+    def _inputs(self) -> list[Level]:
+        """The levels that have yet to end, and those whose weights they read."""
+        left = [level for chain in self.chains for level in self.levels_left(chain)]
+        return [one for level in left for one in (level, level.parent, level.dense) if one]
+
+    def _needed(self) -> list[Level]:
+        """The levels whose weights may still be read: to train another level, or because they may be chosen."""
+        needed = self._inputs()
+        for _, seeds in self._by_level():
+            if reads_every_level(self.context) or not all(self.levels.run(level).result for level in seeds):
+                needed += seeds
+        needed += [min(found, key=lambda one: one[0])[2]] if (found := self._candidates()) else []
+        return needed + [level.dense for level in needed]
 
     def promote(self) -> StageTrial | None:
         """A chain is paused while another one trains a level that they share."""
@@ -129,20 +154,30 @@ class Experiment:
 
         Its model is the first seed's, unless that one is outside the tolerance and another is not.
         """
-        candidates = []
-        for schedule in self.settings.schedule:
-            chains = [chain for chain in self.chains if (chain.schedule, chain.control) == (schedule, "none")]
-            for seeds in list(zip(*(chain.levels for chain in chains), strict=True))[1:]:
-                if all(self.levels.run(level).complete for level in seeds):
-                    shortfall = self._shortfall(list(seeds))
-                    level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
-                    candidates.append(((max(0.0, shortfall), -level.sparsity, shortfall), chains[0], level))
+        candidates = self._candidates()
         if not candidates:
             if self._first_failure:
                 result_of(*self._first_failure)
             raise SweepError("No pruning level completed. pruning.csv shows how each one ended.")
         (shortfall, *_), chain, level = min(candidates, key=lambda candidate: candidate[0])
         return chain, level, shortfall == 0
+
+    def _by_level(self) -> Iterator[tuple[Chain, list[Level]]]:
+        """Each pruned level of each schedule, on all seeds, with the first seed's chain. Controls are left out."""
+        for schedule in self.settings.schedule:
+            chains = [chain for chain in self.chains if (chain.schedule, chain.control) == (schedule, "none")]
+            for seeds in list(zip(*(chain.levels for chain in chains), strict=True))[1:]:
+                yield chains[0], list(seeds)
+
+    def _candidates(self) -> list[tuple[tuple[float, float, float], Chain, Level]]:
+        """The levels that are complete on all seeds, each with a rank of which the lowest is best."""
+        candidates = []
+        for chain, seeds in self._by_level():
+            if all(self.levels.run(level).complete for level in seeds):
+                shortfall = self._shortfall(seeds)
+                level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
+                candidates.append(((max(0.0, shortfall), -level.sparsity, shortfall), chain, level))
+        return candidates
 
 
 class ChainRun(StageTrial):

@@ -12,12 +12,21 @@ from trainables.storage import Location
 
 def is_checkpoint(name: str) -> bool:
     """Weights that `train.keep_every` asked for, `step-N.safetensors`, are the user's to delete."""
-    return name == "latest.pt" or name.startswith("best-")
+    return name in ("latest.pt", "rewind.safetensors") or name.startswith("best-")
+
+
+def deletion_order(path: str) -> tuple[bool, str]:
+    """`latest.pt` names the best weights, and those stand for the rewind weights. None may outlast what it needs."""
+    return not path.endswith("latest.pt"), path
+
+
+def size_text(size_bytes: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if size_bytes >= pair[1]), ("kB", 1e3))
+    return f"{size_bytes / scale:,.1f} {unit}"
 
 
 def clear_run(folder: Location, script_files: bool = False) -> None:
-    # `latest.pt` goes first: it names the weights, and must never be left without them.
-    for name in sorted(filter(is_checkpoint, folder.names()), reverse=True):
+    for name in sorted(filter(is_checkpoint, folder.names()), key=deletion_order):
         (folder / name).delete()
     for name in ("reports.jsonl", "files") if script_files else ():
         (folder / name).delete()

@@ -9,6 +9,7 @@ from sweeps.stages.check import check
 from sweeps.stages.confirm import Confirm
 from sweeps.stages.context import Context
 from sweeps.stages.deploy import Deploy, withdraw
+from sweeps.stages.disk import DiskBound
 from sweeps.stages.export import export_winner, score_baseline
 from sweeps.stages.joint import JointSearch
 from sweeps.stages.journal import journal_bytes
@@ -26,6 +27,9 @@ def run_stages(context: Context) -> None:
     config, writer = context.config, context.writer
     (measure_run if config.settings.own_loop else check)(context)
     check_refit(context)
+    disk = DiskBound(context)
+    disk.announce()
+    context.make_room = disk.make_room
     deploy = Deploy(context) if config.settings.deploy.on else None
     writer.summary = {"format": FORMAT, "name": writer.manifest["name"], "objective": writer.manifest["objective"]}
     if checkpoint := config.settings.pruning.checkpoint:
@@ -42,6 +46,7 @@ def run_stages(context: Context) -> None:
         best = None if checkpoint else writer.summary["best"]
         deploy.run(writer.trials[best["trial"]] if best else None)
         writer.save_summary()
+    disk.finish()
 
 
 def _search_then_prune(context: Context) -> None:
@@ -73,7 +78,7 @@ def _search_with_pruning(context: Context) -> None:
     _search(context, trials, search)
     winner = _leader(context)
     context.writer.stop_clock()
-    export_winner(context, winner, search.levels.weights(search.chain(winner).levels[-1]))
+    export_winner(context, winner, lambda: search.final_weights(winner))
     context.writer.summary |= search_summary(context, trials, winner)
     _save_summary(context, winner, stale=("pruned", "pruning.png"))
     search.export(winner)

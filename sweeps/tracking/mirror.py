@@ -12,6 +12,7 @@ from pathlib import Path
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking import views
 from sweeps.tracking.client import mlflow_uri, open_client
+from sweeps.tracking.links import link_staged, stage
 from sweeps.tracking.runs import Known
 from sweeps.tracking.sqlite_runs import open_runs
 from sweeps.tracking.store import database_file, is_database, results_of
@@ -152,16 +153,18 @@ class Mirror:
         stamps = [(name, _stamp(file) or _hash(file)) for name, file in sorted(files.items())]
         if (mark := hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] if files else "none") == before:
             return
+        place = self.client.get_run(known.id).info.artifact_uri
         if before != "none":
             # The client cannot delete artifacts, so this uses MLflow's repository class.
-            repository = get_artifact_repository(self.client.get_run(known.id).info.artifact_uri, mlflow_uri(self.uri))
+            repository = get_artifact_repository(place, mlflow_uri(self.uri))
             for old in repository.list_artifacts():
                 if old.path in ("checkpoint", "best", "pruned"):
                     repository.delete_artifacts(old.path)
         with tempfile.TemporaryDirectory() as staging:
             for name, file in files.items():
                 with contextlib.suppress(FileNotFoundError):  # a later command may be rewriting the folder
-                    _stage(file, Path(staging, name))
+                    stage(file, Path(staging, name))
+            link_staged(staging, place)
             self.client.log_artifacts(known.id, staging)
         self.set_tags(key, {"sweep.artifacts": mark})
 
@@ -189,12 +192,3 @@ def _hash(file: Location) -> str | None:
     with contextlib.suppress(FileNotFoundError):
         return hashlib.sha256(file.read()).hexdigest()
     return None
-
-
-def _stage(file: Location, path: Path) -> None:
-    """Make the file appear at a local path, without copying one that is local already."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if file.local:
-        path.symlink_to(Path(file.uri).resolve(strict=True))
-    else:
-        path.write_bytes(file.read())

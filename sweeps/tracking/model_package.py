@@ -14,6 +14,7 @@ from typing import Any
 
 from sweeps.config.cells import PICKLE
 from sweeps.serving import WEIGHTS
+from sweeps.tracking.links import stage
 from trainables.storage import Location
 
 LOADER = "sweep_and_prune_loader"
@@ -25,8 +26,9 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     from mlflow.models import Model
 
     data, code = Location(path) / "data", Path(path, "code")
-    (data / "model.safetensors").write((source / WEIGHTS[part]).read(), durable=False)
-    (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")})
+    stage(source / WEIGHTS[part], Path(data.uri, "model.safetensors"))
+    checksum = exported.get("files", {}).get(WEIGHTS[part], [])
+    (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")} | {"checksum": checksum})
     for name in (source / "code").files():
         if name.endswith((".py", PICKLE)):
             (data / "code" / name).write((source / "code" / name).read(), durable=False)

@@ -9,14 +9,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from hashlib import sha256
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest
+from sweeps.results.repair import damaged_file
 from sweeps.serving import WEIGHTS
 from sweeps.tracking.client import store_lock
+from sweeps.tracking.links import link, link_staged
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model_package import platform_zip, save_deployed, save_package
+from trainables.storage import Location
 
 Save = Callable[[str, str, str], None]
 """Writes a model's MLflow folder, given the path, the model's id and the run's."""
@@ -83,6 +87,7 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
             continue  # a script leaves files, and no model that could be served
         mark = _digest([mirror.manifest["id"], part, exported[key], exported.get("problem"), chosen["score"]])
         if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
+            _link_again(mirror, part)
             continue
         interface = exported.get("interface") or {"error": "an earlier release saved it"}
         if "error" in interface:
@@ -94,6 +99,18 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         _register(mirror, part, mark, figures, interface["data_fields"], save, note)
     if summary.get("deploy"):
         _register_deployed(mirror, note)
+
+
+def _link_again(mirror: Mirror, part: str) -> None:
+    """Damage to an export also hits a version that shares its weights. Once it is exported again, that mends both."""
+    export, address = mirror.folder / part, mirror.runs["sweep"].tags.get(f"model.{part}")
+    if not (address and export.local):
+        return
+    with contextlib.suppress(Exception):  # the user may have deleted the version
+        package = Location(mirror.client.get_model_version(*address.split("/")[1:]).source)
+        own, shared = Path(export.uri, WEIGHTS[part]), Path(package.uri, "data", "model.safetensors")
+        if package.local and not shared.samefile(own) and not damaged_file(export):
+            link(own, shared)
 
 
 def _register_deployed(mirror: Mirror, note: Callable[[str], None]) -> None:
@@ -146,6 +163,7 @@ def _version(mirror: Mirror, part: str, save: Save, tags: dict[str, str]) -> Any
     model = earlier[0] if earlier else client.create_logged_model(mirror.experiment, part, run, tags)
     with tempfile.TemporaryDirectory() as staging:
         save(staging, model.model_id, run)
+        link_staged(staging, model.artifact_location)
         client.log_model_artifacts(model.model_id, staging)
     client.finalize_logged_model(model.model_id, "READY")
     if not earlier:

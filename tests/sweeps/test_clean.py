@@ -37,9 +37,9 @@ def test_it_deletes_exactly_what_it_showed_and_only_when_asked(folder, capsys):
 
     clean.main([str(folder), "delete=true"])
     after = contents(folder)
-    checkpoints = {name for name in before if name.startswith("trials/") and ("/best-" in name or "/latest" in name)}
+    checkpoints = {name for name in before if "/best-" in name or "/latest" in name}
     assert before.keys() - after.keys() == shown == checkpoints | {"trials.csv.1234.partial"}
-    assert len(checkpoints) >= 6
+    assert len(checkpoints) >= 9 and any(name.startswith("pruning/levels") for name in checkpoints)
     assert all(before[name] == content for name, content in after.items() if name != "driver.lock")
 
 

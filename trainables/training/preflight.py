@@ -10,7 +10,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Preflight:
     warmup_examples: int
     validation_examples: int
     notes: list[str]
+    weights_bytes: int = 0
+    checkpoint_bytes: int = 0
 
 
 class _ShortRun:
@@ -145,6 +147,8 @@ def preflight(
         del run
         if saved is None:
             return found
+        sizes = checkpoints.folder.files()
+        found = replace(found, weights_bytes=sizes["model.safetensors"], checkpoint_bytes=sizes.get("latest.pt", 0))
         _free_memory(found)
         weights = read_weights(checkpoints.folder / "model.safetensors")
         if saved.claim:

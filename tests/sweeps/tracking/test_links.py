@@ -1,0 +1,57 @@
+"""MLflow shares the folder's model files where both are on one disk."""
+
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from sweeps import clean
+from tests.support import sweep_inline, write_space
+from tests.sweeps.tracking.test_registry import X, load
+from tests.tracking import mirror_inline, new_store
+
+WORDS = ("trials=2", "train.epochs=2", "stopping=none", "pruning=oneshot")
+
+
+def model_files(folder):
+    """Each file once, however many names it has."""
+    return {file.stat().st_ino for file in folder.rglob("*") if file.suffix in (".safetensors", ".pt2")}
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    return sweep_inline(write_space(tmp_path), *WORDS), new_store(tmp_path / "results")
+
+
+def test_mlflow_holds_no_second_copy_and_lets_go_of_what_is_cleaned(sweep):
+    (folder, uri), artifacts = sweep, sweep[0].parent / "mlflow-artifacts"
+    assert mirror_inline(folder, uri) == 0
+    assert len(model_files(artifacts)) >= 6 and model_files(artifacts) <= model_files(folder)
+    manifest = folder / "sweep.json"
+    manifest.write_text(manifest.read_text().replace('"tracking.uri": "none"', f'"tracking.uri": "{uri}"'))
+    clean.main([str(folder), "delete=true"])
+    assert not list(artifacts.rglob("checkpoint/*")) and model_files(artifacts) <= model_files(folder)
+
+
+def test_on_another_disk_the_files_are_copied(sweep, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    (folder, uri), artifacts = sweep, sweep[0].parent / "mlflow-artifacts"
+    monkeypatch.setattr(os, "link", refuse)
+    assert mirror_inline(folder, uri) == 0
+    assert len(model_files(artifacts) - model_files(folder)) >= 8
+    assert not any(file.is_symlink() for file in artifacts.rglob("*"))
+
+
+def test_a_registered_model_whose_shared_weights_were_changed_is_refused_until_the_command_mends_it(sweep, tmp_path):
+    folder, uri = sweep
+    mirror_inline(folder, uri)
+    expected = load(uri, "models:/toy@best").predict(X.numpy())
+    weights = folder / "best/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="has changed since it was logged"):
+        load(uri, "models:/toy@best")
+    mirror_inline(sweep_inline(tmp_path / "toy.yaml", *WORDS), uri)
+    np.testing.assert_array_equal(load(uri, "models:/toy@best").predict(X.numpy()), expected)
