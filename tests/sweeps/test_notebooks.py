@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import random
 import shutil
 import sys
 import types
@@ -120,6 +121,32 @@ def test_an_edit_of_anything_that_the_function_uses_is_noticed(kernel, old, new,
     with pytest.raises(SettingError, match=rf"different problem:\n  (__main__.)?{named} has changed\n"):
         sweeps.sweep(edited, QUICK, trials=1)
     assert sweeps.sweep(edited, QUICK, trials=1, accept_changes=True).folder == folder
+
+
+def test_values_that_pickle_badly_resume_and_follow_the_trials_seed(kernel):
+    source = """
+import functools, pydantic, torch
+from numpy.random import rand
+from random import random
+
+class Options(pydantic.BaseModel):
+    scale: int = 2
+
+class Data:
+    @functools.cached_property
+    def column(self):
+        return COLUMN
+
+COLUMN, options = torch.ones(3, 3)[:1, 1], Options()
+space = {"function": lambda: {"acc": Data().column.item() * options.scale, "a": random(), "b": rand()}}
+"""
+
+    def metrics(seed):
+        result = sweeps.sweep(kernel(source).space, QUICK, objective="acc", seed=seed)
+        return [result.summary["best"]["metrics"][name] for name in ("acc", "a", "b")]
+
+    assert metrics(0) == metrics(0)
+    assert metrics(1) == [2, random.Random(1).random(), np.random.RandomState(1).rand()]
 
 
 def test_a_module_that_a_cell_imports_is_fingerprinted_wherever_it_lies(kernel, tmp_path):

@@ -3,8 +3,10 @@
 A pickle's bytes would not do: they hold the names of cells, line numbers, memory addresses and the order of sets.
 """
 
+import dataclasses
 import dis
 import enum
+import functools
 import hashlib
 import pkgutil
 import sys
@@ -19,6 +21,7 @@ from trainables.errors import SettingError
 HEAP_TYPE = 1 << 9
 """The flag of a class that is not built into the interpreter."""
 NOT_BEHAVIOUR = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+NOT_BEHAVIOUR |= {"__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"}  # made from the rest
 
 
 def importable_name(thing: Any) -> str | None:
@@ -35,6 +38,20 @@ def importable_name(thing: Any) -> str | None:
         return name if isinstance(found, type) else None
     is_older = thing.__globals__.get("__name__") == module and thing.__globals__ is not vars(sys.modules[module])
     return name if found is thing or is_older else None
+
+
+def own_reduction(thing: Any) -> Any:
+    """As from `__reduce__`, for what cloudpickle refuses or wrongly copies. None for anything else."""
+    if thing is dataclasses.MISSING:
+        return pkgutil.resolve_name, ("dataclasses:MISSING",)
+    if isinstance(thing, functools.cached_property):
+        return type(thing), (thing.func,), {"attrname": thing.attrname}
+    # After `from random import shuffle`, a copy would have a generator of its own, which no trial's seed reaches.
+    if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        for module in ("random", "numpy.random"):
+            if getattr(sys.modules.get(module), getattr(thing, "__name__", ""), None) is thing:
+                return pkgutil.resolve_name, (f"{module}:{thing.__name__}",)
+    return None
 
 
 class Marks:
@@ -147,7 +164,8 @@ def _array_parts(value: Any) -> Any:
         if value.layout != torch.strided:
             sparse = value.detach().to_sparse_coo().coalesce()
             return tuple(value.shape), sparse.indices(), sparse.values()
-        content = value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
+        flat = value.detach().cpu().resolve_conj().contiguous().as_strided((value.numel(),), (1,))
+        content = flat.view(torch.uint8).numpy()
         return str(value.dtype), tuple(value.shape), value.requires_grad, content.data
     if numpy and type(value) in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
         return str(value.dtype), value.shape, numpy.ascontiguousarray(value).reshape(-1).view("uint8").data
@@ -160,7 +178,7 @@ def _pickled_parts(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return type(value), value.name, value.value
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
-    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    reduced = own_reduction(value) or (reduce(value) if reduce else value.__reduce_ex__(4))
     if isinstance(reduced, str):
         return [reduced]
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]

@@ -1,7 +1,6 @@
 """Writing a live function or task into a module of `sweep_cells/`."""
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib
 import io
@@ -19,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from sweeps.config.cells import PACKAGE, PICKLE
-from sweeps.config.cells.marks import Marks, importable_name
+from sweeps.config.cells.marks import Marks, importable_name, own_reduction
 from sweeps.config.code import PLATFORM, file_marks, is_installed, walk_imports
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
@@ -131,8 +130,8 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle would copy what comes from a module that has since been imported again.
         if isinstance(thing, types.ModuleType) and getattr(thing, "__file__", None):
             return importlib.import_module, (thing.__name__,)
-        if thing is dataclasses.MISSING:
-            return pkgutil.resolve_name, ("dataclasses:MISSING",)
+        if reduced := own_reduction(thing):
+            return reduced
         if isinstance(thing, types.CodeType):  # cloudpickle drops the name under which a traceback finds its lines
             make, arguments = self.dispatch_table[types.CodeType](thing)
             return make, tuple(thing.co_filename if one == "<dynamic-code>" else one for one in arguments)
