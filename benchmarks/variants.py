@@ -1,8 +1,8 @@
 """The variants task on deep mutational scans, beside ridge regression on one-hot sequences.
 
-    python benchmarks/variants.py FOLDER [--only pab1|adapt] [--seeds 3]
+    python benchmarks/variants.py FOLDER [--only pab1|inputs|adapt] [--seeds 3]
 
-FOLDER holds pab1.tsv, avgfp.tsv, bgl3.tsv and wild_types.fasta: the scans of github.com/gitter-lab/nn4dms.
+FOLDER holds pab1.tsv, avgfp.tsv, bgl3.tsv, their PDB files and wild_types.fasta: from github.com/gitter-lab/nn4dms.
 """
 
 import argparse
@@ -20,9 +20,11 @@ from trainables import fit
 from trainables.tasks.variants import Variants
 from trainables.tasks.variants.losses import scores
 from trainables.tasks.variants.report import fit_baseline
+from trainables.tasks.variants.tokens import LETTERS, NEW
 
 SPEARMAN = {"metric": "val/spearman", "mode": "max"}
 COSINE = {"schedule": "cosine", "warmup_epochs": 0.5, "val_batch_size": 1024}
+ESM = "facebook/esm2_t6_8M_UR50D"
 FOLDS, RATES = 4, (2e-3, 1e-2)
 ADAPTATIONS: dict[str, dict[str, Any]] = {
     "scratch": {},
@@ -38,11 +40,28 @@ def rows_of(*parts: Any) -> list[Tensor]:
     ]
 
 
-def ridge_spearman(run: Any) -> float:
-    """Ridge gets the validation rows to train on too."""
-    predict = fit_baseline(*rows_of(run.data["train"], run.data["val"]), sites=len(run.model.means), classes=0)
+def spearman(predictions: Tensor, run: Any) -> dict[str, float]:
+    """Over a run's test rows, and over those without a stop, which is easy to predict."""
     tokens, labels = rows_of(run.data["test"])
-    return scores(predict(tokens), labels)["spearman"]
+    whole = (tokens[..., NEW] != LETTERS.index("*")).all(1)
+    return {
+        "test": scores({"score": predictions}, labels)["spearman"],
+        "test without stops": scores({"score": predictions[whole]}, labels[whole])["spearman"],
+    }
+
+
+def ridge_spearman(run: Any, log_odds: Tensor | None = None) -> dict[str, float]:
+    """Ridge gets the validation rows to train on too."""
+    tokens, labels = rows_of(run.data["train"], run.data["val"])
+    predict = fit_baseline(tokens, labels, sites=len(run.model.means), classes=0, log_odds=log_odds)
+    return spearman(predict(rows_of(run.data["test"])[0])["score"], run)
+
+
+@torch.no_grad()
+def averaged_spearman(runs: list[Any]) -> dict[str, float]:
+    tokens = rows_of(runs[0].data["test"])[0]
+    each = [torch.cat([run.model(batch)["score"] for batch in tokens.split(512)]) for run in runs]
+    return {"val loss": sum(run.score for run in runs) / len(runs)} | spearman(torch.stack(each).mean(0), runs[0])
 
 
 def pab1(folder: Path, seeds: int) -> pd.DataFrame:
@@ -83,13 +102,6 @@ def best_folds(task: Variants, settings: dict[str, Any], seed: int) -> list[Any]
         for lr in RATES
     ]
     return min(candidates, key=lambda runs: sum(run.score for run in runs))
-
-
-@torch.no_grad()
-def averaged_spearman(runs: list[Any]) -> float:
-    tokens, labels = rows_of(runs[0].data["test"])
-    each = [torch.cat([run.model(batch)["score"] for batch in tokens.split(512)]) for run in runs]
-    return scores({"score": torch.stack(each).mean(0)}, labels)["spearman"]
 
 
 def main() -> None:
