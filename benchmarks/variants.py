@@ -73,8 +73,31 @@ def pab1(folder: Path, seeds: int) -> pd.DataFrame:
         run = fit(
             task, train, objective=SPEARMAN, folds={"split": "random", "val_fraction": 0.08, "seed": seed}, seed=seed
         )
-        rows.append({"network": run.test()["test/spearman"], "one-hot ridge": ridge_spearman(run)})
-    return pd.DataFrame(rows)
+        rows.append(pd.DataFrame({"network": averaged_spearman([run]), "one-hot ridge": ridge_spearman(run)}).T)
+    return pd.concat(rows)
+
+
+def inputs(folder: Path, seeds: int) -> pd.DataFrame:
+    """What a structure and ESM-2 each add, from scratch. Each seed draws other 200 Pab1 variants to learn from."""
+    structure = {"structures": folder / "pab1.pdb"}
+    given: dict[str, dict[str, Any]] = {
+        "sequence": {},
+        "structure": structure,
+        "log-odds": {"esm": ESM, "esm_use": "log_odds"},
+        "log-odds and features": {"esm": ESM},
+        "structure, log-odds and features": {"esm": ESM, **structure},
+    }
+    rows = []
+    for seed in range(seeds):
+        task = Variants(path=folder / "pab1.tsv", wild_types=folder / "wild_types.fasta", labels=200, labels_seed=seed)
+        row = {}
+        for name, fields in given.items():
+            runs = best_folds(replace(task, **fields), {}, seed)
+            row[name] = averaged_spearman(runs)
+        row["one-hot ridge"] = ridge_spearman(runs[0])
+        row["one-hot ridge with log-odds"] = ridge_spearman(runs[0], runs[0].model.log_odds)
+        rows.append(pd.DataFrame(row).T)
+    return pd.concat(rows)
 
 
 def adapt(folder: Path, seeds: int) -> pd.DataFrame:
@@ -90,8 +113,8 @@ def adapt(folder: Path, seeds: int) -> pd.DataFrame:
             for name, settings in ADAPTATIONS.items():
                 runs = best_folds(task, settings | (start if name != "scratch" else {}), seed)
                 row[name] = averaged_spearman(runs)
-            rows.append(row | {"one-hot ridge": ridge_spearman(runs[0])})
-    return pd.DataFrame(rows)
+            rows.append(pd.DataFrame(row | {"one-hot ridge": ridge_spearman(runs[0])}).T)
+    return pd.concat(rows)
 
 
 def best_folds(task: Variants, settings: dict[str, Any], seed: int) -> list[Any]:
@@ -105,7 +128,7 @@ def best_folds(task: Variants, settings: dict[str, Any], seed: int) -> list[Any]
 
 
 def main() -> None:
-    benchmarks = {"pab1": pab1, "adapt": adapt}
+    benchmarks = {"pab1": pab1, "inputs": inputs, "adapt": adapt}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=benchmarks)
@@ -114,8 +137,8 @@ def main() -> None:
     for name in [arguments.only] if arguments.only else benchmarks:
         started = time.process_time()
         table = benchmarks[name](arguments.folder, arguments.seeds)
-        print(f"{name}: test Spearman by seed, in {time.process_time() - started:.0f} CPU seconds")
-        print(pd.concat([table, table.agg(["mean", "std"])]).round(4).to_string(), flush=True)
+        print(f"{name}: Spearman over {arguments.seeds} seeds, in {time.process_time() - started:.0f} CPU seconds")
+        print(table.groupby(level=0, sort=False).agg(["mean", "std"]).round(4).to_string(), flush=True)
 
 
 if __name__ == "__main__":
