@@ -201,7 +201,8 @@ def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(tmp_path):
             time.sleep(0.2)
         words = ["start", "--block", "--address", ray.get_runtime_context().gcs_address, "--num-cpus=3"]
         words.append(f"--object-store-memory={80 * 2**20}")
-        nodes.append(subprocess.Popen([*LEAN_RAY, *words], stdout=subprocess.DEVNULL, process_group=0))
+        variables = {name: value for name, value in os.environ.items() if name != "RAY_OVERRIDE_RESOURCES"}
+        nodes.append(subprocess.Popen([*LEAN_RAY, *words], env=variables, stdout=subprocess.DEVNULL, process_group=0))
 
     nodes = []
     threading.Thread(target=join_late, daemon=True).start()
