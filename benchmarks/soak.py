@@ -6,12 +6,10 @@ or kills the driver and then truncates or deletes a stored file.
 python benchmarks/soak.py [--kills 50] [--seed 0] [--folder DIR]
 
 The seed fixes the victims and the delays. Where in a sweep each kill lands also depends on the machine's speed.
-Linux only: this process adopts orphans, so that it can tell which processes outlive a sweep.
 """
 
 import argparse
 import contextlib
-import ctypes
 import json
 import os
 import random
@@ -26,13 +24,13 @@ from pathlib import Path
 
 import psutil
 import torch
+from soak_processes import adopt_orphans, end_leftovers, reap_orphans, train_workers
 
 import trainables
 from sweeps.config.tasks import import_task
 from sweeps.results.folder import SweepFolder
 from trainables.storage import Location
 
-PR_SET_CHILD_SUBREAPER = 36
 FAULTS = {"worker": 5, "poison": 1, "driver": 1, "group": 1, "file": 2}
 """How many there are of each kind in ten."""
 STUCK_SECONDS = 600
@@ -49,22 +47,6 @@ SPACE = {
     "gpus": 0,
     "retries": 50,  # a trial that is killed again and again is not at fault here
 }
-
-
-def alive(processes):
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-def reap_orphans(besides=None):
-    """As process 1 would. A worker takes its raylet for alive until that has been reaped."""
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != besides:
-            os.waitpid(ended.si_pid, 0)
 
 
 class Soak:
@@ -94,15 +76,6 @@ class Soak:
             self.slow_starts += 1
             self.start()
         return self.driver.returncode is None
-
-    def workers(self):
-        found = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in alive(psutil.Process(self.driver.pid).children(recursive=True)):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
-                        found.append(process)
-        return sorted(found, key=lambda process: process.pid)
 
     def last_checkpoint(self):
         times = [0.0]
@@ -167,7 +140,7 @@ class Soak:
 
     def hit_worker(self, victim, pick):
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            workers = self.workers()
+            workers = train_workers(self.driver.pid)
             worker = workers[int(pick * len(workers))]
             if victim == "poison":
                 Path(f"{self.path}.poison").write_text(str(worker.pid))
@@ -226,7 +199,7 @@ class Soak:
             self.faults.append(f"there are {len(trials)} trials")
         self.faults += [f"trial {one.number} is {one.state}" for one in trials if one.state in ("running", "failed")]
         self.faults += [f"trial {one.number} has another curve" for one in trials if not self.same_curves(one)]
-        self.check_processes()
+        self.faults += [f"a process is left: {command}" for command in end_leftovers()]
         self.check_mlflow(trials)
         counts = {"trials": len(trials), "curves": sum(len(one.runs) for one in trials)}
         return counts | {"complete before a kill": len(self.finished), "slow starts of Ray": self.slow_starts}
@@ -244,16 +217,6 @@ class Soak:
             if own != (expected if run.complete else expected[: len(own)]):
                 return False
         return bool(trial.runs) or trial.interrupted
-
-    def check_processes(self):
-        deadline = time.monotonic() + 60
-        while (left := alive(psutil.Process().children(recursive=True))) and time.monotonic() < deadline:
-            reap_orphans()
-            time.sleep(0.5)
-        for process in left:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self.faults.append(f"a process is left: {' '.join(process.cmdline())[:100]}")
-                process.kill()
 
     def check_mlflow(self, trials):
         own = "SELECT run_uuid FROM tags WHERE key = 'sweep' AND value = ?"
@@ -279,7 +242,7 @@ def main():
     options = parser.parse_args()
     home = (options.folder or Path(tempfile.mkdtemp(prefix="soak"))).resolve()
     home.mkdir(parents=True, exist_ok=True)
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     torch.set_num_threads(1)
     chance, started = random.Random(options.seed), time.monotonic()
     kinds = [kind for kind, count in FAULTS.items() for _ in range(count)]

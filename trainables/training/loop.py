@@ -9,33 +9,26 @@ from typing import Any
 import torch
 
 from trainables.data.parts import Fold
-from trainables.errors import SettingError, nearest
 from trainables.seeds import Purpose, derive
 from trainables.storage import Location
 from trainables.task import Progress, overrides
 from trainables.training import diagnostics
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.energy import EnergyMeter, find_counters
-from trainables.training.evaluation import Evaluator
-from trainables.training.export_check import Claim, check_export
 from trainables.training.history import Report
 from trainables.training.loop_state import LoopState
 from trainables.training.metric_totals import MetricTotals
-from trainables.training.model_state import unsaved_state
 from trainables.training.optimizers import set_rates, switch_to_amsgrad
 from trainables.training.precision import explained_errors, torch_flags
 from trainables.training.ranks import Ranks
-from trainables.training.reports import make_report, save_report
 from trainables.training.rollback import Rollback
 from trainables.training.setup import Setup, set_up
 from trainables.training.spec import Callbacks, Pruner, RunResult, RunSpec
 from trainables.training.update import Updater
+from trainables.training.validation import Validator
 
 WINDOW = 50
 """Updates between two looks at the device: for skipped updates, the clock and the energy counters."""
-
-DIRECTION_VALIDATIONS = 10
-"""The first validations, in which the objective's direction is compared with the loss."""
 
 Ending = tuple[Any, str]
 
@@ -81,12 +74,12 @@ class _Loop:
         self.updater = Updater(
             spec.task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.metric_totals, penalty
         )
-        self.evaluator = Evaluator(spec.task, setup.model, settings, ranks, callbacks.pulse)
         self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
         self.loop_state = LoopState(setup, self.metric_totals, self.updater.scaler, self.rollback)
         if latest:
             self.loop_state.restore(latest, checkpoints.folder)
         self.at, self.selection = self.loop_state.at, self.loop_state.selection
+        self.validator = Validator(setup, fold, self.at, self.metric_totals, ranks, callbacks)
         self.per_epoch = setup.feed.steps_per_epoch
         self.last = setup.schedule.total if spec.last_step is None else min(spec.last_step, setup.schedule.total)
         if spec.refit:
@@ -195,46 +188,24 @@ class _Loop:
             return "complete", f"reached train.hours={self.settings.hours}"
         return None
 
-    def _measure(self, extras: bool) -> dict[str, float]:
-        self.ranks.share_buffers(self.setup.model)
-        schedule, last_update = self.setup.schedule, max(0, self.at.step - 1)
-        metrics = self.metric_totals.metrics(self.settings.loss_weights) | {"train/lr": schedule.rate(last_update)}
-        if self.settings.weight_decay_end is not None:
-            metrics["train/weight_decay"] = schedule.weight_decay(last_update)
-        for name in ["val"] * ("val" in self.fold.sets) + self.fold.extras * extras:
-            metrics |= self.evaluator.metrics(name, self.fold.sets[name])
-        if alias := self.fold.val_alias:
-            metrics |= {alias + key[3:]: value for key, value in metrics.items() if key.startswith("val/")}
-        return metrics
-
-    def _diverged(self, metrics: dict[str, float]) -> Ending | None:
-        name = self.spec.objective.metric
-        # Before training, a correlation with constant predictions is undefined, and no sign of divergence.
-        for key in ("val/loss", name) if self.at.step else ("val/loss",):
-            if not math.isfinite(metrics.get(key, 0)):
-                return "diverged", f"{key} is {metrics[key]}"
-        if name not in metrics and not self.spec.refit and self.at.step:
-            raise SettingError(f"objective.metric={name} is not reported. {nearest(name, metrics)}")
-        return None
-
     def _validate(self, ending: Ending | None) -> Ending | None:
         """A regular validation: it may pick a checkpoint, move the schedule and end the run."""
-        at, settings, objective = self.at, self.settings, self.spec.objective
+        at, settings, objective, validator = self.at, self.settings, self.spec.objective, self.validator
         at.validations += at.step > 0
         if at.step == self.last:
             ending = ending or ("complete", "trained to the end")
         watched = (objective.metric, self.setup.schedule.watched)
         extras = at.validations % settings.extra_val_every == 0 or ending is not None
-        metrics = self._measure(extras or any(key.partition("/")[0] in self.fold.extras for key in watched))
-        broken = ending if ending and ending[0] == "diverged" else self._diverged(metrics)
+        metrics = validator.measure(extras or any(key.partition("/")[0] in self.fold.extras for key in watched))
+        broken = ending if ending and ending[0] == "diverged" else validator.diverged(metrics)
         if self.rollback and at.step:
             if self.rollback.check(metrics["train/loss"], broken is not None):
                 self.setup.masks.apply()
                 self.metric_totals.totals.streak = 0
                 self.metric_totals.restart()
-                metrics = self._measure(extras) | {k: v for k, v in metrics.items() if k.startswith("train/")}
+                metrics = validator.measure(extras) | {k: v for k, v in metrics.items() if k.startswith("train/")}
                 hopeless = at.step == self.last and self.rollback.state["reference"] is None
-                broken = ("diverged", "no update survived a rollback") if hopeless else self._diverged(metrics)
+                broken = ("diverged", "no update survived a rollback") if hopeless else validator.diverged(metrics)
                 if ending and ending[0] == "diverged":
                     ending = ("complete", "trained to the end") if at.step == self.last else None
             metrics["train/rollbacks"] = self.rollback.state["count"]
@@ -242,26 +213,20 @@ class _Loop:
             self._check_claims(metrics, ending is not None)
             early = self._select(metrics, ending is not None)
             if early and not extras:
-                for name in self.fold.extras:
-                    metrics |= self.evaluator.metrics(name, self.fold.sets[name])
+                metrics |= validator.measure_extra_sets()
             ending, extras = ending or early, extras or early is not None
             if self.ranks.leads:
-                self._keep_extras(extras)
+                validator.keep_extras(self.checkpoints, extras)
         self.metric_totals.restart()
         self._publish(metrics, self.selection.score, broken or ending)
         return broken or ending
 
     def _check_claims(self, metrics: dict[str, float], final: bool) -> None:
-        at, setup = self.at, self.setup
-        if self.checks_export and at.step and at.validations == 1 and "val" in self.fold.sets:
-            progress = Progress(at.step, setup.schedule.total, at.step / self.per_epoch)
-            claim = Claim(self.fold.sets["val"], metrics, unsaved_state(setup.model), progress)
+        if self.checks_export and self.at.step and self.at.validations == 1 and "val" in self.fold.sets:
             if not self.settings.diagnostics:
                 self.updater.drop_gradients()  # to make room for the second model
-            check_export(self.spec, setup.weights(), claim, self.ranks, self.callbacks.pulse)
-        if at.validations <= DIRECTION_VALIDATIONS and (final or len(at.history) >= 2):
-            history = [*(report["metrics"] for report in at.history), metrics]
-            self.spec.objective.check_direction(history, self.metric_totals.totals.added)
+            self.validator.check_export(metrics)
+        self.validator.check_direction(metrics, final)
 
     def _select(self, metrics: dict[str, float], final: bool) -> Ending | None:
         at, setup, objective = self.at, self.setup, self.spec.objective
@@ -283,19 +248,10 @@ class _Loop:
             return None
         return self.selection.ending(at.step / self.per_epoch, objective, self.settings)
 
-    def _keep_extras(self, figures: bool) -> None:
-        settings, step, folder = self.settings, self.at.step, self.checkpoints.folder
-        if settings.keep_every and self.at.validations % settings.keep_every == 0:
-            self.checkpoints.write_weights(f"step-{step}.safetensors", self.setup.weights())
-        if settings.diagnostics == "histograms":
-            (folder / "histograms" / f"step-{step}.json").write_json(diagnostics.histograms(self.setup.model))
-        if settings.extra_val_figures and figures and not self.spec.refit:
-            save_report(make_report(self.evaluator, self.fold, with_test=False), folder / "figures" / f"step-{step}")
-
     def _probe(self) -> None:
         """A validation for the stopping rule alone, between regular ones. It changes nothing in the run."""
         objective, score = self.spec.objective, self.selection.score
-        metrics = self._measure(objective.metric.partition("/")[0] in self.fold.extras)
+        metrics = self.validator.measure(objective.metric.partition("/")[0] in self.fold.extras)
         if math.isfinite(value := metrics.get(objective.metric, math.nan)):
             score = value if score is None else min(score, value, key=objective.cost)
         self._publish(metrics, score, None)
