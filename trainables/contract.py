@@ -30,7 +30,7 @@ STEPS = 3
 
 def data_key(task: Task) -> str:
     """Equal for tasks whose `data` returns the same."""
-    names = [field.name for field in dataclasses.fields(task)] if dataclasses.is_dataclass(task) else []
+    names: list[str] = [field.name for field in dataclasses.fields(task)] if dataclasses.is_dataclass(task) else []
     for name in task.data_fields or ():
         if name not in names:
             raise SettingError(f"{type(task).__name__}.data_fields names {name!r}, not a field. {nearest(name, names)}")

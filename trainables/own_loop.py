@@ -42,7 +42,7 @@ def trial_folder() -> Path:
 
 def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
     """The numbers, one-element tensors and arrays among the values. A nested name is written `outer/inner`."""
-    found = {}
+    found: dict[str, float] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             found |= numbers_in(value, f"{prefix}{name}/")

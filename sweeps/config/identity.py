@@ -33,7 +33,7 @@ def problem(config: Config) -> dict[str, Any]:
     template, settings = config.template, config.settings
     tree = template.resolve({key: f"<{key}>" for key in config.space.keys}, paths=True)
     sections = (*template.sections, "pruning") if config.searches_pruning else template.sections
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in keys.flatten({name: tree[name] for name in sections if tree.get(name)}).items():
         if key in config.space.keys:
             found[key] = "<searched>"

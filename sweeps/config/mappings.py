@@ -96,7 +96,8 @@ def _task_settings(task: Any) -> dict[str, Any]:
 
 def _split_fields(task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
     values, held = {}, {}
-    fields = [field for field in dataclasses.fields(task) if field.init] if dataclasses.is_dataclass(task) else []
+    declared: tuple[Any, ...] = dataclasses.fields(task) if dataclasses.is_dataclass(task) else ()
+    fields = [field for field in declared if field.init]
     if not fields:
         return {}, dict(vars(task))
     for field in (field for field in fields if getattr(task, field.name) is not field.default):

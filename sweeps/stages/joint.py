@@ -126,7 +126,8 @@ class JointSearch:
         numbers = [*self._open, *front[:1]]
         if deploy.on:
             leaders = [trial.number for trial in context.ranking()[: deploy.leaders]]
-            numbers += [*front, *leaders, *{deploy.trial} & context.writer.trials.keys()]
+            named = [number for number in context.writer.trials if number == deploy.trial]
+            numbers += [*front, *leaders, *named]
         return [level for number in numbers for level in self.chain(context.writer.trials[number]).levels]
 
     def _delete_surplus_levels(self) -> None:

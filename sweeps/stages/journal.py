@@ -58,7 +58,7 @@ def _widened(space: Space, key: str, tried: list[Any]) -> BaseDistribution:
     if isinstance(found, Choices) or not all(map(is_number, tried)):
         labels = dict.fromkeys(map(optuna_trials.label, [*(space.choices(key) or ()), *tried]))
         return optuna_trials.distribution(Choices(tuple(labels)))
-    numbers = [*tried, *filter(is_number, (found.low, found.high))] or [1]
+    numbers: list[Any] = [*tried, *filter(is_number, (found.low, found.high))] or [1]
     integer = found.integer and all(number == int(number) for number in numbers)
     low, high = min(numbers), max(numbers)
     return optuna_trials.distribution(Interval(low, high, log=found.log and low > 0, integer=integer))

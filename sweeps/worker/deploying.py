@@ -81,7 +81,8 @@ def _export(
     def measured(name: str) -> dict[str, Any]:
         return {"name": name, "score": exporter.score(target / name, FORMS[form], exporter.rows)}
 
-    files, no_int8 = {settings.precision: measured(f"model.{FORMS[form].suffix}")}, None
+    files: dict[str, dict[str, Any]] = {settings.precision: measured(f"model.{FORMS[form].suffix}")}
+    no_int8 = None
     if FORMS[form].suffix == "onnx":
         try:
             exporter.write_int8(target, FORMS[form])

@@ -66,8 +66,8 @@ def read_columns(
     )
     by_key = {column_key(name): saved for name, saved in formats.items()}
     cells.saved = {name: saved for name in known if (saved := formats.get(name) or by_key.get(column_key(name)))}
-    kinds = {name: saved["kind"] for name, saved in cells.saved.items()}
-    kinds |= {name: "text" for name in as_text} | {name: "numbers" for name in as_numbers}  # noqa: C420
+    kinds: dict[str, str] = {name: saved["kind"] for name, saved in cells.saved.items()}
+    kinds |= dict.fromkeys(as_text, "text") | dict.fromkeys(as_numbers, "numbers")
     readers = {"text": cells.text, "numbers": cells.numbers}
     table = {
         name: readers.get(kinds.get(name, ""), cells.infer)(name).array

@@ -32,7 +32,7 @@ def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple | list):
         value = dict(enumerate(value))
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, item in value.items() if isinstance(value, Mapping) else ():
         found |= named_tensors(item, f"{name}_{key}" if name else str(key))
     return found

@@ -84,7 +84,8 @@ def latencies_ms(
 
 def _turn_ms(call: Callable[[], Any]) -> float:
     call()  # the other files have pushed this one out of the processor's caches
-    seconds, end = [], time.perf_counter() + TURN_SECONDS
+    seconds: list[float] = []
+    end = time.perf_counter() + TURN_SECONDS
     while (before := time.perf_counter()) < end or not seconds:
         call()
         seconds.append(time.perf_counter() - before)

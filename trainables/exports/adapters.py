@@ -38,13 +38,13 @@ def as_peft_model(model: nn.Module, detached: Mapping[str, Adapter], saved_whole
     rank = len(first.lora_a)
     config = peft.LoraConfig(
         r=rank,
-        lora_alpha=first.scale * rank,
+        lora_alpha=first.scale * rank,  # type: ignore[arg-type]
         # A list would also match longer names that end alike.
         target_modules="|".join(map(re.escape, targets)),
         modules_to_save=sorted(one for one in owners if not inside(one, owners)) or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(path), conv1d_kinds()) for path in targets),
     )
-    tuned = peft.get_peft_model(model, config)  # type: ignore[arg-type]
+    tuned = peft.get_peft_model(model, config)
     for name, adapter in detached.items():
         layer: Any = model.get_submodule(layers[name])
         _set_factors(layer if name.rpartition(".")[0] == layers[name] else layer.get_base_layer().out_proj, adapter)

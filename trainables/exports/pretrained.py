@@ -95,9 +95,7 @@ def _embeddings(model: Any) -> tuple[Any, Any]:
     """The weights that `tie_word_embeddings` would tie. A new output layer has undone that."""
     if not getattr(model.config, "tie_word_embeddings", False) or model.get_output_embeddings() is None:
         return None, None
-    return tuple(
-        getattr(layer, "weight", None) for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-    )
+    return getattr(model.get_input_embeddings(), "weight", None), getattr(model.get_output_embeddings(), "weight", None)
 
 
 def load_pretrained(like: Any, folder: str) -> nn.Module:

@@ -48,9 +48,10 @@ def own_reduction(thing: Any) -> Any:
         return type(thing), (thing.func,), {"attrname": thing.attrname}
     # After `from random import shuffle`, a copy would have a generator of its own, which no trial's seed reaches.
     if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        name = getattr(thing, "__name__", "")
         for module in ("random", "numpy.random"):
-            if getattr(sys.modules.get(module), getattr(thing, "__name__", ""), None) is thing:
-                return pkgutil.resolve_name, (f"{module}:{thing.__name__}",)
+            if getattr(sys.modules.get(module), name, None) is thing:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
     return None
 
 

@@ -35,7 +35,10 @@ def task_class(file: str, folders: list[str]) -> type:
     kind, held = _own_class(content) or content["class"], content["held"]
     if not dataclasses.is_dataclass(kind) or set(held) - {field.name for field in dataclasses.fields(kind)}:
         # Its own `__init__` has already run, and left these attributes.
-        return type(kind.__name__, (kind,), {"__module__": module, "__init__": lambda self: vars(self).update(held)})
+        def restore(self: Any) -> None:
+            vars(self).update(held)
+
+        return type(kind.__name__, (kind,), {"__module__": module, "__init__": restore})
     fields = [(name, Any, _constant(value)) for name, value in held.items()]
     frozen = kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
     made = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=frozen)

@@ -90,7 +90,8 @@ class Curve:
         state, reason = self.halted or ("complete", "ran to its end")
         if state == "complete" and metric not in sent[-1]["metrics"]:
             state, reason = self._diverged()
-        record = {"state": state, "reason": reason, "score": None, "metrics": {}, "weights": None, "best_epoch": None}
+        record: dict[str, Any] = {"state": state, "reason": reason, "weights": None}
+        record |= {"score": None, "metrics": {}, "best_epoch": None}
         if sent and (score := sent[-1]["score"]) is not None:
             best = next(report for report in sent if report["score"] == score)
             metrics = {"seconds": sent[-1]["seconds"]} | best["metrics"]

@@ -36,7 +36,7 @@ def next_points(
         )
     values = values.to(model.ema_decay)
     times = len(table) + torch.arange(-history, model.horizon) - lags[:-1, None]
-    columns = {}
+    columns: dict[str, Any] = {}
     for column, name in enumerate(table.columns):
         past = values[None, None, column, -history:]
         logits = model.logits(values[(column + shifts[:-1, None]) % len(values), times][None], past)

@@ -32,7 +32,7 @@ def distances(frames: np.ndarray) -> np.ndarray:
 
     placed, order = frames[:, 1:].any((1, 2)), np.arange(len(frames))
     stretched = RESIDUE_SPACING * np.abs(order[:, None] - order)
-    return np.where(placed[:, None] & placed, cdist(frames[:, 0], frames[:, 0]), stretched)
+    return np.where(np.outer(placed, placed), cdist(frames[:, 0], frames[:, 0]), stretched)
 
 
 def _file_of(path: Path, protein: Protein, proteins: int) -> Path:
