@@ -12,13 +12,15 @@ os.environ.update(
 
 import pytest
 
+ON_RAY = ("test_example.py", "test_installed.py", "test_on_ray.py")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two lanes side by side. Tests that kill or time Ray's processes share one, and take turns."""
+    """`make test` runs two lanes of about the same length. Most tests that start Ray share one, and take turns."""
     for item in items:
-        faults = item.path.name in ("test_cluster.py", "test_command.py", "test_slots.py", "test_tune.py")
-        item.add_marker(pytest.mark.xdist_group("faults" if faults else "others"))
+        on_ray = item.path.parent.name == "cluster" or item.path.name in ON_RAY
+        item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "others"))
 
 
 @pytest.fixture(scope="module")

@@ -21,14 +21,20 @@ def stage(file: Location, path: Path) -> None:
         path.write_bytes(file.read())
 
 
+def local_folder(artifact_uri: str) -> Path | None:
+    """None for a store's or a server's address, such as `mlflow-artifacts:/1/...`, which has no `://`."""
+    path = Path(Location(artifact_uri).uri)
+    return path if path.is_absolute() else None
+
+
 def link_staged(staging: str, artifact_uri: str) -> None:
     """Move the large staged files into a local artifact folder as hard links. What remains is for MLflow to copy."""
-    if not (artifacts := Location(artifact_uri)).local:
+    if not (artifacts := local_folder(artifact_uri)):
         return
     for staged in [path for path in Path(staging).rglob("*") if path.is_symlink()]:
         # People edit small files in place, which would change both names.
         is_model = staged.suffix in MODEL_SUFFIXES or staged.stat().st_size >= LARGE_BYTES
-        if is_model and link(staged.resolve(), Path(artifacts.uri, staged.relative_to(staging))):
+        if is_model and link(staged.resolve(), artifacts / staged.relative_to(staging)):
             staged.unlink()
 
 

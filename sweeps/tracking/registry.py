@@ -17,10 +17,9 @@ from sweeps.results.records import Manifest
 from sweeps.results.repair import damaged_file
 from sweeps.serving import WEIGHTS
 from sweeps.tracking.client import store_lock
-from sweeps.tracking.links import link, link_staged
+from sweeps.tracking.links import link, link_staged, local_folder
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model_package import platform_zip, save_deployed, save_package
-from trainables.storage import Location
 
 Save = Callable[[str, str, str], None]
 """Writes a model's MLflow folder, given the path, the model's id and the run's."""
@@ -107,10 +106,10 @@ def _link_again(mirror: Mirror, part: str) -> None:
     if not (address and export.local):
         return
     with contextlib.suppress(Exception):  # the user may have deleted the version
-        package = Location(mirror.client.get_model_version(*address.split("/")[1:]).source)
-        own, shared = Path(export.uri, WEIGHTS[part]), Path(package.uri, "data", "model.safetensors")
-        if package.local and not shared.samefile(own) and not damaged_file(export):
-            link(own, shared)
+        if package := local_folder(mirror.client.get_model_version(*address.split("/")[1:]).source):
+            own, shared = Path(export.uri, WEIGHTS[part]), package / "data" / "model.safetensors"
+            if not shared.samefile(own) and not damaged_file(export):
+                link(own, shared)
 
 
 def _register_deployed(mirror: Mirror, note: Callable[[str], None]) -> None:

@@ -180,7 +180,8 @@ def sampled_parts(parts: Any) -> dict[str, Any]:
     """What a report can hold: all of each part that is in memory, and a sample of each that is on the disk."""
     sampled = dict(parts)
     for name, part in parts.items():
-        if getattr(part.dataset, "is_on_disk", False):
-            row_bytes = sum(tensor.nbytes for tensor in part.dataset[0])
+        dataset: Any = getattr(part, "dataset", None)
+        if getattr(dataset, "is_on_disk", False):
+            row_bytes = sum(tensor.nbytes for tensor in dataset[0])
             sampled[name] = replace(part, indices=spread_sample(part.indices, row_bytes))
     return sampled

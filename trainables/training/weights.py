@@ -43,7 +43,7 @@ class Weights:
         return safetensors.torch.save(*self._content(compact))
 
     def write(self, location: Location, compact: bool = False) -> None:
-        """Write what `to_bytes` gives, without holding a copy of it."""
+        """Write the file without holding a copy of it in memory."""
         tensors, header = self._content(compact)
 
         def save(path: str) -> None:
@@ -55,6 +55,7 @@ class Weights:
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from None
             os.chmod(path, permissions)
+            _sort_metadata(path)
 
         location.write_with(save)
 
@@ -63,6 +64,16 @@ class Weights:
         tensors, shapes = pack(_separate(tensors), self.facts.get("pruned", []) if compact else [])
         facts = {**self.facts, "format": FORMAT, "packed": shapes} | ({"encoded": encoded} if encoded else {})
         return tensors, {"format": "pt", HEADER_KEY: json.dumps(facts)}
+
+
+def _sort_metadata(path: str) -> None:
+    """safetensors writes it in a random order. Sorted, the same weights give the same file and the same checksum."""
+    with open(path, "r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
 def _encode_entries(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:

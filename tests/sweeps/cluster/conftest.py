@@ -24,6 +24,13 @@ LEAN_RAY = (
     "import ray.scripts.scripts as scripts; scripts.main()",
 )
 """As if installed without the dashboard. On a busy machine its agent can take over 15 s to start, and the node dies."""
+JOINING_RAY = (
+    *LEAN_RAY[:2],
+    "import ray._private.ray_constants as constants; constants.ENABLE_RAY_CLUSTER = True\n"
+    "import ray._private.services as services; services.get_node_ip_address = lambda address=None: '127.0.0.1'\n"
+    + LEAN_RAY[2],
+)
+"""For a node that joins the embedded Ray. The switch that keeps Ray on loopback also forbids a second node."""
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",

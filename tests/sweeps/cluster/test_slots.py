@@ -13,7 +13,7 @@ import pytest
 import sweeps
 from tests import toy
 from tests.support import curve, read_csv, read_json, write_space
-from tests.sweeps.cluster.conftest import LEAN_RAY
+from tests.sweeps.cluster.conftest import JOINING_RAY
 from trainables import SettingError, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
@@ -202,7 +202,8 @@ def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(tmp_path):
         words = ["start", "--block", "--address", ray.get_runtime_context().gcs_address, "--num-cpus=3"]
         words.append(f"--object-store-memory={80 * 2**20}")
         variables = {name: value for name, value in os.environ.items() if name != "RAY_OVERRIDE_RESOURCES"}
-        nodes.append(subprocess.Popen([*LEAN_RAY, *words], env=variables, stdout=subprocess.DEVNULL, process_group=0))
+        command = [*JOINING_RAY, *words]
+        nodes.append(subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, process_group=0))
 
     nodes = []
     threading.Thread(target=join_late, daemon=True).start()

@@ -147,6 +147,7 @@ def test_a_slow_server_that_goes_down_holds_up_nothing_and_loses_nothing(tmp_pat
     assert_mirrored(store, folder)
     assert client(store).get_model_version_by_alias("toy", "best").source.startswith("mlflow-artifacts:")
     assert list((tmp_path / "files").rglob("checkpoint/model.safetensors"))
+    assert list((tmp_path / "files").rglob("data/model.safetensors"))
 
 
 @pytest.fixture

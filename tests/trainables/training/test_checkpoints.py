@@ -11,6 +11,7 @@ from tests.trainables.small import Crash, Small, assert_same, last_weights, run,
 from trainables import Rows
 from trainables.storage import Location, StorageError
 from trainables.training import checkpoints
+from trainables.training.weights import Weights, read_weights
 
 TASK, SETTINGS = Small(dropout=0.2), {"epochs": 4, "lr": 0.02}
 
@@ -102,3 +103,14 @@ def test_loader_workers_take_data_that_cannot_be_pickled_where_processes_start_a
     finally:
         multiprocessing.set_start_method(method, force=True)
     assert_same(helped, last_weights(Local(), {"epochs": 1}, tmp_path / "b")[0])
+
+
+def test_the_same_weights_always_give_the_same_file(tmp_path):
+    weights, file = Weights({"größe": torch.arange(3.0)}, {"state": 'a "name" in Ünicode'}), tmp_path / "weights"
+    contents = set()
+    for _ in range(20):
+        weights.write(Location(str(file)))
+        contents.add(file.read_bytes())
+    read = read_weights(Location(str(file)))
+    assert len(contents) == 1
+    assert read.tensors["größe"].tolist() == [0, 1, 2] and read.facts["state"] == weights.facts["state"]

@@ -105,7 +105,7 @@ class Operator(Task):
         return TensorDataset(*pairs) if isinstance(pairs[0], Tensor) else DiskPairs(*pairs)
 
     def prepare(self, train: Any) -> dict[str, Any]:
-        if isinstance(pairs := train.dataset, DiskPairs):
+        if isinstance(pairs := getattr(train, "dataset", None), DiskPairs):
             rows = spread_sample(np.asarray(train.indices), sum(field.nbytes for field in pairs[0]))
             x, y = default_collate([pairs[row] for row in rows])
         else:
