@@ -41,6 +41,7 @@ class JobQueue:
         self._posted: dict[int, _Posted] = {}
         self._waiting: deque[_Posted] = deque()
         self._held: dict[int, _Posted] = {}  # by slot
+        self._takers: dict[int, object] = {}  # by slot: the one call of `take` that may still get a job
         self._unread: dict[str, list[Event]] = defaultdict(list)
         self._up: set[int] = set()
         self._closed = False
@@ -91,6 +92,7 @@ class JobQueue:
 
     async def down(self, slot: int, reason: str) -> bool:
         """The slot's trainer has ended. Returns whether its workers had got as far as asking for a job."""
+        self._takers.pop(slot, None)
         await self.lost(slot, reason)
         self._up.discard(slot)
         self._addresses.pop(slot, None)
@@ -119,9 +121,12 @@ class JobQueue:
         """The next job; None if the queue is closed, or if none has come in time.
 
         A retired slot waits to the end, since its broken GPU would go to another slot if it let go.
+        A call goes on waiting here after its worker has been killed, and must get no job then.
         """
         self._blame.serving[slot] = place
+        self._takers[slot] = taker = object()
         await self.write(slot, events)
+        await self.lost(slot, "its worker died")  # a slot that asks for a job holds none
 
         def first() -> _Posted | None:
             return next((one for one in self._waiting if self._blame.may_run(place, one.attempts)), None)
@@ -131,6 +136,8 @@ class JobQueue:
             if time.monotonic() >= deadline and place not in self._blame.retired and not self._waiting:
                 return None
             await self._until("waiting", first, min(seconds, LOOK_SECONDS))
+            if self._takers.get(slot) is not taker:
+                return None
         if self._closed or posted is None:
             return None
         self._waiting.remove(posted)

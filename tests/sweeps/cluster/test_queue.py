@@ -79,3 +79,18 @@ def test_a_job_whose_worker_dies_at_a_rung_runs_again_only_if_it_was_to_go_on(ve
         return await queue.take(0, "slot 0", [], 0.01)
 
     assert asyncio.run(main()) == again
+
+
+@pytest.mark.parametrize("noticed_first", [True, False])
+def test_a_job_does_not_stay_with_a_worker_that_was_killed_while_it_waited(noticed_first):
+    async def main():
+        queue = JobQueue(1, retries=3)
+        left_behind = asyncio.create_task(queue.take(0, "slot 0", [], 10))
+        await asyncio.sleep(0.01)
+        if noticed_first:
+            await queue.down(0, "its worker died")
+        await queue.post(0, "address", "trial 0", b"job")
+        await left_behind
+        return await queue.take(0, "slot 0", [], 0.1)
+
+    assert asyncio.run(asyncio.wait_for(main(), 20)) == b"job"
