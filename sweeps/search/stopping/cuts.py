@@ -13,8 +13,9 @@ CORRELATIONS, STEEPNESSES = (0.0, 0.7), (0.8, 1.3)
 """The steepness rises with the rank correlation between rungs, from the first of these to the second."""
 UNMEASURED_STEEPNESS = 1.1
 FLAT_STEEPNESS = 1.3
-FLAT_CUT = 0.08
-"""An early rung at which all trials are flat cuts with this share of the steepness, which drops only the worst."""
+BUDGETS, FLAT_CUTS = (5, 10), (0.5, 0.08)
+"""An early rung at which all trials are flat cuts with a share of the steepness. The last of these drops only the
+worst. A budget of a few full trainings could then start too few trials, so it cuts harder."""
 PROBES = 3
 """Flat trials are only waited for once this many of their leaders have stayed flat up to the last early rung."""
 
@@ -33,12 +34,13 @@ class Cuts:
     probe_rung: int | None = None
 
 
-def choose_cuts(table: RungTable) -> Cuts:
+def choose_cuts(table: RungTable, budget: float | None = None) -> Cuts:
     ratios = [rung / end for rung, end in itertools.pairwise([*table.rungs, 1.0])]
     early = sum(rung < EARLY for rung in table.rungs)
     flat = starts_flat(table.trials, table.rungs[0])
     if flat and (early == 1 or len(table.results[early - 1]) >= PROBES):
-        ratios[:early] = [ratio**FLAT_CUT for ratio in ratios[:early]]
+        flat_cut = float(np.interp(budget or BUDGETS[-1], BUDGETS, FLAT_CUTS))
+        ratios[:early] = [ratio**flat_cut for ratio in ratios[:early]]
         return Cuts(list(itertools.accumulate(ratios, operator.mul)), FLAT_STEEPNESS, waits=True)
     correlation = table.rank_correlation()
     steepness = UNMEASURED_STEEPNESS if correlation is None else np.interp(correlation, CORRELATIONS, STEEPNESSES)

@@ -30,7 +30,7 @@ class Halving:
     def __init__(
         self, table: RungTable, budget: float | None, trial_limit: int | None, must_complete: int, slots: int
     ) -> None:
-        self._table, self._capped, self._cuts = table, budget is not None, choose_cuts(table)
+        self._table, self._capped, self._cuts = table, budget is not None, choose_cuts(table, budget)
         self._wave, self._smallest_wave = max(WAVE, 2 * slots), max(SMALLEST_WAVE, 2 * slots)
         self._must_complete = must_complete
         promised = sum(max(table.next_stop(trial) - trial.progress, 0) for trial in table.running)
