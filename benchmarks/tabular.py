@@ -57,11 +57,11 @@ def write_breast_cancer(path: Path) -> None:
     load_breast_cancer(as_frame=True).frame.to_csv(path, index=False)
 
 
-def compare(path: Path, target: str, fresh: Path | None = None, words: tuple[str, ...] = ()) -> None:
+def compare(path: Path, target: str, fresh: Path | None = None) -> None:
     """Run the default sweep, and print its winner beside trial 0's settings and the report's baselines."""
-    folder, started = path.with_name(f"{path.stem}-{len(words)}"), time.perf_counter()
+    folder, started = path.with_suffix(""), time.perf_counter()
     settings = [f"task.path={path}", f"task.target={target}", f"results={folder.parent}", f"name={folder.name}"]
-    subprocess.run([sys.executable, "-m", "sweeps.run", "space=tabular", *settings, *words], check=True)
+    subprocess.run([sys.executable, "-m", "sweeps.run", "space=tabular", *settings], check=True)
     best = json.loads((folder / "summary.json").read_text())["best"]
     print(f"\n{path.name}: trial {best['trial']} wins, in {time.perf_counter() - started:.0f} s")
 
@@ -104,8 +104,6 @@ def main() -> None:
                 # The table's own 400 test rows are too few to tell two good networks apart.
                 write_generated_table(fresh, name, seed=1, rows=50_000)
                 compare(path, "churn", fresh)
-                if name == "wavy":
-                    compare(path, "churn", fresh, ("stopping=none", "finalists=0"))
 
 
 if __name__ == "__main__":
