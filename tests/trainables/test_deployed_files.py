@@ -12,6 +12,7 @@ from tests.trainables.huggingface import tiny
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.deploy.candidates import FORMS, Exporter
+from trainables.deploy.files import int8_bytes
 from trainables.deploy.running import onnx_runtime
 from trainables.storage import Location
 from trainables.training.adapting import fresh_model
@@ -77,3 +78,25 @@ def test_a_predict_that_uses_weights_beyond_forward_is_exported_whole_and_withou
     x, model = torch.randn(5, 8), exporter.build()
     (found,) = onnx_runtime().InferenceSession(str(tmp_path / "model.onnx")).run(None, {"batch_0": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model.head(model(x)))
+
+
+class ReluElsewhere(nn.Module):
+    """The ReLU follows a pooling, or reads a tensor that a skip connection also reads."""
+
+    def __init__(self, skips):
+        super().__init__()
+        self.skips, self.first, self.second = skips, nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return x + self.second(x.relu()) if self.skips else self.second(nn.functional.max_pool2d(x, 2).relu())
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_int8_keeps_a_relu_that_cannot_be_folded_into_its_layer(skips):
+    torch.manual_seed(0)
+    model, x = ReluElsewhere(skips).eval(), torch.randn(16, 1, 8, 8)
+    exported = torch.onnx.export(model, (x,), input_names=["x"], verbose=False).model_proto
+    session = onnx_runtime().InferenceSession(int8_bytes(exported.SerializeToString(), [{"x": x}]))
+    (found,) = session.run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x).detach(), atol=0.04, rtol=0)

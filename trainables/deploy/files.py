@@ -5,6 +5,7 @@ import io
 import logging
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,17 @@ def _stripped(model: Any) -> bytes:
     return model.SerializeToString()
 
 
+def _unfusable_relus(graph: Any) -> list[str]:
+    """The quantiser drops each ReLU, and trusts the range of the layer before it to cut off negative values.
+
+    That fails if something lies between the two, such as a pooling, or if the layer's output is also used elsewhere.
+    """
+    uses = Counter([name for node in graph.node for name in node.input] + [value.name for value in graph.output])
+    fusable = {node.output[0] for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
+    relus = [node for node in graph.node if node.op_type == "Relu"]
+    return [node.name for node in relus if node.input[0] not in fusable or uses[node.input[0]] > 1]
+
+
 def int8_bytes(content: bytes, calibration: Sequence[Mapping[str, Tensor]]) -> bytes:
     """The ONNX model with int8 weights, and activations in the ranges that these inputs give."""
     onnx_runtime()
@@ -96,6 +108,7 @@ def int8_bytes(content: bytes, calibration: Sequence[Mapping[str, Tensor]]) -> b
             Reader(),
             quant_format=quantization.QuantFormat.QOperator,
             op_types_to_quantize=QUANTISED,
+            nodes_to_exclude=_unfusable_relus(model.graph),
             activation_type=quantization.QuantType.QUInt8,
             per_channel=True,
             reduce_range=True,  # full-range weights overflow on processors without VNNI, so scores would vary
