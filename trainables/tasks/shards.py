@@ -16,7 +16,7 @@ from trainables.data.files import check_unpacked_size
 from trainables.errors import import_extra
 
 PIECE_BYTES = 2**24
-SAMPLE_BYTES = 2**25
+SAMPLE_BYTES = 2**24
 """How much of an array on the disk is read at once to fit a scaler or to make a report."""
 
 
