@@ -26,7 +26,7 @@ from trainables.data.settings import FoldSettings
 from trainables.pruning.measure import example_batch, latencies_ms
 from trainables.pruning.single import Pruned, prune
 
-SEEDS = (1, 2, 3)  # the preset was chosen on seed 0
+SEEDS = (1, 2, 3)  # the search that found the preset used seed 0
 ACCURACY = {"metric": "val/accuracy"}
 
 

@@ -1,9 +1,6 @@
-# LeNet-300-100 on Fashion-MNIST at 2% of its weights. docs/figures.md says how it was chosen.
+# LeNet-300-100 on Fashion-MNIST at 2% of its weights: the winner of benchmarks/lenet_pruning_search.yaml.
 schedule: gradual
-criterion: lamp
 sparsity: 0.98
-gradual_end: 0.75
+gradual_end: 0.6
 gradual_cuts: 100
-distill: 1
-distill_temperature: 2
-train: {epochs: 90, lr: 3e-3, weight_decay: 0.05}
+train: {epochs: 40, lr: 3e-3, weight_decay: 0.05}
