@@ -1,3 +1,4 @@
+# As the first release had it, for the sweeps that began with it. This file never changes.
 description: A patched transformer, split over 8 simulated devices, that forecasts the series of a CSV file (CATS)
 
 task:

@@ -1,3 +1,4 @@
+# As the first release had it, for the sweeps that began with it. This file never changes.
 defaults: [forecast, _self_]
 description: The split forecaster at its published size, for GPUs
 

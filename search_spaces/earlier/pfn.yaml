@@ -1,3 +1,4 @@
+# As the first release had it, for the sweeps that began with it. This file never changes.
 description: In-context forecasting trained on a synthetic prior (LaT-PFN), sized for two CPU cores
 
 task:

@@ -1,3 +1,4 @@
+# As the first release had it, for the sweeps that began with it. This file never changes.
 defaults: [pfn, _self_]
 description: LaT-PFN at its published size, with the published search, for GPUs
 

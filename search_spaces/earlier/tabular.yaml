@@ -1,3 +1,4 @@
+# As the first release had it, for the sweeps that began with it. This file never changes.
 description: Classification or regression on a table (task.path, task.target), or on scikit-learn's breast-cancer data
 task: {_target_: trainables.tasks.tabular.Tabular}
 train: {epochs: 30, batch_size: 64, lr: 1e-3, weight_decay: 1e-2, schedule: cosine, val_batch_size: 4096}
