@@ -96,7 +96,8 @@ class Operator(Task):
     def _read(self, name: str, like: Pairs | None = None) -> Pairs:
         path = getattr(self, name)
         pairs = read_pairs(path, f"task.{name}", self.x_key, self.y_key, self.channels_first)
-        for key, field, known in zip((self.x_key, self.y_key), pairs, like.tensors if like else pairs, strict=True):
+        expected: Any = like.tensors if like else pairs
+        for key, field, known in zip((self.x_key, self.y_key), pairs, expected, strict=True):
             if field.shape[-1] != known.shape[-1]:
                 raise SettingError(
                     f"{key!r} has {field.shape[-1]} channels in task.{name}={path} and {known.shape[-1]} in "
