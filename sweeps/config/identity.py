@@ -12,6 +12,7 @@ from sweeps.config.cells import saved_marks, without_hash
 from sweeps.config.checked import Config
 from sweeps.config.code import VERSION_OF
 from sweeps.config.launch_values import OUTPUT_KEYS
+from sweeps.redaction import may_equal
 from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
@@ -47,6 +48,15 @@ def problem(config: Config) -> dict[str, Any]:
     if "latency_ms" in config.measured_objectives and settings.deploy.batch_size != 1:
         found["deploy.batch_size"] = settings.deploy.batch_size
     return found | {"objective": [[one.metric, one.mode] for one in settings.objective], "seed": settings.seed}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How a stored problem differs from the present one."""
+    return [
+        f"{key} was {before.get(key, 'its default')!r} and is now {now.get(key, 'its default')!r}"
+        for key in sorted(before.keys() | now.keys())
+        if not may_equal(before.get(key), now.get(key))
+    ]
 
 
 def _number(value: Any) -> Any:

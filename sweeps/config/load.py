@@ -10,14 +10,14 @@ from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
 from sweeps.config.compose import Composed, compose, overridden
-from sweeps.config.identity import problem, sweep_name
+from sweeps.config.identity import differences, problem, sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
 from sweeps.config.picks import check_picks
 from sweeps.config.recipes import Template
 from sweeps.config.scripts import ScriptTemplate, check_kind_of_keys, names_script
 from sweeps.config.settings import SweepSettings
-from sweeps.redaction import HIDDEN, is_redacted, may_equal
+from sweeps.redaction import HIDDEN, is_redacted
 from sweeps.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
@@ -44,14 +44,11 @@ def _as_first_composed(config: Config, overrides: Sequence[Override]) -> Config:
             return config
         manifest = (Location(config.settings.results) / str(config.settings.name) / "sweep.json").read_json()
         stored = manifest.get("problem") if isinstance(manifest, dict) else None
-        if stored and not _poses(config, stored) and _poses(earlier := _load(composed), stored):
-            return earlier
+        if stored and differences(stored, problem(config)):
+            earlier = _load(composed)
+            if not differences(stored, problem(earlier)):
+                return earlier
     return config
-
-
-def _poses(config: Config, stored: dict[str, Any]) -> bool:
-    own = problem(config)
-    return all(may_equal(stored.get(key), own.get(key)) for key in stored.keys() | own.keys())
 
 
 def _load(composed: Composed) -> Config:

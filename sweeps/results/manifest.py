@@ -5,14 +5,13 @@ import platform
 import subprocess
 import time
 import uuid
-from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 from sweeps.config import identity, keys
 from sweeps.config.load import Config
 from sweeps.config.range_limits import range_limits
-from sweeps.redaction import may_equal, redact
+from sweeps.redaction import redact
 from sweeps.results.folder import FORMAT, SweepFolder
 from sweeps.results.records import Manifest
 from trainables.errors import SettingError
@@ -32,7 +31,7 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
     manifest["created"], manifest["seconds"] = stored["created"], stored["seconds"]
     if has_results:
         before, now = stored["fingerprints"], manifest["fingerprints"]
-        found = differences(stored["problem"], manifest["problem"])
+        found = identity.differences(stored["problem"], manifest["problem"])
         found += [f"{key} has changed" for key in identity.changed_fingerprints(before, now)]
         accept(manifest, found, config, folder)
         manifest["fingerprints"] = before | {key: value for key, value in now.items() if before.get(key) != "absent"}
@@ -75,14 +74,6 @@ def _new_manifest(config: Config, name: str) -> Manifest:
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},
         "git_commit": _git_commit(config.code),
     }
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key} was {before.get(key, 'its default')!r} and is now {now.get(key, 'its default')!r}"
-        for key in sorted(before.keys() | now.keys())
-        if not may_equal(before.get(key), now.get(key))
-    ]
 
 
 def accept(manifest: Manifest, found: list[str], config: Config, folder: SweepFolder) -> None:
