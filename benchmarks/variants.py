@@ -1,6 +1,6 @@
 """The variants task on deep mutational scans, beside ridge regression on one-hot sequences.
 
-    python benchmarks/variants.py FOLDER [--only pab1|inputs|adapt] [--seeds 3]
+    python benchmarks/variants.py FOLDER [--only pab1|inputs|adapt|adapt_with_inputs] [--seeds 3]
 
 FOLDER holds pab1.tsv, avgfp.tsv, bgl3.tsv, their PDB files and wild_types.fasta: from github.com/gitter-lab/nn4dms.
 """
@@ -100,10 +100,10 @@ def inputs(folder: Path, seeds: int) -> pd.DataFrame:
     return pd.concat(rows)
 
 
-def adapt(folder: Path, seeds: int) -> pd.DataFrame:
+def adapt(folder: Path, seeds: int, **fields: Any) -> pd.DataFrame:
     """Pretrain on avGFP and Bgl3. Per seed, adapt to another 200 Pab1 variants, and test on all the others."""
     source = Variants(path=folder, wild_types=folder / "wild_types.fasta", proteins=("avgfp", "bgl3"), site_dropout=0.5)
-    rows = []
+    source, rows = replace(source, **fields), []
     with tempfile.TemporaryDirectory() as temporary:
         weights = str(Path(temporary, "pretrained.safetensors"))
         fit(source, {"epochs": 4, "batch_size": 128, "lr": 3e-3, **COSINE}).save(weights)
@@ -117,6 +117,11 @@ def adapt(folder: Path, seeds: int) -> pd.DataFrame:
     return pd.concat(rows)
 
 
+def adapt_with_inputs(folder: Path, seeds: int) -> pd.DataFrame:
+    """The same, with each protein's structure and ESM-2's log-odds."""
+    return adapt(folder, seeds, structures=folder, esm=ESM, esm_use="log_odds")
+
+
 def best_folds(task: Variants, settings: dict[str, Any], seed: int) -> list[Any]:
     """The folds' runs at the learning rate with the lowest validation loss."""
     train = {"epochs": 20, "batch_size": 16, **COSINE, **settings}
@@ -128,7 +133,7 @@ def best_folds(task: Variants, settings: dict[str, Any], seed: int) -> list[Any]
 
 
 def main() -> None:
-    benchmarks = {"pab1": pab1, "inputs": inputs, "adapt": adapt}
+    benchmarks = {"pab1": pab1, "inputs": inputs, "adapt": adapt, "adapt_with_inputs": adapt_with_inputs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=benchmarks)
