@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install sweep test quick lint docs
+.PHONY: install sweep test test-gpu quick lint docs
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ sweep: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+test-gpu: install
+	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/gpu
 
 quick: install
 	$(BIN)/python -m pytest -m 'not slow'

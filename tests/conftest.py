@@ -9,6 +9,9 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
 )
+if not os.environ.get("TEST_GPU"):  # `make test-gpu` sets it. All other tests expect a CPU's numbers.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    collect_ignore = ["gpu"]
 
 import pytest
 

@@ -1,0 +1,73 @@
+"""The built-in tasks and other people's architectures, on a real GPU."""
+
+import pkgutil
+
+import pytest
+import torch
+
+from tests.gpu.test_training import interrupt, losses
+from tests.trainables.small import assert_same
+from tests.trainables.test_devices import PRUNING, TASKS
+from tests.zoo.architectures import ZOO, Borrowed
+from trainables import fit, load_model
+from trainables.pruning.single import prune
+from trainables.training.reports import make_report
+
+SHORT = {"steps": 6, "val_steps": 3, "batch_size": 8, "val_batch_size": 64, "clip": 1.0}
+TOLERANCES = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}
+
+
+def built_in(name):
+    return pkgutil.resolve_name(f"trainables.tasks.{name}")(**TASKS[name])
+
+
+def assert_resumes_exactly(task, settings, folder):
+    straight = fit(task, settings)
+    with pytest.raises(KeyboardInterrupt):
+        fit(task, settings, folder=folder, on_report=interrupt)
+    assert losses(fit(task, settings, folder=folder)) == losses(straight)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", TASKS)
+def test_a_built_in_task_resumes_is_pruned_and_is_exported(tmp_path, name, precision):
+    task, settings = built_in(name), SHORT | {"precision": precision, "deterministic": True}
+    assert_resumes_exactly(task, settings, tmp_path / "run")
+    *_, last = prune(task, settings, {"schedule": "oneshot", **PRUNING.get(name, {"sparsity": 0.5})})
+    best = last.fitted
+    assert last.figures["sparsity"] > 0
+    assert make_report(best._evaluator, best._fold)
+    best.save(tmp_path / "model.safetensors")
+    assert_same(load_model(task, tmp_path / "model.safetensors").state_dict(), best.model.cpu().state_dict())
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", TASKS)
+def test_a_built_in_task_scores_its_first_weights_as_on_the_cpu(name, precision):
+    settings = SHORT | {"score_before": True}
+    expected = losses(fit(built_in(name), settings, device="cpu"))[0]
+    found = losses(fit(built_in(name), settings | {"precision": precision}))[0]
+    assert found == pytest.approx(expected, rel=TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_built_in_task_can_be_compiled(name):
+    eager = losses(fit(built_in(name), SHORT))
+    assert losses(fit(built_in(name), SHORT | {"compile": True})) == pytest.approx(eager, rel=0.05)  # other dropout
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", ZOO)
+def test_an_architecture_resumes_takes_lora_and_is_pruned(tmp_path, name, precision):
+    task, file = Borrowed(name), str(tmp_path / "model.safetensors")
+    settings = {"epochs": 2, "batch_size": 4, "precision": precision, "deterministic": True}
+    assert_resumes_exactly(task, settings, tmp_path / "run")
+    best = fit(task, settings | {"lora": [ZOO[name].lora]})
+    best.save(file)
+    for cut in ({"criterion": "wanda"}, {"structure": "channels"}):
+        dense, level = prune(task, settings, {"schedule": "oneshot", "sparsity": 0.5, "checkpoint": file, **cut})
+        assert dense.fitted.score == pytest.approx(best.score, rel=TOLERANCES[precision])
+        assert level.figures["nonzeros"] < 0.9 * dense.figures["nonzeros"]
+        batch = torch.utils.data.default_collate(task.data().val)
+        on_cpu = task.loss(level.fitted.model.cpu(), batch).item()
+        assert on_cpu == pytest.approx(level.fitted.score, rel=TOLERANCES[precision])
