@@ -1,6 +1,6 @@
 """The split forecaster on ETTh1's OT column, 512 points to 96: link pruning, the narrower control and message loss.
 
-    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after rewind_lr] [--distill 1] [--only dense|pruned]
+    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after fresh] [--distill 1] [--only dense|pruned]
 
 The file is from zhouhaoyi/ETDataset (CC BY-ND 4.0). Validation windows pick every checkpoint. All errors are the last
 token's, over every test window.
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("path", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--after", choices=["rewind_lr", "fresh", "finetune"], default="rewind_lr")
+    parser.add_argument("--after", choices=["rewind_lr", "fresh", "finetune"], default="fresh")
     parser.add_argument("--distill", type=float, help="the weight of the pull to the dense model's forecasts")
     parser.add_argument("--rows", type=int, default=14_400, help="the span that papers usually take")
     parser.add_argument("--only", choices=["dense", "pruned"], help="stop after this model")

@@ -18,6 +18,9 @@ from trainables.pruning.levels import Level
 
 OWN_SCHEDULE = {"structure": "channels", "schedule": "iterative", "rate": 0.3, "sparsity": 0.9, "stop_early": True}
 """For a command without `pruning=`."""
+OWN_CUTS: dict[str, dict[str, Any]] = {"smallest": {"allocation": "global"}, "fastest": {"round_to": 8}}
+"""Bytes lie in the wide layers, which a global allocation cuts first. Time is spent in narrow ones too, and a CPU
+computes channels in blocks of 8 or 16, so that 5 take as long as 8."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def deploy_recipe(context: Context, values: dict[str, Any]) -> Recipe:
     """The trial's recipe, with the pruning that gives its candidates. Controls and further seeds give none."""
     recipe, deploy = context.config.recipe(values), context.config.settings.deploy
     if uses_own_schedule(context):
-        pruning = OWN_SCHEDULE | deploy.model_dump(include={"tolerance", "tolerance_abs"}) | {"preset": "channels"}
+        tolerance = deploy.model_dump(include={"tolerance", "tolerance_abs"})
+        pruning = OWN_SCHEDULE | OWN_CUTS[deploy.goal] | tolerance | {"preset": "channels"}
         return dataclasses.replace(recipe, pruning=pruning)
     return dataclasses.replace(recipe, pruning=recipe.pruning | {"controls": [], "seeds": 1})
 

@@ -6,7 +6,7 @@ levels that they have in common, and a finished level is never trained again.
 
 import hashlib
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ class Cut:
     random: bool = False
     calibration_rows: int = 128
     allocation: str = "uniform"
+    round_to: int = 1
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,7 @@ def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool
         dense.identity,
         dense.seed,
         level_training(dense.train, s),
-        cut=Cut(
-            s.structure, s.criterion, s.block, s.include, s.exclude, s.floor, random, s.calibration_rows, s.allocation
-        ),
+        cut=Cut(random=random, **{one.name: getattr(s, one.name) for one in fields(Cut) if one.name != "random"}),
         start="rewind" if s.after == "rewind_weights" else "fresh" if s.after == "fresh" else "trained",
         gradual=(s.gradual_start, s.gradual_end, s.gradual_cuts) if schedule == "gradual" else None,
         distill=(s.distill, s.distill_temperature) if s.distill else None,

@@ -47,6 +47,7 @@ class PruningSettings(Settings):
     allocation: Literal["uniform", "global"] = Field(
         "uniform", description="Every layer loses the same share of its channels, or all channels compete."
     )
+    round_to: Int = Field(1, ge=1, description="A wider layer keeps a multiple of this many channels.")
     block: str = Field("2:4", description="N:M keeps N of every M neighbouring inputs.")
     include: Several[str] = Field(
         (), description="Name patterns to prune; if unset, all weights that multiply activations."
@@ -121,6 +122,7 @@ class PruningSettings(Settings):
             "criterion": named if wanda else self.structure != "weights" and "pruning.structure=weights",
             "calibration_rows": not wanda and "pruning.criterion=wanda",
             "allocation": self.structure != "channels" and "pruning.structure=channels",
+            "round_to": self.structure != "channels" and "pruning.structure=channels",
             "block": self.structure != "blocks" and "pruning.structure=blocks",
             "include": named,
             "exclude": named,

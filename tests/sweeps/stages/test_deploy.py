@@ -134,11 +134,12 @@ def test_mlflow_serves_the_file_under_the_alias_deployed(finished, tmp_path):
     np.testing.assert_array_equal(served["output"], outputs(folder / "deploy/model.onnx", x))
 
 
-def test_without_a_preset_the_leaders_lose_channels_until_they_leave_the_tolerance(tmp_path):
+@pytest.mark.parametrize(("goal", "lost"), [("smallest", 5 / 16), ("fastest", 8 / 16)])
+def test_without_a_preset_the_leaders_lose_channels_until_they_leave_the_tolerance(tmp_path, goal, lost):
     space = write_space(tmp_path, **SPACE | {"task": {"width": 16, "fault": "worsen", "fault_step": 1}})
-    folder = sweep_inline(space, "deploy=fastest", "deploy.tolerance_abs=0", pool=InlinePool(slots=2))
+    folder = sweep_inline(space, f"deploy={goal}", "deploy.tolerance_abs=0", pool=InlinePool(slots=2))
     rows = read_csv(folder / "deploy/candidates.csv")
-    assert {(row["trial"], float(row["sparsity"])) for row in rows} == {(t, s) for t in "01" for s in (0, 5 / 16)}
+    assert {(row["trial"], float(row["sparsity"])) for row in rows} == {(t, s) for t in "01" for s in (0, lost)}
     assert not (folder / "pruning.csv").exists()
 
 

@@ -203,6 +203,23 @@ def test_a_global_allocation_takes_channels_from_the_layer_that_does_not_use_the
     assert ((small.first.out_features, small.second.out_features), share) == (widths, 0.375)
 
 
+@pytest.mark.parametrize(
+    ("sparsity", "floor", "widths"),
+    [(0.3, 0.0, [6, 16, 72]), (0.66, 0.0, [3, 8, 32]), (0.9, 0.0, [1, 8, 8]), (0.9, 0.1, [1, 8, 16])],
+)
+def test_layers_that_are_wider_than_round_to_keep_a_multiple_of_it(sparsity, floor, widths):
+    model = nn.Sequential(*(nn.Linear(*sizes) for sizes in [(3, 8), (8, 20), (20, 100), (100, 2)]))
+    small, share, _ = shrunken(model, torch.randn(4, 3), sparsity, round_to=8, floor=floor)
+    assert [layer.out_features for layer in small[:3]] == widths
+    assert share == pytest.approx(1 - sum(widths) / 128)
+
+
+def test_round_to_counts_the_channels_of_all_groups_of_a_convolution():
+    model = nn.Sequential(conv(3, 32), conv(32, 32, groups=4), conv(32, 2))
+    small, _, _ = shrunken(model, torch.randn(4, 3, 5), 0.3, round_to=8)
+    assert (small[1].in_channels, small[1].out_channels, small[1].groups) == (24, 24, 4)
+
+
 def test_by_activations_channels_that_never_fire_go_however_large_their_weights():
     model, x = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(4, 3)
     model[0].bias.data[:], model[0].bias.data[IDLE] = 5, -1000

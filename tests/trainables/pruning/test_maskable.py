@@ -194,6 +194,7 @@ def test_input_norms_line_up_with_kernels_and_with_slices_of_a_weight():
         ({"after": "none", "schedule": "gradual"}, "cuts while it trains"),
         ({"after": "none", "distill": 1.0}, "pruning.distill.*no effect"),
         ({"allocation": "global"}, "pruning.allocation.*no effect"),
+        ({"round_to": 8}, "pruning.round_to.*no effect"),
         ({"calibration_rows": 5}, "pruning.calibration_rows.*no effect"),
     ],
 )

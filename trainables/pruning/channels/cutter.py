@@ -111,7 +111,9 @@ class ChannelCutter:
         shares = [max(1 - sparsity, self.cut.floor)] * len(groups)
         if groups and self.cut.allocation == "global":
             shares = global_shares(groups, scores, 1 - sparsity, self.cut.floor)
-        plans = [(group, lowest_units(group, scores, share)) for group, share in zip(groups, shares, strict=True)]
+        plans = [
+            (group, lowest_units(group, scores, share, self.cut)) for group, share in zip(groups, shares, strict=True)
+        ]
         return [(group, units) for group, units in plans if len(units)]
 
     def _passing(self, plans: Sequence[Plan]) -> tuple[Surgery | None, list[Group]]:

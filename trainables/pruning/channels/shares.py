@@ -8,12 +8,25 @@ from torch import Tensor
 
 from trainables.pruning.channels.groups import Group
 from trainables.pruning.criteria import keep_highest, lamp_scores
+from trainables.pruning.levels import Cut
 
 
-def lowest_units(group: Group, scores: Tensor, share: float) -> Tensor:
+def lowest_units(group: Group, scores: Tensor, share: float, cut: Cut) -> Tensor:
     """The units that must go for each band to keep this share of its full size."""
-    counts = [max(1, math.ceil(round(len(band) / group.left) * share - 0.5)) for band in group.bands]
-    return torch.cat([band[~keep_highest(scores[band], n)] for band, n in zip(group.bands, counts, strict=True)])
+    step, lowest = _step(group, cut.round_to), []
+    for band in group.bands:
+        full = round(len(band) / group.left)
+        count = max(1, math.ceil(full * share - 0.5))
+        if 1 < step < full:
+            count = step * max(1, round(full * share / step), math.ceil(full * cut.floor / step))
+        lowest.append(band[~keep_highest(scores[band], count)])
+    return torch.cat(lowest)
+
+
+def _step(group: Group, round_to: int) -> int:
+    """How many units of each band make a multiple of `round_to` channels in a layer. One head often does."""
+    channels_per_unit = group.channels / sum(map(len, group.bands)) / sum(axis.parts for axis in group.axes)
+    return round_to // math.gcd(round_to, max(1, round(channels_per_unit * len(group.bands))))
 
 
 def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: float) -> list[float]:
