@@ -1,9 +1,10 @@
-"""Pruning LeNet on Fashion-MNIST: python benchmarks/lenet_pruning.py FOLDER [ours] [peer] [channels] [masks]
+"""Pruning LeNet on Fashion-MNIST: python benchmarks/lenet_pruning.py FOLDER [PART...]
 
-ours      LeNet-300-100 under pruning=lenet, 3 seeds
-peer      torch.nn.utils.prune: global, 30% a level, 10 epochs a level, AdamW 1.2e-3, the cosine rate rewound
-channels  the small CNN with channels removed: accuracy and measured latency
-masks     what keeping masks adds to an update
+ours       LeNet-300-100 under pruning=lenet, 3 seeds
+distilled  the same in 100 epochs, taught by a more regularised dense model
+peer       torch.nn.utils.prune: global, 30% a level, 10 epochs a level, AdamW 1.2e-3, the cosine rate rewound
+channels   the small CNN with channels removed: accuracy and measured latency
+masks      what keeping masks adds to an update
 
 Checkpoints and levels are chosen on the 5,000 validation images. The test images are scored once per model.
 """
@@ -28,6 +29,11 @@ from trainables.pruning.single import Pruned, prune
 
 SEEDS = (1, 2, 3)  # the search that found the preset used seed 0
 ACCURACY = {"metric": "val/accuracy"}
+DISTILLED = """
+    train.epochs=20 train.batch_size=256 train.lr=2e-3 train.weight_decay=0.2
+    pruning.distill=1 pruning.distill_temperature=3 pruning.gradual_end=0.7 pruning.floor=0.015
+    pruning.train.epochs=80 pruning.train.lr=5e-3 pruning.train.weight_decay=0.2
+"""
 
 
 def recipe(folder: str, *words: str) -> tuple:
@@ -45,12 +51,16 @@ def tested(level: Pruned) -> float:
     return level.fitted.test()["test/accuracy"]
 
 
-def ours(folder: str) -> None:
-    runs = [list(prune(*recipe(folder, "pruning=lenet"), objective=ACCURACY, seed=seed)) for seed in SEEDS]
+def ours(folder: str, *words: str) -> None:
+    runs = [list(prune(*recipe(folder, "pruning=lenet", *words), objective=ACCURACY, seed=seed)) for seed in SEEDS]
     epochs = sum(len(level.fitted.history) for level in runs[0])
     print(f"ours, dense: {percent([tested(levels[0]) for levels in runs])}")
     left = 1 - runs[0][-1].figures["sparsity"]
     print(f"ours, {left:.1%} left after {epochs} epochs in all: {percent([tested(levels[-1]) for levels in runs])}")
+
+
+def distilled(folder: str) -> None:
+    ours(folder, *DISTILLED.split())
 
 
 def peer(folder: str) -> None:
@@ -114,5 +124,5 @@ def masks(folder: str) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part in sys.argv[2:] or ("ours", "peer", "channels", "masks"):
+    for part in sys.argv[2:] or ("ours", "distilled", "peer", "channels", "masks"):
         globals()[part](sys.argv[1])
