@@ -134,9 +134,9 @@ def test_mlflow_serves_the_file_under_the_alias_deployed(finished, tmp_path):
     np.testing.assert_array_equal(served["output"], outputs(folder / "deploy/model.onnx", x))
 
 
-@pytest.mark.parametrize(("goal", "lost"), [("smallest", 5 / 16), ("fastest", 8 / 16)])
+@pytest.mark.parametrize(("goal", "lost"), [("smallest", 10 / 32), ("fastest", 8 / 32)])
 def test_without_a_preset_the_leaders_lose_channels_until_they_leave_the_tolerance(tmp_path, goal, lost):
-    space = write_space(tmp_path, **SPACE | {"task": {"width": 16, "fault": "worsen", "fault_step": 1}})
+    space = write_space(tmp_path, **SPACE | {"task": {"width": 32, "fault": "worsen", "fault_step": 1}})
     folder = sweep_inline(space, f"deploy={goal}", "deploy.tolerance_abs=0", pool=InlinePool(slots=2))
     rows = read_csv(folder / "deploy/candidates.csv")
     assert {(row["trial"], float(row["sparsity"])) for row in rows} == {(t, s) for t in "01" for s in (0, lost)}

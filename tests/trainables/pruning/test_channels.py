@@ -203,15 +203,19 @@ def test_a_global_allocation_takes_channels_from_the_layer_that_does_not_use_the
     assert ((small.first.out_features, small.second.out_features), share) == (widths, 0.375)
 
 
-@pytest.mark.parametrize(
-    ("sparsity", "floor", "widths"),
-    [(0.3, 0.0, [6, 16, 72]), (0.66, 0.0, [3, 8, 32]), (0.9, 0.0, [1, 8, 8]), (0.9, 0.1, [1, 8, 16])],
-)
-def test_layers_that_are_wider_than_round_to_keep_a_multiple_of_it(sparsity, floor, widths):
+@pytest.mark.parametrize(("sparsity", "widths"), [(0.3, [6, 16, 72]), (0.66, [3, 8, 40]), (0.95, [1, 8, 8])])
+def test_layers_that_are_wider_than_round_to_keep_a_multiple_of_it(sparsity, widths):
     model = nn.Sequential(*(nn.Linear(*sizes) for sizes in [(3, 8), (8, 20), (20, 100), (100, 2)]))
-    small, share, _ = shrunken(model, torch.randn(4, 3), sparsity, round_to=8, floor=floor)
+    small, share, _ = shrunken(model, torch.randn(4, 3), sparsity, round_to=8)
     assert [layer.out_features for layer in small[:3]] == widths
     assert share == pytest.approx(1 - sum(widths) / 128)
+
+
+def test_a_level_that_rounding_leaves_whole_says_so():
+    model = nn.Sequential(nn.Linear(3, 16), nn.Linear(16, 2))
+    small, share, notes = shrunken(model, torch.randn(4, 3), 0.3, round_to=8)
+    assert (small[0].out_features, share) == (16, 0)
+    assert "round_to leaves every layer as it was" in notes
 
 
 def test_round_to_counts_the_channels_of_all_groups_of_a_convolution():

@@ -41,7 +41,11 @@ class ChannelCutter:
 
     def remove(self, sparsity: float, generator: Generator, norms: Mapping[str, Tensor] | None = None) -> list[Surgery]:
         """Shrink the model in place, and return what was done. With input `norms`, channels are ranked as by Wanda."""
-        surgery, done = self._passing(self._plans(sparsity, generator, norms))
+        plans = self._plans(sparsity, generator, norms)
+        if not plans and self.cut.round_to > 1 and any(group.bands for group in self.groups):  # a later level may cut
+            warnings.warn(f"At sparsity {sparsity:g}, pruning.round_to leaves every layer as it was.", stacklevel=1)
+            return []
+        surgery, done = self._passing(plans)
         for group in self.groups:
             if group.obstacle and not self._lost(group.axes[0]):
                 self.whole |= dict.fromkeys(group.layers, group.obstacle)
@@ -111,10 +115,9 @@ class ChannelCutter:
         shares = [max(1 - sparsity, self.cut.floor)] * len(groups)
         if groups and self.cut.allocation == "global":
             shares = global_shares(groups, scores, 1 - sparsity, self.cut.floor)
-        plans = [
-            (group, lowest_units(group, scores, share, self.cut)) for group, share in zip(groups, shares, strict=True)
-        ]
-        return [(group, units) for group, units in plans if len(units)]
+        round_to = self.cut.round_to
+        lowest = [lowest_units(group, scores, share, round_to) for group, share in zip(groups, shares, strict=True)]
+        return [(group, units) for group, units in zip(groups, lowest, strict=True) if len(units)]
 
     def _passing(self, plans: Sequence[Plan]) -> tuple[Surgery | None, list[Group]]:
         """The surgery of all plans or, if that fails its check, of those that pass when added one by one."""

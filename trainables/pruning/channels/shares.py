@@ -8,17 +8,16 @@ from torch import Tensor
 
 from trainables.pruning.channels.groups import Group
 from trainables.pruning.criteria import keep_highest, lamp_scores
-from trainables.pruning.levels import Cut
 
 
-def lowest_units(group: Group, scores: Tensor, share: float, cut: Cut) -> Tensor:
+def lowest_units(group: Group, scores: Tensor, share: float, round_to: int) -> Tensor:
     """The units that must go for each band to keep this share of its full size."""
-    step, lowest = _step(group, cut.round_to), []
+    step, lowest = _step(group, round_to), []
     for band in group.bands:
         full = round(len(band) / group.left)
         count = max(1, math.ceil(full * share - 0.5))
         if 1 < step < full:
-            count = step * max(1, round(full * share / step), math.ceil(full * cut.floor / step))
+            count = step * math.ceil(count / step)
         lowest.append(band[~keep_highest(scores[band], count)])
     return torch.cat(lowest)
 
