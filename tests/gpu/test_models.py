@@ -1,5 +1,6 @@
 """The built-in tasks and other people's architectures, on a real GPU."""
 
+import dataclasses
 import pkgutil
 
 import pytest
@@ -45,8 +46,11 @@ def test_a_built_in_task_resumes_is_pruned_and_is_exported(tmp_path, name, preci
 @pytest.mark.parametrize("name", TASKS)
 def test_a_built_in_task_scores_its_first_weights_as_on_the_cpu(name, precision):
     settings = SHORT | {"score_before": True}
-    expected = losses(fit(built_in(name), settings, device="cpu"))[0]
-    found = losses(fit(built_in(name), settings | {"precision": precision}))[0]
+    task = built_in(name)
+    if name == "forecast.Forecast":  # a GPU has its own random numbers, and so would lose other messages
+        task = dataclasses.replace(task, message_loss=0.0)
+    expected = losses(fit(task, settings, device="cpu"))[0]
+    found = losses(fit(task, settings | {"precision": precision}))[0]
     assert found == pytest.approx(expected, rel=TOLERANCES[precision])
 
 

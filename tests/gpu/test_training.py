@@ -79,6 +79,8 @@ def test_half_precision_trains_like_the_loop_in_torchs_manual(precision, dtype):
 def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, precision, compiled):
     task = Small(size=128, dropout=0.3, norm=True)
     settings = {"epochs": 3, "precision": precision, "compile": compiled, "deterministic": True}
+    if compiled:
+        fit(task, settings)  # the first compiled run of a process rounds differently from all later ones
     straight = fit(task, settings)
     with pytest.raises(KeyboardInterrupt):
         fit(task, settings, folder=tmp_path, on_report=interrupt)
@@ -153,11 +155,11 @@ def test_tf32_changes_the_numbers_a_little_and_only_for_its_run():
 
 def test_the_peak_memory_and_the_energy_are_the_gpus():
     pytest.importorskip("pynvml")
-    report = fit(Wide(size=32_000), {"epochs": 1}).history[-1]
+    best = fit(Wide(size=32_000), {"epochs": 1})
     weights_mb = 2048 * 2048 * 4 / 2**20
     # It holds the weights, their gradients and two moments.
-    assert 4 * weights_mb < report["metrics"]["speed/peak_memory_mb"] < 20 * weights_mb
-    assert report["joules"] > 1
+    assert 4 * weights_mb < best.history[-1]["metrics"]["speed/peak_memory_mb"] < 20 * weights_mb
+    assert best.metrics["joules"] > 1
 
 
 class Recurrent(nn.Module):

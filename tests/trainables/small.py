@@ -64,7 +64,7 @@ class Small(Task):
         logits = model.head(model.body(x)) if self.kind == "submodules" else model(x)
         each = F.cross_entropy(logits, y, reduction="none")
         if self.kind == "weighted":
-            weights = torch.tensor([1.0, 3.0, 10.0])[y]
+            weights = torch.tensor([1.0, 3.0, 10.0], device=y.device)[y]
             return Mean((each * weights).sum(), weights.sum())
         if self.kind == "masked":
             rare = y == 2  # some batches have none

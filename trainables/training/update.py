@@ -51,6 +51,8 @@ class Updater:
         self.parameters: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         scaled = settings.precision == "fp16" and settings.loss_scaling
         self.scaler = torch.amp.GradScaler(ranks.device.type) if scaled else None
+        if self.scaler:  # its first use sets it up, and a rank with no rows gets gradients without a loss to scale
+            self.scaler.scale(torch.zeros((), device=ranks.device))
         self.on_host = ranks.on_host
         fused = bool(optimizer.defaults.get("fused"))
         self.fused_strides = list(map(moment_strides, self.parameters)) if fused else []
@@ -186,8 +188,10 @@ class Updater:
         settings, optimizer = self.settings, self.optimizer
         if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in self.parameters):
             self._settle_sparse_gradients()
-        if self.scaler:
-            self.scaler.unscale_(optimizer)
+        # LayerDrop can skip every layer that trains, and the scaler refuses an update without gradients.
+        scaler = self.scaler if self.scaler and any(one.grad is not None for one in self.parameters) else None
+        if scaler:
+            scaler.unscale_(optimizer)
         if settings.l1:
             self._add_l1(settings.l1)
         if settings.clip:
@@ -199,7 +203,7 @@ class Updater:
             self.metric_totals.end_update(0.0 if self.on_host else torch.zeros((), device=self.ranks.device))
             return
         norms = torch._foreach_norm(gradients)
-        if self.on_host and not (settings.clip or self.scaler):
+        if self.on_host and not (settings.clip or scaler):
             if math.isfinite(size := math.hypot(*map(Tensor.item, norms))):
                 self._step(len(gradients) == len(self.parameters))
             self.metric_totals.end_update(size)
@@ -207,9 +211,9 @@ class Updater:
         norm = torch.linalg.vector_norm(torch.stack(norms))
         if settings.clip:
             torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp(max=1))
-        if self.scaler:
-            self.scaler.step(optimizer)
-            self.scaler.update()
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
         elif self.decides_on_device:
             optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
