@@ -1,6 +1,6 @@
 """The split forecaster on ETTh1's OT column, 512 points to 96: link pruning, the narrower control and message loss.
 
-    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after fresh] [--distill 1] [--only dense|pruned]
+    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after fresh] [--rows 14400] [--only dense|pruned]
 
 The file is from zhouhaoyi/ETDataset (CC BY-ND 4.0). Validation windows pick every checkpoint. All errors are the last
 token's, over every test window.
@@ -48,8 +48,8 @@ def figures(task: Forecast, result: Any) -> dict[str, float]:
     return {"traffic": traffic, "val": result.score, "test": clean, "test, p=0.1": lossy, "ratio": lossy / clean}
 
 
-def measure(task: Forecast, recovery: dict[str, Any], seed: int, only: str | None) -> dict[str, dict[str, float]]:
-    pruning = {"structure": "groups", "schedule": "linear", "rate": 0.1, "sparsity": SPARSITY, **recovery}
+def measure(task: Forecast, after: str, seed: int, only: str | None) -> dict[str, dict[str, float]]:
+    pruning = {"structure": "groups", "schedule": "linear", "rate": 0.1, "sparsity": SPARSITY, "after": after}
     levels = prune(task, TRAIN, pruning, objective=OBJECTIVE, seed=seed)
     dense = next(levels)
     found = {"dense": figures(task, dense.fitted)}
@@ -72,15 +72,13 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--after", choices=["rewind_lr", "fresh", "finetune"], default="fresh")
-    parser.add_argument("--distill", type=float, help="the weight of the pull to the dense model's forecasts")
     parser.add_argument("--rows", type=int, default=14_400, help="the span that papers usually take")
     parser.add_argument("--only", choices=["dense", "pruned"], help="stop after this model")
     arguments = parser.parse_args()
     task, tables = Forecast(path=arguments.path, columns=("OT",), rows=arguments.rows, statistics="causal"), []
-    recovery = {"after": arguments.after, "distill": arguments.distill}
     for seed in range(arguments.seeds):
         started = time.process_time()
-        tables.append(pd.DataFrame(measure(task, recovery, seed, arguments.only)).T)
+        tables.append(pd.DataFrame(measure(task, arguments.after, seed, arguments.only)).T)
         print(f"seed {seed}, {time.process_time() - started:.0f} CPU-seconds\n{tables[-1].round(4)}\n", flush=True)
     mean = pd.concat(tables).groupby(level=0, sort=False).mean()
     print(f"mean over seeds\n{mean.round(4)}\n")

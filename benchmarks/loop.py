@@ -2,7 +2,6 @@
 
 Both validate and write a checkpoint every epoch. They run in turns, and the median of the ratios is reported.
 A third loop is ours without its direct call of torch's fused Adam kernel, to show what that private call is worth.
-All use the GPU if there is one.
 """
 
 import statistics
@@ -33,12 +32,12 @@ def main() -> None:
 
     def with_public_step() -> None:
         with mock.patch.object(QuickStep, "__call__", lambda self, _: self.optimizer.step()):
-            fit(TASK, settings)
+            fit(TASK, settings, device="cpu")
 
     with tempfile.TemporaryDirectory() as folder:
         loops = {
             "bare": lambda: list(by_hand(TASK, TASK.data(), 1e-3, EPOCHS, BATCH_SIZE, Path(folder))),
-            "ours": lambda: fit(TASK, settings),
+            "ours": lambda: fit(TASK, settings, device="cpu"),
             "ours with optimizer.step()": with_public_step,
         }
         rounds = [{name: timed(loop) for name, loop in loops.items()} for _ in range(ROUNDS + 1)][1:]

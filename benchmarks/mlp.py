@@ -39,17 +39,15 @@ class Mlp(Task):
 
 def by_hand(task: Mlp, data: Rows, lr: float, epochs: int, batch_size: int, folder: Path) -> Iterator[float]:
     """Yields each epoch's validation loss, after writing its checkpoint."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    (x, y), model = data.dataset.tensors, task.model({}).to(device)
+    (x, y), model = data.dataset.tensors, task.model({})
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
     folder.mkdir(parents=True, exist_ok=True)
     for _ in range(epochs):
         for chosen in torch.randperm(len(x)).split(batch_size):
             optimizer.zero_grad()
-            inputs, labels = (column.index_select(0, chosen).to(device, non_blocking=True) for column in (x, y))
-            cross_entropy(model(inputs), labels).backward()
+            cross_entropy(model(x.index_select(0, chosen)), y.index_select(0, chosen)).backward()
             optimizer.step()
         with torch.no_grad():
-            loss = task.loss(model, [column.to(device) for column in data.val.tensors]).item()
+            loss = task.loss(model, data.val.tensors).item()
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "checkpoint.pt")
         yield loss

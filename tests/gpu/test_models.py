@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 import torch
 
-from tests.gpu.test_training import interrupt, losses
+from tests.gpu.test_training import assert_resumes_exactly, losses
 from tests.trainables.small import assert_same
 from tests.trainables.test_devices import PRUNING, TASKS
 from tests.zoo.architectures import ZOO, Borrowed
@@ -20,13 +20,6 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}
 
 def built_in(name):
     return pkgutil.resolve_name(f"trainables.tasks.{name}")(**TASKS[name])
-
-
-def assert_resumes_exactly(task, settings, folder):
-    straight = fit(task, settings)
-    with pytest.raises(KeyboardInterrupt):
-        fit(task, settings, folder=folder, on_report=interrupt)
-    assert losses(fit(task, settings, folder=folder)) == losses(straight)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.trainables.small import Small, Trailed, assert_same
+from tests.trainables.small import Disturbed, Small, Trailed, assert_same
 from trainables import Rows, fit
 
 PRECISIONS = ["fp32", "bf16", "fp16"]
@@ -20,6 +20,16 @@ def losses(best):
 
 def interrupt(report):
     raise KeyboardInterrupt
+
+
+def assert_resumes_exactly(task, settings, folder):
+    """Returns the undisturbed run and the resumed one."""
+    straight = fit(task, settings)
+    with pytest.raises(KeyboardInterrupt):
+        fit(task, settings, folder=folder, on_report=interrupt)
+    resumed = fit(task, settings, folder=folder)
+    assert losses(resumed) == losses(straight)
+    return straight, resumed
 
 
 @pytest.mark.parametrize(
@@ -81,11 +91,7 @@ def test_a_resumed_run_equals_an_undisturbed_one(tmp_path, precision, compiled):
     settings = {"epochs": 3, "precision": precision, "compile": compiled, "deterministic": True}
     if compiled:
         fit(task, settings)  # the first compiled run of a process rounds differently from all later ones
-    straight = fit(task, settings)
-    with pytest.raises(KeyboardInterrupt):
-        fit(task, settings, folder=tmp_path, on_report=interrupt)
-    resumed = fit(task, settings, folder=tmp_path)
-    assert losses(resumed) == losses(straight)
+    straight, resumed = assert_resumes_exactly(task, settings, tmp_path)
     assert_same(resumed.model.state_dict(), straight.model.state_dict())
 
 
@@ -97,19 +103,11 @@ def test_a_compiled_loss_gives_the_curve_of_an_eager_one(precision, tolerance):
     assert eager[-1] < 0.9 * eager[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class Overflowing(Small):
+class Overflowing(Disturbed):
     """The gradient of one update is infinite, while its loss is not."""
 
-    step: int = 0
-    calls: list = dataclasses.field(default_factory=list, repr=False)
-
-    def loss(self, model, batch):
-        loss = super().loss(model, batch)
-        if model.training:
-            if len(self.calls) == self.step:
-                loss.register_hook(lambda gradient: gradient * math.inf)
-            self.calls.append(None)
+    def disturb(self, loss):
+        loss.register_hook(lambda gradient: gradient * math.inf)
         return loss
 
 
@@ -185,11 +183,7 @@ def test_gradients_pass_through_a_frozen_rnn_with_dropout():
 
 def test_an_rnn_with_dropout_resumes_exactly(tmp_path):
     """cuDNN keeps a random state of its own for that dropout."""
-    settings = {"epochs": 3, "deterministic": True}
-    straight = fit(Sequences(), settings)
-    with pytest.raises(KeyboardInterrupt):
-        fit(Sequences(), settings, folder=tmp_path, on_report=interrupt)
-    assert losses(fit(Sequences(), settings, folder=tmp_path)) == losses(straight)
+    assert_resumes_exactly(Sequences(), {"epochs": 3, "deterministic": True}, tmp_path)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Small tasks for the tests of the loop, and ways to run them."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -73,6 +73,22 @@ class Small(Task):
 
     def score(self, predictions, targets):
         return {"accuracy": (predictions.argmax(1) == targets).double().mean(), "rows": len(targets)}
+
+
+@dataclass(frozen=True)
+class Disturbed(Small):
+    """The loss of one update goes through `disturb`. An instance counts its updates, and so serves one run."""
+
+    step: int = 0
+    calls: list = field(default_factory=list, repr=False)
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        if model.training:
+            if len(self.calls) == self.step:
+                loss = self.disturb(loss)
+            self.calls.append(None)
+        return loss
 
 
 @dataclass(frozen=True)

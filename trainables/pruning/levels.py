@@ -6,7 +6,7 @@ levels that they have in common, and a finished level is never trained again.
 
 import hashlib
 import json
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -134,7 +134,18 @@ def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool
         dense.identity,
         dense.seed,
         level_training(dense.train, s),
-        cut=Cut(random=random, **{one.name: getattr(s, one.name) for one in fields(Cut) if one.name != "random"}),
+        cut=Cut(
+            structure=s.structure,
+            criterion=s.criterion,
+            block=s.block,
+            include=s.include,
+            exclude=s.exclude,
+            floor=s.floor,
+            random=random,
+            calibration_rows=s.calibration_rows,
+            allocation=s.allocation,
+            round_to=s.round_to,
+        ),
         start="rewind" if s.after == "rewind_weights" else "fresh" if s.after == "fresh" else "trained",
         gradual=(s.gradual_start, s.gradual_end, s.gradual_cuts) if schedule == "gradual" else None,
         distill=(s.distill, s.distill_temperature) if s.distill else None,

@@ -1,23 +1,14 @@
 """Loss scaling when an update reaches no weight that trains, as when LayerDrop skips every layer that has LoRA."""
 
-import dataclasses
-
 import pytest
 
-from tests.trainables.small import Small, assert_same
+from tests.trainables.small import Disturbed, assert_same
 from trainables import fit
 
 
-@dataclasses.dataclass(frozen=True)
-class Skipping(Small):
-    step: int = 0
-    calls: list = dataclasses.field(default_factory=list, repr=False)
-
-    def loss(self, model, batch):
-        loss = super().loss(model, batch)
-        if model.training:
-            self.calls.append(None)
-        return loss.detach() if len(self.calls) == self.step + 1 else loss
+class Skipping(Disturbed):
+    def disturb(self, loss):
+        return loss.detach()
 
 
 @pytest.mark.parametrize("l1", [{}, {"l1": 0.1}])
