@@ -17,12 +17,12 @@ from pathlib import Path
 import torch
 from mlp import Mlp, by_hand
 
+from trainables.checks.preflight import preflight
+from trainables.fitting import read_arguments
 from trainables.storage import Location
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.loop import train
-from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
-from trainables.training.single import read_arguments
 from trainables.training.spec import Callbacks
 
 WIDTH, ROWS, BATCH_SIZE = 2048, 16, 8

@@ -2,9 +2,8 @@
 
 import os
 import sys
-from importlib import import_module
 
-from sweeps.errors import exit_status
+from sweeps.commands import execute
 from trainables.errors import nearest
 
 COMMANDS = {
@@ -23,7 +22,7 @@ def main() -> int:
     if name in COMMANDS:
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())  # as `python -m` does, so that a module here can be named
-        return exit_status(lambda: import_module(f"sweeps.{name}").main(words))
+        execute(name, words)
     if name and name not in ("-h", "--help"):
         print(f"Error: {name} is not a command. {nearest(name, COMMANDS)}", file=sys.stderr)
         return 2

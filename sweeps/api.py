@@ -113,7 +113,7 @@ class Result:
         return pd.read_csv(io.BytesIO((Location(self.folder) / name).read()))
 
     def _model(self, part: str, name: str) -> "nn.Module":
-        from trainables.training.single import load_model
+        from trainables.fitting import load_model
 
         folder = Location(self.folder) / part
         with trained_task(folder, _read_export(folder), self.code) as task:

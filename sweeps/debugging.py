@@ -5,15 +5,15 @@ import tempfile
 from sweeps.config.load import Config
 from sweeps.config.tasks import build_task
 from sweeps.errors import SweepError
+from trainables.checks.preflight import preflight
 from trainables.data.parts import load_data
+from trainables.fitting import fitted
 from trainables.settings import parse
 from trainables.storage import Location
 from trainables.training.loop import train
-from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report
 from trainables.training.settings import TrainSettings
-from trainables.training.single import fitted
 from trainables.training.spec import Callbacks, RunSpec
 
 UPDATES = 20

@@ -3,8 +3,8 @@
 import sys
 
 from sweeps.cluster.shipping.submission import enter_upload
+from sweeps.commands.run import main
 from sweeps.errors import exit_status
-from sweeps.run import main
 
 if __name__ == "__main__":
     sys.exit(exit_status(lambda: main(enter_upload(sys.argv[1:]))))

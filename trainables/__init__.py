@@ -12,22 +12,22 @@ from trainables.own_loop import log, trial_folder
 from trainables.task import Mean, Metric, Progress, PruneGroup, Rows, Stream, Task
 
 if TYPE_CHECKING:
-    from trainables.contract import check_task
+    from trainables.checks.check_task import check_task
     from trainables.data.series import read_series
     from trainables.data.tables import find_column, read_table
-    from trainables.training.ema import update_ema
-    from trainables.training.single import fit, load_model
-    from trainables.training.weights import load_sparse
+    from trainables.fitting import fit, load_model
+    from trainables.models.ema import update_ema
+    from trainables.models.weights import load_sparse
 
 _LAZY = {
-    "check_task": "trainables.contract",
+    "check_task": "trainables.checks.check_task",
     "find_column": "trainables.data.tables",
-    "fit": "trainables.training.single",
-    "load_model": "trainables.training.single",
-    "load_sparse": "trainables.training.weights",
+    "fit": "trainables.fitting",
+    "load_model": "trainables.fitting",
+    "load_sparse": "trainables.models.weights",
     "read_series": "trainables.data.series",
     "read_table": "trainables.data.tables",
-    "update_ema": "trainables.training.ema",
+    "update_ema": "trainables.models.ema",
 }
 
 __all__ = [

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from trainables.huggingface.kinds import is_cache, is_model_output, is_peft_model, is_transformers_model
+from trainables.models.huggingface import is_cache, is_model_output, is_peft_model, is_transformers_model
 
 TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 OTHER_TARGET_KEYS = ("start_positions", "end_positions", "next_sentence_label", "sentence_order_label")

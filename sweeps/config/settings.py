@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from sweeps.config import keys
 from sweeps.config.stopping import StoppingSettings
 from trainables.data.settings import FoldSettings
-from trainables.deploy.settings import DeploySettings
+from trainables.export.settings import DeploySettings
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import Float, Int, Objective, Settings, Several, listed
 from trainables.training.settings import TrainSettings

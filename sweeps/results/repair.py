@@ -52,7 +52,7 @@ def damaged_file(export: Location) -> str | None:
 
 def is_whole(weights: Location) -> bool:
     """Whether a safetensors file is there, and as long as its header says."""
-    from trainables.training import weights as weight_files  # it imports torch
+    from trainables.models import weights as weight_files  # it imports torch
 
     return weight_files.is_whole(weights)
 

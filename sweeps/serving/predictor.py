@@ -15,6 +15,7 @@ from sweeps.serving.model_code import trained_task
 from sweeps.serving.series import forecast_file, forecast_frame
 from trainables.data.batches import Placement, join_rows, to_host
 from trainables.errors import SettingError
+from trainables.models.weights import decode_state, read_weights
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.evaluation import predict_pair
@@ -22,7 +23,6 @@ from trainables.training.precision import torch_flags
 from trainables.training.rebuild import rebuild
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import without_gradients
-from trainables.training.weights import decode_state, read_weights
 
 BATCH_ROWS = 256
 COLUMN_KINDS = ("numbers", "dates", "text")

@@ -13,7 +13,7 @@ from trainables.csv_text import rows_csv
 if TYPE_CHECKING:
     import pandas as pd
 
-    from trainables.data.columns import Cells
+    from trainables.data.tables.columns import Cells
 
 SIGNED_NUMBER = re.compile(r"[+-][\d., %]*")
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")

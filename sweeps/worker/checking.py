@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from sweeps.worker.inputs import JobInputs
+from trainables.checks.preflight import preflight
 from trainables.data.batches import tensors_in
 from trainables.data.parts import Data, RowPart
 from trainables.errors import SettingError
+from trainables.models.weights import fingerprint
 from trainables.pruning.levels import Level
 from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.seeds import seed_all
 from trainables.storage import Location
-from trainables.training.preflight import preflight
-from trainables.training.weights import fingerprint
 
 HASHED_ROWS = 64
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sweeps.worker.inputs import JobInputs
-from trainables.deploy.candidates import timed_batch
+from trainables.export.candidates import timed_batch
+from trainables.models.weights import Weights
 from trainables.pruning.measure import latencies_ms
 from trainables.training.diagnostics import parameter_counts
 from trainables.training.evaluation import Evaluator
@@ -12,7 +13,6 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.setup import set_up
-from trainables.training.weights import Weights
 
 TIMING_SECONDS = 0.1
 

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from sweeps.worker.inputs import JobInputs
-from trainables.deploy.candidates import FORMS, INPUTS, Exporter
-from trainables.deploy.running import latencies_ms, onnx_runtime
-from trainables.deploy.settings import DeploySettings
 from trainables.errors import SettingError, import_extra
-from trainables.exports.checks import brief
+from trainables.export.candidates import FORMS, INPUTS, Exporter
+from trainables.export.checking import brief
+from trainables.export.running import latencies_ms, onnx_runtime
+from trainables.export.settings import DeploySettings
+from trainables.models.weights import decode_state, read_weights
 from trainables.pruning.levels import Level
 from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.storage import Location, StorageError
@@ -23,7 +24,6 @@ from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
-from trainables.training.weights import decode_state, read_weights
 
 CPU = torch.device("cpu")
 

@@ -14,10 +14,11 @@ from sweeps.worker.inputs import JobInputs
 from trainables.csv_text import table_csv
 from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Part
-from trainables.exports.checks import FileChecks, Finding, brief, checked_rows
-from trainables.exports.folders import export_adapter, export_pretrained
-from trainables.exports.pretrained import outermost
-from trainables.pruning.export import exported_bytes
+from trainables.export.checking import FileChecks, Finding, brief, checked_rows
+from trainables.export.folders import export_adapter, export_pretrained
+from trainables.export.pretrained import outermost
+from trainables.export.pt2 import exported_bytes
+from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning.measure import compare_latency, example_batch
 from trainables.storage import Location, StorageError
 from trainables.task import overrides
@@ -27,7 +28,6 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.reports import make_level_report, make_report, save_report
-from trainables.training.weights import Weights, decode_state, read_weights
 
 MODEL, SPARSE_MODEL, PROGRAM = "model.safetensors", "model.sparse.safetensors", "model.pt2"
 MOST_COLUMNS = 100_000

@@ -9,7 +9,7 @@ from sweeps.protocol import Job
 from sweeps.worker import checking, costs, deploying, exporting, training
 from sweeps.worker.failures import Edited
 from sweeps.worker.inputs import JobInputs
-from trainables.contract import data_key
+from trainables.checks.check_task import data_key
 from trainables.data.parts import Data, load_data
 from trainables.data.settings import FoldSettings
 from trainables.settings import Objective

@@ -4,6 +4,7 @@ from typing import Any
 
 from sweeps.worker.costs import costs_of
 from sweeps.worker.inputs import JobInputs
+from trainables.models.weights import read_weights
 from trainables.pruning.levels import Level
 from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
@@ -14,7 +15,6 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild
 from trainables.training.spec import Refit, RunResult
-from trainables.training.weights import read_weights
 
 
 def _plain(result: RunResult) -> dict[str, Any]:

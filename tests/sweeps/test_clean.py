@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from sweeps import clean
+from sweeps.commands import clean
 from sweeps.results.lock import exclusive
 from tests.support import InlinePool, curve, read_csv, sweep_inline, write_space
 from trainables import SettingError

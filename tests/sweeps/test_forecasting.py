@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sweeps
-from sweeps.predict import main
+from sweeps.commands.predict import main
 from sweeps.serving.series import next_times
 from tests.support import read_json, sweep_inline
 from trainables import SettingError

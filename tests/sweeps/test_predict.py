@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sweeps
-from sweeps.predict import main
+from sweeps.commands.predict import main
 from tests.support import read_csv, sweep_inline, write_space
 from trainables import SettingError
 

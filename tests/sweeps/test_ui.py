@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from sweeps.commands.ui import main
 from sweeps.tracking.ui_server import latest_runs
-from sweeps.ui import main
 from tests.support import read_csv, read_json, write_space
 from tests.tracking import assert_mirrored, client, running
 from trainables import SettingError

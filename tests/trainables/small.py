@@ -10,12 +10,12 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from trainables import Mean, Metric, Rows, Stream, Task, update_ema
+from trainables.fitting import read_arguments
+from trainables.models.weights import read_weights
 from trainables.storage import Location
 from trainables.training.loop import train
 from trainables.training.ranks import Ranks
-from trainables.training.single import read_arguments
 from trainables.training.spec import Callbacks
-from trainables.training.weights import read_weights
 
 
 def rows(count, seed=0):

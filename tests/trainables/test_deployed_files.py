@@ -11,9 +11,9 @@ from tests import toy
 from tests.trainables.huggingface import tiny
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
-from trainables.deploy.candidates import FORMS, Exporter
-from trainables.deploy.files import int8_bytes
-from trainables.deploy.running import onnx_runtime
+from trainables.export.candidates import FORMS, Exporter
+from trainables.export.onnx import int8_bytes
+from trainables.export.running import onnx_runtime
 from trainables.storage import Location
 from trainables.training.adapting import fresh_model
 from trainables.training.evaluation import Evaluator

@@ -10,12 +10,12 @@ from tests.pretend_gpu import GPU, pretend_gpu
 from tests.support import InlinePool, read_json, sweep_inline, write_space
 from tests.trainables.small import Small, Trailed, assert_same
 from trainables import fit, load_model
+from trainables.checks.preflight import preflight
+from trainables.fitting import read_arguments
 from trainables.pruning.single import prune
 from trainables.tasks.reconstruct.models import resize
-from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report
-from trainables.training.single import read_arguments
 
 TASKS = {
     "forecast.Forecast": {"context": 16, "horizon": 4, "patch": 4, "width": 8, "heads": 2, "devices": 2, "blocks": 1}

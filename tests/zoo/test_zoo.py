@@ -21,9 +21,9 @@ import sweeps
 from tests.support import ROOT, read_json, sweep_inline
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
-from trainables.exports.checks import FileChecks
-from trainables.exports.folders import export_pretrained
-from trainables.pruning.export import exported_bytes
+from trainables.export.checking import FileChecks
+from trainables.export.folders import export_pretrained
+from trainables.export.pt2 import exported_bytes
 from trainables.pruning.single import prune
 from trainables.storage import Location
 

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from trainables.data.cells import Decimal, Distinct, present
-from trainables.data.columns import Cells
-from trainables.data.dates import CLOCK, DateOrder, from_day_numbers, to_dates
 from trainables.data.files import Source
 from trainables.data.tables import column_key, find_column, open_table
+from trainables.data.tables.cells import Decimal, Distinct, present
+from trainables.data.tables.columns import Cells
+from trainables.data.tables.dates import CLOCK, DateOrder, from_day_numbers, to_dates
 from trainables.errors import SettingError
 
 TIME_NAMES = ("timestamp", "datetime", "date", "time", "ds", "ts", "unixtime", "epoch", "datum")

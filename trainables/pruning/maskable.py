@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from trainables.errors import SettingError
-from trainables.huggingface.kinds import peft_parameters
+from trainables.models.huggingface import peft_parameters
+from trainables.models.layers import inputs_first, is_layer_weight, layer_name, layer_of, name_layers
+from trainables.models.patterns import inside, matches, select
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Cut
 from trainables.pruning.operands import Operand, operands
-from trainables.training.layers import inputs_first, is_layer_weight, layer_name, layer_of, name_layers
-from trainables.training.patterns import inside, matches, select
 
 ZEROS_LOST = "their weight is computed in a way that does not keep zeros"
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from trainables.data.parts import Fold
+from trainables.models.layers import layer_name, name_layers
+from trainables.models.masks import sparsity
+from trainables.models.patterns import inside
+from trainables.models.weights import Weights
 from trainables.pruning.example import Example
 from trainables.pruning.maskable import ZEROS_LOST
 from trainables.pruning.operands import operands
 from trainables.training.evaluation import Evaluator
-from trainables.training.layers import layer_name, name_layers
-from trainables.training.masks import sparsity
-from trainables.training.patterns import inside
 from trainables.training.precision import autocast
-from trainables.training.weights import Weights
 
 NOISE = 0.1
 """Latencies that differ by less than this are called equal."""

@@ -16,6 +16,11 @@ from trainables.calling import logits_of
 from trainables.data.batches import Placement
 from trainables.data.parts import Fold, RowPart
 from trainables.errors import SettingError
+from trainables.models.layers import layer_name, name_layers
+from trainables.models.lora import merged_state
+from trainables.models.masks import Masks, masks_of
+from trainables.models.surgery import Surgery, replay_cuts
+from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning import criteria
 from trainables.pruning.activations import input_norms
 from trainables.pruning.channels.cutter import ChannelCutter
@@ -30,17 +35,12 @@ from trainables.task import PruneGroup, Task
 from trainables.training.adapting import fresh_model, load_exactly, starting_model
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.evaluation import predict_pair
-from trainables.training.layers import layer_name, name_layers
 from trainables.training.loop import train
-from trainables.training.lora import merged_state
-from trainables.training.masks import Masks, masks_of
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import whole_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
 from trainables.training.spec import Callbacks, RunResult, RunSpec
-from trainables.training.surgery import Surgery, replay_cuts
-from trainables.training.weights import Weights, decode_state, read_weights
 
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainables.fitting import Fitted, fitted, read_arguments, run_folder
 from trainables.identity import describe
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.measure import measure_level
@@ -13,7 +14,6 @@ from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.task import Task
 from trainables.training.ranks import Ranks
-from trainables.training.single import Fitted, fitted, read_arguments, run_folder
 from trainables.training.spec import Callbacks
 
 

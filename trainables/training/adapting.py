@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainables.errors import SettingError
+from trainables.models.lora import adapters, add_adapters, plain_name
+from trainables.models.patterns import inside, matches, select
+from trainables.models.state import Modes, is_dense, load_state, read_modes, resize_buffers, restore_modes
+from trainables.models.weights import Weights, fingerprint, read_weights
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task
-from trainables.training.lora import adapters, add_adapters, plain_name
-from trainables.training.model_state import Modes, is_dense, load_state, read_modes, resize_buffers, restore_modes
-from trainables.training.patterns import inside, matches, select
 from trainables.training.settings import TrainSettings
-from trainables.training.weights import Weights, fingerprint, read_weights
 
 ADAPTING_FIELDS = {"precision", "init_from", "init_skip", "freeze", "unfreeze", "lora", "lora_rank", "lora_alpha"}
 """The settings that decide which model a checkpoint of the trainable tensors belongs to."""

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 from trainables.errors import SettingError
+from trainables.models.weights import Weights, is_whole
 from trainables.storage import PARTIAL, Location
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.ranks import Ranks
 from trainables.training.spec import RunResult
-from trainables.training.weights import Weights, is_whole
 
 FORMAT = 1
 LARGE_BYTES, LONG_HISTORY = 32 * 2**20, 100

@@ -6,7 +6,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from trainables.training.lora import plain_name
+from trainables.models.lora import plain_name
 
 HISTOGRAM_BINS = 32
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainables.errors import SettingError
+from trainables.models.lora import plain_name
+from trainables.models.patterns import matches, select
 from trainables.task import Task
-from trainables.training.lora import plain_name
-from trainables.training.patterns import matches, select
 from trainables.training.settings import TrainSettings
 
 

@@ -2,13 +2,13 @@
 
 from torch import nn
 
+from trainables.models.lora import conv1d_factors, merged_state
+from trainables.models.masks import Masks, masks_of
+from trainables.models.surgery import replay_cuts
+from trainables.models.weights import Weights, decode_state, snapshot
 from trainables.task import Task
 from trainables.training.adapting import adapt, fresh_model, load_exactly, starting_model
-from trainables.training.lora import conv1d_factors, merged_state
-from trainables.training.masks import Masks, masks_of
 from trainables.training.settings import TrainSettings
-from trainables.training.surgery import replay_cuts
-from trainables.training.weights import Weights, decode_state, snapshot
 
 
 def adapted_model(task: Task, checkpoint: Weights, origin: object) -> nn.Module:

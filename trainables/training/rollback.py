@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from trainables.models.state import load_state
+from trainables.models.weights import snapshot
 from trainables.training.adapting import Adapted
-from trainables.training.model_state import load_state
 from trainables.training.optimizers import load_optimizer
-from trainables.training.weights import snapshot
 
 GOOD_FACTOR = 1.1
 

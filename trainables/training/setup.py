@@ -7,18 +7,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainables.data.parts import Fold
+from trainables.models.lora import merged_state
+from trainables.models.masks import Masks, masks_of
+from trainables.models.weights import Weights, decode_state, encode_state
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.task import Task
 from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, starting_model
 from trainables.training.feed import Feed
 from trainables.training.idle import check_hooks, check_settings
-from trainables.training.lora import merged_state
-from trainables.training.masks import Masks, masks_of
 from trainables.training.optimizers import build_optimizer
 from trainables.training.ranks import Ranks
 from trainables.training.schedules import Schedule
 from trainables.training.spec import Pruner, RunSpec
-from trainables.training.weights import Weights, decode_state, encode_state
 
 
 def fit_state(task: Task, fold: Fold) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
+from trainables.models.masks import Masks
 from trainables.settings import Objective
 from trainables.task import Task
 from trainables.training.history import Report
-from trainables.training.masks import Masks
 from trainables.training.settings import TrainSettings
 
 

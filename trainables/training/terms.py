@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainables.errors import SettingError, nearest
-from trainables.huggingface.kinds import is_model_output
+from trainables.models.huggingface import is_model_output
 from trainables.task import Mean, Metric
 
 T = TypeVar("T")

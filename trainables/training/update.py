@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from trainables.data.batches import Placement
 from trainables.errors import SettingError
+from trainables.models.masks import Masks
+from trainables.models.state import leaving_no_trace
 from trainables.seeds import seed_all
 from trainables.task import Task
 from trainables.training.feed import Share
 from trainables.training.gradient_exchange import average_gradients, has_custom_backward, wrap_for_ddp
-from trainables.training.masks import Masks
 from trainables.training.metric_totals import PENALTY, MetricTotals
-from trainables.training.model_state import leaving_no_trace
 from trainables.training.optimizers import moment_strides
 from trainables.training.precision import HALF, autocast
 from trainables.training.quick_step import QuickStep

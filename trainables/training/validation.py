@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from trainables.data.parts import Fold
 from trainables.errors import SettingError, nearest
+from trainables.models.state import unsaved_state
 from trainables.task import Progress
 from trainables.training import diagnostics
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.evaluation import Evaluator
-from trainables.training.export_check import Claim, check_export
 from trainables.training.loop_state import Position
 from trainables.training.metric_totals import MetricTotals
-from trainables.training.model_state import unsaved_state
 from trainables.training.ranks import Ranks
 from trainables.training.reports import make_report, save_report
+from trainables.training.saved_model import Claim, check_export
 from trainables.training.setup import Setup
 from trainables.training.spec import Callbacks
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from sweeps import submit
 from sweeps.cluster.shipping import submission
 from sweeps.cluster.shipping.bundles import plan_bundles, stamp
+from sweeps.commands import submit
 from sweeps.config.identity import fingerprints, sweep_name
 from sweeps.results.spaces import sweep_space
 from sweeps.uploads import SUBMISSION

@@ -303,7 +303,7 @@ def test_help_lists_spaces_settings_and_the_tasks_own(space):
 
 @pytest.mark.slow
 def test_debug_trains_in_the_same_process_without_ray_and_lets_exceptions_out(space):
-    script = "import sys; from sweeps.run import main; main(sys.argv[1:]); assert 'ray' not in sys.modules"
+    script = "import sys; from sweeps.commands.run import main; main(sys.argv[1:]); assert 'ray' not in sys.modules"
     words = [sys.executable, "-c", script, f"space={space}", "debug=true", f"task.trace={space.parent / 'trace'}"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=space.parent, env=environment) as process:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sweeps import report as report_command
+from sweeps.commands import report as report_command
 from sweeps.errors import SweepError, exit_status
 from sweeps.reporting.drawing import Scale
 from sweeps.reporting.page import write_report

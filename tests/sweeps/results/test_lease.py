@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import sweeps
-from sweeps import clean
+from sweeps.commands import clean
 from sweeps.results import lease
 from sweeps.results.folder import SweepFolder
 from sweeps.results.lock import exclusive

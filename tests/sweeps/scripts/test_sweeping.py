@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import sweeps
+from sweeps.commands.predict import main as predict
 from sweeps.errors import SweepError
-from sweeps.predict import main as predict
 from tests.scripted import RATES, bowl_space, diary, has_ended, own_space
 from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
 from tests.sweeps.scripts.bowl import score

@@ -16,7 +16,7 @@ from tests.tracking import mirror_inline, new_store
 from trainables import SettingError
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
-from trainables.deploy.running import onnx_runtime
+from trainables.export.running import onnx_runtime
 
 SPACE = {"trials": 2, "search": {"train.lr": [0.003, 0.03]}, "task": {"width": 512}, "train": {"epochs": 3}}
 ONE_LEVEL = ("pruning=channels", "pruning.schedule=oneshot", "deploy.leaders=1")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeps import clean
+from sweeps.commands import clean
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError
 from trainables.storage import Location

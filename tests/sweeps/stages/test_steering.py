@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sweeps import steer
+from sweeps.commands import steer
 from sweeps.reporting import refresh
 from sweeps.results.folder import open_folder
 from sweeps.results.steering import write_request

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from sweeps import clean
+from sweeps.commands import clean
 from tests.support import sweep_inline, write_space
 from tests.sweeps.tracking.test_registry import X, load
 from tests.tracking import mirror_inline, new_store

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import sweeps
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
-from trainables.training.sparse import pack
+from trainables.models.weights import pack
 
 TASKS = """
 import random
@@ -99,7 +99,7 @@ def test_a_file_that_was_written_wrongly_is_named(tmp_path, monkeypatch):
     def lossy(tensors, names):
         return pack({name: tensor.round() if name in names else tensor for name, tensor in tensors.items()}, names)
 
-    monkeypatch.setattr("trainables.training.weights.pack", lossy)
+    monkeypatch.setattr("trainables.models.weights.pack", lossy)
     _, found, notes = sweep(tmp_path, "", *PRUNE)
     assert [name for name, one in found.items() if one["outcome"] != "same"] == ["pruned/model.sparse.safetensors"]
     assert "does not hold the checkpoint's hidden.weight" in notes

@@ -16,8 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainables import SettingError, read_table
-from trainables.data import grids
-from trainables.data.tables import find_column
+from trainables.data.tables import find_column, grids
 
 CLEAN = "city,day,price\nOrléans,2024-01-31,1234.5\nRome,2024-02-01,-2.25\nRome,2024-02-02,\nOslo,2024-02-03,7\n"
 EXPECTED = {

@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.trainables.huggingface.tiny import VOCABULARY, Language, counting, gpt2, padded
 from trainables import SettingError, Task, fit
-from trainables.pruning.export import exported_bytes
+from trainables.export.pt2 import exported_bytes
 
 
 def test_the_default_predictions_of_a_transformers_model_are_its_logits():

@@ -10,7 +10,7 @@ from torch import nn
 from tests.support import ROOT
 from tests.trainables.small import Net, Small, Trailed, assert_same, last_weights, rows, run
 from trainables import SettingError, check_task, fit, load_model
-from trainables.training.lora import adapters, add_adapters, merged_state
+from trainables.models.lora import adapters, add_adapters, merged_state
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 
 from tests.trainables.small import Crash, Small, assert_same, last_weights, run, series
 from trainables import Rows
+from trainables.models.weights import Weights, read_weights
 from trainables.storage import Location, StorageError
 from trainables.training import checkpoints
-from trainables.training.weights import Weights, read_weights
 
 TASK, SETTINGS = Small(dropout=0.2), {"epochs": 4, "lr": 0.02}
 

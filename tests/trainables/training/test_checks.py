@@ -14,10 +14,10 @@ from torch.utils.data import TensorDataset, default_collate
 from tests.support import InlinePool, read_json, sweep_inline, write_space
 from tests.trainables.small import Centred, Net, Small, Trailed, assert_same, last_weights, rows, run
 from trainables import Mean, Rows, SettingError, fit
+from trainables.checks.preflight import preflight
+from trainables.fitting import read_arguments
 from trainables.settings import Objective
-from trainables.training.preflight import preflight
 from trainables.training.ranks import Ranks
-from trainables.training.single import read_arguments
 
 
 @pytest.fixture(autouse=True)

@@ -14,10 +14,10 @@ from tests.support import read_json
 from tests.trainables.small import Crash, Net, Small, Trailed, assert_same, last_weights, rows, run, series
 from trainables import Mean, Rows, SettingError, Stream, Task, check_task, fit, load_model
 from trainables.data.batches import Placement
+from trainables.fitting import read_arguments
 from trainables.pruning.single import prune
 from trainables.training import update
 from trainables.training.feed import Feed
-from trainables.training.single import read_arguments
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.trainables.small import Small, rows, run
 from trainables import load_model
-from trainables.exports.adapters import as_peft_model, detach_adapters
-from trainables.training.lora import adapters, add_adapters, merged_state
+from trainables.export.adapters import as_peft_model, detach_adapters
+from trainables.models.lora import adapters, add_adapters, merged_state
 
 STORED = Path(__file__).parent / "stored" / "lora-format-1"
 """A run with these settings that the first release paused halfway."""
@@ -101,7 +101,7 @@ def test_a_checkpoint_from_when_patterns_passed_over_conv1d_still_loads(tmp_path
             return nn.Sequential(Conv1D(8, 6), nn.Linear(8, 3))
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("trainables.training.lora.conv1d_kinds", tuple)
+        earlier.setattr("trainables.models.lora.conv1d_kinds", tuple)
         result = run(Mixed(), {"epochs": 2, "lr": 0.05, "lora": "*"}, tmp_path)
     x, y = rows(21, 1)
     loss = nn.functional.cross_entropy(load_model(Mixed(), tmp_path / result.weights)(x), y)

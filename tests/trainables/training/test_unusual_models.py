@@ -11,10 +11,10 @@ from torch import nn
 
 from tests.trainables.small import Net, Small, assert_same, last_weights, rows, run
 from trainables import Metric, SettingError, check_task, fit, load_model
+from trainables.models.weights import Weights, read_weights
 from trainables.storage import Location
 from trainables.training import metric_totals
 from trainables.training.precision import restored_flags
-from trainables.training.weights import Weights, read_weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:trainables")
 

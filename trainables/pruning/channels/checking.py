@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainables.models.layers import layer_kinds
+from trainables.models.surgery import Surgery, replay_cuts, zero_cut_weights
 from trainables.pruning.channels.rules import DISTANCES, STATISTICS, reduced_dimensions
 from trainables.pruning.channels.wiring import Wiring
 from trainables.pruning.example import Example, operation_name
-from trainables.training.layers import layer_kinds
-from trainables.training.surgery import Surgery, replay_cuts, zero_cut_weights
 
 TOLERANCE = 1e-4
 """Relative to the outputs' size. A sum over fewer channels rounds differently, by about 1e-6 in single precision."""

@@ -7,7 +7,10 @@ import torch
 from torch import Generator, Tensor, nn
 
 from trainables.errors import SettingError
-from trainables.huggingface.kinds import is_transformers_model, peft_parameters
+from trainables.models.huggingface import is_transformers_model, peft_parameters
+from trainables.models.layers import inputs_first, layer_kinds, layer_name, name_layers
+from trainables.models.patterns import inside, select
+from trainables.models.surgery import Surgery, named_tensors, replay_cuts
 from trainables.pruning.channels.checking import CutCheck
 from trainables.pruning.channels.groups import Group, find_groups, marked, squared_contributions, squared_norms
 from trainables.pruning.channels.resizing import Resizing
@@ -16,9 +19,6 @@ from trainables.pruning.channels.tracing import tensor_aliases, trace
 from trainables.pruning.channels.wiring import Axis
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Cut
-from trainables.training.layers import inputs_first, layer_kinds, layer_name, name_layers
-from trainables.training.patterns import inside, select
-from trainables.training.surgery import Surgery, named_tensors, replay_cuts
 
 MIXED_BY_NORM = "a norm mixes their channels; a transformers model loses those only if pruning.include names them all"
 Plan = tuple[Group, Tensor]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from trainables.models.layers import inputs_first, is_layer_weight, layer_name, layer_of, owner
 from trainables.pruning.channels.wiring import Axis, Wiring, varying
-from trainables.training.layers import inputs_first, is_layer_weight, layer_name, layer_of, owner
 
 
 @dataclass

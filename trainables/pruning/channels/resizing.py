@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainables.huggingface.kinds import conv1d_kinds
+from trainables.models.huggingface import conv1d_kinds
+from trainables.models.layers import layer_kinds
+from trainables.models.surgery import Surgery, named_tensors
 from trainables.pruning.channels.wiring import Axis, Wiring, varying
-from trainables.training.layers import layer_kinds
-from trainables.training.surgery import Surgery, named_tensors
 
 KNOWN_SIZES = {
     *("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads", "num_key_value_heads", "num_kv_heads"),

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainables.data.batches import tensors_in
+from trainables.models.surgery import named_tensors
 from trainables.pruning.channels.labels import Labels, carries_channels
 from trainables.pruning.channels.rules import STATISTICS, Rules
 from trainables.pruning.channels.wiring import Axis, Wiring, varying
 from trainables.pruning.example import Example, operation_name
-from trainables.training.surgery import named_tensors
 
 
 def tensor_aliases(model: nn.Module, copies: Mapping[str, str]) -> dict[str, str]:

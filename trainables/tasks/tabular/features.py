@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from trainables import SettingError
-from trainables.data.cells import MISSING_ANYWHERE, NA_CODES, na_is_a_code, plain_typography
-from trainables.data.columns import ColumnFormat
 from trainables.data.tables import find_columns
+from trainables.data.tables.cells import MISSING_ANYWHERE, NA_CODES, na_is_a_code, plain_typography
+from trainables.data.tables.columns import ColumnFormat
 from trainables.tasks.tabular.columns import as_labels, warn
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from trainables import Mean, Rows, SettingError, Task, read_table
-from trainables.data.columns import ColumnFormat
 from trainables.data.tables import find_column
+from trainables.data.tables.columns import ColumnFormat
 from trainables.tasks.parts import part_names
 from trainables.tasks.scores import plain_scores
 from trainables.tasks.tabular.columns import as_labels, choose_features, target_kind, warn, without_lone_classes

@@ -1,0 +1,14 @@
+"""One module for each command. Each has a `main` that takes the command's words."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from sweeps.errors import exit_status
+
+
+def execute(name: str, words: Sequence[str] | None = None) -> NoReturn:
+    """Run a command on `words`, or on this process's arguments, and exit with its status."""
+    given = sys.argv[1:] if words is None else words
+    sys.exit(exit_status(lambda: import_module(f"sweeps.commands.{name}").main(given)))

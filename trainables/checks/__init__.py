@@ -1,0 +1,1 @@
+"""Trying a task before it trains, and a saved file before it is handed out."""

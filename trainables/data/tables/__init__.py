@@ -1,0 +1,165 @@
+"""The one reader of tables, as people save them."""
+
+import io
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainables.data.files import Source, check_unpacked_size, decode, read_bytes
+from trainables.data.tables.cells import Decimal
+from trainables.data.tables.columns import Cells, ColumnFormat
+from trainables.data.tables.dates import DateOrder
+from trainables.data.tables.grids import Grid, split_text, tidy
+from trainables.data.tables.layout import cut_table
+from trainables.errors import SettingError, nearest
+
+PARQUET_START, ZIP_START, OLD_WORKBOOK_START = b"PAR1\x15", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def read_table(
+    path: str | Path,
+    *,
+    columns: Sequence[str] | None = None,
+    text: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: Decimal | None = None,
+    date_order: DateOrder | None = None,
+    formats: dict[str, ColumnFormat] | None = None,
+    by_line: bool = False,
+    option_prefix: str | None = None,
+) -> pd.DataFrame:
+    """Read a CSV, TSV, xlsx or Parquet file into columns of numbers, timestamps or text.
+
+    Only `columns` are read, if given, and never those in `skip`. Those in `text` and `numbers` must be of that kind.
+    A column that the dict `formats` knows is read as it says, and the others are added to it, so that one dict makes
+    a later file read as the training file did. With `by_line` the index holds each row's line in the file.
+
+    What is ambiguous raises `SettingError`, and what is left out is named in a warning. A task that offers these
+    options as settings passes `option_prefix="task."`, so that messages name them.
+    """
+    cells = open_table(Source(path, option_prefix), sheet, encoding, decimal, date_order)
+    table = read_columns(cells, columns, text, numbers, skip, formats)
+    return table if by_line else table.reset_index(drop=True)
+
+
+def read_columns(
+    cells: Cells,
+    columns: Sequence[str] | None = None,
+    text: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    formats: dict[str, ColumnFormat] | None = None,
+) -> pd.DataFrame:
+    """The second half of `read_table`, after `open_table`."""
+    known, formats = list(cells.frame), {} if formats is None else formats
+    wanted, as_text, as_numbers, skipped = (
+        set(find_columns(known, [names] if isinstance(names, str) else names, cells.source.path))
+        for names in (columns or known, text, numbers, skip)
+    )
+    by_key = {column_key(name): saved for name, saved in formats.items()}
+    cells.saved = {name: saved for name in known if (saved := formats.get(name) or by_key.get(column_key(name)))}
+    kinds: dict[str, str] = {name: saved["kind"] for name, saved in cells.saved.items()}
+    kinds |= dict.fromkeys(as_text, "text") | dict.fromkeys(as_numbers, "numbers")
+    readers = {"text": cells.text, "numbers": cells.numbers}
+    table = {
+        name: readers.get(kinds.get(name, ""), cells.infer)(name).array
+        for name in known
+        if name in wanted and name not in skipped
+    }
+    formats.update({name: found for name, found in cells.found.items() if name not in cells.saved})
+    return pd.DataFrame(table, index=cells.frame.index)
+
+
+def find_column(columns: Iterable[str], name: str, where: object = "The table") -> str:
+    """The column that a user means by `name`, whatever its letter case, spaces, hyphens and underscores."""
+    return find_columns(columns, [name], where)[0]
+
+
+def find_columns(columns: Iterable[str], names: Sequence[str], where: object) -> list[str]:
+    """`find_column` for many names, in one pass over the columns."""
+    known = dict.fromkeys(columns)
+    inexact = [name for name in names if name not in known]
+    by_key: dict[str, list[str]] = {}
+    for column in known if inexact else ():
+        by_key.setdefault(column_key(column), []).append(column)
+    for name in inexact:
+        if len(matches := by_key.get(column_key(name), [])) > 1:
+            raise SettingError(
+                f"{where} has several columns that {name!r} can mean: {matches}. Give the exact spelling."
+            )
+        if not matches:
+            raise SettingError(f"{where} has no column {name!r}. {nearest(str(name), map(str, known))}")
+    return [name if name in known else by_key[column_key(name)][0] for name in names]
+
+
+def column_key(name: object) -> str:
+    """What all spellings of a column's name share."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def open_table(
+    source: Source,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    decimal: Decimal | None = None,
+    date_order: DateOrder | None = None,
+) -> Cells:
+    """Find the table in a file, whose format is told by its content."""
+    if decimal not in (None, "point", "comma"):
+        raise SettingError(f"decimal={decimal!r} should be 'point' or 'comma'.")
+    if date_order not in (None, "day_first", "month_first"):
+        raise SettingError(f"date_order={date_order!r} should be 'day_first' or 'month_first'.")
+    data = read_bytes(Path(source.path))
+    if data.startswith(OLD_WORKBOOK_START):
+        raise SettingError(f"{source.path} is an old or password-protected workbook. Save it as plain xlsx or CSV.")
+    if sheet is not None and not data.startswith(ZIP_START):
+        raise SettingError(f"{source.path} is no workbook, so it has no sheet {sheet!r}. Leave `sheet` unset.")
+    if encoding is not None and data.startswith((ZIP_START, PARQUET_START)):
+        raise SettingError(f"{source.path} is no text file, so {encoding!r} cannot apply. Leave `encoding` unset.")
+    if data.startswith(PARQUET_START):
+        return Cells(_parquet_frame(data, source), source, None, decimal, date_order)
+    if data.startswith(ZIP_START):
+        from trainables.data.tables.workbooks import workbook_grid  # openpyxl is slow to import
+
+        return Cells(cut_table(workbook_grid(data, source, sheet), source), source, None, decimal, date_order)
+    blocks, separator = split_text(decode(data, source, encoding), source)
+    del data  # the cells take as much memory again
+    return Cells(cut_table(Grid.join(blocks), source), source, separator, decimal, date_order)
+
+
+def read_text(path: str | Path) -> str:
+    """A text file in any of the encodings that tables may have."""
+    return tidy(decode(read_bytes(Path(path)), Source(path)))
+
+
+def _parquet_frame(data: bytes, source: Source) -> pd.DataFrame:
+    try:
+        facts = pq.read_metadata(pa.BufferReader(data))
+        check_unpacked_size(source.path, 8 * facts.num_rows * facts.num_columns, len(data))
+        frame = pd.read_parquet(io.BytesIO(data))
+    except SettingError:
+        raise
+    except (ValueError, OSError) as error:
+        raise SettingError(f"{source.path} is not a whole Parquet file: {error}") from None
+    if frame.empty:
+        raise SettingError(f"{source.path} has no rows.")
+    frame = frame.reset_index(drop=not any(frame.index.names) and frame.index.dtype.kind != "M")
+    columns = {tidy(str(name)).strip(): _stored_column(column).array for name, column in frame.items()}
+    return pd.DataFrame(columns, index=pd.RangeIndex(1, len(frame) + 1, name="line"))
+
+
+def _stored_column(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "M":
+        return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
+    if column.dtype.kind in "iuf":
+        return column.astype("float64" if column.dtype.kind == "f" or column.hasnans else "int64")
+    places, values = pd.factorize(column.astype("str").fillna(""))
+    return pd.Series([tidy(value).strip() for value in values.tolist()], dtype="str").take(places)

@@ -1,1 +1,0 @@
-"""A model as a file that runs without its code: writing it, scoring it and timing it."""

@@ -1,0 +1,152 @@
+"""One run from Python, with no Ray and no sweep."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainables.data.parts import Fold, Part, load_data
+from trainables.data.settings import FoldSettings
+from trainables.errors import SettingError
+from trainables.identity import describe
+from trainables.models.weights import Weights, decode_state, read_weights
+from trainables.settings import Objective, parse, refuse_idle
+from trainables.storage import Location
+from trainables.task import Task
+from trainables.training.evaluation import Evaluator
+from trainables.training.history import Report
+from trainables.training.loop import train as run_loop
+from trainables.training.precision import torch_flags
+from trainables.training.ranks import Ranks
+from trainables.training.rebuild import rebuild, whole_weights
+from trainables.training.saved_model import warn_if_score_is_lost
+from trainables.training.settings import TrainSettings
+from trainables.training.spec import Callbacks, RunResult, RunSpec
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The best checkpoint of a run, as a plain model, with its `score`, its `metrics` and the run's `history`."""
+
+    model: nn.Module = field(repr=False)
+    state: Any = field(repr=False)
+    score: float
+    metrics: dict[str, float]
+    history: list[Report] = field(repr=False)
+    reason: str
+    _weights: Weights = field(repr=False)
+    _fold: Fold = field(repr=False)
+    _evaluator: Evaluator = field(repr=False)
+
+    @property
+    def data(self) -> dict[str, Part]:
+        """What `Task.report` takes."""
+        return self._fold.for_report(self._evaluator.place)
+
+    def test(self) -> dict[str, float]:
+        """The metrics on the test set."""
+        if "test" not in self._fold.sets:
+            raise SettingError("There is no test set. Give the task's data a `test`, or set folds.test_fraction.")
+        with torch_flags(self._evaluator.settings, self._evaluator.ranks.device):
+            return self._evaluator.metrics("test", self._fold.sets["test"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model as safetensors, for `load_model` or `train.init_from`."""
+        self._weights.write(Location(str(path)))
+
+
+def fitted(spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, result: RunResult) -> Fitted:
+    if result.state == "diverged" or result.weights is None or result.score is None:
+        raise FloatingPointError(f"The run diverged: {result.reason}.")
+    file = folder / result.weights
+    with torch_flags(spec.train, ranks.device):
+        weights = whole_weights(spec.task, read_weights(file), file)
+        model = rebuild(spec.task, weights, file).to(ranks.device)
+    evaluator = Evaluator(spec.task, model, spec.train, ranks)
+    state = decode_state(weights.facts["state"])
+    return Fitted(model, state, result.score, result.metrics, result.history, result.reason, weights, fold, evaluator)
+
+
+def read_arguments(
+    task: Task,
+    train: Mapping[str, Any] | None,
+    objective: Mapping[str, Any] | None,
+    folds: Mapping[str, Any] | None,
+    fold: int,
+    seed: int,
+) -> tuple[RunSpec, Fold]:
+    settings, splitting = parse(TrainSettings, train or {}, "train."), parse(FoldSettings, folds or {}, "folds.")
+    refuse_idle(settings, "train.")
+    refuse_idle(splitting, "folds.")
+    if not 0 <= fold < splitting.count:
+        raise SettingError(f"fold={fold} does not exist with folds.count={splitting.count}.")
+    data = load_data(task, splitting).fold(fold)
+    default = {} if "val" in data.sets else {"metric": "train/loss"}
+    return RunSpec(task, settings, parse(Objective, objective or default, "objective."), seed), data
+
+
+@contextlib.contextmanager
+def run_folder(folder: str | os.PathLike[str] | None, ranks: Ranks) -> Any:
+    if folder is not None:
+        yield Location(str(folder))
+    elif ranks.size > 1:
+        raise SettingError("With several processes, give a folder that all of them can see.")
+    else:
+        with tempfile.TemporaryDirectory() as temporary:
+            yield Location(temporary)
+
+
+def fit(
+    task: Task,
+    train: Mapping[str, Any] | None = None,
+    *,
+    objective: Mapping[str, Any] | None = None,
+    folds: Mapping[str, Any] | None = None,
+    fold: int = 0,
+    seed: int = 0,
+    folder: str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    on_report: Callable[[Report], Any] | None = None,
+) -> Fitted:
+    """Train one model. `train`, `objective` and `folds` are those sections of a space.
+
+    With a `folder`, the same call resumes. Inside a `torch.distributed` process group, it trains with DDP.
+    Raises `FloatingPointError` if the run diverges.
+    """
+    ranks = Ranks.current(device)
+    spec, data = read_arguments(task, train, objective, folds, fold, seed)
+
+    def report(reports: Sequence[Report]) -> None:
+        for one in reports if on_report else ():
+            on_report(one)  # type: ignore[misc]
+
+    with run_folder(folder, ranks) as location:
+        if ranks.leads:
+            _claim(location, describe((spec, parse(FoldSettings, folds or {}), fold)))
+        result = run_loop(spec, data, location, ranks, Callbacks(report), checks_export=True)
+        best = fitted(spec, data, location, ranks, result)
+    if "val" in data.sets and best.history[0]["epoch"] != result.best_epoch:
+        with torch_flags(spec.train, ranks.device):
+            warn_if_score_is_lost(best._evaluator, data.sets["val"], best.metrics["val/loss"])
+    return best
+
+
+def _claim(folder: Location, description: str) -> None:
+    """Keep one call from resuming the run of another."""
+    file = folder / "run.txt"
+    if not file.exists():
+        file.write(description)
+    elif file.read().decode() != description:
+        raise SettingError(f"{folder} holds a run with other settings, which {file} shows. Choose another folder.")
+
+
+def load_model(task: Task, path: str | os.PathLike[str]) -> nn.Module:
+    """Rebuild the task's model from a checkpoint or a sweep's folder, in eval mode. No data is read."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
+        return rebuild(task, read_weights(Location(str(path))), path)

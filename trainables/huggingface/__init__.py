@@ -1,1 +1,0 @@
-"""Recognising the classes of transformers and peft, without importing either library."""

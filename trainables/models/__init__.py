@@ -1,0 +1,1 @@
+"""A model apart from its training: weight files, adapters, masks and removed channels."""

@@ -1,0 +1,145 @@
+"""Low-rank adapters, as parametrizations of a weight.
+
+A parametrization changes what reading `module.weight` gives. So it also works where torch reads a weight without
+calling its module, as `nn.MultiheadAttention` does with `out_proj`. While they train, linear layers and embeddings
+multiply by the two factors in turn instead, so that neither the merged weight nor its gradient is built.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrize
+
+from trainables.errors import SettingError
+from trainables.models.huggingface import conv1d_kinds
+from trainables.models.patterns import inside, select
+
+LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.MultiheadAttention)
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.(?:original|\d+\.(lora_\w+))$")
+
+
+class Adapter(nn.Module):
+    """weight -> (weight + scale * B A) * mask. One factor starts at zero, so training starts from the base.
+
+    For a weight that is `transposed`, as (inputs, outputs), the factors are those of the linear layer that it equals.
+    """
+
+    mask: Tensor | None
+
+    def __init__(self, weight: Tensor, rank: int, scale: float, embedding: bool, transposed: bool) -> None:
+        super().__init__()
+        self.scale, self.transposed = scale, transposed
+        weight = weight.T if transposed else weight
+        self.lora_a = nn.Parameter(weight.new_zeros(rank, weight[0].numel()))
+        self.lora_b = nn.Parameter(weight.new_zeros(len(weight), rank))
+        self.register_buffer("mask", None, persistent=False)
+        if embedding:
+            nn.init.normal_(self.lora_a)
+        else:
+            nn.init.kaiming_uniform_(self.lora_a, a=math.sqrt(5))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        change = self.lora_a.T @ self.lora_b.T if self.transposed else self.lora_b @ self.lora_a
+        merged = weight + change.view_as(weight) * self.scale
+        return merged if self.mask is None else merged * self.mask
+
+    def linear(self, layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
+        base = F.linear(inputs, weight.T if self.transposed else weight, layer.bias)
+        return base + F.linear(F.linear(inputs, self.lora_a) * self.scale, self.lora_b)
+
+    def embedding(self, layer: Any, weight: Tensor, indices: Tensor) -> Tensor:
+        low_rank = F.embedding(indices, self.lora_b, layer.padding_idx) * self.scale
+        return F.embedding(indices, weight, layer.padding_idx) + low_rank @ self.lora_a
+
+
+def _train_in_low_rank(layer: Any) -> None:
+    """Give a parametrized layer a forward pass that leaves the factors apart, if its own is one that we know."""
+    plain = type(layer).forward
+    linear_kinds: list[Any] = [nn.Linear, *conv1d_kinds()]
+    factored: Callable[[Adapter, Any, Tensor, Tensor], Tensor]
+    if plain in [kind.forward for kind in linear_kinds]:
+        factored = Adapter.linear
+    elif plain is nn.Embedding.forward and not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse):
+        factored = Adapter.embedding
+    else:
+        return
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        steps = self.parametrizations.weight
+        # A mask applies to the merged weight. Validation merges too, to give exactly the score of the exported file.
+        if len(args) != 1 or kwargs or steps[0].mask is not None or not torch.is_grad_enabled():
+            return plain(self, *args, **kwargs)
+        return factored(steps[0], self, steps.original, args[0])
+
+    type(layer).forward = forward  # torch gives each parametrized module a class of its own
+
+
+def layer_weights(model: nn.Module, kinds: tuple[type[nn.Module], ...], skip: Iterable[str]) -> list[str]:
+    """The names of the matrices and kernels of these kinds of layer, outside the modules to skip."""
+    names = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        if isinstance(module, kinds)
+        for name, parameter in module.named_parameters(recurse=False)
+        if name.endswith("weight") and parameter.ndim > 1
+    ]
+    return [name for name in names if not inside(name, skip)]
+
+
+def add_adapters(model: nn.Module, patterns: Sequence[str], rank: int, alpha: float, copies: Iterable[str]) -> None:
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    for name in select(layer_weights(model, LAYERS + conv1d_kinds(), copies), patterns, "train.lora"):
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        weight = getattr(module, attribute)
+        if owners[id(weight)] > 1:
+            raise SettingError(f"train.lora selects {name}, which is tied to another layer. Leave it out.")
+        embedding, transposed = isinstance(module, nn.Embedding), isinstance(module, conv1d_kinds())
+        parametrize.register_parametrization(
+            module, attribute, Adapter(weight, rank, alpha / rank, embedding, transposed)
+        )
+        if attribute == "weight":
+            _train_in_low_rank(module)
+
+
+def adapters(model: nn.Module) -> dict[str, Adapter]:
+    """The model's adapters, by the name of the weight that each changes."""
+    return {
+        plain_name(f"{path}.lora_a").removesuffix(".lora_a"): module
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Adapter)
+    }
+
+
+def conv1d_factors(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint of the first release lacks, whose patterns passed over `Conv1D`. Fresh, they change nothing."""
+    return {
+        name: factor.detach()
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Adapter) and module.transposed
+        for name, factor in module.named_parameters(path)
+    }
+
+
+def plain_name(name: str) -> str:
+    """`fc.weight` for an adapted layer's base weight, and `fc.weight.lora_a` for its adapter."""
+    return _PARAMETRIZED.sub(lambda found: ".".join(filter(None, found.groups())), name)
+
+
+@torch.no_grad()
+def merged_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict of the model without adapters that gives the same outputs."""
+    adapted = adapters(model)
+    state = {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if plain_name(name).removesuffix(".lora_a").removesuffix(".lora_b") not in adapted
+    }
+    return state | {name: attrgetter(name)(model) for name in adapted}

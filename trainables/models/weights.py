@@ -1,0 +1,261 @@
+"""Weight files: safetensors whose header also carries the task's state and how the model was made."""
+
+import base64
+import contextlib
+import copy
+import hashlib
+import io
+import json
+import math
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from trainables.errors import SettingError
+from trainables.storage import Location
+
+FORMAT = 1
+HEADER_KEY = "sweep-and-prune"
+MASK = "mask:"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A state dict, and facts about it. results/README.md lists the facts.
+
+    Like a state dict, `tensors` may also hold sparse tensors and what `get_extra_state` returns.
+    """
+
+    tensors: dict[str, Any]
+    facts: dict[str, Any] = field(default_factory=dict)
+    masks: dict[str, Tensor] = field(default_factory=dict)
+
+    def to_bytes(self, compact: bool = False) -> bytes:
+        """`compact` stores each pruned tensor as a bitmap and its non-zero values."""
+        return safetensors.torch.save(*self._content(compact))
+
+    def write(self, location: Location, compact: bool = False) -> None:
+        """Write the file without holding a copy of it in memory."""
+        tensors, header = self._content(compact)
+
+        def save(path: str) -> None:
+            # safetensors replaces the file by one that only its owner can read.
+            Path(path).touch()
+            permissions = os.stat(path).st_mode
+            try:
+                safetensors.torch.save_file(tensors, path, header)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None
+            os.chmod(path, permissions)
+            _sort_metadata(path)
+
+        location.write_with(save)
+
+    def _content(self, compact: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
+        tensors, encoded = _encode_entries(self.tensors | {MASK + name: mask for name, mask in self.masks.items()})
+        tensors, shapes = pack(_separate(tensors), self.facts.get("pruned", []) if compact else [])
+        facts = {**self.facts, "format": FORMAT, "packed": shapes} | ({"encoded": encoded} if encoded else {})
+        return tensors, {"format": "pt", HEADER_KEY: json.dumps(facts)}
+
+
+def _sort_metadata(path: str) -> None:
+    """safetensors writes it in a random order. Sorted, the same weights give the same file and the same checksum."""
+    with open(path, "r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
+
+
+def _encode_entries(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The state as tensors that safetensors can hold, and as JSON that says how to get the other entries back."""
+    tensors: dict[str, Tensor] = {}
+    encoded: dict[str, Any] = {}
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or value.is_quantized:
+            encoded[name] = {"value": _encode_extra(name, value)}
+        elif value.layout != torch.strided:
+            sparse = value.detach().to_sparse_coo().coalesce()
+            tensors |= {f"{name}:indices": sparse.indices(), f"{name}:values": sparse.values()}
+            encoded[name] = {"sparse": list(value.shape)}
+        elif value.dtype in (torch.complex32, torch.complex128):
+            tensors[name] = torch.view_as_real(value.detach().resolve_conj())
+            encoded[name] = {"complex": True}
+        else:
+            tensors[name] = value
+    return tensors, encoded
+
+
+def _encode_extra(name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        with contextlib.suppress(SettingError):
+            return encode_state(value)
+    kind = "a quantised tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise SettingError(
+        f"The model's state {name} is {kind}, which a weight file cannot hold. Keep only plain tensors and JSON values "
+        "in the state dict: change get_extra_state, or quantise the model after the export."
+    )
+
+
+def _decode_entries(tensors: dict[str, Any], encoded: Mapping[str, Any]) -> dict[str, Any]:
+    for name, how in encoded.items():
+        if "sparse" in how:
+            indices, values = tensors.pop(f"{name}:indices"), tensors.pop(f"{name}:values")
+            tensors[name] = torch.sparse_coo_tensor(indices, values, how["sparse"], check_invariants=True).coalesce()
+        elif "complex" in how:
+            tensors[name] = torch.view_as_complex(tensors[name])
+        else:
+            tensors[name] = decode_state(how["value"])
+    return tensors
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors that share no memory, so that tied weights are saved under both their names."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return separate
+
+
+def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU, in which no two entries share memory."""
+
+    def copy_of(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        memory_format = torch.contiguous_format if value.layout == torch.strided else torch.preserve_format
+        return value.detach().to("cpu", copy=True, memory_format=memory_format)
+
+    return {name: copy_of(value) for name, value in state.items()}
+
+
+def is_whole(location: Location) -> bool:
+    """Whether a safetensors file is there and as long as its header says. An object store shows only whole uploads."""
+    if not location.local:
+        return location.exists()
+    try:
+        with safetensors.safe_open(location.uri, "numpy"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
+
+
+def read_weights(location: Location) -> Weights:
+    """Read a safetensors file, a `torch.save`d state dict, or the winner in a sweep's folder."""
+    if location.is_folder():
+        candidates = (location / "best" / "model.safetensors", location / "model.safetensors")
+        location = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+    if not location.exists():
+        raise SettingError(f"There are no weights at {location}.")
+    content = location.read()
+    try:
+        if content[8:9] != b"{":
+            return Weights(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        facts = json.loads(header.get("__metadata__", {}).get(HEADER_KEY, "{}"))
+        tensors = safetensors.torch.load(content)
+    except (ValueError, RuntimeError, EOFError, IndexError, pickle.PickleError, safetensors.SafetensorError) as error:
+        reason = str(error).partition("\n")[0][:120]
+        raise SettingError(f"{location} is neither safetensors nor a saved state dict: {reason}") from None
+    if facts.get("format", FORMAT) > FORMAT:
+        raise SettingError(f"{location} was written by a newer release (format {facts['format']}). Upgrade.")
+    masks = {name.removeprefix(MASK): tensors.pop(name) for name in list(tensors) if name.startswith(MASK)}
+    tensors = _decode_entries(unpack(tensors, facts.pop("packed", {})), facts.pop("encoded", {}))
+    return Weights(tensors, facts, masks)
+
+
+def load_sparse(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The state dict in a compact `model.sparse.safetensors`, with its zeros filled in."""
+    return read_weights(Location(str(path))).tensors
+
+
+def _state_dict(loaded: Any) -> dict[str, Tensor]:
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
+            loaded = loaded[key]
+    if not isinstance(loaded, Mapping) or not all(
+        isinstance(value, Tensor) or str(name).endswith("_extra_state") for name, value in loaded.items()
+    ):
+        raise ValueError("it holds more than named tensors.")
+    return dict(loaded)
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
+        digest.update(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def encode_state(value: Any) -> Any:
+    """What `Task.prepare` returned, as JSON."""
+    if isinstance(value, Tensor | np.ndarray) and not (isinstance(value, np.ndarray) and value.dtype.kind in "OUS"):
+        content = safetensors.torch.save(snapshot({"value": torch.as_tensor(value)}))
+        return {"__tensor__" if isinstance(value, Tensor) else "__array__": base64.b64encode(content).decode()}
+    if isinstance(value, np.generic | np.ndarray):
+        return encode_state(value.tolist())
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) for key in value):
+            return {key: encode_state(item) for key, item in value.items()}
+        return {"__items__": encode_state([[key, item] for key, item in value.items()])}
+    if isinstance(value, tuple):
+        return {"__tuple__": encode_state(list(value))}
+    if isinstance(value, list):
+        return [encode_state(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise SettingError(
+        f"The task's prepare returned a {type(value).__name__}. Return JSON values and tensors only, "
+        "since they are saved with the weights."
+    )
+
+
+def decode_state(value: Any) -> Any:
+    match value:
+        case {"__tensor__": text}:
+            return safetensors.torch.load(base64.b64decode(text))["value"]
+        case {"__array__": text}:
+            return decode_state({"__tensor__": text}).numpy()
+        case {"__items__": items}:
+            return dict(decode_state(items))
+        case {"__tuple__": items}:
+            return tuple(decode_state(items))
+        case dict():
+            return {key: decode_state(item) for key, item in value.items()}
+        case list():
+            return [decode_state(item) for item in value]
+    return value
+
+
+def pack(tensors: Mapping[str, Tensor], names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
+    """The tensors with the named ones packed, and the shapes of those."""
+    packed, shapes = dict(tensors), {}
+    for name in names:
+        tensor = packed.pop(name)
+        present = tensor != 0
+        packed[f"{name}:bits"] = torch.from_numpy(np.packbits(present.numpy().reshape(-1)))
+        packed[f"{name}:values"] = tensor[present]
+        shapes[name] = list(tensor.shape)
+    return packed, shapes
+
+
+def unpack(packed: Mapping[str, Tensor], shapes: Mapping[str, list[int]]) -> dict[str, Tensor]:
+    tensors = dict(packed)
+    for name, shape in shapes.items():
+        bits, values = tensors.pop(f"{name}:bits"), tensors.pop(f"{name}:values")
+        present = torch.from_numpy(np.unpackbits(bits.numpy(), count=math.prod(shape))).bool().view(shape)
+        tensors[name] = values.new_zeros(shape).masked_scatter_(present, values)
+    return tensors
