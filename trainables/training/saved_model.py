@@ -1,8 +1,7 @@
-"""Whether a reported score is the score of the saved model."""
+"""Refusing a model that loses its score when it is saved, as early in a run as that shows."""
 
-import math
-import warnings
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +10,21 @@ from torch import nn
 
 from trainables.data.parts import Part
 from trainables.errors import SettingError
-from trainables.models.state import differing, leaving_no_trace, unsaved_state
+from trainables.models.state import differing, leaving_no_trace, load_state, unsaved_state
 from trainables.models.weights import Weights
 from trainables.task import Progress, Task
 from trainables.training.batching_check import check_batching
+from trainables.training.comparison import LOSS, Finding, compare_model, tolerance_of
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.evaluation import Evaluator
-from trainables.training.precision import HALF
 from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild
+from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.spec import RunSpec
 
-KEEP_IN_BUFFERS = "Keep what training changes in a parameter, or in a buffer: self.register_buffer(NAME, tensor)."
+KEEP_IN_BUFFERS = (
+    "Keep what training changes, and what is drawn at random, in a parameter or in a buffer: "
+    "self.register_buffer(NAME, tensor)."
+)
 
 
 @dataclass(frozen=True)
@@ -35,64 +37,61 @@ class Claim:
     progress: Progress
 
 
-def check_export(spec: RunSpec, weights: Weights, claim: Claim, ranks: Ranks, pulse: Any = lambda: None) -> None:
-    """Refuse a model that scores otherwise once it is built from its weights. Warn where that may be harmless."""
-    model = rebuild(spec.task, weights, "The saved model")
+def rebuild_as_a_user(task: Task, weights: Weights, origin: object) -> nn.Module:
+    """Load the weights into a model that was built with another seed than the run's, as the user's own will be."""
+    weights = whole_weights(task, weights, origin)
+    facts = weights.facts | {"seed": weights.facts.get("seed", 0) + 1}
+    return rebuild(task, Weights(weights.tensors, facts), origin)
+
+
+def check_export(
+    spec: RunSpec, weights: Weights, claim: Claim, ranks: Ranks, pulse: Callable[[], None] = lambda: None
+) -> None:
+    """Raise `SettingError` if a model that is built from these weights does not have the claimed score."""
+    weights = whole_weights(spec.task, weights, "The saved model")
+    model = rebuild_as_a_user(spec.task, weights, "The saved model")
     lost = _lost(claim, model)
     if not all(ranks.gather(_fits_on(model, ranks.device))):
         return
     evaluator = Evaluator(spec.task, model, spec.train, ranks, pulse)
-    place = f" These are not saved: {', '.join(lost[:4])}." if lost else ""
+    objective = spec.objective.metric if spec.objective.metric.startswith("val/") else LOSS
+    advice = f"These are not saved: {', '.join(lost[:4])}. {KEEP_IN_BUFFERS}" if lost else KEEP_IN_BUFFERS
     try:
-        metrics = evaluator.metrics("val", claim.part)
+        finding = compare_model(evaluator, claim.part, claim.metrics, objective, same_state=ranks.agree(not lost))
     except (AttributeError, TypeError) as error:
-        raise SettingError(f"The saved model cannot be scored: {error}.{place} {KEEP_IN_BUFFERS}") from error
-    # A score such as accuracy may agree by chance, or differ by one row through rounding. So the loss decides.
-    reported, tolerance = claim.metrics["val/loss"], _tolerance(evaluator)
-    gap = _relative(reported, metrics["val/loss"])
-    if gap <= tolerance:
-        check_batching(evaluator, claim.part, tolerance / 4)
-        return
-    noise = _noise(evaluator, claim.part, metrics["val/loss"])
-    if gap <= 20 * noise or (gap <= 10 * tolerance and not lost):
-        return
-    message = (
-        f"The model has val/loss {reported:.6g} in training, but {metrics['val/loss']:.6g} when it is built from "
-        f"its saved weights, as every export is.{place} {KEEP_IN_BUFFERS}"
-    )
-    ranked = spec.objective.metric
-    same_objective = ranked != "val/loss" and ranked in metrics and metrics[ranked] == claim.metrics[ranked]
-    doubtful = gap < max(1e-3, 10 * tolerance) or noise > tolerance / 100 or same_objective
-    if not ranks.agree(doubtful or _follows_progress(spec.task, model, claim, lost)):
-        raise SettingError(message)
-    warnings.warn(message, stacklevel=2)
+        raise SettingError(f"The saved model cannot be scored: {error}. {advice}") from error
+    if finding.outcome == "same":
+        check_batching(evaluator, claim.part, tolerance_of(model, spec.train.precision).score / 4)
+    if not finding.agrees and not _is_warming_up(evaluator, weights, claim, objective):
+        raise SettingError(f"{_describe(finding)} {advice}")
 
 
-def warn_if_score_is_lost(evaluator: Evaluator, part: Part, reported: float) -> None:
-    """For a model that was built from its saved weights, after a run that reported this validation loss."""
+def check_best_model(evaluator: Evaluator, part: Part, reported: float) -> None:
+    """Raise `SettingError` if a model that was built from a run's best weights misses the reported validation loss."""
     with leaving_no_trace(evaluator.model):
-        loss = evaluator.metrics("val", part)["val/loss"]
-        gap = _relative(reported, loss)
-        if gap <= 10 * _tolerance(evaluator) or gap <= 20 * _noise(evaluator, part, loss):
-            return
-    warnings.warn(
-        f"The saved model has val/loss {loss:.6g}, but {reported:.6g} was reported. {KEEP_IN_BUFFERS}", stacklevel=3
+        finding = compare_model(evaluator, part, {LOSS: reported})
+    if not finding.agrees:
+        raise SettingError(f"{_describe(finding)} {KEEP_IN_BUFFERS}")
+
+
+warn_if_score_is_lost = check_best_model
+
+
+def _describe(finding: Finding) -> str:
+    return (
+        f"The model has {finding.metric} {finding.expected:.6g} in training, but {finding.score:.6g} when it is built "
+        "from its saved weights, as every export is."
     )
-
-
-def _noise(evaluator: Evaluator, part: Part, loss: float) -> float:
-    """Scoring may be random, or change the model, as it does with quantisation observers."""
-    return _relative(loss, evaluator.metrics("val", part)["val/loss"]) if math.isfinite(loss) else 0.0
 
 
 def _lost(claim: Claim, model: nn.Module) -> list[str]:
-    """Adapters are merged away, so only the fresh model's modules count."""
+    """Name what the model in training held and the fresh one lacks. Adapters are merged away, and do not count."""
     paths = dict(model.named_modules())
     return [name for name in differing(claim.unsaved, unsaved_state(model)) if name.rpartition(".")[0] in paths]
 
 
 def _fits_on(model: nn.Module, device: torch.device) -> bool:
-    """The model in training may leave no room for a second one."""
+    """Move the model to the device, unless the model in training leaves no room there."""
     try:
         model.to(device)
     except RuntimeError as error:
@@ -102,21 +101,20 @@ def _fits_on(model: nn.Module, device: torch.device) -> bool:
     return True
 
 
-def _relative(first: float, second: float) -> float:
-    """Losses near zero are differences of larger numbers, so their rounding errors do not shrink with them."""
-    return abs(first - second) / max(abs(first), 1e-3) if math.isfinite(second) else math.inf
+def _is_warming_up(evaluator: Evaluator, weights: Weights, claim: Claim, objective: str) -> bool:
+    """Tell whether `after_update` sets all that was lost, and ends the run at the values of a fresh model.
 
+    A checkpoint from after such a warm-up has its score. An earlier one is caught if it is ever exported.
+    """
+    model = evaluator.model
 
-def _tolerance(evaluator: Evaluator) -> float:
-    """Merging adapters changes the order of additions, which matters more in half precision and with TF32."""
-    types = {parameter.dtype for parameter in evaluator.model.parameters()}
-    if evaluator.settings.precision in HALF or types & set(HALF.values()):
-        return 2e-2
-    return 1e-5 if evaluator.ranks.device.type == "cpu" else 2e-3
+    def agrees_at(progress: Progress, expected: Mapping[str, float]) -> bool:
+        with torch.no_grad():
+            evaluator.task.after_update(model, progress)
+        load_state(model, weights.tensors)  # it may also have moved saved tensors, such as an average's
+        return compare_model(evaluator, claim.part, expected, objective, same_state=False).agrees
 
-
-def _follows_progress(task: Task, model: nn.Module, claim: Claim, lost: list[str]) -> bool:
-    """Whether `after_update` sets what was lost. A warm-up that it drives may end where a fresh model starts."""
-    with torch.no_grad():
-        task.after_update(model, claim.progress)
-    return len(_lost(claim, model)) < len(lost)
+    now = claim.progress
+    end = dataclasses.replace(now, step=now.total_steps, epoch=now.epoch * now.total_steps / now.step)
+    fresh = evaluator.metrics("val", claim.part)
+    return agrees_at(now, claim.metrics) and agrees_at(end, fresh)
