@@ -1,54 +1,87 @@
-"""Whether a metric should rise or fall: from its name, and from how it moves with the loss."""
+"""Whether a metric should rise or fall, where its name leaves no doubt.
+
+A name is read as English is: its last word says what is measured, as in `depth_map_mse`. Only words that say where or
+how it was averaged may follow, as in `f1_macro`. Any other name has no direction, and the user must give one.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Literal
 
-HIGHER = "acc accuracy auc auroc auprc f1 r2 precision recall iou dice spearman pearson bleu psnr ssim reward"
-"""Words that make a metric one to maximise, unless it is a loss or an error."""
-ALSO_HIGHER = """ap map mar miou mdice macc bacc aucs rocauc prauc aucpr aupr aucroc mcc matthews kappa qwk ndcg dcg mrr
-    hit hits hitrate hr top topk rouge rougel rougelsum sacrebleu meteor chrf cider bertscore em exact match
-    sensitivity specificity tpr tnr ppv npv jaccard fscore fbeta fmeasure f2 corr correlation spearmanr pearsonr kendall
-    kendalltau pcc srcc plcc ccc concordance cindex rsquared r2score explained silhouette ari nmi ami purity pq pck oks
-    snr sisnr sdr sisdr pesq stoi msssim similarity likelihood loglikelihood loglik elbo return returns success win
-    winrate sharpe gini"""
-"""Words that do so unless one of `LOWER` stands beside them, as in `depth_map_mse`."""
-LOWER = """loss error err errors mse rmse mae mape smape mase msle rmsle nrmse nmse wape l1 l2 nll ce bce xent entropy
-    logloss neg negative perplexity ppl bpc bpb bpd wer cer eer ter fpr fnr fid kid lpips brier ece crps pinball kl kld
-    divergence distance dist hausdorff chamfer wasserstein mmd deviance residual regret penalty cost gap miss seconds
-    time latency joules bytes parameters nonzeros memory"""
+Mode = Literal["min", "max"]
 
 
-def known_mode(metric: str) -> Literal["min", "max"] | None:
-    """The direction that the name implies, as `max` for `val/mAP50`, `val/top1` and `val/rougeL`."""
-    if _words(metric) & set(HIGHER.split()):
-        return "min" if _words(metric) & {"loss", "error", "err"} else "max"
-    name = metric.partition("/")[2] or metric  # a set may have any name
-    words = _words(name) | _words(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name))
-    words |= {word.rstrip("0123456789") for word in words}
-    if words & set(LOWER.split()):
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+HIGHER = _set("""
+    acc accuracy macc bacc top topk auc auroc auprc rocauc prauc aucpr aupr aucroc f1 f2 fscore fbeta fmeasure
+    precision recall sensitivity specificity tpr tnr ppv npv mcc matthews kappa qwk ap map iou miou dice mdice jaccard
+    ndcg dcg mrr hits hitrate hit_rate exact_match bleu sacrebleu rouge rougel rougelsum meteor chrf cider bertscore
+    r2 rsquared explained_variance corr corrcoef correlation pearson pearsonr spearman spearmanr kendall kendalltau
+    cindex concordance silhouette nmi psnr ssim msssim snr sisnr sdr sisdr pesq stoi likelihood loglikelihood loglik
+    reward return success_rate win_rate sharpe
+""")
+LOWER = _set("""
+    loss logloss error errors err error_rate mse rmse mae mape smape mase msle rmsle nrmse nmse wape l1 l2 nll ce bce
+    xent cross_entropy crossentropy perplexity ppl bpc bpb bpd wer cer eer fpr fnr fid lpips brier ece crps pinball kl
+    kld divergence hausdorff chamfer wasserstein mmd deviance regret seconds latency joules bytes parameters nonzeros
+""")
+QUALIFIERS = _set("""
+    train training val valid validation dev eval test epoch step last best final total all overall mean avg average
+    macro micro weighted balanced score metric value at k top topk ema roc pr ms
+""")
+"""Words that may follow the measure, and change nothing about its direction."""
+REVERSING = _set("""
+    neg negative negated minus inv inverse inverted reciprocal complement anti not non no per over vs delta diff
+    difference change drop gain gap improvement reduction decrease increase lost saved pruned removed std stddev var
+    variance spread
+""")
+"""Words that turn a measure round, or into something else, as in `neg_log_loss` and `std_accuracy`."""
+
+
+def known_mode(metric: str) -> Mode | None:
+    """Return the direction that the metric's name implies, or None if it leaves any doubt."""
+    if re.search(r"(^|[\s/(_])(-|1\s*[-/])", metric):  # arithmetic, as in `-loss` and `1-auc`
+        return None
+    # Capitals part words in `meanIoU` and `negMSE`, and do not in `mAP`.
+    as_written = _words(metric)
+    by_capitals = _words(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-zA-Z])", "_", metric))
+    return _mode_of(as_written) or _mode_of(by_capitals)
+
+
+def respelled(metric: str) -> str | None:
+    """Return the name with a known measure for its last word, if that looks like a slip of the pen."""
+    last = re.split(r"[\W_]", metric)[-1]
+    close = get_close_matches(last.lower(), HIGHER | LOWER, n=1, cutoff=0.85)
+    if not close or close[0] == last.lower():
+        return None
+    return metric.removesuffix(last) + close[0]
+
+
+def _words(name: str) -> list[str]:
+    """Split a name into words, without the numbers of `mAP50` and `hits@10`."""
+    name = re.sub(r"neg(ative)?[\W_]?log[\W_]?likelihood", "nll", name.lower())
+    words = [word if word in HIGHER | LOWER else word.rstrip("0123456789") for word in re.split(r"[\W_]+", name)]
+    return [word for word in words if word]
+
+
+def _mode_of(words: list[str]) -> Mode | None:
+    """Find the measure at the end of these words, and return its direction."""
+    measure = list(words)
+    while measure and measure[-1] in QUALIFIERS:
+        measure.pop()
+    if not measure:
+        return "max" if {"top", "topk"} & set(words) else None
+    last_two = "_".join(measure[-2:])
+    length = 2 if last_two in HIGHER | LOWER else 1
+    ending = "_".join(measure[-length:])
+    before = set(measure[:-length])
+    if before & REVERSING:
+        return None
+    if ending in LOWER:
         return "min"
-    return "max" if words & set(f"{HIGHER} {ALSO_HIGHER}".split()) else None
-
-
-def usual_mode(metric: str) -> Literal["min", "max"]:
-    """A bare `score` rises, as in scikit-learn. Any other unknown name is taken for a loss."""
-    return known_mode(metric) or ("max" if metric.rpartition("/")[2].lower() == "score" else "min")
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[\W_]+", name.lower()))
-
-
-def worsens_as_loss_falls(history: Sequence[Mapping[str, float]], metric: str, mode: str) -> bool:
-    """Whether the loss has clearly fallen over these validations, while the metric mostly moved against `mode`."""
-    loss = f"{metric.partition('/')[0]}/loss"
-    sign = 1 if mode == "min" else -1
-    pairs = [(one[loss], sign * one[metric]) for one in history if {loss, metric} <= one.keys()]
-    if len(pairs) < 2:
-        return False
-    (first_loss, first_cost), (last_loss, last_cost) = pairs[0], pairs[-1]
-    if not (last_loss < first_loss - 0.01 * abs(first_loss) and last_cost > first_cost):
-        return False
-    moves = [(a[0] - b[0]) * (a[1] - b[1]) for a in pairs for b in pairs]
-    return sum(move < 0 for move in moves) >= 3 * sum(move > 0 for move in moves)
+    if ending in HIGHER and not before & LOWER:
+        return "max"
+    return None

@@ -1,13 +1,12 @@
 """The base of every group of settings, and how values are checked against one."""
 
 import re
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from trainables.directions import known_mode, usual_mode, worsens_as_loss_falls
+from trainables.directions import known_mode, respelled
 from trainables.errors import SettingError, nearest
 
 
@@ -122,29 +121,27 @@ class Objective(Settings):
     metric: str = Field("val/loss", description="The metric that ranks checkpoints and trials.")
     mode: Literal["min", "max"] = Field(
         "min",
-        description="Whether lower or higher is better. If unset, `max` for accuracy, AUROC, F1, R2, mAP and the like.",
+        description="Whether lower or higher is better. Required unless the name leaves no doubt, as `val/f1` does.",
     )
 
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _usual_direction(cls, values: Any, validate: Callable[[Any], "Objective"]) -> "Objective":
-        values = {"metric": values} if isinstance(values, str) else values
+    def _fill_in_mode(cls, values: Any) -> Any:
+        """Take a missing mode from the metric's name, or refuse."""
+        if isinstance(values, str):
+            values = {"metric": values}
         if not isinstance(values, Mapping) or values.get("mode") is not None:
-            return validate(values)
-        objective = validate({**values, "mode": usual_mode(str(values.get("metric", "")))})
-        objective.model_fields_set.discard("mode")  # so that `given` tells a guess from the user's choice
-        return objective
-
-    def check_direction(self, history: Sequence[Mapping[str, float]], loss_terms: Collection[str]) -> None:
-        """Warn if the mode is a guess that these validations contradict."""
-        guessed = not (self.given("mode") or known_mode(self.metric) or self.metric.partition("/")[2] in loss_terms)
-        if guessed and worsens_as_loss_falls(history, self.metric, self.mode):
-            moves, kept, other = ("rises", "lowest", "max") if self.mode == "min" else ("falls", "highest", "min")
-            warnings.warn(
-                f"{self.metric} {moves} as the loss falls, but its {kept} value counts as the best. If that is wrong, "
-                f"set objective.mode={other}. If it is right, set objective.mode={self.mode}.",
-                stacklevel=2,
+            return values
+        metric = str(values.get("metric", cls.model_fields["metric"].default))
+        mode = known_mode(metric)
+        if mode is None:
+            meant = respelled(metric)
+            raise ValueError(
+                f"The name {metric} does not say whether higher or lower is better. "
+                + (f"Did you mean {meant!r}? " if meant else "")
+                + "Set objective.mode=max or objective.mode=min; in a list of objectives, give each its `mode`."
             )
+        return {**values, "mode": mode}
 
     def cost(self, value: float) -> float:
         """The value with its sign set so that lower is better."""

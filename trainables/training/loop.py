@@ -210,7 +210,7 @@ class _Loop:
                     ending = ("complete", "trained to the end") if at.step == self.last else None
             metrics["train/rollbacks"] = self.rollback.state["count"]
         if broken is None:
-            self._check_claims(metrics, ending is not None)
+            self._check_claims(metrics)
             early = self._select(metrics, ending is not None)
             if early and not extras:
                 metrics |= validator.measure_extra_sets()
@@ -221,12 +221,11 @@ class _Loop:
         self._publish(metrics, self.selection.score, broken or ending)
         return broken or ending
 
-    def _check_claims(self, metrics: dict[str, float], final: bool) -> None:
+    def _check_claims(self, metrics: dict[str, float]) -> None:
         if self.checks_export and self.at.step and self.at.validations == 1 and "val" in self.fold.sets:
             if not self.settings.diagnostics:
                 self.updater.drop_gradients()  # to make room for the second model
             self.validator.check_export(metrics)
-        self.validator.check_direction(metrics, final)
 
     def _select(self, metrics: dict[str, float], final: bool) -> Ending | None:
         at, setup, objective = self.at, self.setup, self.spec.objective

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trainables.directions import known_mode
 from trainables.errors import SettingError, nearest
 from trainables.settings import Objective
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
@@ -37,7 +38,7 @@ class Schedule:
             )
 
     def _plateau_mode(self, objective: Objective) -> Any:
-        known = objective.mode if self.watched == objective.metric else "min" if "loss" in self.watched else None
+        known = objective.mode if self.watched == objective.metric else known_mode(self.watched)
         if mode := self.settings.plateau_mode or known:
             return mode
         raise SettingError(f"train.plateau_metric={self.watched} needs train.plateau_mode=min or max.")

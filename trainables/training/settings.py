@@ -59,7 +59,7 @@ class TrainSettings(Settings):
     decay_steps: Int | None = Field(None, ge=1, description="Updates per factor; one epoch if unset.")
     plateau_metric: str | None = Field(None, description="What the plateau schedule watches; `val/loss` if unset.")
     plateau_mode: Literal["min", "max"] | None = Field(
-        None, description="Its direction. Known for a loss and for the objective; otherwise required."
+        None, description="Its direction. Required unless it is the objective, or its name leaves no doubt."
     )
     plateau_factor: Float = Field(0.5, gt=0, lt=1, description="Factor on the rate at a plateau.")
     plateau_patience: Int = Field(2, ge=0, description="Validations without improvement that are tolerated.")

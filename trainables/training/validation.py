@@ -18,9 +18,6 @@ from trainables.training.saved_model import Claim, check_export
 from trainables.training.setup import Setup
 from trainables.training.spec import Callbacks
 
-DIRECTION_VALIDATIONS = 10
-"""The first validations, in which the objective's direction is compared with the loss."""
-
 
 @dataclass
 class Validator:
@@ -72,11 +69,6 @@ class Validator:
         progress = Progress(step, setup.schedule.total, step / setup.feed.steps_per_epoch)
         claim = Claim(self.fold.sets["val"], metrics, unsaved_state(setup.model), progress)
         check_export(self.spec, setup.weights(), claim, self.ranks, self.callbacks.pulse)
-
-    def check_direction(self, metrics: dict[str, float], final: bool) -> None:
-        if self.at.validations <= DIRECTION_VALIDATIONS and (final or len(self.at.history) >= 2):
-            history = [*(report["metrics"] for report in self.at.history), metrics]
-            self.spec.objective.check_direction(history, self.metric_totals.totals.added)
 
     def keep_extras(self, checkpoints: Checkpoints, figures: bool) -> None:
         """The weights, histograms and figures that the settings ask for."""

@@ -16,7 +16,6 @@ from tests.trainables.small import Centred, Net, Small, Trailed, assert_same, la
 from trainables import Mean, Rows, SettingError, fit
 from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
-from trainables.settings import Objective
 from trainables.training.ranks import Ranks
 
 
@@ -207,42 +206,6 @@ def test_a_datasets_own_generator_is_named_where_processes_would_repeat_its_draw
     run(Augmented(), {"epochs": 1}, tmp_path / "alone")
     with pytest.warns(UserWarning, match="train.loader_workers=2 every process repeats"):
         run(Augmented(), {"epochs": 1, "loader_workers": 2}, tmp_path / "helped")
-
-
-@pytest.mark.parametrize(
-    ("mode", "names"),
-    [
-        (
-            "max",
-            "mcc mAP mAP50 map_50 mIoU meanIoU ndcg@10 kappa top1 Top5 acc1 AP50 rougeL rouge2 corr score f1_macro",
-        ),
-        ("max", "exact_match hits@1 sensitivity log_likelihood si_sdr mean_return"),
-        (
-            "min",
-            "loss rmse top1_error top5_err depth_map_mse brier_score fid_score corr_loss neg_log_likelihood wer kl",
-        ),
-        ("min", "anomaly_score perplexity unheard_of"),
-    ],
-)
-def test_the_usual_names_get_their_direction(mode, names):
-    assert [name for name in names.split() if Objective(metric=f"val/{name}").mode != mode] == []
-
-
-class Named(Small):
-    def score(self, predictions, targets):
-        loss = F.cross_entropy(predictions, targets)
-        return {"goodness": -loss, "badness": loss, "score": loss}
-
-
-@pytest.mark.parametrize(("metric", "advice"), [("goodness", "mode=max"), ("score", "mode=min")])
-def test_a_guessed_direction_that_the_loss_contradicts_is_named_by_the_third_validation(tmp_path, metric, advice):
-    with pytest.warns(UserWarning, match=f"If that is wrong, set objective.{advice}"):
-        run(Named(), {"lr": 0.03}, tmp_path, objective={"metric": f"val/{metric}"}, pauses=[111], go_on=lambda: False)
-
-
-@pytest.mark.parametrize("objective", [{"metric": "val/badness"}, {"metric": "val/goodness", "mode": "min"}])
-def test_a_direction_that_is_given_or_plausible_gets_no_warning(objective):
-    assert len(fit(Named(), {"epochs": 4, "lr": 0.03}, objective=objective).history) == 4
 
 
 def test_methods_of_other_frameworks_point_to_script():

@@ -513,7 +513,7 @@ class Unsplittable(Small):
         (Small(), {"train": {"lerning_rate": 1}}, "train.lerning_rate is not a setting"),
         (Small(), {"train": {"lr": True}}, "train.lr=True is refused"),
         (Small(), {"train": {"lr_scales": {"haed": 2}}}, "'haed' selects nothing"),
-        (Small(), {"train": {"schedule": "plateau", "plateau_metric": "val/accuracy"}}, "needs train.plateau_mode"),
+        (Small(), {"train": {"schedule": "plateau", "plateau_metric": "val/rows"}}, "needs train.plateau_mode"),
         (Small(kind="masked"), {"train": {"loss_weights": {"rar": 2}}}, "Did you mean 'rare'"),
         (Small(), {"objective": {"metric": "val/acuracy"}}, "Did you mean 'val/accuracy'"),
         (Small(), {"folds": {"count": 3}}, "the task brings its own val set"),
