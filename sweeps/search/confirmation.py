@@ -1,24 +1,122 @@
 """Is the winner better than the baseline? Seeds are added one round at a time, until that is settled or cannot be.
 
-Every answer follows from the costs so far, by going through their rounds again, so a confirmation can always resume.
+Costs are scores whose sign makes lower better. Every answer follows from the costs so far, by going through their
+rounds again, so a confirmation can always resume.
 """
 
 import dataclasses
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import Literal, cast
 
-from sweeps.search.learning import room_to_improve
-from sweeps.search.statistics import Estimate, Gap, estimate, gap, pair_alpha
+from sweeps.search.curves import room_to_improve
+
+LEVEL = 0.95
+"""Of the intervals. Equal configurations are called different in at most 5% of sweeps, over all pairs together."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A trial's mean cost over seeds, with its interval. `behind`: it is worse than the winner beyond chance."""
+
+    trial: int
+    mean: float
+    low: float
+    high: float
+    behind: bool
+    costs: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How much more one trial costs than another: the mean and standard deviation over the seeds that both ran."""
+
+    mean: float
+    deviation: float
+    seeds: int
+
+    @property
+    def error(self) -> float:
+        return self.deviation / math.sqrt(self.seeds)
+
+    def reach(self, alpha: float, seeds: int | None = None) -> float:
+        """How far above the true gap the mean lies with chance `alpha`, now or with that many `seeds`."""
+        count = seeds or self.seeds
+        return critical_t(alpha, count) * self.deviation / math.sqrt(count)
+
+    def is_clear(self, alpha: float) -> bool:
+        """Whether the gap is above zero by a paired, one-sided t-test."""
+        return self.mean > self.reach(alpha)
+
+
+@lru_cache
+def critical_t(alpha: float, seeds: int) -> float:
+    """Return the value that Student's t exceeds with chance `alpha`, for a mean over that many seeds."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(seeds - 1, 1 - alpha))
+
+
+def pair_alpha(trials: int) -> float:
+    """The error rate, shared among all ordered pairs (Bonferroni): any could have come out as winner and loser."""
+    return (1 - LEVEL) / max(2, trials * (trials - 1))
+
+
+def gap(costs: Mapping[int, Sequence[float]], trial: int, other: int) -> Gap:
+    """Measure the cost of `trial` less that of `other`. Pairing by seed cancels whatever a seed does to both.
+
+    Pooling the noise of all trials, as Tukey's test does, would be sharper, but claims up to four times too often when
+    one trial is much the noisiest.
+    """
+    gaps = sorted(one - two for one, two in zip(costs[trial], costs[other], strict=False))
+    mean, variance = _mean_and_variance(gaps)
+    rounding = 1e-6 * max(map(abs, costs[trial]))  # of float32
+    # A score that moves in steps, like an accuracy, often repeats a gap exactly, which hides the noise of its steps.
+    if any(later - earlier <= rounding for earlier, later in pairwise(gaps)):
+        variance += _step(costs, rounding) ** 2 / 6
+    return Gap(mean, math.sqrt(variance), len(gaps))
+
+
+def estimate(trial: int, costs: Sequence[float], behind: bool) -> Estimate:
+    """A trial's mean over seeds, with its interval. That of a share, such as an accuracy, stays between 0 and 1."""
+    mean, variance = _mean_and_variance(costs)
+    reach = Gap(mean, math.sqrt(variance), len(costs)).reach((1 - LEVEL) / 2)
+    low = mean - reach
+    high = mean + reach
+    if all(-1 <= cost <= 0 for cost in costs):
+        low = max(low, -1.0)
+        high = min(high, 0.0)
+    return Estimate(trial, mean, low, high, behind, tuple(costs))
+
+
+def _mean_and_variance(values: Sequence[float]) -> tuple[float, float]:
+    mean = fmean(values)
+    return mean, sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+
+
+def _step(costs: Mapping[int, Sequence[float]], rounding: float) -> float:
+    """The smallest difference between two costs that is more than `rounding`.
+
+    If three seeds have changed no trial's cost, the task ignores its seed, and only that rounding is left.
+    """
+    if max(map(len, costs.values())) >= 3 and all(max(each) - min(each) <= rounding for each in costs.values()):
+        return rounding
+    steps = (later - earlier for earlier, later in pairwise(sorted(chain(*costs.values()))))
+    return min((step for step in steps if step > rounding), default=rounding)
+
 
 Costs = Mapping[int, Sequence[float]]
 Outcome = Literal["better", "same", "undecided", "baseline"]
 
 FIRST_LOOK = 3
 """Seeds before the first test. With two, a gap would have to be hundreds of standard errors wide."""
-BETTER_ALPHA, OTHER_ALPHA = 0.045, 0.005
+BETTER_ALPHA = 0.045
+OTHER_ALPHA = 0.005
 """The error rate of 5% is split between "better than the baseline" and all claims about other pairs."""
 FIRST_LOOK_SHARE = 0.6
 """The first test gets this share of an error rate, so that a clear gap is cheap. The later ones share the rest."""
@@ -44,7 +142,10 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Standing:
-    """`estimates` has the winner first, and is empty before two rounds. `pending` trials need `seeds_wanted` seeds."""
+    """Where a confirmation stands.
+
+    `estimates` has the winner first, and is empty before two rounds. `pending` trials need `seeds_wanted` seeds.
+    """
 
     estimates: list[Estimate] = dataclasses.field(default_factory=list)
     comparison: Comparison | None = None
@@ -64,7 +165,10 @@ class Rounds:
     margin: float | None = None
 
     def standing(self, results: Mapping[int, Sequence[float | None]]) -> Standing:
-        """`results` has every finalist's costs so far, seed by seed. One that has a None broke, and is out."""
+        """Work out where the confirmation stands, and which trials need another seed.
+
+        `results` has every finalist's costs so far, seed by seed. One that has a None broke, and is out.
+        """
         broken = tuple(trial for trial, each in results.items() if None in each)
         costs = {trial: cast(Sequence[float], each) for trial, each in results.items() if trial not in broken}
         if not costs:
@@ -73,6 +177,7 @@ class Rounds:
         return dataclasses.replace(found, broken=broken)
 
     def _at_once(self, costs: Costs, finalists: int) -> Standing:
+        """Judge the finalists once, on a fixed number of seeds."""
         seeds = min(self.most_seeds, *map(len, costs.values()))
         shared = {trial: each[:seeds] for trial, each in costs.items()}
         found = self._look(shared, list(costs), finalists) if seeds >= 2 else Standing()
@@ -81,7 +186,9 @@ class Rounds:
         return dataclasses.replace(found, pending=tuple(costs), seeds_wanted=self.most_seeds)
 
     def _in_rounds(self, costs: Costs, finalists: int) -> Standing:
-        found, active = Standing(), list(costs)
+        """Replay the rounds, one seed at a time, until one settles the matter or lacks a result."""
+        found = Standing()
+        active = list(costs)
         counted: dict[int, Sequence[float]] = {}
         for seeds in range(2, self.most_seeds + 1):
             if any(len(costs[trial]) < seeds for trial in active):
@@ -94,9 +201,13 @@ class Rounds:
         return found
 
     def _look(self, costs: Costs, active: list[int], finalists: int) -> Standing:
-        """The trials that were dropped have fewer costs than the `active` ones, and come last."""
+        """Rank the trials after one round, and compare the best challenger with the baseline.
+
+        The trials that were dropped have fewer costs than the `active` ones, and come last.
+        """
         order = sorted(costs, key=lambda trial: (trial not in active, fmean(costs[trial]), trial != self.baseline))
-        seeds, challengers = len(costs[order[0]]), [trial for trial in order if trial != self.baseline]
+        seeds = len(costs[order[0]])
+        challengers = [trial for trial in order if trial != self.baseline]
         estimates = []
         for trial in order:
             lag = gap(costs, trial, order[0])
@@ -123,6 +234,7 @@ class Rounds:
         return share * BETTER_ALPHA / challengers, share * OTHER_ALPHA / challengers**2
 
     def _compare(self, costs: Costs, challenger: int, finalists: int) -> Comparison:
+        """Test one finalist against the baseline, at this round's level."""
         assert self.baseline is not None
         gain = gap(costs, self.baseline, challenger)
         alpha = self._alphas(gain.seeds, finalists)[0]
@@ -168,6 +280,8 @@ def _seeds_needed(gain: Gap, margin: float, alpha: float) -> int:
     """The `finalist_seeds` that would settle it in four cases of five, if the gain and noise are as they seem."""
     distance = max(gain.mean, margin - gain.mean)
     counts = range(gain.seeds + 1, 10**6)
-    return counts.start + bisect_left(
-        counts, True, key=lambda count: gain.reach(alpha, count) + gain.reach(0.2, count) < distance
-    )
+
+    def settles(count: int) -> bool:
+        return gain.reach(alpha, count) + gain.reach(0.2, count) < distance
+
+    return counts.start + bisect_left(counts, True, key=settles)

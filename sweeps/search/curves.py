@@ -1,12 +1,40 @@
-"""Comparing trials that have trained for different times, at equal progress only."""
+"""What the trials' learning curves say: how trials rank at equal progress, and whether any has begun to learn.
 
+Until one has, the differences between trials are noise, and a poor guide for samplers and stopping rules.
+"""
+
+import statistics
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from sweeps.search.summary import TrialSummary
+from sweeps.results.trial import State
+
+
+@dataclass
+class TrialSummary:
+    """A trial as the samplers and the stopping rules see it.
+
+    Costs are scores with their sign set so that lower is better. Progress is in the baseline's full trainings.
+
+    `curve` holds (progress, best cost so far) for each validation past the warm-up, in order. `costs` holds every
+    objective of a complete trial. `length` is what this trial costs in full, which is 1 unless its epochs are searched.
+    A `protected` trial, the baseline, is never stopped.
+    """
+
+    number: int
+    values: dict[str, Any]
+    state: State = "running"
+    progress: float = 0.0
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    costs: tuple[float, ...] | None = None
+    length: float = 1.0
+    protected: bool = False
+
 
 ROUNDING = 1e-9
 OVERSHOOT = 1.25
@@ -16,6 +44,7 @@ LOOK_BACK = 0.6
 MAX_LEVELS = 6
 """Trials are ranked at no more than this many points of progress: those at which most of them stopped."""
 BROKEN = ("diverged", "failed")
+HALTED = ("paused", "stopped")
 
 
 def cost_at(curve: Sequence[tuple[float, float]], mark: float) -> float | None:
@@ -40,10 +69,11 @@ def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[
     """
     now = np.array(costs)
     earlier = [cost_at(curve, LOOK_BACK * mark) for curve in curves]
-    ahead = 2 * now - np.array(
-        [cost if before is None else before for cost, before in zip(costs, earlier, strict=True)]
-    )
-    return np.minimum(np.searchsorted(np.sort(now), now), np.searchsorted(np.sort(ahead), ahead) + 0.5)
+    before = np.array([cost if old is None else old for cost, old in zip(costs, earlier, strict=True)])
+    ahead = 2 * now - before
+    places_now = np.searchsorted(np.sort(now), now)
+    places_ahead = np.searchsorted(np.sort(ahead), ahead)
+    return np.minimum(places_now, places_ahead + 0.5)
 
 
 def standings(trials: Sequence[TrialSummary]) -> np.ndarray:
@@ -54,10 +84,10 @@ def standings(trials: Sequence[TrialSummary]) -> np.ndarray:
     """
     ranks = np.full(len(trials), np.nan)
     sound = [(index, trial) for index, trial in enumerate(trials) if trial.state not in BROKEN]
-    ends = Counter(trial.curve[-1][0] for _, trial in sound if trial.curve and trial.state in ("paused", "stopped"))
+    ends = Counter(trial.curve[-1][0] for _, trial in sound if trial.curve and trial.state in HALTED)
     reached = sound
     for level, mark in enumerate(sorted(mark for mark, _ in ends.most_common(MAX_LEVELS))):
-        reached = [pair for pair in reached if pair[1].curve and pair[1].curve[-1][0] >= mark - ROUNDING]
+        reached = [(index, trial) for index, trial in reached if trial.curve and trial.curve[-1][0] >= mark - ROUNDING]
         costs = {index: cost for index, trial in reached if (cost := cost_at(trial.curve, mark)) is not None}
         if level:
             scores = by_promise([trials[index].curve for index in costs], list(costs.values()), mark)
@@ -81,5 +111,58 @@ def _rerank(ranks: np.ndarray, costs: dict[int, float]) -> None:
         ranks[members] = (np.arange(len(members)) + 0.5) / len(members)
     else:  # a trial without a rank, such as one with a long warm-up, gets one between those of its neighbours
         held = np.sort(ranks[members[known]])
-        places, values = [-1, *known, len(members)], [held[0] / 2, *held, (held[-1] + 1) / 2]
+        places = [-1, *known, len(members)]
+        values = [held[0] / 2, *held, (held[-1] + 1) / 2]
         ranks[members] = np.interp(np.arange(len(members)), places, values)
+
+
+GAIN = 0.015
+"""A trial has begun to learn once it beats the typical early score by this share of the room for improvement."""
+EARLY = 0.25
+"""Progress below this is early. The first rung past it lies at about a third of the run."""
+LOOK = 0.15
+"""A trial that learns by this progress learns early enough for halving to find it unaided."""
+FEWEST_TRIALS = 4
+MOST_TRIALS = 100
+"""The first trials of a sweep decide whether it starts flat: at least and at most this many."""
+LEARNERS = 0.1
+"""The share of the trials past the first rung that must learn early. One quick learner among many proves little."""
+
+
+def room_to_improve(cost: float) -> float:
+    """Return what a gain is measured against: a score's size, or its distance from a ceiling that it is near.
+
+    A maximised score, whose cost is negative, is taken for a share if it is at most 1, and else for a percentage if it
+    is at most 100. So an accuracy that goes from 0.990 to 0.995 has gained half of its room.
+    """
+    ceiling = next((ceiling for ceiling in (1, 100) if 0 < -cost <= ceiling), None)
+    return abs(cost) if ceiling is None else min(-cost, ceiling + cost)
+
+
+def learning_threshold(early_costs: Sequence[float]) -> float:
+    """The cost at or below which a trial has begun to learn. If the typical score is perfect, it is that score."""
+    typical = statistics.median(early_costs)
+    return typical - GAIN * room_to_improve(typical)
+
+
+def starts_flat(trials: Sequence[TrialSummary], first_rung: float) -> bool:
+    """Whether the trials so far all stay near the first rung's median while it is early."""
+    sound = [trial for trial in trials[:MOST_TRIALS] if trial.curve and trial.state not in BROKEN]
+    first = [cost for trial in sound if (cost := cost_at(trial.curve, first_rung)) is not None]
+    if first_rung >= EARLY or len(first) < FEWEST_TRIALS:
+        return False
+    threshold = learning_threshold(first)
+    if min(first) <= threshold:
+        return False
+    further = [trial.curve for trial in sound if trial.curve[-1][0] > first_rung + ROUNDING]
+    reached = [cost_at(curve, min(curve[-1][0], max(first_rung, LOOK))) for curve in further]
+    learners = sum(cost is not None and cost <= threshold for cost in reached)
+    return learners < max(1, LEARNERS * len(further))
+
+
+def nothing_learnt(trials: Sequence[TrialSummary]) -> bool:
+    """Whether no trial ever got far from the typical first score. That takes curves of a few validations."""
+    curves = [trial.curve for trial in trials if trial.curve and trial.state not in BROKEN]
+    if max(map(len, curves), default=0) < 3:
+        return False
+    return min(curve[-1][1] for curve in curves) > learning_threshold([curve[0][1] for curve in curves])

@@ -1,19 +1,22 @@
-"""A user's own Optuna sampler, asked through a study in memory that mirrors the sweep's trials."""
+"""The Optuna sampler that `sampler: {_target_: ...}` names, asked through a study that mirrors the sweep's trials."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import hydra.utils
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.samplers import BaseGASampler, BruteForceSampler, GPSampler, GridSampler
+from optuna.samplers import BaseGASampler, BaseSampler, BruteForceSampler, GPSampler, GridSampler
 from optuna.trial import TrialState
 
 from search_spaces import Space, SpaceError
 from search_spaces.ranges import Choices, Interval
+from sweeps.config.keys import flatten
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers import optuna_trials
-from sweeps.search.samplers.from_target import build_sampler
-from sweeps.search.summary import TrialSummary
+from trainables.errors import nearest
 
 JOINT_DRAWS = 10
 """After this many refused draws in a row, keys are drawn one by one, since a model would offer the same point again."""
@@ -25,11 +28,15 @@ Accepts = Callable[[dict[str, Any]], bool]
 
 
 class _Storage(optuna.storages.InMemoryStorage):
+    """A study's storage in which a finished trial can still change."""
+
     def check_trial_is_updatable(self, trial_id: int, trial_state: TrialState) -> None:
         """Allow every update: a paused trial is shown as PRUNED, and may still complete."""
 
 
 class _Study(optuna.Study):
+    """A study that notes when its sampler has run out of points."""
+
     exhausted = False
 
     def stop(self) -> None:
@@ -38,10 +45,15 @@ class _Study(optuna.Study):
 
 
 class OptunaStudy:
-    """`signs` has 1 for each objective that is minimised, and -1 for each that is maximised."""
+    """A user's Optuna sampler, and the study in memory that it learns from.
+
+    `signs` has 1 for each objective that is minimised, and -1 for each that is maximised.
+    """
 
     def __init__(self, space: Space, written: Mapping[str, Any], seed: int, signs: Sequence[int]) -> None:
-        self._space, self._signs, self._target = space, signs, written["_target_"]
+        self._space = space
+        self._signs = signs
+        self._target = written["_target_"]
         self._storage = _Storage()  # it holds one study, so a trial's id is its number in that study
         with optuna_trials.quiet_optuna():
             self._study_id = self._storage.create_new_study(optuna_trials.directions(signs), "sweep")
@@ -58,8 +70,11 @@ class OptunaStudy:
         if not type(self._study.sampler).__module__.startswith("optuna."):
             return
         trials: list[TrialSummary] = []
-        while len(trials) < 3 and (values := self.suggest(trials, lambda values: True, lambda values, n: True)):
-            trials.append(TrialSummary(len(trials), values, "complete", costs=(len(trials),) * len(self._signs)))
+        for number in range(3):
+            values = self.suggest(trials, lambda values: True, lambda values, number: True)
+            if not values:
+                return
+            trials.append(TrialSummary(number, values, "complete", costs=(number,) * len(self._signs)))
 
     def suggest(
         self, trials: Sequence[TrialSummary], accepts: Accepts, accepted_for: Callable[[dict[str, Any], int], bool]
@@ -93,9 +108,11 @@ class OptunaStudy:
         ranges = self._space.ranges_at(trial.values)
         if ranges is None:  # Optuna's samplers cannot take a value from outside its distribution
             return None
-        values, notes = {key: trial.values[key] for key in ranges}, {}
+        values = {key: trial.values[key] for key in ranges}
+        notes = {}
         if trial.number >= 0 and not trial.protected:
-            drawn, self._offered = self._offered, None
+            drawn = self._offered
+            self._offered = None
             if drawn is None and not isinstance(self._study.sampler, NOT_REPLAYED):
                 drawn = self._draw(lambda point: accepted_for(point, trial.number), MAX_REFUSED)
             if drawn and drawn[1] == values:
@@ -112,7 +129,9 @@ class OptunaStudy:
         return self._storage.create_new_trial(self._study_id, added)
 
     def _update(self, trial: TrialSummary) -> None:
-        trial_id, now = self._ids[trial.number], (trial.state, len(trial.curve))
+        """Show the sampler a trial's latest state and curve, if they have changed."""
+        trial_id = self._ids[trial.number]
+        now = (trial.state, len(trial.curve))
         if trial_id is None or self._shown.get(trial.number) == now:
             return
         self._shown[trial.number] = now
@@ -138,6 +157,7 @@ class OptunaStudy:
         return None
 
     def _value(self, trial: optuna.Trial, jointly: bool, key: str, found: Choices | Interval) -> Any:
+        """Draw one key's value: as part of the sampler's whole point if `jointly`, and otherwise by itself."""
         offered = optuna_trials.distribution(found)
         if jointly or offered.single():
             value = _suggest(trial, key, offered)
@@ -156,9 +176,63 @@ class OptunaStudy:
 
 
 def _suggest(trial: optuna.Trial, key: str, offered: BaseDistribution) -> Any:
+    """Call the trial's `suggest_*` method that fits the distribution."""
     if isinstance(offered, CategoricalDistribution):
         return trial.suggest_categorical(key, offered.choices)
     if isinstance(offered, IntDistribution):
         return trial.suggest_int(key, offered.low, offered.high, step=offered.step, log=offered.log)
     assert isinstance(offered, FloatDistribution)
     return trial.suggest_float(key, offered.low, offered.high, step=offered.step, log=offered.log)
+
+
+def build_sampler(written: Mapping[str, Any], space: Space, seed: int) -> BaseSampler:
+    """Build the sampler that the setting describes, or say what is wrong with it."""
+    sampler = _build(written, space, seed % 2**32, "sampler")
+    if not isinstance(sampler, BaseSampler):
+        raise SpaceError(
+            f"sampler._target_={written['_target_']} is not an Optuna sampler. "
+            "Name a subclass of optuna.samplers.BaseSampler, such as optuna.samplers.TPESampler."
+        )
+    return sampler
+
+
+def _build(written: Any, space: Space, seed: int, path: str) -> Any:
+    """Build every `_target_`, the inner ones first. One that takes a `seed` and was given none gets the sweep's."""
+    if not isinstance(written, Mapping) or "_target_" not in written:
+        return written
+    target = written["_target_"]
+    arguments = {name: _build(value, space, seed, f"{path}.{name}") for name, value in written.items()}
+    # Optuna's samplers take these two by searched key, and would pass over a misspelt one in silence.
+    if isinstance(fixed := arguments.get("fixed_params"), Mapping):
+        arguments["fixed_params"] = {
+            key: optuna_trials.label(value) for key, value in _by_key(fixed, space, path).items()
+        }
+    if isinstance(grid := arguments.get("search_space"), Mapping):
+        arguments["search_space"] = {
+            key: [optuna_trials.label(value) for value in values]
+            for key, values in _by_key(grid, space, path, lists=True).items()
+        }
+    try:
+        make = hydra.utils.instantiate({"_target_": target, "_partial_": True})
+        if arguments.get("seed") is None and "seed" in inspect.signature(make).parameters:
+            arguments["seed"] = seed
+        return make(**{name: value for name, value in arguments.items() if name != "_target_"})
+    except Exception as error:
+        reason = str(error.__cause__ or error).splitlines() or [type(error).__name__]
+        raise SpaceError(f"{path}._target_={target} cannot be built: {reason[0]}") from error
+
+
+def _by_key(given: Mapping[str, Any], space: Space, path: str, lists: bool = False) -> dict[str, Any]:
+    """Values by dotted key, also if they were written nested. Each must lie in its key's range."""
+    found = {key: value for key, value in given.items() if key in space.keys}
+    found |= flatten({key: value for key, value in given.items() if key not in found})
+    for key, value in found.items():
+        if key not in space.keys:
+            raise SpaceError(f"{path} names {key}, which is not searched. {nearest(key, space.keys)}")
+        if lists and not (isinstance(value, list) and value):
+            raise SpaceError(f"{path}.search_space has {key}={value!r}. Give a list of at least one value.")
+        values = value if lists else [value]
+        for one in values:
+            if not space.holds(key, one):
+                raise SpaceError(f"{path} has {key}={one!r}, which search.{key} does not hold. Change one of them.")
+    return found

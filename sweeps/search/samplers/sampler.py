@@ -1,56 +1,103 @@
-"""Choosing the next trial's values. A suggestion depends only on the seed, its number and the trials so far."""
+"""Choosing the next trial's values. A suggestion depends only on the seed, its number and the trials so far.
 
+To add a sampler, write a `Proposer`, enter it in `SAMPLERS`, and allow its name in the setting `sampler`. `Sampler`
+does what all of them share: it passes over points that were tried or are not allowed, and knows when a space is used
+up.
+"""
+
+import dataclasses
 import math
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from search_spaces import Space, SpaceError
-from search_spaces.ranges import Choices, plain
+from search_spaces.ranges import Choices, Interval, plain
 from sweeps.config.load import Config
-from sweeps.search.curves import BROKEN
-from sweeps.search.samplers.grid import Grid
-from sweeps.search.samplers.ranking import informative, mirror, rank, risk, shortlist, window
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import TrialSummary
+from sweeps.search.samplers.guided import Guided
 
 if TYPE_CHECKING:
-    from sweeps.search.samplers.optuna_model import OptunaModel
     from sweeps.search.samplers.optuna_study import OptunaStudy
 
-
-SAMPLERS = ("tpe", "random", "qmc", "gp", "grid")
-
-STARTUP = 6
-"""Results needed before a model is fitted."""
-RISKY = 0.3
-"""A position at which a trial is more likely than this to fail or diverge is passed over."""
-GOLDEN = 0.6180339887
-"""Multiples of this spread evenly between 0 and 1, so that exploring trials are spread evenly among the others."""
-NEARBY = 0.15
-"""How far the first trials stray from the user's own values, as a share of each range."""
-FAR_OUTSIDE = 0.25
-"""An earlier trial further outside a range than this share of it says nothing about the range."""
-MAX_DRAWS, MAX_CHECKS, MAX_WALK = 50_000, 3_000, 220_000
+MAX_DRAWS = 50_000
+MAX_CHECKS = 3_000
+MAX_WALK = 220_000
 """The search for an allowed point gives up after this many random draws, checks of the settings or grid points."""
-_SPREADS = np.linspace(0, 0.6, 40)[:, None]
+MAX_SHUFFLED = 20_000
+"""A grid of up to this many points is listed and shuffled. From a larger one, points are drawn at random."""
+BATCHES = 200
+BATCH_SIZE = 100
+
+
+class Proposer(Protocol):
+    """One way to pick points. A position has a number from 0 to 1 for each of the space's keys."""
+
+    def propose(
+        self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator
+    ) -> Iterable[list[float]]:
+        """Give positions for trial `number`, in order of preference. All randomness must come from its seeds."""
+
+
+class Unguided:
+    """Prefers no position, so `Sampler` takes a random one or, for `grid`, the grid's next point."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        pass
+
+    def propose(self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator) -> list[list[float]]:
+        return []
+
+
+class Sobol:
+    """Proposes the trial's own point of a scrambled Sobol sequence."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._size = len(space.keys)
+        self._seed = seed
+
+    def propose(self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator) -> list[list[float]]:
+        from scipy.stats import qmc
+
+        engine = qmc.Sobol(self._size, rng=np.random.default_rng([self._seed, 2]))
+        if number:
+            engine.fast_forward(number)
+        with warnings.catch_warnings(action="ignore"):  # about counts that are no power of two
+            return engine.random().tolist()
+
+
+SAMPLERS: dict[str, Callable[[Space, int], Proposer]] = {
+    "tpe": partial(Guided, model="tpe"),
+    "random": Unguided,
+    "qmc": Sobol,
+    "gp": partial(Guided, model="gp"),
+    "grid": Unguided,
+}
+"""How to build each sampler's proposer from the space and the seed, by the name that `sampler=` takes."""
 
 
 def sampler_for(config: Config, allows: Callable[[dict[str, Any]], bool] = lambda values: True) -> "Sampler":
-    """The sweep's sampler, which passes over what `allows` does not. One that cannot work here is refused."""
+    """Build the sweep's sampler, which passes over what `allows` does not. One that cannot work here is refused."""
     settings = config.settings
     if isinstance(settings.sampler, Mapping) and config.code not in sys.path:
         sys.path.append(config.code)  # a user's own class may lie beside the space
     signs = [int(objective.cost(1)) for objective in settings.objective]
-    return Sampler(config.space, settings.sampler, settings.seed, lambda v: config.feasible(v) and allows(v), signs)
+
+    def feasible(values: dict[str, Any]) -> bool:
+        return config.feasible(values) and allows(values)
+
+    return Sampler(config.space, settings.sampler, settings.seed, feasible, signs)
 
 
 class Sampler:
-    """`name` is one of `SAMPLERS`, or a mapping whose `_target_` names an Optuna sampler.
+    """Suggests points that are new and allowed.
+
+    `name` is one of `SAMPLERS`, or a mapping whose `_target_` names an Optuna sampler.
 
     `feasible(values)` is asked about a point that meets the space's constraints. `signs` has 1 for each objective that
     is minimised and -1 for each that is maximised.
@@ -72,7 +119,11 @@ class Sampler:
                 f"sampler=grid cannot list the values of {continuous[0]}. Give that range a step or choices, "
                 "or use another sampler."
             )
-        self._space, self._name, self._seed, self._feasible = space, name, seed % 2**63, feasible
+        self._space = space
+        self._name = name
+        self._seed = seed % 2**63
+        self._feasible = feasible
+        self._proposer = SAMPLERS[name if isinstance(name, str) else "random"](space, self._seed)
         self._grid = None if continuous else Grid(space, self._seed)
         self._study: OptunaStudy | None = None
         if isinstance(name, Mapping):
@@ -83,20 +134,21 @@ class Sampler:
         # These are caches: all of it could be worked out again from the trials.
         self._noted: list[TrialSummary] = []
         self._tried: dict[Hashable, int] = {}  # the first trial at each point
-        self._positions: dict[int, list[float] | None] = {}
         self._refused: set[Hashable] = set()
 
     def suggest(self, number: int, trials: Sequence[TrialSummary]) -> dict[str, Any] | None:
         """The active values of trial `number`, or None once the space is used up."""
         self._note(trials)
         # An Optuna sampler is only asked once it is known that some point is left.
-        values = self._first_new(self._candidates(number, shortlist(trials), len(trials)))
+        values = self._first_new(self._candidates(number, trials))
         if values is None or self._study is None:
             return values
         return self._study.suggest(trials, lambda point: self._accepts(point, math.inf), self._accepts)
 
     def _first_new(self, candidates: Iterator[dict[str, Any]]) -> dict[str, Any] | None:
-        repeats = checks = 0
+        """Take the first candidate that is new and allowed. Return None if only tried ones are allowed."""
+        repeats = 0
+        checks = 0
         for values in candidates:
             identity = _identity(values)
             if identity in self._tried:
@@ -121,6 +173,7 @@ class Sampler:
         return self._space.violated(values) is None and self._feasible(values)
 
     def _no_point(self) -> SpaceError:
+        """Build the error for a space in which no point is allowed."""
         broken = next(filter(None, map(self._space.violated, self._space.examples())), None)
         cause = f"the constraint {broken!r}" if broken else "the checks on the settings"
         return SpaceError(f"no point of the search space was found that passes {cause}. Change the ranges to fit.")
@@ -129,104 +182,76 @@ class Sampler:
         """Bring the caches up to date. Usually only the last trials are new."""
         trials = list(trials)
         if trials[: len(self._noted)] != self._noted:
-            self._noted, self._tried, self._positions = [], {}, {}
+            self._noted = []
+            self._tried = {}
         for trial in trials[len(self._noted) :]:
-            self._positions[trial.number] = self._position(trial)
             if trial.number >= 0:
                 self._tried.setdefault(_identity(self._space.active(trial.values)), trial.number)
         self._noted = trials
 
-    def _candidates(self, number: int, trials: Sequence[TrialSummary], count: int) -> Iterator[dict[str, Any]]:
+    def _candidates(self, number: int, trials: Sequence[TrialSummary]) -> Iterator[dict[str, Any]]:
         """Points in order of preference: the sampler's own, random ones, and then the whole of a finite space."""
         chance = np.random.default_rng([self._seed, 0, number])
         if self._name != "grid" and self._space.keys:
-            draws = (chance.random(len(self._space.keys)).tolist() for _ in range(100 if self._grid else MAX_DRAWS))
-            for position in chain(self._proposals(number, trials, chance), draws):
+            count = 100 if self._grid else MAX_DRAWS
+            draws = (chance.random(len(self._space.keys)).tolist() for _ in range(count))
+            for position in chain(self._proposer.propose(number, trials, chance), draws):
                 if (values := self._space.point(position)) is not None:
                     yield values
         if self._grid:
             for index, values in enumerate(self._grid.points(chance)):
-                if index > MAX_WALK + count:
+                if index > MAX_WALK + len(trials):
                     raise self._no_point()
                 yield values
 
-    def _proposals(
-        self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator
-    ) -> Iterator[list[float]]:
-        """Positions in order of preference. Random ones follow if none will do."""
-        if self._name == "qmc":
-            yield self._sobol(number)
-        if self._name not in ("tpe", "gp"):
+
+class Grid:
+    """The points of a finite space in random order, so that a sweep which ends early has still varied every key."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space = space
+        self._seed = seed
+
+    def points(self, chance: np.random.Generator) -> Iterator[dict[str, Any]]:
+        """Every point at least once. The caller takes the first that is new and allowed."""
+        if self._shuffled is not None:
+            yield from self._shuffled
             return
-        trials = informative(trials)
-        ranks, known = rank(trials, chance), [self._positions[trial.number] for trial in trials]
-        placed = np.flatnonzero([position is not None for position in known])
-        results = int(np.count_nonzero(ranks[placed] < 1))
-        shown = window(placed, ranks, chance)
-        positions, ranks = [known[index] or [] for index in shown], ranks[shown]
-        if results < STARTUP or 1 - number * GOLDEN % 1 < self._exploration(trials, results):
-            best = self._opening(number, trials, chance)
-        else:
-            best = np.array(self._model.propose(positions, ranks, int(chance.integers(2**31))))
-        # If that point is taken or forbidden, look ever further around it.
-        candidates = mirror(best + _SPREADS * chance.standard_normal((len(_SPREADS), len(best))))
-        if np.any(ranks == 1) and results:
-            risks = risk(candidates, np.array(positions)[ranks == 1], np.array(positions)[ranks < 1])
-            candidates = candidates[np.argsort(np.maximum(risks, RISKY), kind="stable")]
-        yield from candidates.tolist()
-
-    def _exploration(self, trials: Sequence[TrialSummary], results: int) -> float:
-        """The share of trials that ignore the model.
-
-        Partial curves favour trials that start fast, and a model that follows them alone never tries the slow ones
-        that end better. So the share is half while most curves are partial, and more while there are few results.
-        """
-        if self._name == "gp":  # a Gaussian process explores by itself
-            return 0.0
-        caution = 1 - 0.5 * min(sum(trial.state == "complete" for trial in trials) / results, 1)
-        return max(2 * STARTUP * caution / results, 0.5 * caution**2)
-
-    def _opening(self, number: int, trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndarray:
-        """A position that ignores all results. It comes from a Latin hypercube, or lies near the baseline."""
-        size = len(self._space.keys)
-        block, row = divmod(number, STARTUP)
-        strata = np.random.default_rng([self._seed, 1, block]).random((STARTUP, size)).argsort(axis=0)
-        position = (strata[row] + chance.random(size)) / STARTUP
-        own = next((trial for trial in trials if trial.protected and trial.number >= 0), None)
-        if own is not None and number in (1, 4) and own.state not in BROKEN:
-            for index, place in enumerate(self._space.positions(own.values)):
-                if place is not None:
-                    position[index] = min(max(place, 0), 1) + NEARBY * chance.standard_normal()
-        return mirror(position)
-
-    def _sobol(self, number: int) -> list[float]:
-        from scipy.stats import qmc
-
-        engine = qmc.Sobol(len(self._space.keys), rng=np.random.default_rng([self._seed, 2]))
-        with warnings.catch_warnings(action="ignore"):  # about counts that are no power of two
-            return (engine.fast_forward(number) if number else engine).random()[0].tolist()
-
-    def _position(self, trial: TrialSummary) -> list[float] | None:
-        """A trial's place in the unit cube. An inactive key gets a random place, which favours none of its values."""
-        places = self._space.positions(trial.values)
-        for key, place in zip(self._space.keys, places, strict=True):
-            dropped_choice = place is None and key in trial.values and isinstance(self._space.written(key), Choices)
-            outside = place is not None and abs(place - 0.5) > 0.5 + FAR_OUTSIDE
-            if (dropped_choice or outside) and not trial.protected:
-                return None
-        if None in places:
-            filler = np.random.default_rng([self._seed, 3, abs(trial.number)]).random(len(places)).tolist()
-            places = [other if place is None else place for place, other in zip(places, filler, strict=True)]
-        return [min(max(place or 0.0, 0.0), 1.0) for place in places]
+        for _ in range(BATCHES):
+            yield from self._batch(chance)
+        yield from self._space.grid()  # only a nearly used-up grid gets this far
 
     @cached_property
-    def _model(self) -> "OptunaModel":
-        from sweeps.search.samplers.optuna_model import OptunaModel
+    def _shuffled(self) -> list[dict[str, Any]] | None:
+        """All points in this seed's order, or None if there are too many to list."""
+        points = list(islice(self._space.grid(), MAX_SHUFFLED + 1))
+        if len(points) > MAX_SHUFFLED:
+            return None
+        return [points[index] for index in np.random.default_rng([self._seed, 4]).permutation(len(points))]
 
-        return OptunaModel(self._space, str(self._name))
+    def _batch(self, chance: np.random.Generator) -> list[dict[str, Any]]:
+        """Random points, in an order that makes each point of the grid about as likely to come first.
+
+        Drawing key by key favours a point at which a condition leaves few values. So each point is weighted by the
+        number of values that its keys could have taken, and the batch is shuffled by weight (the Gumbel trick).
+        """
+        counts: list[int] = []
+
+        def draw(key: str, found: Choices | Interval) -> Any:
+            counts.append(len(found.items) if isinstance(found, Choices) else found.count or 1)
+            even = found if isinstance(found, Choices) else dataclasses.replace(found, log=False)
+            return even.at(chance.random())
+
+        weighted = []
+        for _ in range(BATCH_SIZE):
+            counts.clear()
+            if (values := self._space.walk(draw)) is not None:
+                weighted.append((math.log(math.prod(counts)) + chance.gumbel(), values))
+        return [values for _, values in sorted(weighted, key=lambda pair: -pair[0])]
 
 
 def _identity(value: Any) -> Hashable:
+    """Turn a point into a key that is the same for equal values, whether lists or tuples hold them."""
     if isinstance(value, int | float | str | None):
         return value
     if isinstance(value, Mapping):

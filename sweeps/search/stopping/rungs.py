@@ -4,12 +4,13 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sweeps.config.stopping import StoppingSettings
-from sweeps.search.curves import BROKEN, ROUNDING, cost_at
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import BROKEN, HALTED, ROUNDING, TrialSummary, cost_at
 
 SHORT_RUN = 20
 """A run with fewer validations than this is not judged on its first one."""
@@ -21,9 +22,13 @@ MEDIAN_SPACING = 1.5
 def choose_rungs(
     settings: StoppingSettings, marks: Sequence[float], earliest: float, trial_limit: int | None
 ) -> list[float]:
-    """Marks in geometric steps up to a full training. They do not depend on the budget, whose estimate may change."""
+    """Pick the rungs among the `marks` at which a trial can pause, in geometric steps up to a full training.
+
+    They do not depend on the budget, whose estimate may change.
+    """
     if settings.grace_epochs is None:
-        marks = marks[1:] if len(marks) + 1 < SHORT_RUN else marks
+        if len(marks) + 1 < SHORT_RUN:
+            marks = marks[1:]
         wanted = min(max(2 / trial_limit, FIRST_RUNG[0]), FIRST_RUNG[1]) if trial_limit else FIRST_RUNG[0]
         earliest = max(earliest, wanted)
     marks = [mark for mark in marks if mark >= earliest - ROUNDING]
@@ -35,10 +40,33 @@ def choose_rungs(
     return sorted({min(marks, key=lambda mark: abs(math.log(mark / ideal))) for ideal in ideals})
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What bounds one decision. `budget` is the sweep's total, in full trainings, and `starts_left` may be infinite."""
+
+    budget: float | None
+    trial_limit: int | None
+    starts_left: float
+    must_complete: int
+    slots: int
+
+    def left_after(self, spent: float) -> float:
+        """The part of the budget that remains once this much is spent."""
+        return math.inf if self.budget is None else self.budget - spent + ROUNDING
+
+
+class Result(NamedTuple):
+    """A trial's cost at one rung. Results sort best first, and the earlier trial wins a tie."""
+
+    cost: float
+    number: int
+    trial: TrialSummary
+
+
 class RungTable:
     """Where the trials stand. `asking` is a running trial that waits for a decision, and counts as paused.
 
-    Lists with one item per rung: `results` holds (cost, number, trial) of the unprotected trials measured there, and
+    Lists with one item per rung: `results` holds those of the unprotected trials that were measured there, and
     `waiting` those of them that are paused there, best first. `heading` counts the trials on their way to it; its
     extra last item counts those on their way to the end. `beyond` counts the trials that went on from it, and `alive`
     those of them that did not break.
@@ -48,15 +76,19 @@ class RungTable:
         self.rungs = rungs
         self.trials = sorted((trial for trial in trials if trial.number >= 0), key=lambda trial: trial.number)
         self._lowered = [rung - ROUNDING for rung in rungs]
-        self.results: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
-        self.waiting: list[list[tuple[float, int, TrialSummary]]] = [[] for _ in rungs]
+        self.results: list[list[Result]] = [[] for _ in rungs]
+        self.waiting: list[list[Result]] = [[] for _ in rungs]
         self.heading = [0] * (len(rungs) + 1)
         self.running: list[TrialSummary] = []
         self.unjudged: list[TrialSummary] = []  # paused, but protected or not measured at its rung
-        self.started = self.protected = 0
-        self.spent = self.longest = self.warm_up = 0.0
+        self.started = 0
+        self.protected = 0
+        self.spent = 0.0  # in full trainings
+        self.longest = 0.0  # the length of the dearest trial
+        self.warm_up = 0.0  # the last rung that a trial passed before its first validation
         # How many trials have reached, or are heading for, no rung, one rung, and so on up to the end.
-        self._sound, self._broken = [0] * (len(rungs) + 2), [0] * (len(rungs) + 2)
+        self._sound = [0] * (len(rungs) + 2)
+        self._broken = [0] * (len(rungs) + 2)
         for trial in self.trials:
             self._add(trial, "paused" if trial.number == asking else trial.state)
         for waiting in self.waiting:
@@ -92,32 +124,34 @@ class RungTable:
         return min(self.stop_after(reach), trial.length)
 
     def stop_after(self, progress: float) -> float:
+        """The first rung after this progress, or infinity."""
         level = bisect_right(self._lowered, progress)
         return self.rungs[level] if level < len(self.rungs) else math.inf
 
     def _add(self, trial: TrialSummary, state: str) -> None:
+        """Enter one trial in the lists and counts."""
         self.spent += trial.progress
         self.started += 1
-        if trial.length > self.longest:
-            self.longest = trial.length
+        self.longest = max(self.longest, trial.length)
         if state == "running":
             self.running.append(trial)
         if trial.protected:
             self.protected += 1
-            if state in ("paused", "stopped"):
+            if state in HALTED:
                 self.unjudged.append(trial)
             return
-        level, cost = bisect_right(self._lowered, trial.progress), None
+        level = self.level(trial)
+        cost = None
         for index in range(level):
             if (cost := cost_at(trial.curve, self.rungs[index])) is not None:
-                self.results[index].append((cost, trial.number, trial))
+                self.results[index].append(Result(cost, trial.number, trial))
             elif trial.curve and trial.curve[0][0] > self.rungs[index] > self.warm_up:
                 self.warm_up = self.rungs[index]
-        if state in ("paused", "stopped"):
+        if state in HALTED:
             if cost is None:
                 self.unjudged.append(trial)
             else:
-                self.waiting[level - 1].append((cost, trial.number, trial))
+                self.waiting[level - 1].append(Result(cost, trial.number, trial))
             self._sound[level] += 1
         elif state == "running":
             self.heading[level] += 1

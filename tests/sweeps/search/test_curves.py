@@ -1,7 +1,6 @@
 import numpy as np
 
-from sweeps.search.curves import by_promise, cost_at, standings
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import TrialSummary, by_promise, cost_at, standings
 
 
 def test_a_cost_is_read_at_the_mark_itself():

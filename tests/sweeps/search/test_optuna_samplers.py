@@ -6,8 +6,8 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from search_spaces import Space, SpaceError
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
-from sweeps.search.summary import TrialSummary
 from tests.support import InlinePool, read_csv, sweep_inline, write_space
 from tests.sweeps.search.test_sampler import MIXED, PLANE, bowl, complete, distances, make, search
 from trainables import SettingError

@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import Space, SpaceError
-from sweeps.search.samplers import grid
-from sweeps.search.samplers.parzen import Density
+from sweeps.search.curves import TrialSummary
+from sweeps.search.samplers import sampler as sampling
 from sweeps.search.samplers.sampler import SAMPLERS, Sampler
-from sweeps.search.summary import TrialSummary
 
 UNIT = {"low": 0.0, "high": 1.0}
 PLANE = {"x": UNIT, "y": UNIT}
@@ -175,15 +174,23 @@ def test_several_objectives_spread_along_the_front():
     assert np.mean([values["x"] < 0.35 for values in late]) > 0.15 < np.mean([values["x"] > 0.65 for values in late])
 
 
-def test_tpe_uses_our_density_and_it_integrates_to_one(monkeypatch):
-    fitted, fit = [], Density.__init__
-    monkeypatch.setattr(Density, "__init__", lambda self, *given: (fit(self, *given), fitted.append(self))[0])
+def test_tpe_learns_which_choice_is_best():
     space = {"x": UNIT, "kind": ["a", "b", "c"]}
     trials = search(make(space), 40, lambda n, values: complete(n, values, values["x"] + (values["kind"] != "b")))
     assert np.mean([trial.values["kind"] == "b" for trial in trials[20:]]) > 0.6
-    xs, kinds = np.meshgrid((np.arange(500) + 0.5) / 500, np.arange(3.0))
-    for density in fitted[-2:]:
-        assert np.exp(density.log_pdf({"x": xs.ravel(), "kind": kinds.ravel()})).mean() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_proposer_in_the_table_is_a_sampler_whose_repeats_are_passed_over(monkeypatch):
+    class Diagonal:
+        def __init__(self, space, seed):
+            pass
+
+        def propose(self, number, trials, chance):
+            return [[0.25, 0.25], [0.5, 0.5]]
+
+    monkeypatch.setitem(SAMPLERS, "diagonal", Diagonal)
+    first, second, third = (trial.values for trial in search(make(PLANE, "diagonal"), 3, bowl))
+    assert (first, second) == ({"x": 0.25, "y": 0.25}, {"x": 0.5, "y": 0.5}) and third not in (first, second)
 
 
 def test_failures_are_traced_to_their_key_among_many_while_curves_are_partial():
@@ -228,8 +235,8 @@ def test_each_point_of_a_large_grid_is_as_likely_whatever_its_conditions():
 
 
 def test_a_large_grid_is_extended_without_repeats_until_it_is_used_up(monkeypatch):
-    monkeypatch.setattr(grid, "MAX_SHUFFLED", 10)
-    monkeypatch.setattr(grid, "BATCHES", 1)
+    monkeypatch.setattr(sampling, "MAX_SHUFFLED", 10)
+    monkeypatch.setattr(sampling, "BATCHES", 1)
     space = {"x": {"low": 1, "high": 8}, "y": {"low": 1, "high": 8}}
     stored = [blind(n, {"x": 1, "y": n + 1}) for n in range(8)]
     points = [tuple(trial.values.values()) for trial in search(make(space, "grid"), 99, blind, stored)]

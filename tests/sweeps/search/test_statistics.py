@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweeps.search.confirmation import Rounds
-from sweeps.search.statistics import LEVEL
+from sweeps.search.confirmation import LEVEL, Rounds
 
 REPEATS = 1500
 

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeps.config.stopping import StoppingSettings
-from sweeps.search.learning import starts_flat
+from sweeps.search.curves import TrialSummary, starts_flat
 from sweeps.search.stopping.rule import StoppingRule
-from sweeps.search.summary import TrialSummary
 
 RULES = ["halving", "asha", "median", "none"]
 
