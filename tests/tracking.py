@@ -15,8 +15,8 @@ from unittest import mock
 import psutil
 
 from sweeps.results.folder import SweepFolder
-from sweeps.tracking.client import open_client
 from sweeps.tracking.process import Tracker
+from sweeps.tracking.store import open_client
 from tests.support import ROOT, read_json
 from trainables.storage import Location
 
@@ -91,7 +91,7 @@ def wait_until(condition, seconds=200):
     end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end, "waited in vain"
-        time.sleep(0.2)
+        time.sleep(0.05)
 
 
 def wait_for_port(process, port):

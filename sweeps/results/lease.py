@@ -21,8 +21,11 @@ RENEWALS = 5
 
 
 class Lease:
+    """One driver's claim on a sweep's folder. `holder` describes the driver to any that is refused."""
+
     def __init__(self, folder: Location, holder: str) -> None:
-        self._folder, self._holder = folder, holder
+        self._folder = folder
+        self._holder = holder
         self._files = folder / "driver.lock"
         self._own = self._files / uuid.uuid4().hex
         self._lock = threading.Lock()
@@ -30,6 +33,7 @@ class Lease:
         self._lost = False
 
     def _others(self) -> dict[str, bytes]:
+        """Read the other drivers' files."""
         found = {}
         for name in set(self._files.names()) - {self._own.name}:
             with contextlib.suppress(FileNotFoundError):
@@ -37,6 +41,7 @@ class Lease:
         return found
 
     def _write(self) -> None:
+        """Write this driver's file, with content that it has never had."""
         self._own.write(f"{self._holder}\n{uuid.uuid4().hex}")
 
     def _unchanged(self, seen: dict[str, bytes]) -> dict[str, bytes]:
@@ -48,7 +53,9 @@ class Lease:
         return now
 
     def acquire(self) -> None:
-        seen, deadline = self._others(), time.monotonic() + EXPIRY_SECONDS
+        """Take the lease once every other driver's file has stood still for its term. Raise if one lives."""
+        seen = self._others()
+        deadline = time.monotonic() + EXPIRY_SECONDS
         while seen and time.monotonic() < deadline:
             time.sleep(EXPIRY_SECONDS / RENEWALS / 4)
             seen = self._unchanged(seen)
@@ -58,12 +65,14 @@ class Lease:
             (self._files / name).delete()
 
     def renew(self) -> None:
+        """Rewrite this driver's file, unless another driver has taken over."""
         with self._lock:
             started = time.time()
             self._lost = self._lost or not self._own.exists()
             if not self._lost:
                 self._write()
-                self._lost, self._renewed = bool(self._others()), started
+                self._lost = bool(self._others())
+                self._renewed = started
 
     def check(self) -> None:
         """Raise unless this driver may write. This reads the wall clock, which runs on while a machine is asleep."""
@@ -75,6 +84,7 @@ class Lease:
             )
 
     def release(self) -> None:
+        """Give the lease up."""
         with self._lock, contextlib.suppress(StorageError):
             self._lost = True
             self._own.delete()
@@ -82,7 +92,9 @@ class Lease:
 
 @contextlib.contextmanager
 def leased(folder: Location, holder: str) -> Iterator[Callable[[], None]]:
-    lease, over = Lease(folder, holder), threading.Event()
+    """Hold the lease, and renew it in a thread. Yields the check to call before each write."""
+    lease = Lease(folder, holder)
+    over = threading.Event()
 
     def keep() -> None:
         while not over.wait(EXPIRY_SECONDS / RENEWALS):

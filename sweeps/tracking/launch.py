@@ -23,7 +23,7 @@ __all__ = ["check_store", "rebuild_mirror", "tracking", "tracking_uri"]
 
 @contextlib.contextmanager
 def _process(folder: SweepFolder, uri: str, *words: str) -> Iterator["subprocess.Popen[bytes]"]:
-    """Ctrl-C and SIGTERM do not reach this process, so that it lives to close the runs of an interrupted sweep."""
+    """Run the mirror's process. Ctrl-C and SIGTERM do not reach it, so it closes an interrupted sweep's runs."""
     # The URI goes in the environment, where `ps` does not show its password.
     environment = os.environ | {"SWEEP_FOLDER": folder.root.uri, "SWEEP_TRACKING_URI": uri}
     environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}

@@ -22,7 +22,7 @@ def stage(file: Location, path: Path) -> None:
 
 
 def local_folder(artifact_uri: str) -> Path | None:
-    """None for a store's or a server's address, such as `mlflow-artifacts:/1/...`, which has no `://`."""
+    """Return an artifact address as a folder, or None if it is a server's, such as `mlflow-artifacts:/1/...`."""
     path = Path(Location(artifact_uri).uri)
     return path if path.is_absolute() else None
 
@@ -39,7 +39,7 @@ def link_staged(staging: str, artifact_uri: str) -> None:
 
 
 def link(file: Path, target: Path) -> bool:
-    """False if the two are on different disks, or the file system has no links."""
+    """Make `target` a hard link to the file. Return False if they are on different disks, or links are not offered."""
     partial = target.with_name(f"{target.name}.link")
     try:
         if target.exists() and target.samefile(file):

@@ -11,11 +11,9 @@ from pathlib import Path
 
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking import views
-from sweeps.tracking.client import mlflow_uri, open_client
 from sweeps.tracking.links import link_staged, stage
-from sweeps.tracking.runs import Known
-from sweeps.tracking.sqlite_runs import open_runs
-from sweeps.tracking.store import database_file, is_database, results_of
+from sweeps.tracking.runs import Known, open_runs
+from sweeps.tracking.store import database_file, is_database, mlflow_uri, open_client, results_of
 from sweeps.tracking.views import Point, RunView, safe_key, safe_text
 from trainables.storage import Location
 
@@ -24,14 +22,18 @@ class Mirror:
     """A sweep's runs in one store. After an error, make a new Mirror, which reads what the failed call has left."""
 
     def __init__(self, folder: SweepFolder, uri: str) -> None:
-        self.folder, self.uri, self.client = folder, uri, open_client(uri)
-        self.manifest, self.summary = folder.require_manifest(), folder.read_summary()
+        self.folder = folder
+        self.uri = uri
+        self.client = open_client(uri)
+        self.manifest = folder.require_manifest()
+        self.summary = folder.read_summary()
         self.experiment = self._experiment()
         self.store = open_runs(self.client, self.experiment, uri)
         self.runs = {run.tags["sweep.key"]: run for run in self.store.find(self.manifest["id"])}
         self._settled: dict[str, tuple[str, list[Location]]] = {}  # each ended trial's file stamp and weights
 
     def _experiment(self) -> str:
+        """Find, restore or create the sweep's experiment, and return its id."""
         from mlflow.exceptions import MlflowException
 
         name = self.manifest["experiment"]
@@ -40,7 +42,8 @@ class Mirror:
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
         # A server chooses where artifacts go. For a database, MLflow would choose the working directory.
-        root = path.parent if (path := database_file(self.uri)) else Path(results_of(self.folder))
+        path = database_file(self.uri)
+        root = path.parent if path else Path(results_of(self.folder))
         artifacts = (root / "mlflow-artifacts").as_uri() if is_database(self.uri) else None
         try:
             return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
@@ -50,20 +53,23 @@ class Mirror:
             return found.experiment_id  # another sweep was faster
 
     def names(self) -> list[str]:
-        """Every record, parents first."""
+        """List the names of all the folder's records, parents first."""
         trials = sorted(int(name) for name in (self.folder / "trials").names() if name.isdigit())
         return ["sweep", *(f"trials/{n}" for n in trials), *(f"pruning/{n}" for n in self.folder.experiment_names())]
 
     def sync(self, names: Sequence[str], abandoned: bool = False) -> None:
         """Write these records. `abandoned` says that the driver is gone, even if the manifest says `running`."""
         if "sweep" in names:
-            self.manifest, self.summary = self.folder.require_manifest(), self.folder.read_summary()
+            self.manifest = self.folder.require_manifest()
+            self.summary = self.folder.read_summary()
         if abandoned and self.manifest["state"] == "running":
             self.manifest["state"] = "interrupted"
         if "sweep" in names and "sweep" not in self.runs:
             self.client.set_experiment_tag(self.experiment, *views.table_view(self.manifest))
         found = [view for name in names for view in self._views(name)]
-        with self.store.together() if found else contextlib.nullcontext():
+        if not found:
+            return
+        with self.store.together():
             for view in found:
                 self._write(view)
         for view in found:
@@ -71,11 +77,13 @@ class Mirror:
                 self._write_artifacts(view.key, view.artifacts)
 
     def set_tags(self, key: str, tags: dict[str, str]) -> None:
+        """Set tags on the run of this key."""
         with self.store.together():
             self.store.log(self.runs[key].id, [], {}, tags)
         self.runs[key].tags |= tags
 
     def _views(self, name: str) -> Iterator[RunView]:
+        """Read one record, and give the runs that show it."""
         kind, _, rest = name.partition("/")
         if kind == "sweep":
             yield views.sweep_view(self.folder, self.manifest, self.summary)
@@ -87,7 +95,8 @@ class Mirror:
 
     def _trial_views(self, name: str, number: int) -> Iterator[RunView]:
         """The trial's view, or none if it has ended, is unchanged, has no weights and is no finalist or winner."""
-        stamp, known = _stamp(self.folder.trial(number) / "trial.json"), self.runs.get(name)
+        stamp = _stamp(self.folder.trial(number) / "trial.json")
+        known = self.runs.get(name)
         before, weights = self._settled.pop(name, (None, []))
         tags = known.tags if known else {}
         plain = not ({"winner", "sweep.artifacts"} & tags.keys() or number in views.finalist_scores(self.summary))
@@ -104,27 +113,29 @@ class Mirror:
         yield view
 
     def _write(self, view: RunView) -> None:
+        """Give the view's run whatever it lacks."""
         known = self.runs.get(view.key) or self._create(view)
-        params = {safe_key(key): safe_text(value) for key, value in view.params.items()}
-        tags = {"state": view.state, "sweep.points": ",".join(str(len(curve)) for curve in view.curves), **view.tags}
-        texts = {safe_key(key): "" if value is None else safe_text(value) for key, value in tags.items()}
-        # A parameter cannot change once it is logged, so an extension's new value shows as a tag.
-        for key, text in params.items():
-            if known.params.get(key, text) != text or safe_key(f"now.{key}") in known.tags:
-                texts[safe_key(f"now.{key}")] = text
-        texts = {key: text for key, text in texts.items() if known.tags.get(key, "") != text}
-        params = {key: text for key, text in params.items() if key not in known.params}
+        params, tags = _new_texts(view, known)
         figures = self._new_figures(view, known)
-        if (points := _new_points(view, known) + figures) or params or texts:
-            self.store.log(known.id, points, params, texts)
+        points = _new_points(view, known) + figures
+        if points or params or tags:
+            self.store.log(known.id, points, params, tags)
         known.params |= params
-        known.tags |= texts
+        known.tags |= tags
         known.figures |= {name: value for name, value, _, _ in figures}
-        ended = int(view.ended * 1000) if view.ended and view.status != "RUNNING" else None
-        if view.status != known.status or ended not in (None, known.ended):
-            ended = ended or (None if view.status == "RUNNING" else int(time.time() * 1000))
-            self.store.set_status(known.id, view.status, ended)
-            known.status, known.ended = view.status, ended
+        self._write_status(view, known)
+
+    def _write_status(self, view: RunView, known: Known) -> None:
+        """End the run, or open it again, if its status or its end has changed."""
+        is_over = view.status != "RUNNING"
+        ended = int(view.ended * 1000) if view.ended and is_over else None
+        if view.status == known.status and ended in (None, known.ended):
+            return
+        if is_over and ended is None:
+            ended = int(time.time() * 1000)
+        self.store.set_status(known.id, view.status, ended)
+        known.status = view.status
+        known.ended = ended
 
     def _new_figures(self, view: RunView, known: Known) -> list[Point]:
         """The single values that are new or have changed. A change is logged at the next step, which MLflow shows."""
@@ -137,6 +148,7 @@ class Mirror:
         ]
 
     def _create(self, view: RunView) -> Known:
+        """Start the view's run, under its parent."""
         tags = {"sweep.id": self.manifest["id"], "sweep.key": view.key, "sweep": self.manifest["name"]}
         if view.parent:
             tags["mlflow.parentRunId"] = self.runs[view.parent].id
@@ -145,17 +157,21 @@ class Mirror:
         return self.runs[view.key]
 
     def _write_artifacts(self, key: str, files: dict[str, Location]) -> None:
-        """Replace the run's artifacts if they differ, so that MLflow's copies are bounded like the folder's."""
+        """Replace the run's artifacts if they differ.
+
+        The client cannot delete artifacts, so this uses MLflow's repository class, which is not a public interface.
+        Users gain back the disk space of the checkpoints that the folder has let go.
+        """
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         known = self.runs[key]
         before = known.tags.get("sweep.artifacts", "none")
         stamps = [(name, _stamp(file) or _hash(file)) for name, file in sorted(files.items())]
-        if (mark := hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] if files else "none") == before:
+        digest = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16] if files else "none"
+        if digest == before:
             return
         place = self.client.get_run(known.id).info.artifact_uri
         if before != "none":
-            # The client cannot delete artifacts, so this uses MLflow's repository class.
             repository = get_artifact_repository(place, mlflow_uri(self.uri))
             for old in repository.list_artifacts():
                 if old.path in ("checkpoint", "best", "pruned"):
@@ -166,18 +182,33 @@ class Mirror:
                     stage(file, Path(staging, name))
             link_staged(staging, place)
             self.client.log_artifacts(known.id, staging)
-        self.set_tags(key, {"sweep.artifacts": mark})
+        self.set_tags(key, {"sweep.artifacts": digest})
+
+
+def _new_texts(view: RunView, known: Known) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the parameters that the run lacks, and the tags that are new or have changed."""
+    params = {safe_key(key): safe_text(value) for key, value in view.params.items()}
+    counts = ",".join(str(len(curve)) for curve in view.curves)
+    given = {"state": view.state, "sweep.points": counts, **view.tags}
+    tags = {safe_key(key): "" if value is None else safe_text(value) for key, value in given.items()}
+    # A parameter cannot change once it is logged, so an extension's new value shows as a tag.
+    for key, text in params.items():
+        if known.params.get(key, text) != text or safe_key(f"now.{key}") in known.tags:
+            tags[safe_key(f"now.{key}")] = text
+    new_params = {key: text for key, text in params.items() if key not in known.params}
+    new_tags = {key: text for key, text in tags.items() if known.tags.get(key, "") != text}
+    return new_params, new_tags
 
 
 def _new_points(view: RunView, known: Known) -> list[Point]:
-    """The points that the run lacks. Its tag `sweep.points` counts those already written, for each curve."""
-    written = dict(enumerate(int(count) for count in known.tags.get("sweep.points", "").split(",") if count))
-    return [
-        (safe_key(name), value, when, step)
-        for index, curve in enumerate(view.curves)
-        if len(curve) != written.get(index, 0)
-        for name, value, when, step in (curve[written.get(index, 0) :] if view.ordered else curve)
-    ]
+    """Return the points that the run lacks. Its tag `sweep.points` counts those already written, for each curve."""
+    counts = [int(count) for count in known.tags.get("sweep.points", "").split(",") if count]
+    points: list[Point] = []
+    for index, curve in enumerate(view.curves):
+        written = counts[index] if index < len(counts) else 0
+        if len(curve) != written:
+            points += curve[written:] if view.ordered else curve
+    return [(safe_key(name), value, when, step) for name, value, when, step in points]
 
 
 def _stamp(file: Location) -> str | None:
@@ -189,6 +220,7 @@ def _stamp(file: Location) -> str | None:
 
 
 def _hash(file: Location) -> str | None:
+    """Hash a file's content. None for a missing file."""
     with contextlib.suppress(FileNotFoundError):
         return hashlib.sha256(file.read()).hexdigest()
     return None

@@ -39,11 +39,13 @@ MODELS = "models"
 
 
 def note(text: str) -> None:
+    """Print a note on the driver's terminal."""
     with contextlib.suppress(OSError):  # the terminal may have gone with the driver
         print(f"Note: {redact(text)}", file=sys.stderr, flush=True)
 
 
 def _reason(error: Exception) -> str:
+    """Return the first line of an error, without secrets."""
     return redact(str(error).strip().partition("\n")[0])[:200] or type(error).__name__
 
 
@@ -51,7 +53,9 @@ class Tracker:
     """Writes the records that the driver names, and all of them at the end. With `once`, there is no driver."""
 
     def __init__(self, folder: SweepFolder, uri: str, once: bool) -> None:
-        self.folder, self.uri, self.once = folder, uri, once
+        self.folder = folder
+        self.uri = uri
+        self.once = once
         self.mirror: Mirror | None = None
         self.changed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.waiting: dict[str, None] = {}  # an ordered set of records to write
@@ -95,7 +99,8 @@ class Tracker:
                     self.due.wait(GATHER_SECONDS)
                 self.due.clear()
             except Exception as error:
-                self.mirror, self.failing_since = None, self.failing_since or time.monotonic()
+                self.mirror = None
+                self.failing_since = self.failing_since or time.monotonic()
                 waited = time.monotonic() - self.failing_since
                 refused = getattr(error, "error_code", "") in ("UNAUTHENTICATED", "PERMISSION_DENIED")
                 if self.over.is_set() and (refused or waited > patience):
@@ -117,13 +122,15 @@ class Tracker:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
             if file.read() != self.token:
-                self.mirror, self.run_ids = None, set()
+                self.mirror = None
+                self.run_ids = set()
                 file.truncate(0)
                 file.write(self.token)
                 file.flush()
             yield
 
     def _connect(self) -> Mirror:
+        """Return the mirror, opened anew if need be. If the store has lost runs, every record waits again."""
         if (path := database_file(self.uri)) and not path.exists():
             self.mirror = None
         if self.mirror is None:
@@ -139,9 +146,11 @@ class Tracker:
         return self.mirror
 
     def _write(self) -> None:
+        """Write the records that wait. Once the driver has ended, those are all of them, and the models."""
         mirror = self._connect()
         if self.over.is_set() and not self.closing:
-            self.waiting, self.closing = dict.fromkeys([*mirror.names(), MODELS]), True
+            self.waiting = dict.fromkeys([*mirror.names(), MODELS])
+            self.closing = True
             self.failures.clear()
         changed = [self.changed.get() for _ in range(self.changed.qsize())]
         if not self.closing:
@@ -159,6 +168,7 @@ class Tracker:
                 del self.waiting[name]
 
     def _write_records(self, mirror: Mirror, names: list[str], abandoned: bool) -> None:
+        """Write these records, or the models, and count a failure against the first."""
         try:
             if names == [MODELS]:
                 register_models(mirror, note)
@@ -172,7 +182,8 @@ class Tracker:
             raise
         self.failures.pop(names[0], None)
         self.run_ids |= {mirror.runs[name].id for name in names if name in mirror.runs}
-        self.progressed, self.failing_since = time.monotonic(), None
+        self.progressed = time.monotonic()
+        self.failing_since = None
 
 
 def _driver_lives(folder: SweepFolder) -> bool:
@@ -188,6 +199,7 @@ def _driver_lives(folder: SweepFolder) -> bool:
 
 
 def main() -> NoReturn:
+    """Mirror the folder and the store that the environment names."""
     warnings.simplefilter("ignore")
     gc.disable()  # until MLflow is imported: collecting meanwhile finds nothing, and takes a quarter of the time
     once = sys.argv[1:] == ["once"]

@@ -1,13 +1,21 @@
-"""Which MLflow store a sweep uses, and refusing one that can never work. This does not import MLflow, which is slow."""
+"""A sweep's MLflow store: which one it is, whether it can work, and opening it while other sweeps do the same.
+
+Importing this module does not import MLflow, which is slow.
+"""
 
 import contextlib
+import fcntl
+import hashlib
 import importlib.metadata
-import importlib.util
+import logging
 import os
 import re
 import sqlite3
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from sweeps.redaction import HIDDEN, redact
 from sweeps.results.folder import SweepFolder
@@ -21,9 +29,31 @@ SQLITE = "sqlite:///"
 DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 ARTIFACT_LIBRARIES = {"s3": "boto3", "gs": "google-cloud-storage", "wasbs": "azure-storage-blob"}
 WAY_OUT = "Choose another tracking.uri=, or tracking.uri=none."
+TESTED_SCHEMA = "f4a9b2c7d1e6"
+"""The schema that the pinned MLflow creates. A test fails when that changes."""
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
+    # The mirror retries by itself. MLflow's own retries would block each call for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "PGCONNECT_TIMEOUT": "10",
+}
+ARTIFACT_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 
 def tracking_uri(settings: "SweepSettings") -> str | None:
+    """Return the address of the store that the settings ask for, or None if tracking is off."""
     return resolve_uri(settings.tracking.uri, settings.results)
 
 
@@ -32,7 +62,8 @@ def resolve_uri(uri: str | None, results: str) -> str | None:
     if uri == "none":
         return None
     uri = uri or SQLITE + os.path.join(local_results(results), "mlflow.db")
-    if uri.startswith(SQLITE) and re.fullmatch(r"(?!:memory:)[^?]+", path := uri.removeprefix(SQLITE)):
+    path = uri.removeprefix(SQLITE)
+    if uri.startswith(SQLITE) and re.fullmatch(r"(?!:memory:)[^?]+", path):
         return SQLITE + os.path.abspath(os.path.expanduser(path))
     if uri.startswith("databricks"):
         raise SettingError(f"tracking.uri={uri}: Databricks is not supported, as its registry differs. {WAY_OUT}")
@@ -47,19 +78,27 @@ def resolve_uri(uri: str | None, results: str) -> str | None:
 
 
 def local_results(results: str) -> str:
-    """SQLite cannot live in an object store, so remote results are mirrored in the working directory."""
+    """Return the local folder in which the default store of these results lies.
+
+    SQLite cannot live in an object store, so remote results are mirrored in the working directory.
+    """
     return os.path.abspath(Location(results).uri if Location(results).local else "results")
 
 
 def results_of(folder: SweepFolder) -> str:
-    return local_results(os.path.dirname(os.path.abspath(folder.root.uri)) if folder.root.local else folder.root.uri)
+    """Return the local folder in which this sweep's default store lies."""
+    if folder.root.local:
+        return os.path.dirname(os.path.abspath(folder.root.uri))
+    return local_results(folder.root.uri)
 
 
 def database_file(uri: str) -> Path | None:
+    """Return the store's SQLite file, or None for a server."""
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
 
 
 def is_database(uri: str) -> bool:
+    """Whether the store is a database, as opposed to an MLflow server."""
     return uri.startswith((SQLITE, *DATABASE_SERVERS))
 
 
@@ -68,29 +107,28 @@ def check_store(uri: str | None) -> None:
     if uri is None:
         return
     if not is_database(uri):
-        return _check_tracking_server(uri.rstrip("/"))
-    path = database_file(uri)
-    found, revisions = _file_revision(path) if path else _server_revision(uri), _revisions()
-    if found is None or not revisions or revisions.get(found):
+        _check_tracking_server(uri.rstrip("/"))
         return
-    if found in revisions:
-        mend = f"is an older MLflow's. Back it up and run `mlflow db upgrade {redact(uri)}`"
-    else:
-        mend = "is unknown to this MLflow. Upgrade MLflow"
-    raise SettingError(f"tracking.uri={redact(uri)}: its schema, {found}, {mend}, or choose another tracking.uri=.")
+    path = database_file(uri)
+    schema = _file_revision(path) if path else _server_revision(uri)
+    if schema not in (None, TESTED_SCHEMA):
+        _check_schema(uri, str(schema))
 
 
 def _check_tracking_server(uri: str) -> None:
+    """Refuse a server that is too old, or whose artifacts need a library that is not installed."""
     import requests
 
     token = os.environ.get("MLFLOW_TRACKING_TOKEN")
     options: dict[str, Any] = {"timeout": 3, "headers": {"Authorization": f"Bearer {token}"} if token else {}}
     with contextlib.suppress(requests.RequestException):
-        if re.fullmatch(r"[012]\.\d+\.\S+", version := requests.get(f"{uri}/version", **options).text.strip()):
+        version = requests.get(f"{uri}/version", **options).text.strip()
+        if re.fullmatch(r"[012]\.\d+\.\S+", version):
             raise SettingError(f"tracking.uri={redact(uri)} runs MLflow {version}, but 3 is needed. {WAY_OUT}")
         found = requests.get(f"{uri}/api/2.0/mlflow/experiments/search?max_results=20", **options).json()
         schemes = {one["artifact_location"].partition(":")[0] for one in found.get("experiments", ())}
-        library = ARTIFACT_LIBRARIES.get(scheme := schemes.pop()) if len(schemes) == 1 else None
+        scheme = schemes.pop() if len(schemes) == 1 else ""
+        library = ARTIFACT_LIBRARIES.get(scheme)
         if library and not any(importlib.metadata.distributions(name=library)):
             raise SettingError(
                 f"tracking.uri={redact(uri)} has its clients upload artifacts to {scheme}://, which needs {library}. "
@@ -153,10 +191,90 @@ def _server_revision(uri: str) -> str | None:
         return None
 
 
-def _revisions() -> dict[str, bool]:
-    """The schemas that the installed MLflow knows, and whether each is the latest. Empty if its layout has changed."""
-    spec = importlib.util.find_spec("mlflow")
-    scripts = Path(spec.origin).parent.glob("store/db_migrations/versions/*.py") if spec and spec.origin else ()
-    text = "\n".join(script.read_text(encoding="utf-8") for script in scripts)
-    replaced = " ".join(re.findall(r"^down_revision\b.*=\s*(\([^)]*\)|.*)", text, re.M))
-    return {name: name not in replaced for name in re.findall(r"^revision\b.*=\s*[\"'](\w+)", text, re.M)}
+def _check_schema(uri: str, schema: str) -> None:
+    """Refuse a database unless its schema is the latest that the installed MLflow knows.
+
+    Alembic is asked about MLflow's migrations, whose package is not a public interface. Users gain a refusal before
+    any training, and a database that stays as it is: MLflow's client would migrate an old one without asking.
+    """
+    os.environ.update(ENVIRONMENT)
+    from alembic.script import ScriptDirectory
+    from mlflow.store import db_migrations
+
+    migrations = ScriptDirectory(db_migrations.__path__[0])
+    if schema == migrations.get_current_head():
+        return
+    if schema in {script.revision for script in migrations.walk_revisions()}:
+        mend = f"is an older MLflow's. Back it up and run `mlflow db upgrade {redact(uri)}`"
+    else:
+        mend = "is unknown to this MLflow. Upgrade MLflow"
+    raise SettingError(f"tracking.uri={redact(uri)}: its schema, {schema}, {mend}, or choose another tracking.uri=.")
+
+
+def open_client(uri: str) -> Any:
+    """A client of this store. MLflow takes no lock while it creates a database, so sweeps take turns here."""
+    os.environ.update(ENVIRONMENT)
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")  # boto3 would ask a cloud metadata address
+    if path := database_file(uri):
+        os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"  # a kept connection would outlive a deleted file
+    from mlflow import MlflowClient
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    if not is_database(uri):
+        return MlflowClient(uri, uri)
+    with store_lock(uri):
+        if path is None:
+            _reach(uri)
+        elif path.exists() and path.stat().st_size:
+            _mend_moved_store(path)
+        else:
+            # A half-migrated database would be refused ever after, so a new one is built aside and moved into place.
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as folder:
+                MlflowClient(mlflow_uri(f"{SQLITE}{folder}/new.db"))
+                os.rename(f"{folder}/new.db", path)
+        return MlflowClient(mlflow_uri(uri), mlflow_uri(uri))
+
+
+def mlflow_uri(uri: str) -> str:
+    """Write one of our URIs for MLflow. Ours hold a plain path, in which SQLAlchemy would read `%20` as a space."""
+    return uri.replace("%", "%25") if uri.startswith(SQLITE) else uri
+
+
+def _reach(uri: str) -> None:
+    """Fail at once if the database server is away. MLflow would try for two minutes."""
+    import sqlalchemy
+
+    sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+
+
+@contextlib.contextmanager
+def store_lock(uri: str) -> Iterator[None]:
+    """Lock a database file against all its users, or a server against this user's other processes on this machine."""
+    if path := database_file(uri):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    else:
+        path = Path(tempfile.gettempdir(), f"mlflow-{os.getuid()}-{hashlib.sha256(uri.encode()).hexdigest()[:8]}")
+    with open(f"{path}.lock", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _mend_moved_store(path: Path) -> None:
+    """After a move or a copy of the database, point its artifacts' absolute paths at the folder beside it.
+
+    This changes MLflow's tables, as its client cannot. Users gain a results folder whose models load after a move.
+    """
+    here = path.with_name("mlflow-artifacts")
+    query = """SELECT artifact_location FROM experiments WHERE artifact_location LIKE 'file:%/mlflow-artifacts'
+        AND experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key LIKE 'mlflow.sharedViewState.%')"""
+    with contextlib.closing(sqlite3.connect(path, timeout=20)) as database, database:
+        for (old,) in set(database.execute(query)):
+            there = Path(unquote(old.removeprefix("file://")))
+            if there.resolve() == here.resolve() or (there.exists() and not here.exists()):
+                continue  # nothing has moved, or the database alone
+            for table, column in ARTIFACT_COLUMNS:
+                moved = f":new || substr({column}, length(:old) + 1)"
+                below = f"instr({column} || '/', :old || '/') = 1"
+                statement = f"UPDATE {table} SET {column} = {moved} WHERE {below}"
+                database.execute(statement, {"old": old, "new": here.as_uri()})

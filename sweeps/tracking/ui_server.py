@@ -11,8 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any, TextIO
 
-from sweeps.tracking.client import mlflow_uri, open_client
-from sweeps.tracking.store import database_file
+from sweeps.tracking.store import database_file, mlflow_uri, open_client
 
 HOST = "127.0.0.1"
 
@@ -20,7 +19,8 @@ HOST = "127.0.0.1"
 def latest_runs(client: Any) -> str:
     """The end of an address that shows the latest sweep's trials: searched settings and score, best first."""
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    query, order = "tags.`sweep.key` = 'sweep'", ["attributes.start_time DESC"]
+    query = "tags.`sweep.key` = 'sweep'"
+    order = ["attributes.start_time DESC"]
     if not (found := experiments and client.search_runs(experiments, query, max_results=1, order_by=order)):
         return ""
     view = f"viewStateShareKey={found[0].data.tags['sweep.id']}&workflowType=machine_learning"
@@ -46,6 +46,7 @@ def serve(uri: str, port: int) -> None:
 
 
 def _announce(port: int, page: str, output: TextIO) -> None:
+    """Print the address once the server answers."""
     while True:
         with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
             print(f"MLflow: http://{HOST}:{port}/{page}\nCtrl-C ends it.", file=output, flush=True)

@@ -68,16 +68,19 @@ def safe_key(name: str) -> str:
 
 
 def safe_text(value: Any) -> str:
+    """Write a value as text that a parameter or a tag can hold."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = text.replace("\0", "\\0")  # PostgreSQL stores no NUL
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
 def _curve_name(metric: str) -> str:
+    """Name a metric's curve, so that it does not collide with one of the trial's own figures."""
     return f"reported/{metric}" if metric in TRIAL_FIGURES else metric
 
 
 def _curve(history: list[Report], prefix: str = "") -> list[Point]:
+    """Turn a run's validations into points."""
     return [
         (prefix + _curve_name(name), value, int(report["time"] * 1000), report["step"])
         for report in history
@@ -90,6 +93,7 @@ def _fold_prefix(fold: int, folds: int) -> str:
 
 
 def _files(folder: Location, prefix: str) -> dict[str, Location]:
+    """List a folder's finished files, by their names as artifacts."""
     return {f"{prefix}/{name}": folder / name for name in folder.files() if not name.endswith(".partial")}
 
 
@@ -143,8 +147,10 @@ def finalist_scores(summary: Summary | None) -> dict[int, float | None]:
 
 def checkpoints(folder: SweepFolder, trial: Trial) -> dict[str, Location]:
     """Where a complete trial's weights are, if they have been kept."""
+    if trial.state != "complete":
+        return {}
     files = {}
-    for fold, run in enumerate(trial.runs if trial.state == "complete" else ()):
+    for fold, run in enumerate(trial.runs):
         if run.result and (weights := run.result.get("weights")):
             name = f"checkpoint/{_fold_prefix(fold, len(trial.runs))}model.safetensors"
             files[name] = folder.run(trial.number, fold) / weights
@@ -156,8 +162,13 @@ def trial_view(folder: SweepFolder, manifest: Manifest, trial: Trial, summary: S
 
     Once the command has ended, the weights that the folder has kept become artifacts.
     """
-    over, folds = manifest["state"] != "running", manifest["folds"]
-    state, reason = ("paused", "interrupted") if over and trial.state == "running" else (trial.state, trial.reason)
+    over = manifest["state"] != "running"
+    folds = manifest["folds"]
+    state = trial.state
+    reason = trial.reason
+    if over and state == "running":
+        state = "paused"
+        reason = "interrupted"
     view = RunView(f"trials/{trial.number}", f"trial {trial.number}", state, trial.started, trial.ended, "sweep")
     view.params = redact(trial.values)
     view.tags = {"trial": trial.number, "reason": redact(reason), "traceback": redact(trial.traceback)[-MAX_TEXT:]}
@@ -184,18 +195,20 @@ def experiment_views(
 
     On the parent, each chain is a series whose step is the sparsity in 0.01%.
     """
-    key, place = f"pruning/{record['name']}", folder / "pruning" / record["name"]
+    key = f"pruning/{record['name']}"
+    place = folder / "pruning" / record["name"]
     state = manifest["state"] if record["state"] == "running" else record["state"]
     parent = RunView(key, f"{manifest['name']} pruning {record['name']}", state, record["started"], ordered=False)
-    parent.params = {f"pruning.{name}": value for name, value in record["settings"].items()} | {
-        "trial": record["trial"]
-    }
+    parent.params = {f"pruning.{name}": value for name, value in record["settings"].items()}
+    parent.params["trial"] = record["trial"]
     if record["state"] == "finished" and record["chosen"]:
         parent.figures = {name: value for name, value in record["chosen"].items() if isinstance(value, int | float)}
         parent.artifacts = _files(place / "pruned", "pruned") | {n: place / n for n in ("pruning.csv", "pruning.png")}
     # MLflow drops a repeated point only if its time is the same, so every command uses the sweep's start.
-    children, stamp = {}, int(manifest["created"] * 1000)
-    parent.curves = [points := list[Point]()]
+    children = {}
+    stamp = int(manifest["created"] * 1000)
+    points: list[Point] = []
+    parent.curves = [points]
     for row in record["rows"]:
         chain = (
             f"trial-{row['trial']}"
@@ -210,6 +223,7 @@ def experiment_views(
 
 
 def _level_view(folder: SweepFolder, parent: str, row: LevelRow, experiment_state: str) -> RunView:
+    """The run of one pruning level."""
     stored = folder.read_level(row["key"]) or {"history": [], "result": None, "started": 0}
     schedule, control = (row["schedule"], row["control"]) if row["level"] else ("dense", "none")
     method = schedule if control == "none" else f"{schedule} {control}"

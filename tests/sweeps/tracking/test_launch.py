@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 
 from sweeps.results.folder import SweepFolder
-from sweeps.tracking.client import ENVIRONMENT as QUIET
 from sweeps.tracking.launch import rebuild_mirror
+from sweeps.tracking.store import ENVIRONMENT as QUIET
 from sweeps.tracking.store import check_store
-from tests.support import InlinePool, command, sweep_inline, write_space
+from tests.support import InlinePool, command, read_json, sweep_inline, write_space
 from tests.tracking import (
     ENVIRONMENT,
     assert_mirrored,
@@ -91,14 +91,24 @@ def test_a_server_that_never_answers_does_not_hang_the_command(tmp_path):
             assert process.returncode == 1
 
 
+LONGEST_OUTAGE = 30
+
+
 class Flaky(BaseHTTPRequestHandler):
-    """Adds 200 ms to each call. It goes down for 30 s just after passing on a trial's first curve, unanswered."""
+    """Adds 20 ms to each call. It goes down just after passing on a trial's first curve, unanswered.
+
+    It comes back a second after the sweep has finished, or after `LONGEST_OUTAGE`.
+    """
 
     def relay(self):
         body, proxy = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
-        if proxy.down_since and time.monotonic() < proxy.down_since + 30:
-            return
-        time.sleep(0.2)
+        if proxy.down_since and not proxy.up_since:
+            manifest = proxy.manifest
+            is_over = read_json(manifest)["state"] == "finished" and time.time() > manifest.stat().st_mtime + 1
+            if not is_over and time.monotonic() < proxy.down_since + LONGEST_OUTAGE:
+                return
+            proxy.up_since = time.monotonic()
+        time.sleep(0.02)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.target)) as connection:
             connection.request(self.command, self.path, body, dict(self.headers))
             answer = connection.getresponse()
@@ -137,13 +147,14 @@ def test_a_slow_server_that_goes_down_holds_up_nothing_and_loses_nothing(tmp_pat
         running("python", "-m", "mlflow", "server", *words, env=environment, cwd=tmp_path) as server,
         ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as proxy,
     ):
-        proxy.target, proxy.down_since = port, None
+        proxy.target, proxy.down_since, proxy.up_since = port, None, None
+        proxy.manifest = tmp_path / "results/s/sweep.json"
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         wait_for_port(server, port)
         uri, pool = f"tracking.uri=http://127.0.0.1:{proxy.server_port}", InlinePool(1, until_it_is_down)
         folder = sweep_inline(write_space(tmp_path, trials=3), "name=s", uri, pool=pool)
         proxy.shutdown()
-    assert events[-1] < proxy.down_since + 30, "the other trials and the export ran while it was down"
+    assert events[-1] < proxy.up_since, "the other trials and the export ran while it was down"
     assert_mirrored(store, folder)
     assert client(store).get_model_version_by_alias("toy", "best").source.startswith("mlflow-artifacts:")
     assert list((tmp_path / "files").rglob("checkpoint/model.safetensors"))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -19,9 +20,16 @@ def model_files(folder):
     return {file.stat().st_ino for file in folder.rglob("*") if file.suffix in (".safetensors", ".pt2")}
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return sweep_inline(write_space(tmp_path_factory.mktemp("links")), *WORDS)
+
+
 @pytest.fixture
-def sweep(tmp_path):
-    return sweep_inline(write_space(tmp_path), *WORDS), new_store(tmp_path / "results")
+def sweep(finished, tmp_path):
+    """A copy of the finished sweep, and an empty store beside it."""
+    shutil.copytree(finished.parent.parent, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "results" / finished.name, new_store(tmp_path / "results")
 
 
 def test_mlflow_holds_no_second_copy_and_lets_go_of_what_is_cleaned(sweep):
@@ -40,9 +48,11 @@ def test_on_another_disk_the_files_are_copied(sweep, monkeypatch):
 
     (folder, uri), artifacts = sweep, sweep[0].parent / "mlflow-artifacts"
     monkeypatch.setattr(os, "link", refuse)
+    (folder / "best/model.safetensors").chmod(0o600)
     assert mirror_inline(folder, uri) == 0
     assert len(model_files(artifacts) - model_files(folder)) >= 8
     assert not any(file.is_symlink() for file in artifacts.rglob("*"))
+    assert [file.stat().st_mode & 0o777 for file in artifacts.rglob("best/model.safetensors")] == [0o600]
 
 
 def test_a_registered_model_whose_shared_weights_were_changed_is_refused_until_the_command_mends_it(sweep, tmp_path):

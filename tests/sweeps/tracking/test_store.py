@@ -1,15 +1,23 @@
 import json
+import os
 import sqlite3
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 
-from sweeps.tracking.store import _revisions, check_store
+from sweeps.tracking.store import TESTED_SCHEMA, check_store
 from tests.support import InlinePool, sweep_inline, write_space
 from tests.tracking import new_store
 from trainables import SettingError
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def with_schema(folder, revision):
@@ -49,7 +57,15 @@ def test_a_store_that_can_never_work_is_refused_before_training(make, message, t
 def test_the_latest_schema_is_the_one_that_mlflow_creates(tmp_path):
     check_store(new_store(tmp_path))
     created = sqlite3.connect(tmp_path / "mlflow.db").execute("SELECT version_num FROM alembic_version").fetchone()
-    assert [name for name, latest in _revisions().items() if latest] == list(created)
+    assert created == (TESTED_SCHEMA,)
+
+
+def test_a_schema_that_only_the_installed_mlflow_knows_as_its_latest_is_accepted(tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.tracking.store.TESTED_SCHEMA", "451aebb31d03")
+    uri = new_store(tmp_path)
+    before = (tmp_path / "mlflow.db").read_bytes()
+    check_store(uri)
+    assert (tmp_path / "mlflow.db").read_bytes() == before
 
 
 @pytest.mark.parametrize(
