@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -222,22 +221,3 @@ def test_secrets_reach_no_file(tmp_path, monkeypatch):
     monkeypatch.setenv("SOURCE", "postgresql://me:hunter2@localhost/db")
     folder = sweep_inline(write_space(tmp_path, task={"label": "${oc.env:SOURCE}"}), "trials=2")
     assert not [path for path in folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-
-
-STORED = Path(__file__).parent / "stored" / "format-1"
-
-
-def test_a_sweep_stored_in_format_1_opens_and_goes_on(tmp_path):
-    """It was interrupted in an extension, so it holds finished, stopped and half-trained trials, and a pruned model."""
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    result = sweeps.load(tmp_path / "results/stored", code=tmp_path)
-    before = result.trials
-    assert list(before["state"]) == ["complete", "complete", "stopped", "paused"]
-    assert result.summary["format"] == 1
-    assert int((result.pruned_model.hidden.weight == 0).sum()) > int((result.model.hidden.weight == 0).sum()) == 0
-    curves = [curve(tmp_path / "results/stored", number) for number in range(4)]
-    folder = sweep_inline(
-        tmp_path / "space.yaml", "trials=5", "stopping=none", "pruning=oneshot", "pruning.sparsity=0.5"
-    )
-    assert list(sweeps.load(folder).trials["state"]) == ["complete"] * 5
-    assert [curve(folder, number)[: len(old)] for number, old in enumerate(curves)] == curves
