@@ -24,6 +24,9 @@ class Rows:
     `val` and `test` are each a dataset of their own or the fraction of rows to hold out. `val` may also map names to
     datasets. The one that ranks checkpoints is then the entry "val", else the part that `split` holds out, else the
     first entry; the others are extra, and report as `<name>/loss` and so on.
+
+    `transform` is a function of one row, such as an augmentation. Only the training batches go through it. Held-out
+    rows must be the same at every reading, unless `noisy` says that their randomness is part of what is scored.
     """
 
     dataset: Any
@@ -35,6 +38,8 @@ class Rows:
     collate: Callable[[list[Any]], Any] | None = None
     val: Any = None
     test: Any = None
+    transform: Callable[[Any], Any] | None = None
+    noisy: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +115,7 @@ class Task:
         """Fit what the model needs on the training fold alone: JSON values and tensors, saved with the weights.
 
         `train` is a `torch.utils.data.Subset` (with `.tensors` when the dataset is a `TensorDataset`), or the `Stream`.
+        Its rows have not been through `Rows.transform`, like those that the model is scored on.
         """
         return {}
 
@@ -155,6 +161,10 @@ class Task:
     def inputs(self, table: Any, state: Any) -> Any:
         """Turn a new DataFrame into one batch for `predict`."""
         raise SettingError(f"{type(self).__name__} needs a method inputs(self, table, state) to predict on a file.")
+
+    def column_formats(self, state: Any) -> Mapping[str, Any]:
+        """The `formats` that a new file is read by, for `inputs`. By default, the state's entry of this name."""
+        return state.get("column_formats", {}) if isinstance(state, Mapping) else {}
 
     def outputs(self, predictions: Any, state: Any) -> Mapping[str, Any]:
         """Turn predictions into named columns, one value per row."""

@@ -8,12 +8,14 @@ model       best (default), pruned or refit
 code        the folder with the task's module (default: the code that the model was trained with)
 batch_size  rows at a time (default: 256)
 sheet, encoding, decimal (point or comma), date_order (day_first or month_first): for an input that is ambiguous
+gaps        numbers that stand for a missing value in the input, beside those of training: gaps=[-999,9999]
+strict      false reads a doubtful input as it stands, with a note
 """
 
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +25,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.serving import WEIGHTS
 from sweeps.serving.model_code import refuse_own_loop, trained_task
 from sweeps.serving.table_files import WRITERS, original_cells, with_predictions
-from trainables.data.files import Source
+from trainables.data.files import Note, Source
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import overrides
@@ -40,46 +42,56 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
-    keys = ("input", "output", "model", "code", "batch_size", *READER_OPTIONS)
+    keys = ("input", "output", "model", "code", "batch_size", "gaps", "strict", *READER_OPTIONS)
     if words[0].partition("=")[0] in keys and "=" in words[0]:
         raise SettingError("The first word must be the sweep's folder. See --help.")
     given = read_words(words[1:], keys)
     source, target = _files(given)
-    if not (size := given.get("batch_size", "256")).isdecimal() or not int(size):
+    size = given.get("batch_size", "256")
+    if not size.isdecimal() or not int(size):
         raise SettingError(f"batch_size={size} must be a whole number from 1 on.")
-    folder, exported = _exported(words[0], part := given.get("model", "best"))
+    if given.get("strict", "true") not in ("true", "false"):
+        raise SettingError(f"strict={given['strict']} must be true or false.")
+    part = given.get("model", "best")
+    folder, exported = _exported(words[0], part)
     predictor = _predictor(folder / MODELS[part], folder, exported, given.get("code"))
-    options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        if overrides(predictor.task, "inputs"):
-            table, added = _predicted_rows(source, options, exported, predictor, int(size))
-        else:
-            table = predictor.forecast(source, option_prefix="", **options)
-            added = list(table.columns[1:])
-    # Each batch of rows can repeat a note, with examples of its own.
-    notes: dict[str, str] = {}
-    for text in (str(warning.message) for warning in caught or ()):
-        notes.setdefault(text.partition(", such as ")[0], text)
-    for text in notes.values():
-        print(f"Note: {text}", file=sys.stderr)
+        table, added = _predict(source, given, exported, predictor, int(size))
+    _print_notes([warning.message for warning in caught or ()])
     Location(str(target)).write(WRITERS[target.suffix.lower()](table))
     print(f"Wrote {len(table):,} rows to {target}, with {', '.join(added[:10])}.")
     return 0
 
 
-def _predicted_rows(
-    source: Path, options: dict[str, Any], exported: dict[str, Any], predictor: "Predictor", batch_rows: int
+def _predict(
+    source: Path, given: dict[str, str], exported: dict[str, Any], predictor: "Predictor", batch_rows: int
 ) -> tuple[Any, list[str]]:
-    """The input's cells with the predictions, and the names of the columns that those added."""
+    """The table to write, and the names of the columns that the model gave it."""
     from trainables.data.tables import open_table  # pandas is slow to import
 
-    cells = open_table(Source(source, ""), **options)
-    predictions = predictor.table(_model_columns(cells, exported, predictor), batch_rows)
+    options: dict[str, Any] = {name: given.get(name) for name in READER_OPTIONS}
+    strict = given["strict"] == "true" if "strict" in given else predictor.strict
+    gaps = given.get("gaps", "").strip("[]").replace(",", " ").split()
+    cells = open_table(Source(source, "", strict), **options)
+    if not overrides(predictor.task, "inputs"):
+        table = predictor.forecast(cells, gaps)
+        return table, list(table.columns[1:])
+    predictions = predictor.table(_model_columns(cells, exported, predictor, gaps), batch_rows)
     table = with_predictions(original_cells(cells), predictions)
     return table, list(table.columns[-predictions.shape[1] :])
 
 
+def _print_notes(notes: Sequence[Warning | str]) -> None:
+    """Print each note once, however many batches of rows gave it."""
+    by_topic: dict[str, str] = {}
+    for note in notes:
+        by_topic.setdefault(note.topic if isinstance(note, Note) else str(note), str(note))
+    for text in by_topic.values():
+        print(f"Note: {text}", file=sys.stderr)
+
+
 def _files(given: dict[str, str]) -> tuple[Path, Path]:
+    """The input and the output file."""
     if missing := [key for key in ("input", "output") if key not in given]:
         raise SettingError(f"Give {missing[0]}=FILE. See --help.")
     source, target = (Path(given[key]).expanduser() for key in ("input", "output"))
@@ -91,6 +103,7 @@ def _files(given: dict[str, str]) -> tuple[Path, Path]:
 
 
 def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
+    """The folder of one of a sweep's models, and its record."""
     if part not in MODELS:
         raise SettingError(f"model={part} must be best, pruned or refit.")
     sweep = SweepFolder(Location(os.path.expanduser(place)))
@@ -103,6 +116,7 @@ def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:
 
 
 def _predictor(weights: Location, folder: Location, exported: dict[str, Any], code: str | None) -> "Predictor":
+    """Load the model, with the code that it was trained with or that in the folder `code`."""
     target = exported["task"]["_target_"]
     if code is not None and target.startswith("trainables.tasks."):
         raise SettingError(f"code={code} has no effect: {target} is built in. Leave it out.")
@@ -117,18 +131,16 @@ def _predictor(weights: Location, folder: Location, exported: dict[str, Any], co
         return Predictor(task, weights)
 
 
-def _model_columns(cells: "Cells", exported: dict[str, Any], predictor: "Predictor") -> Any:
-    """Where the model names its columns, they are read as in training, and the others are not looked at."""
-    from trainables.data.tables import find_columns, read_columns
+def _model_columns(cells: "Cells", exported: dict[str, Any], predictor: "Predictor", gaps: list[str]) -> Any:
+    """Read the columns as in training. Where the model names its columns, the others are not looked at."""
+    from trainables.data.tables import read_columns
 
     kinds = exported.get("interface", {}).get("columns") or {}
-    columns = [name for names in kinds.values() for name in names]
-    text, numbers = kinds.get("text", []), kinds.get("numbers", [])
-    state = predictor.state
-    formats = dict(state.get("column_formats", {})) if isinstance(state, Mapping) else {}
-    if any(base.__module__.startswith("trainables.tasks.tabular.") for base in type(predictor.task).__mro__):
-        # That task matches text to its vocabularies, which its older models have too. It must tell NA from a gap.
-        formats |= {name: {"kind": "text", "na_is_a_code": True} for name in text}
-        table = read_columns(cells, columns, text, numbers, formats=formats)
-        return table.fillna(dict.fromkeys(find_columns(table, text, cells.source.path), ""))
-    return read_columns(cells, columns, text, numbers, formats=formats)
+    return read_columns(
+        cells,
+        columns=[name for names in kinds.values() for name in names],
+        text=kinds.get("text", []),
+        numbers=kinds.get("numbers", []),
+        formats=dict(predictor.task.column_formats(predictor.state)),
+        gaps=(*predictor.gaps, *gaps),
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def flatten(batch: Any, leaves: dict[str, Any], path: str = "") -> Any:
-    """The layout. Each leaf goes into `leaves`, under its key, or as `input_0` and so on."""
+    """Return the batch's layout. Each leaf goes into `leaves`, under its key, or as `input_0` and so on."""
 
     def each(items: Any) -> dict[str, Any]:
         return {name: flatten(item, leaves, f"{path}.{name}".lstrip(".")) for name, item in items}

@@ -24,7 +24,10 @@ Arrays = dict[str, np.ndarray]
 
 
 def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Callable[[], None]) -> dict[str, Any]:
-    """Also saves the task's code into the folder. A task that cannot predict by itself gets an `error`, and no more."""
+    """Describe what the model in the folder takes and returns, and save the task's code beside it.
+
+    A task that cannot predict by itself gets an `error`, and no more.
+    """
     try:
         sources, imported = task_sources(type(task))
         for name, file in sources.items():
@@ -49,6 +52,7 @@ def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Call
 
 
 def _table(predictor: Predictor, batch: Any) -> dict[str, Any]:
+    """The interface of a task that predicts on tables."""
     columns = predictor.columns(predictor.batch(batch))
     kinds = MLFLOW_TYPES | {"str": "string"}
     outputs = {name: kinds.get(str(column.dtype)) for name, column in columns.items()}
@@ -56,7 +60,7 @@ def _table(predictor: Predictor, batch: Any) -> dict[str, Any]:
 
 
 def _declared_columns(predictor: Predictor) -> dict[str, list[str]]:
-    """Those that the state lists by kind, if they prove to be enough. Otherwise the task gets the whole table."""
+    """The columns that the state lists by kind, if they prove to be enough. Otherwise the task gets the whole table."""
     state = predictor.state if isinstance(predictor.state, Mapping) else {}
     declared = {kind: state.get(kind) for kind in COLUMN_KINDS}
     if not all(isinstance(names, list) and all(isinstance(n, str) for n in names) for names in declared.values()):
@@ -70,7 +74,7 @@ def _declared_columns(predictor: Predictor) -> dict[str, list[str]]:
 
 
 def _tensors(predictor: Predictor, batch: Any, pulse: Callable[[], None]) -> dict[str, Any]:
-    """The inputs are the parts of the batch that the predictions depend on."""
+    """The interface of a task that takes tensors: the parts of the batch that the predictions depend on."""
     leaves: dict[str, Any] = {}
     layout = flatten(batch, leaves)
     assemble = assembler(layout)
@@ -112,7 +116,8 @@ def _free_axes(run: Callable[[Any], Arrays], leaves: dict[str, Tensor], expected
     for name, leaf in leaves.items():
         for axis, size in enumerate(leaf.shape):
             groups.setdefault((axis, size), []).append(name)
-    inputs, outputs = set(), set()
+    inputs = set()
+    outputs = set()
     for (axis, size), names in groups.items():
         if size > 1:
             found = _attempt(run, leaves | {name: leaves[name].narrow(axis, 0, size - 1) for name in names})

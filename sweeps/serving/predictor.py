@@ -1,6 +1,7 @@
 """Applying an exported model to new rows, for `sweeps.predict` and for MLflow alike."""
 
 import contextlib
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,13 @@ from torch import Tensor
 
 from sweeps.serving.batch_layout import assembler, flatten
 from sweeps.serving.model_code import trained_task
-from sweeps.serving.series import forecast_file, forecast_frame
 from trainables.data.batches import Placement, join_rows, to_host
+from trainables.data.calendars import next_times
+from trainables.data.files import Source
+from trainables.data.series import local_times, series_in
+from trainables.data.tables import open_table
+from trainables.data.tables.columns import Cells
+from trainables.data.tables.gap_codes import Gaps
 from trainables.errors import SettingError
 from trainables.models.weights import decode_state, read_weights
 from trainables.storage import Location
@@ -25,6 +31,7 @@ from trainables.training.settings import TrainSettings
 from trainables.training.terms import without_gradients
 
 BATCH_ROWS = 256
+STEP_COLUMN = "steps_ahead"
 COLUMN_KINDS = ("numbers", "dates", "text")
 
 
@@ -33,10 +40,22 @@ class Predictor:
 
     def __init__(self, task: Task, file: Location) -> None:
         weights = read_weights(file)
+        self.task = task
         with torch.random.fork_rng(devices=[]):
-            self.task, self.model = task, rebuild(task, weights, file)
+            self.model = rebuild(task, weights, file)
         self.state = decode_state(weights.facts.get("state", {}))
         self.double = weights.facts.get("precision") == "fp64"
+
+    @property
+    def gaps(self) -> Gaps:
+        """The codes for a missing value that the task was trained with, if it has that setting of the readers."""
+        gaps = getattr(self.task, "gaps", ())
+        return gaps if isinstance(gaps, tuple | list) else ()
+
+    @property
+    def strict(self) -> bool:
+        """False if the task was trained on a doubtful file as it stood. New files are then read in that way too."""
+        return getattr(self.task, "strict", True) is not False
 
     def batch(self, batch: Any) -> Any:
         """The predictions for one batch."""
@@ -46,6 +65,7 @@ class Predictor:
             return to_host(without_gradients(lambda: predict_pair(self.task, self.model, place(batch))[0]))
 
     def columns(self, predictions: Any) -> pd.DataFrame:
+        """The task's output columns for these predictions."""
         named = self.task.outputs(predictions, self.state)
         return pd.DataFrame({str(name): _plain(column) for name, column in named.items()})
 
@@ -64,9 +84,27 @@ class Predictor:
                 )
         return pd.concat(parts).set_axis(table.index)
 
-    def forecast(self, path: Path, **options: Any) -> pd.DataFrame:
-        """The points that follow the series in a file. The options are those of `read_series`."""
-        return forecast_file(self.task, self.model, self.state, path, **options)
+    def forecast(self, cells: Cells, gaps: Gaps = ()) -> pd.DataFrame:
+        """A row for each step after the series in a table: its time if the table has times, then the task's columns."""
+        series = series_in(cells, self.task.forecast_columns(self.state), gaps=(*self.gaps, *gaps))
+        with torch.no_grad():
+            columns = self.task.forecast(self.model, series.values, self.state)
+        ahead = pd.DataFrame({str(name): np.asarray(values) for name, values in columns.items()})
+        times = local_times(series, cells)
+        if times.name is None or len(times) < 2:
+            ahead.insert(0, STEP_COLUMN, np.arange(1, len(ahead) + 1), allow_duplicates=True)
+        else:
+            ahead.insert(0, times.name, next_times(times, len(ahead)), allow_duplicates=True)
+        return ahead
+
+    def forecast_frame(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Forecast from a DataFrame. It is read as a file, so its times, order and gaps are treated as in training."""
+        if isinstance(frame.index, pd.DatetimeIndex):
+            frame = frame.rename_axis(frame.index.name or "time")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "series.parquet")
+            frame.reset_index(drop=frame.index.name is None).rename(columns=str).to_parquet(path, index=False)
+            return self.forecast(open_table(Source(path, None, self.strict)))
 
 
 def _plain(column: Any) -> Any:
@@ -75,6 +113,7 @@ def _plain(column: Any) -> Any:
 
 
 def named_arrays(predictions: Any) -> dict[str, np.ndarray]:
+    """The tensors among the predictions, by name."""
     leaves: dict[str, Any] = {}
     flatten(predictions, leaves, "" if isinstance(predictions, Mapping) else "output")
     return {name: leaf.numpy() for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
@@ -84,7 +123,8 @@ class Served:
     """What MLflow calls. `interface` is as `model_interface.describe` made it."""
 
     def __init__(self, predictor: Predictor, interface: dict[str, Any]) -> None:
-        self.predictor, self.interface = predictor, interface
+        self.predictor = predictor
+        self.interface = interface
         if interface["kind"] == "tensors":
             self.assemble = assembler(interface["layout"])
 
@@ -92,10 +132,14 @@ class Served:
         return self.predictor.model
 
     def predict(self, data: Any, params: Any = None) -> Any:
+        """Predict on a DataFrame of rows or series, or on the arrays of a batch."""
         if self.interface["kind"] == "table":
             return self.predictor.table(pd.DataFrame(data))
         if self.interface.get("forecasts") and isinstance(data, pd.DataFrame):
-            return forecast_frame(self.predictor.task, self.predictor.model, self.predictor.state, data)
+            return self.predictor.forecast_frame(data)
+        return self._predict_arrays(data)
+
+    def _predict_arrays(self, data: Any) -> Any:
         arrays = data if isinstance(data, Mapping) else {self.interface["inputs"][0]["name"]: data}
         dtypes = {spec["name"]: spec["dtype"] for spec in self.interface["inputs"]}
         tensors = {name: torch.tensor(np.ascontiguousarray(array, dtypes.get(name))) for name, array in arrays.items()}

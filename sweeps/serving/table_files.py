@@ -32,6 +32,7 @@ def original_cells(cells: "Cells") -> "pd.DataFrame":
 
 
 def with_predictions(cells: "pd.DataFrame", predictions: "pd.DataFrame") -> "pd.DataFrame":
+    """The cells with the predictions beside them. A prediction whose name is taken gets `new_` in front of it."""
     import pandas as pd
 
     names = {}
@@ -44,7 +45,7 @@ def with_predictions(cells: "pd.DataFrame", predictions: "pd.DataFrame") -> "pd.
 
 
 def _rows(table: "pd.DataFrame") -> Iterator[tuple[Any, ...]]:
-    """As Python's own values, with None where one is missing."""
+    """The table's rows as Python's own values, with None where one is missing."""
     columns = []
     for _, column in table.items():
         # Through its text, a 32-bit float keeps its own digits instead of gaining nine more.
@@ -65,7 +66,7 @@ def _xlsx(table: "pd.DataFrame") -> bytes:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
-    book, content = Workbook(write_only=True), io.BytesIO()
+    book = Workbook(write_only=True)
     sheet = book.create_sheet("predictions")
 
     def cell(value: Any) -> Any:
@@ -79,6 +80,7 @@ def _xlsx(table: "pd.DataFrame") -> bytes:
 
     for row in (table.columns, *_rows(table)):
         sheet.append([cell(value) for value in row])
+    content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 

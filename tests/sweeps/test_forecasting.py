@@ -5,7 +5,6 @@ import torch
 
 import sweeps
 from sweeps.commands.predict import main
-from sweeps.serving.series import next_times
 from tests.support import read_json, sweep_inline
 from trainables import SettingError
 
@@ -70,14 +69,32 @@ def test_pruning_ends_with_a_curve_of_test_error_for_every_level(swept):
     assert (swept / "pruned" / "report" / "error_against_message_loss.png").exists()
 
 
-@pytest.mark.parametrize(
-    ("times", "following"),
-    [
-        (["2023-11-30", "2023-12-31", "2024-01-31"], ["2024-02-29", "2024-03-31"]),
-        (pd.bdate_range(end="2024-03-01", periods=20), ["2024-03-04", "2024-03-05"]),
-        (["2024-01-01", "2024-01-03", "2024-01-07", "2024-01-09"], ["2024-01-11", "2024-01-13"]),
-    ],
-)
-def test_times_carry_on_by_the_calendar(times, following):
-    assert list(next_times(pd.DatetimeIndex(times), 2)) == list(pd.DatetimeIndex(following))
-    assert list(next_times(pd.Index([2001.0, 2003.0]), 2)) == [2005, 2007]
+def forecast_times(swept, tmp_path, times, name="in.csv"):
+    table = pd.DataFrame({"when": times, "load": np.sin(np.arange(len(times)))})
+    table.to_csv(tmp_path / name, index=False) if name.endswith("csv") else table.to_parquet(tmp_path / name)
+    main([str(swept), f"input={tmp_path / name}", f"output={tmp_path / 'out.csv'}"])
+    return pd.read_csv(tmp_path / "out.csv")["when"].tolist()
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
+def test_working_days_go_on_at_the_local_time_when_the_clocks_change(swept, tmp_path, name):
+    days = pd.bdate_range("2023-10-02", "2024-03-27", tz="Europe/Paris").drop(["2024-03-20 00:00+01:00"])
+    following = ["03-28 00:00:00+01:00", "03-29 00:00:00+01:00", "04-01 00:00:00+02:00", "04-02 00:00:00+02:00"]
+    assert forecast_times(swept, tmp_path, days, name) == [f"2024-{time}" for time in following]
+
+
+def test_year_month_numbers_go_on_into_january(swept, tmp_path):
+    months = pd.date_range(end="2023-11-01", periods=20, freq="MS").strftime("%Y%m")
+    assert forecast_times(swept, tmp_path, months) == [202312, 202401, 202402, 202403]
+
+
+def test_a_code_for_gaps_in_the_history_is_refused_until_it_is_named(swept, tmp_path):
+    words = [str(swept), f"input={tmp_path / 'in.csv'}", f"output={tmp_path / 'out.csv'}"]
+    SERIES.assign(load=SERIES["load"].mask(SERIES.index % 6 == 1)).to_csv(tmp_path / "in.csv", index=False)
+    main(words)
+    from_empty_cells = (tmp_path / "out.csv").read_text()
+    pd.read_csv(tmp_path / "in.csv", dtype=str).fillna("-200").to_csv(tmp_path / "in.csv", index=False)
+    with pytest.raises(SettingError, match=r"set gaps=\[-200\]"):
+        main(words)
+    main([*words, "gaps=[-200]"])
+    assert (tmp_path / "out.csv").read_text() == from_empty_cells

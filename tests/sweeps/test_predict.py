@@ -47,6 +47,12 @@ def test_the_cells_stay_as_they_were_beside_the_original_labels(tabular, new):
     assert float(rows[0]["probability_groß"]) + float(rows[0]["probability_=small"]) == pytest.approx(1)
 
 
+def test_another_unit_than_in_training_is_refused(tabular, new):
+    new.write_text("size,shop\n5000 g,x\n")
+    with pytest.raises(SettingError, match="'size' in 'g', and the training file had no unit"):
+        main([str(tabular), "input=new.csv", "output=out.csv"])
+
+
 def test_a_note_is_given_once_however_many_batches_find_it(tabular, new, capsys):
     new.write_text("size,shop\n1,p\n2,q\n3,r\n")
     main([str(tabular), "input=new.csv", "output=out.csv", "batch_size=1"])

@@ -24,19 +24,44 @@ MAX_UNPACKED_BYTES = 2**30
 MAX_UNPACKED_RATIO = 100
 
 
+class Note(UserWarning):
+    """A warning that each batch of rows may give again with other examples. One of each `topic` is enough."""
+
+    def __init__(self, text: str, topic: str = "") -> None:
+        super().__init__(text)
+        self.topic = topic or text
+
+
 @dataclass(frozen=True)
 class Source:
-    """The file that messages speak of. `option_prefix` is set when its user can reach the reader's options."""
+    """The file that messages speak of. `option_prefix` is set when its user can reach the reader's options.
+
+    Unless it is `strict`, what is probably misread only gets a warning.
+    """
 
     path: Path | str
     option_prefix: str | None = None
+    strict: bool = True
 
     def or_set(self, option: str, value: str) -> str:
         """The end of a sentence that offers an option as a second way out."""
         return "" if self.option_prefix is None else f", or set {self.option_prefix}{option}={value}"
 
     def warn(self, finding: str) -> None:
+        """Tell a fact about how the file was read."""
         warnings.warn(f"{self.path} {finding}", UserWarning, stacklevel=3)
+
+    def doubt(self, finding: str) -> None:
+        """Refuse what would probably give a wrong result."""
+        if self.strict:
+            raise SettingError(f"{self.path} {finding} To use it as it is, {self.how_to_set('strict', 'False')}.")
+        self.warn(finding)
+
+    def how_to_set(self, option: str, value: str) -> str:
+        """Words that tell the user to give an option, as a setting or else in the reader's call."""
+        if self.option_prefix is None:
+            return f"give the reader {option}={value}"
+        return f"set {self.option_prefix}{option}={value.lower()}"
 
     def refuse(self, cells: "pd.Series", problem: str) -> SettingError:
         """An error about the first of these cells."""

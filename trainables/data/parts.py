@@ -1,5 +1,6 @@
 """A task's data, loaded and cut into the parts that a run trains on and scores."""
 
+import copy
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from trainables.data.batches import Placement, map_leaves, row_layout, slice_rows
+from trainables.data.copies import find_copies, holds_plain_tensors
+from trainables.data.held_out import class_labels, refuse_absent_classes, refuse_random_rows
 from trainables.data.settings import FoldSettings
-from trainables.data.splits import Splits, split_rows
+from trainables.data.splits import Splits, row_values, split_rows
 from trainables.errors import SettingError
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.task import Rows, Stream, Task
@@ -34,12 +37,13 @@ class TrainRows(Subset):
 
 @dataclass(frozen=True, eq=False)
 class RowPart:
-    """Some rows of a dataset."""
+    """Some rows of a dataset. Only `fetch`, which training calls, applies the `transform`."""
 
     dataset: Any
     indices: np.ndarray
     collate: Any = None
     place: Callable[[Any], Any] = field(default_factory=Placement)
+    transform: Callable[[Any], Any] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -47,23 +51,39 @@ class RowPart:
     @property
     def plain_tensors(self) -> bool:
         """Whether a batch is just an indexing of tensors, which is many times faster than collating rows."""
-        return self.collate is None and type(self.dataset).__getitem__ is TensorDataset.__getitem__
+        return self.collate is None and self.transform is None and holds_plain_tensors(self.dataset)
 
     def fetch(self, rows: Tensor) -> Any:
-        if self.plain_tensors:
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors]
+        """A training batch of these rows of the dataset."""
+        if self.transform is None:
+            return self.read(rows)
+        # A transform may work in place, and the dataset's rows must stay clean.
+        changed = [self.transform(map_leaves(row, _own_copy)) for row in self._rows(rows)]
+        return (self.collate or default_collate)(changed)
+
+    def read(self, rows: Tensor | np.ndarray) -> Any:
+        """A batch of these rows, as the dataset has them."""
+        if self.collate is None and holds_plain_tensors(self.dataset):
+            return [one.index_select(0, torch.as_tensor(rows, device=one.device)) for one in self.dataset.tensors]
+        return (self.collate or default_collate)(self._rows(rows))
+
+    def _rows(self, rows: Tensor | np.ndarray) -> Any:
         if batched := getattr(self.dataset, "__getitems__", None):
-            return (self.collate or default_collate)(batched(rows.tolist()))
-        return (self.collate or default_collate)([self.dataset[row] for row in rows.tolist()])
+            return batched(rows.tolist())
+        return [self.dataset[row] for row in rows.tolist()]
 
     def spans(self, size: int) -> list[tuple[int, int]]:
         return [(start, min(start + size, len(self))) for start in range(0, len(self), size)]
 
     def batch(self, start: int, stop: int) -> Any:
-        return self.place(self.fetch(torch.from_numpy(self.indices[start:stop])))
+        return self.place(self.read(self.indices[start:stop]))
 
     def batches(self, size: int = DRAW_SIZE) -> Iterator[Any]:
         return (self.batch(*span) for span in self.spans(size))
+
+
+def _own_copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,14 +139,18 @@ class Fold:
         return [name for name in self.sets if name not in ("val", "test")]
 
     def for_prepare(self) -> Any:
+        """What `Task.prepare` takes."""
         train = self.train
         return train if isinstance(train, Stream) else TrainRows(train.dataset, train.indices.tolist())
 
     def sample(self, rows: int) -> Part:
-        """Training rows to look at, outside training."""
-        return _draw(self.train, rows, 0, "train") if isinstance(self.train, Stream) else self.train
+        """Training rows to look at outside training, as in calibration. They are not transformed."""
+        if isinstance(self.train, Stream):
+            return _draw(self.train, rows, 0, "train")
+        return dataclasses.replace(self.train, transform=None)
 
     def for_report(self, place: Callable[[Any], Any]) -> dict[str, Part]:
+        """What `Task.report` takes."""
         parts = {"train": self.sample(DEFAULT_DRAWN_ROWS), **self.sets}
         if self.val_alias:
             parts[self.val_alias] = parts["val"]
@@ -150,14 +174,16 @@ class Data:
         rows = self.source
         train, val = self.splits.folds[-1 if index is None else index]
         if index is None:
-            train, val = np.union1d(train, val), val[:0]
+            train = np.union1d(train, val)
+            val = val[:0]
         held = {"val": val, "test": self.splits.test}
         cut = {name: RowPart(rows.dataset, part, rows.collate) for name, part in held.items() if len(part)}
-        return Fold(RowPart(rows.dataset, train, rows.collate), cut | self.sets, rows.groups, self.val_alias)
+        training = RowPart(rows.dataset, train, rows.collate, transform=rows.transform)
+        return Fold(training, cut | self.sets, rows.groups, self.val_alias)
 
 
 def load_data(task: Task, settings: FoldSettings) -> Data:
-    """Call `task.data`, with the same randomness for every trial, and split what it returns."""
+    """Call `task.data`, with the same randomness for every trial, and split and check what it returns."""
     seed_all(derive(settings.seed, Purpose.DRAW))
     source = task.data()
     if not isinstance(source, Rows | Stream):
@@ -170,7 +196,53 @@ def load_data(task: Task, settings: FoldSettings) -> Data:
     named = {"val": None, **named, "test": source.test}
     if isinstance(source, Stream):
         return Data(source, _stream_sets(source, named, settings), None, alias)
-    return Data(source, *_row_sets(source, named, settings), alias)
+    data = Data(source, *_row_sets(source, named, settings), alias)
+    _check_transform(source)
+    if settings.check:
+        _check_repeatable(source, data)
+        _check_classes(task, source, data)
+    return data
+
+
+def _check_transform(rows: Rows) -> None:
+    """Try the transform on a row. One that was written for the input alone fails on it, or drops the target."""
+    if rows.transform is None:
+        return
+    way_out = "It gets a whole row and returns one, as in transform=lambda row: (augment(row[0]), row[1])."
+    row = map_leaves(rows.dataset[0], _own_copy)
+    try:
+        changed = rows.transform(row)
+    except Exception as error:
+        raise SettingError(f"Rows.transform failed on row 0 ({type(error).__name__}: {error}). {way_out}") from error
+    is_compound = [isinstance(one, tuple | list | Mapping) for one in (row, changed)]
+    if changed is None or is_compound == [True, False]:
+        raise SettingError(f"Rows.transform turned a {type(row).__name__} into {type(changed).__name__}. {way_out}")
+
+
+def _check_repeatable(rows: Rows, data: Data) -> None:
+    for name, part in data.fold(0).sets.items():
+        if isinstance(part, RowPart) and not part.plain_tensors and not rows.noisy:
+            refuse_random_rows(name, part.read, part.indices)
+
+
+def _check_classes(task: Task, rows: Rows, data: Data) -> None:
+    """Look for every class in the validation and test rows of each fold, wherever the labels are known."""
+    assert data.splits is not None
+    targets = class_labels(rows.dataset)
+    labels = targets if rows.labels is None else row_values(rows, "labels")
+    if labels is None:
+        return
+    own = {}
+    if targets is not None and np.array_equal(labels, targets):
+        own = {name: class_labels(part.dataset) for name, part in data.sets.items() if isinstance(part, RowPart)}
+    for index, (train, val) in enumerate(data.splits.folds):
+        in_fold = f" of fold {index}" if len(data.splits.folds) > 1 else ""
+        held = {
+            f"validation rows{in_fold}": own.get("val", labels[val]),
+            "test rows": own.get("test", labels[data.splits.test]),
+        }
+        known = {where: found for where, found in held.items() if found is not None}
+        refuse_absent_classes(task, labels[train], known, getattr(rows.dataset, "classes", None))
 
 
 def _named_sets(val: Any) -> dict[str, Any]:
@@ -182,14 +254,27 @@ def _named_sets(val: Any) -> dict[str, Any]:
 
 
 def _whole(name: str, dataset: Any, collate: Any) -> RowPart:
+    """All rows of a dataset. Refuses one whose rows cannot be read by their number."""
+    kind = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        raise SettingError(
+            f"The {name} data is an IterableDataset ({kind}), whose rows cannot be read by number. "
+            "Give list(dataset), or return a Stream."
+        )
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise SettingError(f"The {name} data is a {type(dataset).__name__}. Give a dataset, with len and indexing.")
+        raise SettingError(f"The {name} data is a {kind}. Give a dataset, with len and indexing.")
     if not len(dataset):
         raise SettingError(f"The {name} data has no rows.")
+    if hasattr(dataset, "keys") and 0 not in list(dataset.keys()):
+        raise SettingError(
+            f"The {name} data is a {kind}, which is indexed by name and not by row. Give a TensorDataset of its "
+            "columns, or a list of rows."
+        )
     return RowPart(dataset, np.arange(len(dataset)), collate)
 
 
 def _row_sets(rows: Rows, named: dict[str, Any], settings: FoldSettings) -> tuple[dict[str, Part], Splits]:
+    """The held-out sets that the task brings, and the split of its dataset into the others."""
     _whole("training", rows.dataset, None)
     shares = {}
     for name, default in (("val", DEFAULT_VAL_FRACTION), ("test", 0.0)):
@@ -205,10 +290,23 @@ def _row_sets(rows: Rows, named: dict[str, Any], settings: FoldSettings) -> tupl
     if settings.split and not any(shares.values()) and settings.count == 1:
         raise SettingError("folds.split would have no effect: no rows are held out from the training data.")
     sets: dict[str, Part] = {name: _whole(name, dataset, rows.collate) for name, dataset in named.items()}
-    return sets, split_rows(rows, settings, shares.get("val", 0.0), shares.get("test", 0.0))
+    own = [named[name] for name in ("val", "test") if name in named]
+    copies = _copies(rows.dataset, own) if settings.copies == "together" else None
+    return sets, split_rows(rows, settings, shares.get("val", 0.0), shares.get("test", 0.0), copies)
+
+
+def _copies(dataset: Any, own_sets: list[Any]) -> np.ndarray | None:
+    """The copies in the dataset and its held-out sets. A set of training rows alone is scored on purpose."""
+    others = [one for one in own_sets if one is not dataset]
+    copies = find_copies([dataset, *others])
+    if copies is None:
+        return None
+    training, *held, _ = np.split(copies, np.cumsum([len(one) for one in (dataset, *others)]))
+    return np.concatenate([training, *(numbers for numbers in held if not np.isin(numbers, training).all())])
 
 
 def _stream_sets(stream: Stream, named: dict[str, Any], settings: FoldSettings) -> dict[str, Part]:
+    """A stream's held-out sets: drawn from it, or the task's own."""
     for key in ("count", "split", "val_fraction", "test_fraction"):
         if getattr(settings, key) != FoldSettings.model_fields[key].default:
             raise SettingError(f"folds.{key} would have no effect: the task's data is a stream, with no rows to split.")
@@ -224,6 +322,7 @@ def _stream_sets(stream: Stream, named: dict[str, Any], settings: FoldSettings) 
 
 
 def stream_layout(stream: Stream) -> Any:
+    """Which items of the stream's batches have an entry for each row."""
     sizes = (4, 8)
     small, large = (stream.sample(size, generator(Purpose.DRAW)) for size in sizes)
     return row_layout(small, large, sizes)

@@ -1,17 +1,20 @@
 """Time series from a table: float columns in time order."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from trainables.data.calendars import counts_months, zone_with
 from trainables.data.files import Source
 from trainables.data.tables import column_key, find_column, open_table
 from trainables.data.tables.cells import Decimal, Distinct, present
 from trainables.data.tables.columns import Cells
-from trainables.data.tables.dates import CLOCK, DateOrder, from_day_numbers, to_dates
+from trainables.data.tables.dates import CLOCK, DateOrder, from_day_numbers, to_dates, utc_offsets
+from trainables.data.tables.gap_codes import Gaps, refuse_codes, without_codes
 from trainables.errors import SettingError
 
 TIME_NAMES = ("timestamp", "datetime", "date", "time", "ds", "ts", "unixtime", "epoch", "datum")
@@ -30,6 +33,8 @@ def read_series(
     encoding: str | None = None,
     decimal: Decimal | None = None,
     date_order: DateOrder | None = None,
+    gaps: Gaps = (),
+    strict: bool = True,
     option_prefix: str | None = None,
 ) -> pd.DataFrame:
     """Read the named columns, or all that hold numbers, as floats in time order.
@@ -40,15 +45,38 @@ def read_series(
     """
     if missing not in ("fill", "keep", "refuse"):
         raise SettingError(f"missing={missing!r} should be 'fill', 'keep' or 'refuse'.")
-    source = Source(path, option_prefix)
-    cells = open_table(source, sheet, encoding, decimal, date_order)
-    wanted = [
-        find_column(cells.frame, name, path) for name in ([columns] if isinstance(columns, str) else columns or ())
-    ]
+    cells = open_table(Source(path, option_prefix, strict), sheet, encoding, decimal, date_order)
+    return series_in(cells, columns, time, missing, gaps).values
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """What `read_series` returns as its `values`, with each row's line and whether each value was `measured`."""
+
+    values: pd.DataFrame
+    lines: pd.Index
+    measured: pd.DataFrame
+
+
+def series_in(
+    cells: Cells,
+    columns: str | Sequence[str] | None = None,
+    time: str | None = None,
+    missing: str = "fill",
+    gaps: Gaps = (),
+    option_prefix: str | None = None,
+) -> Series:
+    """The series of an opened table. `option_prefix` is for a user who can reach only `gaps` and `strict`."""
+    source = cells.source
+    named = [columns] if isinstance(columns, str) else columns or ()
+    wanted = [find_column(cells.frame, name, source.path) for name in named]
     if len(set(wanted)) < len(wanted):
-        raise SettingError(f"The columns {wanted} of {path} name one twice. Give each once.")
+        raise SettingError(f"The columns {wanted} of {source.path} name one twice. Give each once.")
     times, used = _times(cells, time, wanted)
-    values = pd.DataFrame({name: cells.numbers(name) for name in wanted or _series_names(cells, used)}, dtype="float64")
+    numbers = {name: without_codes(cells.numbers(name), gaps) for name in wanted or _series_names(cells, used)}
+    for column in numbers.values():
+        refuse_codes(column, replace(source, option_prefix=option_prefix or source.option_prefix), gaps)
+    values = pd.DataFrame(numbers, dtype="float64")
     if cells.frame.shape[1] == 1 and values.index.diff().dropna().min() == 1:
         # In a file of one column, a missing value is an empty line.
         values = values.reindex(range(values.index[0], values.index[-1] + 1))
@@ -56,11 +84,31 @@ def read_series(
         times = _in_order(times, values, source)
         values = values.loc[times.index]
         _name_gaps(times, source)
-    values = values.apply(_complete, args=(missing, source))
-    return values.reset_index(drop=True) if times is None else values.set_axis(pd.Index(times))
+    index = pd.RangeIndex(len(values)) if times is None else pd.Index(times)
+    complete = values.apply(_complete, args=(missing, source))
+    return Series(complete.set_axis(index), values.index, values.notna().set_axis(index))
+
+
+def task_series(path: Path, columns: Sequence[str], gaps: Gaps, strict: bool) -> Series:
+    """The series of a built-in task, which has `gaps` and `strict` among its settings and no other reading option."""
+    cells = open_table(Source(path, None, strict))
+    return series_in(cells, columns, gaps=gaps, option_prefix="task.")
+
+
+def local_times(series: Series, cells: Cells) -> pd.Index:
+    """The series' times in the file's own time zone, if it stores one or writes offsets. Its index is in UTC then."""
+    times = series.values.index
+    if not isinstance(times, pd.DatetimeIndex) or times.name not in cells.frame:
+        return times
+    zone = cells.zones.get(times.name)
+    written = cells.frame[times.name].loc[series.lines]
+    if written.dtype == "str" and (offsets := utc_offsets(written)) is not None:
+        zone = zone_with(times, pd.TimedeltaIndex(offsets))
+    return times if zone is None else times.tz_localize("UTC").tz_convert(zone)
 
 
 def _series_names(cells: Cells, used: list[str]) -> list[str]:
+    """The columns of numbers, apart from those `used` for the time."""
     others = [name for name in cells.frame if name not in used]
     names = [name for name in others if cells.kind(name) == "numbers" and cells.numbers(name).notna().any()]
     if not names:
@@ -80,6 +128,8 @@ def _times(cells: Cells, time: str | None, wanted: list[str]) -> tuple[pd.Series
         stamps = pd.to_datetime(pd.DataFrame({"day": 1} | parts), errors="coerce")
         return stamps.rename("time"), [keys[key] for key in parts]
     counters = [keys[key] for key in COUNTER_NAMES if key in keys and _counts(cells, keys[key])]
+    if cells.source.strict:
+        counters = [name for name in keys.values() if _holds_months(cells, name)] + counters
     candidates = [name for name in named if name in dated] + dated + named + counters
     if time is None and not candidates:
         return None, []
@@ -108,7 +158,13 @@ def _is_clock(column: pd.Series) -> bool:
     return column.dtype == "str" and len(cells := present(column)) > 0 and bool(cells.str.fullmatch(CLOCK).all())
 
 
+def _holds_months(cells: Cells, name: str) -> bool:
+    is_short = cells.frame[name].head(3).astype("str").str.fullmatch(r"\d{6}(\.0)?").all()
+    return is_short and cells.kind(name) == "numbers" and counts_months(cells.numbers(name).to_numpy("float64"))
+
+
 def _counts(cells: Cells, name: str) -> bool:
+    """Whether the column rises in equal steps."""
     if cells.kind(name) != "numbers":
         return False
     steps = np.diff(cells.numbers(name))
@@ -117,7 +173,8 @@ def _counts(cells: Cells, name: str) -> bool:
 
 def _from_numbers(numbers: pd.Series) -> pd.Series:
     """Timestamps from Unix times, 20240131 or a spreadsheet's day numbers. Other numbers stay as they are."""
-    low, high = numbers.min(), numbers.max()
+    low = numbers.min()
+    high = numbers.max()
     for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
         if 3e8 * scale < low and high < 5e9 * scale:
             return pd.to_datetime(numbers, unit=unit).dt.round("us").dt.as_unit("us")
@@ -128,6 +185,7 @@ def _from_numbers(numbers: pd.Series) -> pd.Series:
 
 
 def _in_order(times: pd.Series, values: pd.DataFrame, source: Source) -> pd.Series:
+    """The times in order, each once."""
     if times.isna().any():
         line = times.index[times.isna()][0]
         raise SettingError(
@@ -152,18 +210,19 @@ def _in_order(times: pd.Series, values: pd.DataFrame, source: Source) -> pd.Seri
 
 def _name_gaps(times: pd.Series, source: Source) -> None:
     steps = times.diff().iloc[1:]
-    if len(steps) < 2:
+    if len(steps) < 2 or (times.dtype.kind != "M" and counts_months(times.to_numpy("float64"))):
         return
     usual = steps.quantile(0.5, interpolation="lower")
     # Months differ in length and days do when the clocks change, by less than this margin.
     if len(gaps := steps[steps > 1.5 * usual]):
         source.warn(
             f"has {len(gaps)} gap(s) in time. The first is {gaps.iloc[0]} before line {gaps.index[0]} "
-            f"({times[gaps.index[0]]}), where the usual step is {usual}. Rows are used as if evenly spaced."
+            f"({times[gaps.index[0]]}), where the usual step is {usual}. A step ahead is the next row."
         )
 
 
 def _complete(column: pd.Series, missing: str, source: Source) -> pd.Series:
+    """The column with its missing values treated as `missing` says."""
     if len(infinite := column[np.isinf(column)]):
         raise source.refuse(infinite, "is not a finite number. Correct or empty the cell.")
     gaps = column.index[column.isna()]

@@ -19,6 +19,10 @@ class FoldSettings(Settings):
         None, ge=0, lt=1, description="Share of all rows that validates: the task's, or 0.2. With 0 there is none."
     )
     test_fraction: Float | None = Field(None, ge=0, lt=1, description="Share of all rows kept for the final test.")
+    copies: Literal["together", "apart"] = Field(
+        "together", description="Whether copies of a row stay on one side of a split, or count as independent rows."
+    )
+    check: bool = Field(True, description="Refuse held-out rows that are random, or that lack a class.")
 
     def idle_reasons(self) -> dict[str, str | bool]:
         return {"val_fraction": self.count > 1 and "folds.count=1"}

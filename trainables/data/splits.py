@@ -12,6 +12,8 @@ from trainables.task import Rows
 
 KINDS = {"random": None, "stratified": "labels", "grouped": "groups", "time": "times"}
 PART_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+MOST_LEFT_OUT = 0.1
+"""The share of training rows that may be left out for having a held-out copy."""
 
 
 @dataclass(frozen=True)
@@ -23,45 +25,94 @@ class Splits:
     test: np.ndarray
 
 
-def split_rows(rows: Rows, settings: FoldSettings, val: float, test: float) -> Splits:
-    """Hold out the `test` share of all rows, then cut the rest into folds, or hold out the `val` share."""
+def split_rows(rows: Rows, settings: FoldSettings, val: float, test: float, copies: np.ndarray | None = None) -> Splits:
+    """Hold out the `test` share of all rows, then cut the rest into folds, or hold out the `val` share.
+
+    `copies` is what `find_copies` gave for the dataset, followed by the task's own held-out sets. No row then trains
+    whose copy is held out.
+    """
     size = len(rows.dataset)
-    columns = {name: _column(rows, name, size) for name in ("labels", "groups", "times")}
+    columns = {name: row_values(rows, name) for name in ("labels", "groups", "times")}
     cutter = _Cutter(_kind(rows, settings, columns), settings.seed, **columns)
-    everything = np.arange(size)
-    if rows.split is None or isinstance(rows.split, str):
-        kind, given_val = cutter.kind, everything[:0]
-        pool, held = cutter.hold_out(everything, test, "test")
+    if rows.split is not None and not isinstance(rows.split, str):
+        splits = _split_as_marked(_marks(rows), cutter, settings, val, test)
+    elif copies is not None and cutter.kind in ("random", "stratified"):
+        splits = _split_with_copies(copies[:size], cutter, settings.count, val, test)
     else:
-        kind, marks = "column", _marks(rows, size)
-        pool, given_val, held = (everything[marks == name] for name in ("train", "val", "test"))
-        for name, part in (("val", given_val), ("test", held)):
-            if len(part) and settings.given(f"{name}_fraction"):
-                raise SettingError(f"folds.{name}_fraction would have no effect: the split column marks {name} rows.")
-        if not len(held):
-            pool, held = cutter.hold_out(pool, test * size / max(1, len(pool)), "test")
-    if settings.count > 1:
-        folds = cutter.folds(np.union1d(pool, given_val), settings.count)
-    elif len(given_val):
-        folds = [(pool, given_val)]
-    else:
-        folds = [cutter.hold_out(pool, val * size / max(1, len(pool)), "val")]
-    if not len(folds[0][0]):
+        splits = _split(np.arange(size), cutter, settings.count, val, test)
+    if not len(splits.folds[0][0]):
         raise SettingError(f"No row is left to train on, of {size}.")
-    return Splits(kind, folds, held)
+    return splits if copies is None else _without_held_copies(splits, copies, size)
 
 
-def _column(rows: Rows, name: str, size: int) -> Any:
-    if (values := getattr(rows, name)) is None:
+def _split(everything: np.ndarray, cutter: "_Cutter", count: int, val: float, test: float) -> Splits:
+    pool, held = cutter.hold_out(everything, test, "test")
+    if count > 1:
+        return Splits(cutter.kind, cutter.folds(pool, count), held)
+    return Splits(cutter.kind, [cutter.hold_out(pool, val * len(everything) / len(pool), "val")], held)
+
+
+def _split_with_copies(copies: np.ndarray, cutter: "_Cutter", count: int, val: float, test: float) -> Splits:
+    """Split the distinct rows, and send each copy where its first row went."""
+    distinct = _split(np.unique(copies), cutter, count, val, test)
+
+    def with_copies(part: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.isin(copies, part))
+
+    folds = [(with_copies(train), with_copies(held)) for train, held in distinct.folds]
+    return Splits(distinct.kind, folds, with_copies(distinct.test))
+
+
+def _split_as_marked(marks: np.ndarray, cutter: "_Cutter", settings: FoldSettings, val: float, test: float) -> Splits:
+    """Follow a column of train, val and test. A part that it does not mark is held out from the training rows."""
+    pool, marked_val, held = (np.flatnonzero(marks == name) for name in ("train", "val", "test"))
+    for name, part in (("val", marked_val), ("test", held)):
+        if len(part) and settings.given(f"{name}_fraction"):
+            raise SettingError(f"folds.{name}_fraction would have no effect: the split column marks {name} rows.")
+    if not len(held):
+        pool, held = cutter.hold_out(pool, test * len(marks) / max(1, len(pool)), "test")
+    if settings.count > 1:
+        folds = cutter.folds(np.union1d(pool, marked_val), settings.count)
+    elif len(marked_val):
+        folds = [(pool, marked_val)]
+    else:
+        folds = [cutter.hold_out(pool, val * len(marks) / max(1, len(pool)), "val")]
+    return Splits("column", folds, held)
+
+
+def _without_held_copies(splits: Splits, copies: np.ndarray, size: int) -> Splits:
+    """Where times, groups or the user chose the sides, leave out the rows whose copy lies on a later side."""
+    tested = np.concatenate([copies[splits.test], copies[size:]])
+    folds = []
+    for train, val in splits.folds:
+        leaks = np.isin(copies[train], np.concatenate([copies[val], tested]))
+        if leaks.mean() > MOST_LEFT_OUT:
+            raise SettingError(
+                f"{leaks.sum()} of the {len(train)} training rows, such as row {train[leaks][0]} counting from 0, have "
+                "a copy among the held-out rows, which would be scored from memory. Remove the copies, and oversample "
+                "only after splitting. If equal rows are independent observations, set folds.copies=apart."
+            )
+        if leaks.any():
+            warnings.warn(f"{leaks.sum()} training row(s) have a held-out copy, and are left out.", stacklevel=2)
+        is_tested = np.isin(copies[val], tested)
+        folds.append((train[~leaks], val if is_tested.all() else val[~is_tested]))
+    return Splits(splits.kind, folds, splits.test)
+
+
+def row_values(rows: Rows, name: str) -> Any:
+    """The field of `Rows` that holds a value for each row, as an array, or None."""
+    values = getattr(rows, name)
+    if values is None:
         return None
     values = np.asarray(values)
+    size = len(rows.dataset)
     if values.shape not in ((size,), (size, 1)):
         raise SettingError(f"Rows.{name} needs one value for each of the {size} rows, but has shape {values.shape}.")
     return values.reshape(size)
 
 
-def _marks(rows: Rows, size: int) -> np.ndarray:
-    marks = [str(mark).strip().lower() for mark in _column(rows, "split", size)]
+def _marks(rows: Rows) -> np.ndarray:
+    marks = [str(mark).strip().lower() for mark in row_values(rows, "split")]
     if unknown := set(marks) - set(PART_NAMES):
         raise SettingError(f"The split column holds {min(unknown)!r}. Each row must say train, val or test.")
     return np.array([PART_NAMES[mark] for mark in marks])
@@ -80,6 +131,8 @@ def _kind(rows: Rows, settings: FoldSettings, columns: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class _Cutter:
+    """Cuts a pool of row numbers in two, or into folds, by one kind of split."""
+
     kind: str
     seed: int
     labels: Any
@@ -87,6 +140,7 @@ class _Cutter:
     times: Any
 
     def hold_out(self, pool: np.ndarray, share: float, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that stay, and the `share` of them that becomes the part `name`."""
         if share == 0:
             return pool, pool[:0]
         wanted = max(1, round(share * len(pool)))
@@ -114,7 +168,8 @@ class _Cutter:
         _, group, sizes = np.unique(self.groups[pool], return_inverse=True, return_counts=True)
         classes = self._classes(pool)
         target = np.bincount(classes) * wanted / len(pool)
-        rng, choices = np.random.default_rng(self.seed), []
+        rng = np.random.default_rng(self.seed)
+        choices = []
         for _ in range(20):
             order = rng.permutation(len(sizes))
             count = np.abs(np.cumsum(sizes[order])[: max(1, len(sizes) - 1)] - wanted).argmin() + 1
@@ -124,6 +179,7 @@ class _Cutter:
         )
 
     def _classes(self, pool: np.ndarray) -> np.ndarray:
+        """A class number for each row. Continuous labels count by quintile."""
         if self.labels is None:
             return np.zeros(len(pool), dtype=int)
         labels = self.labels[pool]
@@ -132,6 +188,7 @@ class _Cutter:
         return np.unique(labels, return_inverse=True)[1]
 
     def folds(self, pool: np.ndarray, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The training and validation rows of each fold."""
         from sklearn import model_selection
 
         try:

@@ -215,9 +215,12 @@ def test_a_header_that_looks_like_data_is_named(read, content):
         read(content)
 
 
-def test_a_two_digit_year_in_the_future_is_named(read):
+def test_a_two_digit_year_far_in_the_future_is_refused(read):
+    with pytest.raises(SettingError, match="'1/31/67' on line 3 is in 2067 or 1967"):
+        read(column("1/31/70", "1/31/67"))
     with pytest.warns(UserWarning, match="'1/31/67' on line 3 is in 2067"):
-        assert list(read(column("1/31/70", "1/31/67"))["x"].dt.year) == [1970, 2067]
+        assert list(read(column("1/31/70", "1/31/67"), strict=False)["x"].dt.year) == [1970, 2067]
+    assert list(read(column("1/31/30"))["x"].dt.year) == [2030]
 
 
 @pytest.mark.parametrize(
@@ -234,10 +237,13 @@ def test_far_dates_are_dates(read, cells, years):
 
 
 @pytest.mark.parametrize("odd", [("<0.01",) * 3, ("> 90", "<0.01", "≤1"), ("trace", "ND", "ND")])
-def test_measurements_that_become_text_are_named(read, odd):
+def test_measurements_that_become_text_are_refused(read, odd):
     content = column(0.5, 0.25, 0.5, 1.5, 0.25, *odd)
-    with pytest.warns(UserWarning, match=f"3 cell.*'{odd[0]}' .line 7. among the numbers of column 'x'"):
-        assert read(content)["x"].dtype == "str"
+    finding = f"3 cell.*'{odd[0]}' .line 7. among the numbers of column 'x'"
+    with pytest.raises(SettingError, match=finding):
+        read(content)
+    with pytest.warns(UserWarning, match=finding):
+        assert read(content, strict=False)["x"].dtype == "str"
     assert read(content, text=["x"])["x"].dtype == "str"
 
 
@@ -269,16 +275,21 @@ def test_a_later_file_that_shows_its_own_habits_is_read_by_them(read):
     read("a;b;day\n1.234,5;0,5;31/01/2024\n", formats=formats)
     later = read("a,b,day\n1.234,0.5,01/31/2024\n", formats=formats)
     assert list(later.iloc[0]) == [1.234, 0.5, datetime(2024, 1, 31)]
-    with pytest.warns(UserWarning, match="'1.234' in column 'a'.*decimal comma, as in the training file"):
-        assert read("a,b\n1.234,2\n", formats=formats)["a"][0] == 1234
+    assert read("a;b\n1.234;2\n", formats=formats)["a"][0] == 1234
+    with pytest.raises(SettingError, match=r"'1\.234' can hold a decimal mark or a thousands mark"):
+        read("a,b\n1.234,2\n", formats=formats)
 
 
-def test_another_unit_than_in_training_is_named(read):
+@pytest.mark.parametrize("training", [column("5 kg"), "key,x\n,(kg)\n1,5\n2,6\n"])
+def test_another_unit_than_in_training_is_refused(read, training):
+    warnings.filterwarnings("ignore", ".*(beside the numbers|has units)")
     formats = {}
-    with pytest.warns(UserWarning, match="'kg' beside"):
-        read(column("5 kg"), formats=formats)
-    with pytest.warns(UserWarning, match="'lb' beside.*not converted to the training file's 'kg'"):
-        read(column("5 lb"), formats=formats)
+    read(training, formats=formats)
+    for same in (column("7 kg"), column("7"), "key,x\n,kg\n1,7\n2,7\n"):
+        assert read(same, formats=formats)["x"][0] == 7
+    for other in (column("7 lb"), "key,x\n,lb\n1,7\n2,7\n"):
+        with pytest.raises(SettingError, match="'x' in 'lb', and the training file had 'kg'"):
+            read(other, formats=formats)
 
 
 @pytest.mark.parametrize("every", [1, 7, 450])

@@ -76,10 +76,74 @@ def test_a_rows_inputs_do_not_depend_on_the_rest_of_its_file(table, task_on, tmp
         assert keys[0] == run.data["train"].dataset.tensors[1][0]
 
 
-def test_a_date_that_stands_for_no_end_is_named(table, task_on):
-    with pytest.warns(UserWarning, match="'until' holds 9999-12-31"):
-        run = fit(task_on(table.assign(until=np.resize(["2024-01-31", "9999-12-31"], 150))), {"steps": 1})
-    assert run.state["dates"] == ["until"] and math.isfinite(run.metrics["val/loss"])
+def test_a_date_that_stands_for_no_end_is_refused_until_it_is_named_as_a_gap(table, task_on):
+    table["until"] = np.resize(["2024-01-31", "9999-12-31", "2023-05-01"], 150)
+    with pytest.raises(SettingError, match=r"9999-12-31 in column 'until'.*task\.gaps=\[9999-12-31\]"):
+        task_on(table).data()
+    run = fit(task_on(table, gaps=("9999-12-31",)), {"steps": 1})
+    assert run.state["dates"] == ["until"] and run.state["gappy"] and math.isfinite(run.metrics["val/loss"])
+
+
+def test_a_named_code_is_a_gap_in_training_and_in_new_rows(table, task_on):
+    coded = table.assign(x=table.x.mask(table.index % 6 == 0, -999))
+    with pytest.raises(SettingError, match=r"-999 in column 'x', 25 time.*task\.gaps=\[-999\]"):
+        task_on(coded).data()
+    task = task_on(coded, gaps=(-999,))
+    state = fit(task, {"steps": 1}).state
+    assert abs(state["centres"][0]) < 1 and state["gappy"] == [0]
+    assert task.inputs(coded[:2], state)[0][:, 0].isnan().tolist() == [True, False]
+
+
+def test_differences_that_32_bits_would_lose_are_refused(table, task_on):
+    with pytest.raises(SettingError, match="varies too little in column 'x'"):
+        task_on(table.assign(x=table.x + 1e8)).data()
+    assert "x" in task_on(table.assign(x=table.x + 1e4)).data().dataset.layout["numbers"]
+
+
+def visits(cases, rows_each, spell):
+    """Rows of cases with a trait of their own, which only a case's identifier reveals."""
+    random = np.random.default_rng(0)
+    case = random.permutation(np.repeat(np.arange(cases), rows_each))
+    noise, other = random.normal(size=(2, len(case))).round(3)
+    return pd.DataFrame({"who": map(spell, case), "x": other}), random.normal(size=cases)[case], noise
+
+
+@pytest.mark.parametrize("spell", ["case {}".format, int, lambda case: 150 + case / 7])
+@pytest.mark.parametrize(("cases", "rows_each", "blur"), [(80, 10, 0), (25, 40, 0), (300, 2, 0), (100, 6, 0.6)])
+@pytest.mark.parametrize("is_amount", [False, True])
+def test_an_identifier_that_rows_share_is_refused_whatever_its_name(task_on, spell, cases, rows_each, blur, is_amount):
+    table, trait, noise = visits(cases, rows_each, spell)
+    amount = trait + blur * noise
+    table["label"] = amount.round(2) if is_amount else amount > 0
+    with pytest.raises(SettingError, match=r"values in column 'who'.*task\.group=who"):
+        task_on(table).data()
+    assert task_on(table, group="who").data().groups is not None
+
+
+def test_categories_measurements_and_idle_identifiers_are_no_shared_cases(task_on):
+    few, trait, noise = visits(12, 50, "shop {}".format)
+    task_on(few.assign(label=trait + noise / 10)).data()
+    regions, trait, noise = visits(40, 30, "region {}".format)
+    task_on(regions.assign(label=trait + noise)).data()
+    ages, _, noise = visits(90, 8, int)
+    task_on(ages.assign(label=np.sin(ages.who / 8) + noise / 10)).data()
+    task_on(ages.assign(label=ages.who > 45)).data()
+    task_on(ages.assign(label=noise).rename(columns={"who": "till_id"})).data()
+    products, trait, _ = visits(80, 10, "product {}".format)
+    assert task_on(products.assign(label=trait > 0), text=("who",)).data().dataset.layout["text"] == ["who"]
+
+
+def test_an_oversampled_class_is_not_scored_on_its_copies(task_on):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(220, 4)).round(3), columns=list("abcd"))
+    origins = np.r_[np.arange(220), np.repeat(np.arange(40), 4)]
+    parts = fit(task_on(table.assign(label=table.index < 40).iloc[origins]), {"steps": 1}).data
+    assert [len(set(origins[part.indices])) for part in parts.values()] == [132, 44, 44]
+
+
+def test_a_class_that_a_held_out_part_lacks_is_refused_by_its_name(table, task_on):
+    table.loc[[3, 4, 140], "label"] = "rare"
+    with pytest.raises(SettingError, match="validation rows hold no row of class 'rare'"):
+        fit(task_on(table.assign(day=range(150)), time="day"), {"steps": 1})
 
 
 def test_regression_scores_are_in_the_datas_units(table, task_on):
@@ -110,7 +174,7 @@ def test_scalers_vocabularies_and_weights_see_only_training_rows(task_on):
         {
             "x": [1, 3, 1, 3, 100, None, 100, 100],
             "code": list("aabbcccc"),
-            "label": list("nnnyyyny"),
+            "label": list("nnnyynny"),
             "part": ["Train"] * 4 + ["dev"] * 2 + ["test"] * 2,
         }
     )

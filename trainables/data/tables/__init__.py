@@ -4,6 +4,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from datetime import tzinfo
 from pathlib import Path
 
 import pandas as pd
@@ -14,11 +15,16 @@ from trainables.data.files import Source, check_unpacked_size, decode, read_byte
 from trainables.data.tables.cells import Decimal
 from trainables.data.tables.columns import Cells, ColumnFormat
 from trainables.data.tables.dates import DateOrder
+from trainables.data.tables.gap_codes import Gaps, refuse_codes, without_codes
 from trainables.data.tables.grids import Grid, split_text, tidy
 from trainables.data.tables.layout import cut_table
 from trainables.errors import SettingError, nearest
 
-PARQUET_START, ZIP_START, OLD_WORKBOOK_START = b"PAR1\x15", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+PARQUET_START = b"PAR1\x15"
+ZIP_START = b"PK\x03\x04"
+OLD_WORKBOOK_START = b"\xd0\xcf\x11\xe0"
+READ_BY_FORMATS = "read_by_formats"
+"""Set in the `attrs` of a table that was read by saved formats. Its NaN are true gaps, and never the code `NA`."""
 
 
 def read_table(
@@ -32,6 +38,8 @@ def read_table(
     encoding: str | None = None,
     decimal: Decimal | None = None,
     date_order: DateOrder | None = None,
+    gaps: Gaps = (),
+    strict: bool = True,
     formats: dict[str, ColumnFormat] | None = None,
     by_line: bool = False,
     option_prefix: str | None = None,
@@ -41,12 +49,13 @@ def read_table(
     Only `columns` are read, if given, and never those in `skip`. Those in `text` and `numbers` must be of that kind.
     A column that the dict `formats` knows is read as it says, and the others are added to it, so that one dict makes
     a later file read as the training file did. With `by_line` the index holds each row's line in the file.
+    `gaps` lists the numbers and dates that stand for a missing value.
 
-    What is ambiguous raises `SettingError`, and what is left out is named in a warning. A task that offers these
-    options as settings passes `option_prefix="task."`, so that messages name them.
+    What is ambiguous raises `SettingError`, and so does what is probably misread, unless `strict` is off. What is left
+    out is named in a warning. A task that offers these options as settings passes `option_prefix="task."`.
     """
-    cells = open_table(Source(path, option_prefix), sheet, encoding, decimal, date_order)
-    table = read_columns(cells, columns, text, numbers, skip, formats)
+    cells = open_table(Source(path, option_prefix, strict), sheet, encoding, decimal, date_order)
+    table = read_columns(cells, columns, text, numbers, skip, formats, gaps)
     return table if by_line else table.reset_index(drop=True)
 
 
@@ -57,9 +66,11 @@ def read_columns(
     numbers: Sequence[str] = (),
     skip: Sequence[str] = (),
     formats: dict[str, ColumnFormat] | None = None,
+    gaps: Gaps = (),
 ) -> pd.DataFrame:
-    """The second half of `read_table`, after `open_table`."""
-    known, formats = list(cells.frame), {} if formats is None else formats
+    """Give the cells of an opened table their kinds. The arguments are those of `read_table`."""
+    known = list(cells.frame)
+    formats = {} if formats is None else formats
     wanted, as_text, as_numbers, skipped = (
         set(find_columns(known, [names] if isinstance(names, str) else names, cells.source.path))
         for names in (columns or known, text, numbers, skip)
@@ -69,13 +80,18 @@ def read_columns(
     kinds: dict[str, str] = {name: saved["kind"] for name, saved in cells.saved.items()}
     kinds |= dict.fromkeys(as_text, "text") | dict.fromkeys(as_numbers, "numbers")
     readers = {"text": cells.text, "numbers": cells.numbers}
-    table = {
-        name: readers.get(kinds.get(name, ""), cells.infer)(name).array
-        for name in known
-        if name in wanted and name not in skipped
-    }
+    arrays = {}
+    for name in known:
+        if name in wanted and name not in skipped:
+            read = readers.get(kinds.get(name, ""), cells.infer)
+            column = without_codes(read(name), gaps)
+            refuse_codes(column, cells.source, gaps)
+            arrays[name] = column.array
     formats.update({name: found for name, found in cells.found.items() if name not in cells.saved})
-    return pd.DataFrame(table, index=cells.frame.index)
+    table = pd.DataFrame(arrays, index=cells.frame.index)
+    if cells.saved:
+        table.attrs[READ_BY_FORMATS] = True
+    return table
 
 
 def find_column(columns: Iterable[str], name: str, where: object = "The table") -> str:
@@ -125,14 +141,17 @@ def open_table(
     if encoding is not None and data.startswith((ZIP_START, PARQUET_START)):
         raise SettingError(f"{source.path} is no text file, so {encoding!r} cannot apply. Leave `encoding` unset.")
     if data.startswith(PARQUET_START):
-        return Cells(_parquet_frame(data, source), source, None, decimal, date_order)
+        frame, zones = _parquet_frame(data, source)
+        return Cells(frame, source, None, decimal, date_order, zones=zones)
     if data.startswith(ZIP_START):
         from trainables.data.tables.workbooks import workbook_grid  # openpyxl is slow to import
 
-        return Cells(cut_table(workbook_grid(data, source, sheet), source), source, None, decimal, date_order)
+        frame, units = cut_table(workbook_grid(data, source, sheet), source)
+        return Cells(frame, source, None, decimal, date_order, units)
     blocks, separator = split_text(decode(data, source, encoding), source)
     del data  # the cells take as much memory again
-    return Cells(cut_table(Grid.join(blocks), source), source, separator, decimal, date_order)
+    frame, units = cut_table(Grid.join(blocks), source)
+    return Cells(frame, source, separator, decimal, date_order, units)
 
 
 def read_text(path: str | Path) -> str:
@@ -140,7 +159,8 @@ def read_text(path: str | Path) -> str:
     return tidy(decode(read_bytes(Path(path)), Source(path)))
 
 
-def _parquet_frame(data: bytes, source: Source) -> pd.DataFrame:
+def _parquet_frame(data: bytes, source: Source) -> tuple[pd.DataFrame, dict[str, tzinfo]]:
+    """The file's columns as numbers, timestamps in UTC or text, and the time zones that it stores."""
     try:
         facts = pq.read_metadata(pa.BufferReader(data))
         check_unpacked_size(source.path, 8 * facts.num_rows * facts.num_columns, len(data))
@@ -152,8 +172,10 @@ def _parquet_frame(data: bytes, source: Source) -> pd.DataFrame:
     if frame.empty:
         raise SettingError(f"{source.path} has no rows.")
     frame = frame.reset_index(drop=not any(frame.index.names) and frame.index.dtype.kind != "M")
-    columns = {tidy(str(name)).strip(): _stored_column(column).array for name, column in frame.items()}
-    return pd.DataFrame(columns, index=pd.RangeIndex(1, len(frame) + 1, name="line"))
+    named = {tidy(str(name)).strip(): column for name, column in frame.items()}
+    zones = {name: column.dt.tz for name, column in named.items() if isinstance(column.dtype, pd.DatetimeTZDtype)}
+    columns = {name: _stored_column(column).array for name, column in named.items()}
+    return pd.DataFrame(columns, index=pd.RangeIndex(1, len(frame) + 1, name="line")), zones
 
 
 def _stored_column(column: pd.Series) -> pd.Series:

@@ -69,7 +69,8 @@ class Distinct:
     def __init__(self, cells: pd.Series, missing: frozenset[str] = MISSING_AMONG_NUMBERS) -> None:
         encoded = pa.chunked_array(pa.array(cells.array)).combine_chunks().dictionary_encode()
         kept = ~_is_among(encoded.dictionary, missing)
-        self.cells, self.values = cells, encoded.dictionary.filter(kept)
+        self.cells = cells
+        self.values = encoded.dictionary.filter(kept)
         # Each cell's place in `values`, or -1 if it is missing.
         places = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
         indices = encoded.indices.fill_null(len(kept)) if encoded.null_count else encoded.indices
@@ -101,7 +102,8 @@ class Numbers:
         self.column = column
         unusual = matches(column.values, r"\(.*|.*-|.*[^ -~].*")
         spelt, self.unit = _without_unit(_respell(column.values, unusual, _plain_sign))
-        self.point, self.comma = _under(spelt, "point"), _under(spelt, "comma")
+        self.point = _under(spelt, "point")
+        self.comma = _under(spelt, "comma")
         self.odd = np.isnan(self.point) & np.isnan(self.comma)
 
     @property
@@ -133,7 +135,8 @@ class Numbers:
 
     def look_like_amounts(self) -> bool:
         """Whether a column with odd values is more likely measurements than categories such as 1, 2, 3, many."""
-        numbers, counts = np.fmax(self.point, self.comma)[~self.odd], self.column.counts
+        numbers = np.fmax(self.point, self.comma)[~self.odd]
+        counts = self.column.counts
         if self.is_code or not len(numbers):
             return False
         if matches(self.column.values.filter(self.odd), r"[<>≤≥]=? ?[-+]?[\d.,]+(?:[eE][-+]?\d+)?.{0,8}").any():
@@ -190,7 +193,9 @@ def _without_unit(values: pa.Array) -> tuple[pa.Array, str]:
 
 
 def _under(values: pa.Array, mark: Decimal) -> np.ndarray:
-    dot, group = (r"\.", "[, '\u2019]") if mark == "point" else (",", "[. '\u2019]")
+    """The values as numbers with this decimal mark, and NaN where one does not fit it."""
+    dot = r"\." if mark == "point" else ","
+    group = "[, '\u2019]" if mark == "point" else "[. '\u2019]"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+"
     if mark == "point":
         whole += rf"|[1-9]\d?(?:{group}\d\d)+,\d{{3}}"  # India's 1,23,456

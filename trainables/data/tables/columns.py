@@ -1,6 +1,7 @@
 """The kind of each of a table's columns, and the choices in reading it that a later file must repeat."""
 
 from dataclasses import dataclass, field
+from datetime import tzinfo
 from functools import cached_property
 from typing import Literal, TypedDict
 
@@ -19,6 +20,7 @@ from trainables.data.tables.cells import (
     to_text,
 )
 from trainables.data.tables.dates import ANY_DATE, DATE, DateOrder, from_day_numbers, to_dates
+from trainables.errors import SettingError
 
 Kind = Literal["numbers", "dates", "text"]
 
@@ -39,6 +41,7 @@ class Cells:
     """A table before its columns have kinds: text, or whatever a Parquet file stores, indexed by line.
 
     A column with a format in `saved` is read by that. `found` collects the formats of the columns that were read.
+    `units` come from a row of units, and `zones` are those of a Parquet file's timestamps.
     """
 
     frame: pd.DataFrame
@@ -46,6 +49,8 @@ class Cells:
     separator: str | None = None
     decimal: Decimal | None = None
     date_order: DateOrder | None = None
+    units: dict[str, str] = field(default_factory=dict)
+    zones: dict[str, tzinfo] = field(default_factory=dict)
     saved: dict[str, ColumnFormat] = field(default_factory=dict)
     found: dict[str, ColumnFormat] = field(default_factory=dict)
     _latest: Numbers | None = None
@@ -82,7 +87,7 @@ class Cells:
             if kind == "dates":
                 return self.dates(name)
             if kind == "text":
-                self._name_amounts_read_as_text(name)
+                self._refuse_amounts_as_text(name)
                 return self.text(name)
             column = self.numbers(name)
         if (stamps := from_day_numbers(column)) is None:
@@ -93,13 +98,13 @@ class Cells:
         self.found[name] = {"kind": "dates"}
         return stamps
 
-    def _name_amounts_read_as_text(self, name: str) -> None:
+    def _refuse_amounts_as_text(self, name: str) -> None:
         numbers = self._as_numbers(name)
         if numbers.look_like_amounts():
             odd = numbers.column.where(numbers.odd)
-            self.source.warn(
+            self.source.doubt(
                 f"has {len(odd)} cell(s) such as {odd.iloc[0]!r} (line {odd.index[0]}) among the numbers of column "
-                f"{name!r}, so the whole column is read as text. For numbers, correct or empty those cells"
+                f"{name!r}, which turn the whole column into text. For numbers, correct or empty those cells"
                 f"{self.source.or_set('text', f'[{name}] if they are categories')}."
             )
 
@@ -110,10 +115,22 @@ class Cells:
         self._found_numbers(name, mark)
         return pd.Series(values, self.frame.index, name=name, copy=False)
 
-    def _found_numbers(self, name: str, mark: Decimal | None) -> None:
+    def _found_numbers(self, name: str, mark: Decimal | None, unit_in_cells: str = "") -> None:
+        """Record the format of a column of numbers, and refuse a unit that differs from the training file's."""
         self.found[name] = {"kind": "numbers"}
         if mark == "comma" or (mark and self.separator):  # a workbook's stored numbers show no habit of writing
             self.found[name]["decimal"] = mark
+        unit = unit_in_cells or self.units.get(name)
+        if not unit:
+            return
+        self.found[name]["unit"] = unit
+        trained_unit = self.saved.get(name, {}).get("unit")
+        if name in self.saved and unit != trained_unit and (trained_unit or unit_in_cells):
+            had = repr(trained_unit) if trained_unit else "no unit"
+            raise SettingError(
+                f"{self.source.path} has column {name!r} in {unit!r}, and the training file had {had} there. "
+                "Convert the numbers to the training file's unit, and write them as it did."
+            )
 
     def numbers(self, name: str) -> pd.Series:
         """The column as floats, or as integers if all are whole and none is missing."""
@@ -131,14 +148,9 @@ class Cells:
             raise self.source.refuse(odd, f"is not a number. Correct or empty the cell{as_text}.")
         mark = self.decimal or numbers.mark or self._settle_mark(name, numbers)
         column = numbers.under(mark or "point", self.source)
-        self._found_numbers(name, mark)
+        self._found_numbers(name, mark, numbers.unit)
         if numbers.unit:
-            self.found[name]["unit"] = numbers.unit
-            unit = self.saved.get(name, {}).get("unit", numbers.unit)
-            other = "" if unit == numbers.unit else f", and are not converted to the training file's {unit!r}"
-            self.source.warn(
-                f"has {numbers.unit!r} beside the numbers of column {name!r}. They are read without it{other}."
-            )
+            self.source.warn(f"has {numbers.unit!r} beside the numbers of column {name!r}. They are read without it.")
         return column
 
     def _settle_mark(self, name: str, numbers: Numbers) -> Decimal | None:
@@ -149,14 +161,12 @@ class Cells:
         marks = set(self._shown_marks.values())
         if not marks:
             marks = {"point", "comma"} if self.separator == ";" or unclear.str.contains(",").any() else {"point"}
-        if (saved := self.saved.get(name, {}).get("decimal")) and self._agrees_with_saved:
-            if marks != {saved}:
-                self.source.warn(
-                    f"has {unclear.iloc[0]!r} in column {name!r}, which is read with a decimal {saved}, as in the "
-                    f"training file. If that is wrong, remove the thousands marks and add a decimal place"
-                    f"{self.source.or_set('decimal', 'point or comma')}."
-                )
-            return saved
+        saved = self.saved.get(name, {}).get("decimal")
+        if saved and self._agrees_with_saved:
+            # Commas between cells speak against the training file's decimal comma, so neither can be trusted.
+            if saved in marks or self.separator != ",":
+                return saved
+            marks.add(saved)
         if len(marks) == 1 or pd.isna(numbers.point).any():
             return min(marks)
         raise self.source.refuse(
@@ -183,16 +193,19 @@ class Cells:
         return all(self.saved.get(name, {}).get("decimal", mark) == mark for name, mark in self._shown_marks.items())
 
     def dates(self, name: str) -> pd.Series:
+        """The column as timestamps."""
         self.found[name] = {"kind": "dates"}
         if self._stored_kinds.get(name) == "dates":
             return self.frame[name]
-        column, usual_order = Distinct(self.frame[name].astype("str")), self.saved.get(name, {}).get("date_order")
+        column = Distinct(self.frame[name].astype("str"))
+        usual_order = self.saved.get(name, {}).get("date_order")
         stamps, order = to_dates(column, self.source, self.date_order, usual_order)
         if order:
             self.found[name]["date_order"] = order
         return stamps
 
     def text(self, name: str) -> pd.Series:
+        """The column as categories, with NaN where one is missing."""
         column = Distinct(self.frame[name].astype("str"), MISSING_ANYWHERE)
         chosen = self.saved.get(name, {})
         if "na_is_a_code" not in chosen:

@@ -14,6 +14,8 @@ from trainables.data.tables.cells import Distinct, matches
 
 DateOrder = Literal["day_first", "month_first"]
 
+YEARS_AHEAD = 15
+"""A two-digit year up to this far in the future is a due date. Beyond that, it may as well be a birthday."""
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
 _ZONE = r"(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)"
@@ -63,6 +65,15 @@ def to_dates(
     return column.spread(stamps.dt.tz_localize(None).dt.as_unit("us").array), order
 
 
+def utc_offsets(cells: pd.Series) -> pd.Series | None:
+    """The offset from UTC that each time is written with, or None if some time has none."""
+    parts = cells.str.extract(r":\d\d(?:[.,]\d+)?(?: ?[AaPp][Mm])? ?(?:(Z|UTC|GMT)|([-+])(\d\d):?(\d\d)?)$")
+    if parts.isna().all(axis=1).any():
+        return None
+    minutes = 60 * parts[2].astype(float).fillna(0) + parts[3].astype(float).fillna(0)
+    return pd.to_timedelta(minutes.where(parts[1] != "-", -minutes), unit="min")
+
+
 def from_day_numbers(numbers: pd.Series) -> pd.Series | None:
     """Timestamps, if a column that is called a date holds a spreadsheet's day numbers for 1954 to 2064."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(numbers.name))
@@ -76,7 +87,10 @@ def from_day_numbers(numbers: pd.Series) -> pd.Series | None:
 def _as_iso(
     column: Distinct, source: Source, order: DateOrder | None, usual_order: DateOrder | None
 ) -> tuple[pa.Array, DateOrder | None]:
-    """Days and times of day are respelt apart, since each repeats far more often than the two together."""
+    """The column's values in ISO 8601, and the order of day and month that they were read in.
+
+    Days and times of day are respelt apart, since each repeats far more often than the two together.
+    """
     days = pc.replace_substring_regex(column.values, rf"(?:T|,? +){CLOCK}$", "").dictionary_encode()
     clocks = pc.replace_substring_regex(column.values, r"^[^:]*(?:T| )(\d+:)|^[^:]*$", r"\1").dictionary_encode()
     spellings = [re.sub(f"^{_WEEKDAY}", "", day) for day in days.dictionary.to_pylist()]
@@ -84,11 +98,13 @@ def _as_iso(
     order = order or _find_order(column, spellings, places, source, usual_order)
     parts = [_year_month_day(day, order) for day in spellings]
     years = np.array([_full_year(year) for year, _, _ in parts])
-    if (ahead := np.array([len(year) == 2 for year, _, _ in parts]) & (years > date.today().year)).any():
+    is_short = np.array([len(year) == 2 for year, _, _ in parts])
+    if (ahead := is_short & (years > date.today().year + YEARS_AHEAD)).any():
         cells = column.where(ahead[places])
-        source.warn(
-            f"has {len(cells)} date(s) in column {cells.name!r} whose two-digit year is read as a future one: "
-            f"{cells.iloc[0]!r} on line {cells.index[0]} is in {years[ahead][0]}. If not, write years with four digits."
+        source.doubt(
+            f"has {len(cells)} date(s) in column {cells.name!r} whose two-digit year can be of either century: "
+            f"{cells.iloc[0]!r} on line {cells.index[0]} is in {years[ahead][0]} or {years[ahead][0] - 100}. "
+            "Write years with four digits."
         )
     iso_days = pa.array(
         [f"{year:04}-{month:0>2}-{day:0>2}" for year, (_, month, day) in zip(years, parts, strict=True)]
@@ -100,7 +116,10 @@ def _as_iso(
 def _find_order(
     column: Distinct, spellings: list[str], places: np.ndarray, source: Source, usual_order: DateOrder | None
 ) -> DateOrder | None:
-    """`spellings` are the distinct days, and `places` gives the day of each of the column's values."""
+    """Whether the day or the month comes first, if that matters.
+
+    `spellings` are the distinct days, and `places` gives the day of each of the column's values.
+    """
     parts = pd.Series(spellings).str.extract(r"^(\d\d?)([-/.])(\d\d?)[-/.]\d")
     first, second = (parts[index].astype(float).fillna(0).to_numpy()[places] for index in (0, 2))
     if (first > 12).any() and (second > 12).any():

@@ -16,19 +16,23 @@ from trainables.errors import SettingError
 TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe|gesamt|average|mean")
 
 
-def cut_table(grid: Grid, source: Source) -> pd.DataFrame:
-    """The table's cells as text, under its column names and indexed by line."""
+def cut_table(grid: Grid, source: Source) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The table's cells as text, under its column names and indexed by line, and the units from a row of those."""
     if not len(grid):
         raise SettingError(f"{source.path} is empty.")
     if top := _top(grid):
         source.warn(f"has titles or notes above its table, which is read from line {grid.lines[top]}.")
-    header, body = grid.row(top), grid[top + 1 :]
+    header = grid.row(top)
+    body = grid[top + 1 :]
+    units: list[str] = []
     below = body.head(SAMPLE_ROWS)
     if _is_data(header, below):
         source.warn("has no row of column names. Its columns are called column_1, column_2 and so on.")
-        header, body = [""] * len(header), grid[top:]
+        header = [""] * len(header)
+        body = grid[top:]
     elif len(below) > 1 and _is_units(below[0], below[1:]):
         source.warn(f"has units or a second header on line {body.lines[0]}, which is left out: {below[0][:8]}.")
+        units = below[0]
         body = body[1:]
     elif _may_be_data(header, below):
         source.warn(
@@ -40,10 +44,12 @@ def cut_table(grid: Grid, source: Source) -> pd.DataFrame:
     body = _without_asides(body[:end], header)
     if not len(body):
         raise SettingError(f"{source.path} has column names, but no rows below them.")
+    pairs = zip(header, units, strict=False)
+    named_units = {" ".join(name.split()): unit.strip("()[]") for name, unit in pairs if not _is_missing(unit)}
     if _has_row_names(body, len(header)):
         header = ["", *header]  # as R writes tables
     _check_widths(body, header, source)
-    return _frame(header, body, source)
+    return _frame(header, body, source), named_units
 
 
 def _filled(row: list[str]) -> int:
@@ -123,6 +129,7 @@ def _may_be_data(row: list[str], below: list[list[str]]) -> bool:
 
 
 def _is_units(row: list[str], below: list[list[str]]) -> bool:
+    """Whether the row has words, and no value, above the columns of numbers or dates."""
     columns = _value_columns(below)
     if not columns or any(_is_value(word) for cell in row for word in cell.split()):
         return False
@@ -169,6 +176,7 @@ def _has_row_names(body: Grid, width: int) -> bool:
 
 
 def _check_widths(body: Grid, header: list[str], source: Source) -> None:
+    """Refuse a row with more cells than names, and name those with fewer."""
     long = body[body.widths > len(header)]
     overflows = np.zeros(len(long), bool)
     for column in range(len(header), long.widths.max(initial=0)):
@@ -187,7 +195,9 @@ def _check_widths(body: Grid, header: list[str], source: Source) -> None:
 
 
 def _frame(header: list[str], body: Grid, source: Source) -> pd.DataFrame:
-    columns, text = {}, pd.StringDtype("pyarrow", na_value=np.nan)
+    """The columns that have a name or a cell."""
+    columns = {}
+    text = pd.StringDtype("pyarrow", na_value=np.nan)
     for column, name in enumerate(header):
         if name or not body.holds(column, "").all():
             name = " ".join(name.removeprefix("# " if column == 0 and len(name.split()) == 2 else "").split())

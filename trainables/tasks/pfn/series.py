@@ -36,6 +36,11 @@ def context_places(context: int, sources: int, stride: int) -> tuple[Tensor, Ten
     return torch.cat([order % sources, held_out]), torch.cat([stride * (1 + order // sources), held_out])
 
 
+def _before_measured_points(origins: Tensor, measured: Tensor, horizon: int) -> Tensor:
+    """The origins whose whole horizon was measured."""
+    return origins[measured.unfold(0, horizon, 1).all(1)[origins]]
+
+
 class SeriesWindows(Dataset[dict[str, Tensor]]):
     """Forecasts from evenly spaced origins in each column. The context is earlier windows of the same column.
 
@@ -58,10 +63,13 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         period: int | None = None,
         align: bool = False,
         related: bool = False,
+        gaps: tuple[float, ...] = (),
+        strict: bool = True,
     ) -> None:
-        from trainables import read_series
+        from trainables.data.series import task_series  # pandas is slow to import
 
-        table = read_series(path, columns)
+        series = task_series(path, columns, gaps, strict)
+        table = series.values
         self.path = path
         self.columns = [str(name) for name in table.columns]
         # Errors do not depend on a column's level, and float32 would lose small changes around a large one.
@@ -72,20 +80,31 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
         self.shifts, lags = context_places(context, sources, stride + -stride % self.period if align else stride)
         self.offsets = torch.arange(-history, horizon) - lags[:, None]
 
-        first, last = history + int(lags.max()), len(table) - horizon
+        first = history + int(lags.max())
+        last = len(table) - horizon
         if first > last:
             raise SettingError(
                 f"task.series={path} has {len(table)} rows, and one forecast needs {first + horizon}. "
                 "Use a longer file, or lower task.history, task.context or task.series_stride."
             )
-        origins = torch.linspace(last, first, windows, dtype=torch.float64).round().long().unique().tolist()
-        # Errors are measured in units of the history's spread, which a flat history does not have.
-        self.cases = [
-            (column, origin)
-            for column, values in enumerate(self.values)
-            for origin in origins
-            if (values[origin - history : origin] != values[origin - 1]).any()
-        ]
+        self.cases = []
+        for column, name in enumerate(table):
+            origins = torch.arange(last, first - 1, -1)
+            if strict:
+                origins = _before_measured_points(origins, torch.tensor(series.measured[name].to_numpy()), horizon)
+            if not len(origins):
+                raise SettingError(
+                    f"task.series={path} has no {horizon} points in a row without a gap in column {name!r}, and a "
+                    "filled gap cannot score a forecast. Lower task.horizon, or use other columns."
+                )
+            places = torch.linspace(last, last + 1 - len(origins), windows, dtype=torch.float64).round().long()
+            values = self.values[column]
+            # Errors are measured in units of the history's spread, which a flat history does not have.
+            self.cases += [
+                (column, origin)
+                for origin in origins[last - places].unique().tolist()
+                if (values[origin - history : origin] != values[origin - 1]).any()
+            ]
         if not self.cases:
             raise SettingError(f"task.series={path} is constant in every window. Use columns that vary.")
 

@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 
 from trainables import SettingError
+from trainables.data.files import Source
 
 MOST_INFERRED_CLASSES = 10
+FEWEST_IDS = 20
+COMPARED_CLASSES = 20
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^(id[\W_]|index$|row$|unnamed: 0$))|[a-z](ID|Id)$")
 
 
@@ -25,7 +28,9 @@ def as_labels(column: pd.Series) -> pd.Series:
 
 def target_kind(target: pd.Series, kind: str | None) -> str:
     """Whether the target holds classes or quantities, unless `kind` says so."""
-    name, distinct, is_number = target.name, target.nunique(), target.dtype.kind in "iuf"
+    name = target.name
+    distinct = target.nunique()
+    is_number = target.dtype.kind in "iuf"
     if target.dtype.kind == "M":
         raise SettingError(f"task.target={name!r} holds dates. Predict a number, or list the column in task.text.")
     if distinct < 2:
@@ -76,11 +81,6 @@ def choose_features(candidates: pd.DataFrame, target: pd.Series, kind: str, list
                 chosen.append(name)
         else:
             chosen.append(name)
-            if ID_NAME.search(name) and not listed and column.nunique() > MOST_INFERRED_CLASSES:
-                warn(
-                    f"Column {name!r} looks like an ID that rows share. Set task.group to it to score on unseen "
-                    "ones, or list it in task.ignore."
-                )
     if not chosen:
         raise SettingError(
             f"No column is left to predict {target.name!r} from, of {list(candidates)}. Add one, or list some in "
@@ -90,6 +90,7 @@ def choose_features(candidates: pd.DataFrame, target: pd.Series, kind: str, list
 
 
 def _fault(column: pd.Series, target: pd.Series, kind: str) -> str | None:
+    """Why the column would mislead as a feature, if it would."""
     values = column.dropna()
     if len(values) >= 10 and _copies(values, target[values.index], kind):
         return f"is a copy of the target {target.name!r}"
@@ -102,6 +103,7 @@ def _fault(column: pd.Series, target: pd.Series, kind: str) -> str | None:
 
 
 def _copies(values: pd.Series, target: pd.Series, kind: str) -> bool:
+    """Whether the values are the target under other labels, or in other units."""
     if values.nunique() < 2 or target.nunique() < 2:
         return False
     if kind == "classification":
@@ -109,3 +111,72 @@ def _copies(values: pd.Series, target: pd.Series, kind: str) -> bool:
         return pairs == values.nunique() == target.nunique()
     # Ranks also catch the target in other units, or its logarithm.
     return values.dtype.kind in "iuf" and abs(np.corrcoef(values.rank(), target.rank())[0, 1]) > 0.99999
+
+
+def refuse_shared_ids(features: pd.DataFrame, target: pd.Series, kind: str, names: list[str], source: Source) -> None:
+    """Refuse a random split if one of these columns identifies cases, such as patients, that have several rows.
+
+    The network would recognise a held-out row's case, and look its target up.
+    """
+    outcomes = _outcomes(target, kind)
+    suspects = [name for name in names if _identifies_cases(features[name], outcomes)]
+    if not suspects:
+        return
+    # Whole copies of a row stay together anyway, and make every one of their values look shared.
+    is_first = ~pd.concat([features, target], axis=1).duplicated().to_numpy()
+    found = [name for name in suspects if _identifies_cases(features[name][is_first], outcomes[is_first])]
+    if found:
+        name = max(found, key=lambda name: (bool(ID_NAME.search(name)), features[name].nunique()))
+        source.doubt(
+            f"has {features[name].nunique()} values in column {name!r}, and rows that share one have much the same "
+            f"{target.name!r}, as one patient's visits would. A random split would score cases that training has "
+            f"seen. Set task.group={name} to score on new ones, or task.time to score on later rows. If new rows will "
+            f"have these same values, declare it a category with task.text=[{name}]."
+        )
+
+
+def _outcomes(target: pd.Series, kind: str) -> np.ndarray:
+    """The target as columns of numbers: its rank, or a flag for each of the commonest classes."""
+    if kind == "regression":
+        return target.rank(pct=True).to_numpy()[:, None]
+    classes = target.value_counts().index[:COMPARED_CLASSES]
+    return np.stack([(target == label).to_numpy() for label in classes], axis=1)
+
+
+def _identifies_cases(column: pd.Series, outcomes: np.ndarray) -> bool:
+    """Whether the column has many repeated values, each of which tells the target by itself.
+
+    A category also tells something about the target. So the fewer values there are, the more they must tell, unless
+    the column is called an ID too.
+    """
+    from scipy import stats
+
+    is_named = bool(ID_NAME.search(str(column.name)))
+    is_shared = (column.duplicated(keep=False) & column.notna()).to_numpy()
+    if column.dtype.kind == "M" or is_shared.mean() < 0.2:
+        return False
+    case, values = pd.factorize(column[is_shared], sort=True)
+    if len(values) < (MOST_INFERRED_CLASSES + 1 if is_named else FEWEST_IDS):
+        return False
+    outcomes = outcomes[is_shared] - outcomes[is_shared].mean(0)
+    sizes = np.bincount(case)
+    means = np.stack([np.bincount(case, outcome) for outcome in outcomes.T], axis=1) / sizes[:, None]
+    between = sizes * np.square(means).sum(1)
+    # A rare class that lies in one or two cases can do so by chance.
+    if between.sum() ** 2 <= 3 * np.square(between).sum():
+        return False
+    total = np.square(outcomes).sum() / (len(case) - 1)
+    within = np.square(outcomes - means[case]).sum() / (len(case) - len(values))
+    ratio = between.sum() / (len(values) - 1) / max(within, 1e-12)
+    if stats.f.sf(ratio, len(values) - 1, len(case) - len(values)) > 1e-5:
+        return False
+    if is_named:
+        return 1 - within / total > 0.1
+    variance_of_cases = total - within
+    if column.dtype.kind in "iuf":
+        # A measurement's neighbouring values have much the same target too, and an identifier's do not.
+        neighbours = np.square(np.diff(means, axis=0)).sum(1) - within * (1 / sizes[1:] + 1 / sizes[:-1])
+        variance_of_cases = min(variance_of_cases, neighbours.mean() / 2)
+    are_many = len(values) >= max(50, np.sqrt(len(column)))
+    needed = 0.25 if are_many else 0.8
+    return 1 - within / total > needed and variance_of_cases / total > needed / 2

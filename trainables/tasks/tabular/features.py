@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from trainables import SettingError
-from trainables.data.tables import find_columns
+from trainables.data.files import Note, Source
+from trainables.data.tables import READ_BY_FORMATS, find_columns
 from trainables.data.tables.cells import MISSING_ANYWHERE, NA_CODES, na_is_a_code, plain_typography
 from trainables.data.tables.columns import ColumnFormat
-from trainables.tasks.tabular.columns import as_labels, warn
+from trainables.tasks.tabular.columns import as_labels
 
 
 class Table(TensorDataset):
@@ -42,28 +44,30 @@ class Table(TensorDataset):
             self.layout["classes"] = list(as_labels(pd.Series(classes)))
             targets = torch.tensor(codes).long()
         else:
-            _check_spread(target)
             targets = torch.tensor(_floats(target.to_frame())[:, 0])
-        for name in self.layout["numbers"]:
-            _check_spread(features[name])
-        for name in self.layout["dates"]:
-            _check_years(features[name])
         labels = [label for name in self.layout["text"] for label in as_labels(features[name]).unique()]
         self.spellings = dict(zip(category_keys(labels), labels, strict=True))
         super().__init__(*encode(features, self.layout), targets)
 
+    @property
+    def classes(self) -> list[str] | None:
+        return self.layout["classes"]
 
-def _check_spread(column: pd.Series) -> None:
-    if column.std() < 1e-5 * abs(column.mean()):
-        warn(f"Column {column.name!r} varies too little around {column.mean():.6g} for 32-bit floats. Subtract that.")
 
-
-def _check_years(column: pd.Series) -> None:
-    if len(far := column[column.dt.year.isin([1, 9999])]):
-        warn(
-            f"Column {column.name!r} holds {far.iloc[0].date()}, which dwarfs the differences between its other dates. "
-            "If that stands for no date, empty those cells, or set task.scaling=robust."
-        )
+def refuse_lost_differences(table: pd.DataFrame, source: Source) -> None:
+    """Refuse a column whose differences the network could not see."""
+    for name, column in table.items():
+        if column.dtype.kind == "M" and len(far := column[column.dt.year.isin([1, 9999])]):
+            day = far.iloc[0].date().isoformat()
+            source.doubt(
+                f"holds {day} in column {name!r}, which dwarfs the differences between its other dates. If that "
+                f"stands for no date, empty those cells{source.or_set('gaps', f'[{day}]')}."
+            )
+        # Rounding to 32 bits then changes the values by some percent of their spread.
+        if column.dtype.kind in "iuf" and 0 < column.std() < 1e-6 * abs(column.mean()):
+            source.doubt(
+                f"varies too little in column {name!r}, around {column.mean():.9g}, for 32-bit floats. Subtract that."
+            )
 
 
 def category_keys(labels: Iterable[str]) -> list[int]:
@@ -107,6 +111,7 @@ def _calendar(stamps: pd.Series) -> list[np.ndarray]:
 def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
     """A new table's columns under the names, and of the kinds, that they had in training."""
     names = [*state["numbers"], *state["dates"], *state["text"]]
+    gaps_are_true = table.attrs.get(READ_BY_FORMATS, False)
     table = table[find_columns(table.columns.tolist(), names, "The table to predict on")].set_axis(names, axis=1)
     kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
     for name in (name for name in state["numbers"] if kinds[name] not in "iuf"):
@@ -118,8 +123,19 @@ def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
     for name, vocabulary in zip(state["text"], state["vocabularies"], strict=True):
         # Models from before formats were saved have only their vocabulary to go by.
         saved = state.get("column_formats", {}).get(name) or ColumnFormat(na_is_a_code=na_is_a_code(vocabulary))
-        table[name] = _known_spellings(table[name], vocabulary, saved)
+        column = table[name] if gaps_are_true else _with_na_code(table[name], vocabulary)
+        table[name] = _known_spellings(column, vocabulary, saved)
     return table
+
+
+def _with_na_code(column: pd.Series, vocabulary: list[str]) -> pd.Series:
+    """Restore the code NA, which pandas reads as NaN, if training had that code and no gaps."""
+    codes = [code for code in NA_CODES if code in vocabulary]
+    if not codes or "" in vocabulary or not column.hasnans:
+        return column
+    text = f"Column {column.name!r} had the category {codes[0]!r} and no gaps in training, so NaN counts as that."
+    warnings.warn(text, stacklevel=2)
+    return as_labels(column).mask(column.isna(), codes[0])
 
 
 def _converted(column: pd.Series, values: pd.Series, kind: str) -> pd.Series:
@@ -151,15 +167,8 @@ def _known_spellings(column: pd.Series, vocabulary: list[str], saved: ColumnForm
     for label in vocabulary:
         alike.setdefault(loosely(label), []).append(label)
     labels = as_labels(column).str.strip().str.normalize("NFC")
-    codes = [code for code in NA_CODES if code in vocabulary]
-    if codes and "" not in vocabulary and column.hasnans:
-        # pandas, and our reader without the training file's formats, turn the code NA into NaN.
-        warn(f"Column {column.name!r} had the category {codes[0]!r} and no gaps in training, so NaN counts as that.")
-        labels = labels.mask(column.isna(), codes[0])
     matched = {label: match(label) for label in labels.unique()}
     if unknown := [label for label, known in matched.items() if known not in vocabulary]:
-        warn(
-            f"Column {column.name!r} has values that were rare or absent in training, such as {unknown[:3]}. "
-            "They count as no category."
-        )
+        topic = f"Column {column.name!r} has values that were rare or absent in training"
+        warnings.warn(Note(f"{topic}, such as {unknown[:3]}. They count as no category.", topic), stacklevel=2)
     return labels.map(matched)

@@ -9,16 +9,25 @@ import torch
 from torch import Tensor
 
 from trainables import Mean, Rows, SettingError, Task, read_table
-from trainables.data.tables import find_column
+from trainables.data.files import Source
+from trainables.data.tables import column_key, find_column
 from trainables.data.tables.columns import ColumnFormat
+from trainables.data.tables.gap_codes import without_codes
 from trainables.tasks.parts import part_names
 from trainables.tasks.scores import plain_scores
-from trainables.tasks.tabular.columns import as_labels, choose_features, target_kind, warn, without_lone_classes
-from trainables.tasks.tabular.features import Table, conform, encode
+from trainables.tasks.tabular.columns import (
+    as_labels,
+    choose_features,
+    refuse_shared_ids,
+    target_kind,
+    warn,
+    without_lone_classes,
+)
+from trainables.tasks.tabular.features import Table, conform, encode, refuse_lost_differences
 from trainables.tasks.tabular.network import Network, fit_scaler, fit_vocabulary
 from trainables.tasks.tabular.report import report
 
-READER_OPTIONS = ("text", "sheet", "encoding", "decimal", "date_order")
+READER_OPTIONS = ("text", "sheet", "encoding", "decimal", "date_order", "gaps")
 SPLITTERS = ("group", "time", "split")
 
 
@@ -40,6 +49,8 @@ class Tabular(Task):
     encoding: str | None = None
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["day_first", "month_first"] | None = None
+    gaps: tuple[float | str, ...] = ()
+    strict: bool = True
 
     width: int = 64
     depth: int = 2
@@ -49,7 +60,7 @@ class Tabular(Task):
     class_weights: Literal["balanced"] | None = None
     frequencies: int = 0
 
-    data_fields = ("path", "target", "kind", "features", "ignore", *SPLITTERS, *READER_OPTIONS)
+    data_fields = ("path", "target", "kind", "features", "ignore", "strict", *SPLITTERS, *READER_OPTIONS)
 
     def __post_init__(self) -> None:
         for name in ("width", "depth", "max_categories"):
@@ -89,10 +100,17 @@ class Tabular(Task):
         candidates = table[listed or [name for name in table if name not in (target, splitter)]]
         features = candidates[choose_features(candidates, table[target], kind, bool(listed))]
         dataset = Table(features, table[target], kind, formats)
+        source = Source(where, "task.", self.strict)
+        refuse_lost_differences(features if dataset.classes else features.join(table[target]), source)
+        if splitter is None and not listed:
+            declared = {column_key(name) for name in self.text}
+            undeclared = [name for name in features if column_key(name) not in declared]
+            refuse_shared_ids(features, table[target], kind, undeclared, source)
         labels = dataset.tensors[2].numpy() if kind == "classification" else None
         return Rows(dataset, labels=labels, **(self._split_by(table[splitter]) if splitter else {"test": 0.2}))
 
     def _read(self, formats: dict[str, ColumnFormat]) -> pd.DataFrame:
+        """The columns that the task uses. How each was read is added to `formats`."""
         if self.path is None:
             from sklearn.datasets import load_breast_cancer
 
@@ -107,6 +125,7 @@ class Tabular(Task):
             columns=[*self.features, *roles] if self.features and self.target else None,
             numbers=[self.target] if self.target and self.kind == "regression" else [],
             skip=self.ignore,
+            strict=self.strict,
             formats=formats,
             by_line=True,
             option_prefix="task.",
@@ -114,6 +133,7 @@ class Tabular(Task):
         )
 
     def _split_by(self, column: pd.Series) -> dict[str, Any]:
+        """The arguments of `Rows` that make this column choose the split."""
         if column.isna().any():
             raise SettingError(
                 f"{self.path}, line {column.isna().idxmax()}: {column.name!r} chooses the split, but is missing. "
@@ -150,7 +170,8 @@ class Tabular(Task):
         return Network(state, [self.width] * self.depth, self.dropout, self.scaling == "robust", self.frequencies)
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mean:
-        predictions, targets = self.predict(model, batch), batch[2]
+        predictions = self.predict(model, batch)
+        targets = batch[2]
         if not model.classes:
             return ((predictions - targets) / model.target_std).square().mean()
         weights = model.class_weights[targets]
@@ -168,7 +189,15 @@ class Tabular(Task):
         return report(model, data)
 
     def inputs(self, table: Any, state: Any) -> tuple[Tensor, Tensor]:
-        return encode(conform(table, state), state)
+        table = conform(table, state)
+        if self.gaps:
+            table = table.apply(without_codes, args=(self.gaps,))
+        return encode(table, state)
+
+    def column_formats(self, state: Any) -> dict[str, Any]:
+        # Text is read as it is written, since `inputs` matches it to the vocabularies.
+        as_written = {name: {"kind": "text", "na_is_a_code": True} for name in state["text"]}
+        return {**super().column_formats(state), **as_written}
 
     def outputs(self, predictions: Tensor, state: Any) -> dict[str, Any]:
         if not (classes := state["classes"]):
