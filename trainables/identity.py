@@ -1,14 +1,34 @@
 """What stored runs are recognised by, kept steady while the code changes. This module does not import torch."""
 
 import dataclasses
+import inspect
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
+
+RowHashes = dict[str, list[str] | float]
+"""By the name of a set: hashes of ever more of its rows or, for a stream's draws, their weighted sum."""
+SPLIT = "<split>"
+"""The entry among those for the rows' assignment to folds."""
 
 TASK_VERSIONS = {"forecast": 1, "lenet": 1, "operator": 1, "pfn": 1, "reconstruct": 1, "tabular": 1, "variants": 1}
 """Of each module in `trainables.tasks`. Raise one when the same settings and data would give other results.
 
 Stored sweeps of that task then go on only with `accept_changes=true`.
+"""
+
+FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Forecast": {"statistics": "window", "curve_windows": None, "strict": False},
+    "Pfn": {"prior": "calendar", "context_channel": False, "strict": False},
+    "Tabular": {"strict": False},
+    "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True},
+    "FoldSettings": {"copies": "apart", "check": False},
+}
+"""By class: what a stored record means by leaving a field out, where that is not the field's default today.
+
+Whoever changes a default, or adds a field whose default changes results, lists the value that keeps the old results.
 """
 
 _TRUNK = "width heads blocks mlp_ratio dropout devices message_loss repeats control_sparsity"
@@ -44,13 +64,53 @@ FIRST_FIELDS = {
 """The fields that are part of stored names and hashes even at their defaults. Never add to these lists."""
 
 
+class ChangedDefault(str):
+    """A default that differs from format 1's and leaves no trace in the weights' shapes.
+
+    It equals the plain text, but tells a task that left the field alone from one that asked for the same value.
+    """
+
+
+def platform_fields(kind: type) -> set[str]:
+    """The fields of a class that this project declares, and that no subclass of a user's declares anew."""
+    owners: dict[str, type] = {}
+    for base in reversed(kind.__mro__):
+        owners |= dict.fromkeys(inspect.get_annotations(base), base)
+    return {name for name in field_defaults(kind) if _is_ours(owners[name])}
+
+
+def field_defaults(kind: Any) -> dict[str, Any]:
+    """The default of each field of a dataclass or of settings. A field without one has `dataclasses.MISSING`."""
+    if issubclass(kind, BaseModel):
+        return {name: field.get_default(call_default_factory=True) for name, field in kind.model_fields.items()}
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
+    }
+
+
+def format_1_defaults(kind: type) -> dict[str, Any]:
+    """The entries of `FORMAT_1_DEFAULTS` that hold for a class, which may extend one of ours."""
+    if (base := _listed_base(kind)) is None:
+        return {}
+    ours = platform_fields(kind)
+    return {name: value for name, value in FORMAT_1_DEFAULTS.get(base.__name__, {}).items() if name in ours}
+
+
+def identifying_values(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Some given fields of a class, as format 1 would have written the same settings."""
+    old = format_1_defaults(kind)
+    values = {name: field_defaults(kind)[name] for name in old} | dict(given)
+    return {name: value for name, value in values.items() if name not in old or value != old[name]}
+
+
 def identifying_fields(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass or of settings, less those that were added later and are at their defaults."""
-    fields = {name: getattr(value, name) for name in _defaults(type(value))}
-    if kind := _listed_base(value):
-        first = FIRST_FIELDS[kind.__name__].split()
-        for name, default in _defaults(kind).items():
-            if name not in first and fields[name] == default:
+    """The fields of a dataclass or of settings, less those that were added later and keep things as they were."""
+    fields = {name: getattr(value, name) for name in field_defaults(type(value))}
+    if base := _listed_base(type(value)):
+        first = FIRST_FIELDS[base.__name__].split()
+        for name, implied in (field_defaults(base) | format_1_defaults(base)).items():
+            if name not in first and fields[name] == implied:
                 del fields[name]
     return fields
 
@@ -59,25 +119,44 @@ def describe(value: Any) -> str:
     """Like `repr`, but with only the identifying fields of the platform's own classes."""
     if type(value) is tuple and len(value) > 1:
         return f"({', '.join(map(describe, value))})"
-    if not _listed_base(value):
+    if not _listed_base(type(value)):
         return repr(value)
     hidden = [] if isinstance(value, BaseModel) else [one.name for one in dataclasses.fields(value) if not one.repr]
     shown = [f"{name}={describe(item)}" for name, item in identifying_fields(value).items() if name not in hidden]
     return f"{type(value).__qualname__}({', '.join(shown)})"
 
 
-def _listed_base(value: Any) -> type | None:
-    """The platform's class that the value is an instance of. A user's task may extend a built-in one."""
-    for kind in type(value).__mro__:
-        if kind.__module__.startswith("trainables.") and kind.__name__ in FIRST_FIELDS:
-            return kind
-    return None
+def _listed_base(kind: type) -> type | None:
+    """The class of ours that `kind` is or extends, if stored runs are recognised by its fields."""
+    return next((base for base in kind.__mro__ if _is_ours(base) and base.__name__ in FIRST_FIELDS), None)
 
 
-def _defaults(kind: Any) -> dict[str, Any]:
-    if issubclass(kind, BaseModel):
-        return {name: field.get_default(call_default_factory=True) for name, field in kind.model_fields.items()}
-    return {
-        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        for field in dataclasses.fields(kind)
-    }
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("trainables.")
+
+
+def task_facts(task: Any) -> dict[str, str]:
+    """What a weight file must say about its task: the values of the fields that have a `ChangedDefault`."""
+    defaults = field_defaults(type(task))
+    return {name: str(getattr(task, name)) for name in defaults if isinstance(defaults[name], ChangedDefault)}
+
+
+def as_trained(task: Any, facts: Mapping[str, Any]) -> Any:
+    """The task, with the values that a weight file was trained under in the fields that it left at their defaults."""
+    trained = facts.get("task", format_1_defaults(type(task)) if "state" in facts else {})
+    unset = [name for name in task_facts(task) if isinstance(getattr(task, name), ChangedDefault)]
+    changes = {name: trained[name] for name in unset if name in trained}
+    return dataclasses.replace(task, **changes) if changes else task
+
+
+def changed_sets(before: RowHashes, now: RowHashes) -> list[str]:
+    """A sentence for each set that differs, as far as both have read it."""
+    names = sorted(name for name in before if name not in now or not _agree(before[name], now[name]))
+    found = [f"the rows that the task's data() returns for {name} have changed" for name in names if name != SPLIT]
+    return found or ["the rows are split in another way" for _ in names]
+
+
+def _agree(before: list[str] | float, now: list[str] | float) -> bool:
+    if isinstance(before, list) and isinstance(now, list):
+        return all(one == other for one, other in zip(before, now, strict=False))
+    return isinstance(before, float) and isinstance(now, float) and math.isclose(before, now, rel_tol=1e-5)

@@ -34,7 +34,9 @@ def with_new_field(kind):
 def test_a_built_in_task_is_described_as_it_was_stored(space):
     name = STORED["tasks"][space].partition("(")[0]
     kind = import_task(f"trainables.tasks.{'forecast' if space == 'vit' else space}.{name}", ".")
-    assert describe(kind()) == describe(with_new_field(kind)()) == STORED["tasks"][space]
+    old = identity.format_1_defaults(kind)
+    assert describe(kind(**old)) == describe(with_new_field(kind)(**old)) == STORED["tasks"][space]
+    assert (describe(kind()) == STORED["tasks"][space]) == (not old)
     assert describe(with_new_field(kind)(added=4)).endswith(", added=4)")
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from trainables import Rows, SettingError, Task
 from trainables.data.tables import find_column
+from trainables.tasks.bounds import Count, Share, check_bounds
 from trainables.tasks.fit_plots import confusion_figure
 from trainables.tasks.images import describe_images, load_images, read_listed_images
 
@@ -49,24 +50,19 @@ class LeNet(Task):
     """Classify the images of IDX files or of a folder per class. Without a path, scikit-learn's digits."""
 
     path: Path | None = None
-    size: int | None = None
+    size: Count | None = None
     architecture: Literal["mlp", "cnn"] = "mlp"
-    hidden1: int = 300
-    hidden2: int = 100
-    channels1: int = 16
-    channels2: int = 32
-    dropout: float = 0.0
-    label_smoothing: float = 0.0
+    hidden1: Count = 300
+    hidden2: Count = 100
+    channels1: Count = 16
+    channels2: Count = 32
+    dropout: Share = 0.0
+    label_smoothing: Share = 0.0
 
     data_fields = ("path", "size")
 
     def __post_init__(self) -> None:
-        for name in ("size", "hidden1", "hidden2", "channels1", "channels2"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise SettingError(f"task.{name}={value} must be at least 1.")
-        for name in ("dropout", "label_smoothing"):
-            if not 0 <= (value := getattr(self, name)) < 1:
-                raise SettingError(f"task.{name}={value} must be at least 0 and below 1.")
+        check_bounds(self)
         for name in ("channels1", "channels2"):
             if self.architecture == "mlp" and (value := getattr(self, name)) != getattr(LeNet, name):
                 raise SettingError(f"task.{name}={value} has no effect without task.architecture=cnn.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainables import SettingError
+from trainables.tasks.bounds import Count, PositiveShare, Share
 from trainables.tasks.forecast.trunk import SplitTask
 
 
@@ -12,34 +13,35 @@ from trainables.tasks.forecast.trunk import SplitTask
 class ForecastSettings(SplitTask):
     path: Path | None = None
     columns: tuple[str, ...] = ()
-    context: int = 512
-    horizon: int = 96
-    patch: int = 16
-    val_fraction: float = 0.2
-    test_fraction: float = 0.2
-    steps_per_epoch: int = 60
-    val_windows: int | None = 512
+    context: Count = 512
+    horizon: Count = 96
+    patch: Count = 16
+    val_fraction: PositiveShare = 0.2
+    test_fraction: Share = 0.2
+    steps_per_epoch: Count = 60
+    val_windows: Count | None = 512
     covariates: tuple[str, ...] = ()
-    rows: int | None = None
+    rows: Count | None = None
     statistics: Literal["window", "causal"] = "window"
-    curve_windows: int | None = None
+    curve_windows: Count | None = None
+    gaps: tuple[float, ...] = ()
+    strict: bool = True
 
     data_fields = (
         *("path", "columns", "covariates", "rows", "context", "horizon", "patch"),
-        *("val_fraction", "test_fraction", "steps_per_epoch", "val_windows"),
+        *("val_fraction", "test_fraction", "steps_per_epoch", "val_windows", "gaps", "strict"),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("context", "horizon", "patch", "steps_per_epoch", "val_windows", "rows", "curve_windows")
         if self.context % self.patch or self.context == self.patch:
             raise SettingError(
                 f"task.context={self.context} must be two or more whole patches of task.patch={self.patch}."
             )
-        if self.val_fraction <= 0 or self.test_fraction < 0 or self.val_fraction + self.test_fraction >= 1:
+        if self.val_fraction + self.test_fraction >= 1:
             raise SettingError(
-                f"task.val_fraction={self.val_fraction} must be above 0, task.test_fraction={self.test_fraction} at "
-                "least 0, and their sum below 1."
+                f"task.val_fraction={self.val_fraction} and task.test_fraction={self.test_fraction} leave nothing to "
+                "train on. Keep their sum below 1."
             )
         for name in ("columns", "covariates"):
             if getattr(self, name) and self.path is None:

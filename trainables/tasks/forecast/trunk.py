@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainables import PruneGroup, SettingError, Task
+from trainables.tasks.bounds import Count, Share, check_bounds
 from trainables.tasks.forecast.devices import SplitLinear, link_groups
 
 
@@ -80,21 +81,18 @@ class Trunk(nn.Module):
 class SplitTask(Task):
     """The settings of the trunk and its devices. See docs/tasks/forecast.md."""
 
-    width: int = 80
-    heads: int = 8
-    blocks: int = 2
-    mlp_ratio: int = 2
-    dropout: float = 0.0
-    devices: int = 8
-    message_loss: float = 0.0
-    repeats: int = 3
-    control_sparsity: float | None = None
+    width: Count = 80
+    heads: Count = 8
+    blocks: Count = 2
+    mlp_ratio: Count = 2
+    dropout: Share = 0.0
+    devices: Count = 8
+    message_loss: Share = 0.0
+    repeats: Count = 3
+    control_sparsity: Share | None = None
 
     def __post_init__(self) -> None:
-        self.require_positive("width", "heads", "blocks", "mlp_ratio", "devices", "repeats")
-        for name in ("dropout", "message_loss", "control_sparsity"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < 1:
-                raise SettingError(f"task.{name}={value} must be at least 0 and below 1.")
+        check_bounds(self)
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         if self.heads % self.devices:
@@ -104,11 +102,6 @@ class SplitTask(Task):
         for name in ("message_loss", "repeats", "control_sparsity"):
             if self.devices == 1 and (value := getattr(self, name)) != getattr(SplitTask, name):
                 raise SettingError(f"task.{name}={value} would have no effect: it needs task.devices of 2 or more.")
-
-    def require_positive(self, *names: str) -> None:
-        for name in names:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise SettingError(f"task.{name}={value} must be at least 1.")
 
     def sizes(self) -> Sizes:
         sizes = Sizes(self.width, self.mlp_ratio * self.width, self.heads, self.blocks, self.devices, self.dropout)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainables import Metric, Rows, SettingError
+from trainables.tasks.bounds import Count
 from trainables.tasks.forecast.devices import SplitLinear, traffic
 from trainables.tasks.forecast.trunk import Sizes, SplitTask, Trunk
 from trainables.tasks.images import describe_images, load_images
@@ -44,14 +45,10 @@ class Vit(SplitTask):
     """Classify the images of IDX files or of a folder per class. Without a path, scikit-learn's digits."""
 
     path: Path | None = None
-    size: int | None = None
-    patch: int = 4
+    size: Count | None = None
+    patch: Count = 4
 
     data_fields = ("path", "size")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_positive("size", "patch")
 
     def data(self) -> Rows:
         return load_images(self.path, self.size)

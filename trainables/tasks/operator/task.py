@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
 
 from trainables import Progress, Rows, SettingError, Task
+from trainables.tasks.bounds import Count, Positive, check_bounds
 from trainables.tasks.operator.fields import DiskPairs, Pairs, read_pairs, subset, synthetic_pairs
 from trainables.tasks.operator.grids import Placement, grid_points
 from trainables.tasks.operator.metrics import field_errors
@@ -36,27 +37,23 @@ class Operator(Task):
     channels_first: bool = False
     placement: Placement = "left"
 
-    fourier_width: int = 16
-    modes: int = 4
-    patch: int = 4
-    width: int = 32
-    depth: int = 1
-    heads: int = 2
-    sharpness: float = 1.5
-    queries: int = 64
-    chunk: int = 1024
+    fourier_width: Count = 16
+    modes: Count = 4
+    patch: Count = 4
+    width: Count = 32
+    depth: Count = 1
+    heads: Count = 2
+    sharpness: Positive = 1.5
+    queries: Count = 64
+    chunk: Count = 1024
 
-    train_examples: int | None = None
+    train_examples: Count | None = None
     standardise: bool = True
 
     data_fields = (*FILE_FIELDS, "train_examples")
 
     def __post_init__(self) -> None:
-        for name in ("fourier_width", "modes", "patch", "width", "depth", "heads", "sharpness", "queries", "chunk"):
-            if not getattr(self, name) > 0:
-                raise SettingError(f"task.{name}={getattr(self, name)} must be above 0.")
-        if self.train_examples is not None and self.train_examples < 1:
-            raise SettingError(f"task.train_examples={self.train_examples} must be at least 1.")
+        check_bounds(self)
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         if self.x_key == self.y_key:

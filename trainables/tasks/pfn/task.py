@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Generator, Tensor
 from torch.nn import functional
 
 from trainables import Metric, Progress, SettingError, Stream, Task, update_ema
 from trainables.errors import nearest
+from trainables.tasks.bounds import Count, CountOrZero, Positive, Share, check_bounds
 from trainables.tasks.pfn import step_prior
 from trainables.tasks.pfn.metrics import errors_by_method, seasonal_naive
 from trainables.tasks.pfn.model import LIMIT, Forecaster, bin_of, units
@@ -21,66 +23,57 @@ from trainables.tasks.pfn.series import SeriesWindows
 
 Batch = Mapping[str, Tensor]
 RESERVED_NAMES = ("train", "val", "test", "series")
+SERIES_FIELDS = ("series_columns", "series_windows", "series_stride", "series_period", "more_series", "related_columns")
 
 
 @dataclass(frozen=True)
 class Pfn(Task):
     """Learns to forecast held-out series from their history and from related series. See docs/tasks/pfn.md."""
 
-    history: int = 24
-    horizon: int = 8
-    infill: int = 2
-    context: int = 4
-    held_out: int = 4
+    history: Annotated[int, Field(ge=4)] = 24
+    horizon: Count = 8
+    infill: CountOrZero = 2
+    context: Count = 4
+    held_out: Count = 4
     cap_future: bool = True
-    steps_per_epoch: int = 80
-    val_examples: int = 128
+    steps_per_epoch: Count = 80
+    val_examples: Count = 128
 
     series: Path | None = None
     series_columns: tuple[str, ...] = ()
-    series_windows: int | None = None
-    series_stride: int | None = None
+    series_windows: Count | None = None
+    series_stride: Count | None = None
 
-    width: int = 32
-    heads: int = 2
-    conv_layers: int = 4
-    layers: int = 1
-    mup_base_width: int | None = None
+    width: Count = 32
+    heads: Count = 2
+    conv_layers: Count = 4
+    layers: Count = 1
+    mup_base_width: Count | None = None
 
     detach_head: bool = False
-    label_smoothing: float = 0.01
-    ema_decay: float = 0.9952
-    ema_warmup_epochs: float = 9.0
+    label_smoothing: Share = 0.01
+    ema_decay: Annotated[float, Field(ge=0, le=1)] = 0.9952
+    ema_warmup_epochs: Positive = 9.0
 
     prior: Literal["calendar", "steps"] = "calendar"
     context_channel: bool = False
-    series_period: int | None = None
+    series_period: Count | None = None
 
     prior_ranges: dict[str, tuple[float, float]] = field(default_factory=dict, hash=False)
     more_series: tuple[Path, ...] = ()
     related_columns: bool = False
     identify_held_out: bool = False
+    gaps: tuple[float, ...] = ()
+    strict: bool = True
 
     data_fields = (
         *("history", "horizon", "infill", "context", "held_out", "cap_future", "steps_per_epoch", "val_examples"),
         *("series", "series_columns", "series_windows", "series_stride", "series_period", "prior", "context_channel"),
-        *("prior_ranges", "more_series", "related_columns", "identify_held_out"),
+        *("prior_ranges", "more_series", "related_columns", "identify_held_out", "gaps", "strict"),
     )
 
     def __post_init__(self) -> None:
-        counts = (
-            "horizon",
-            "context",
-            "held_out",
-            "steps_per_epoch",
-            "val_examples",
-            "series_windows",
-            "series_period",
-        )
-        sizes = ("width", "heads", "conv_layers", "layers", "mup_base_width")
-        for name, least in {"history": 4, "infill": 0, **dict.fromkeys(counts + sizes, 1)}.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise SettingError(f"task.{name}={value} is too small. Use {least} or more.")
+        check_bounds(self)
         if self.infill >= self.horizon:
             raise SettingError(
                 f"task.infill={self.infill} leaves no future to train on. Keep it below task.horizon={self.horizon}."
@@ -90,24 +83,9 @@ class Pfn(Task):
                 f"task.series_stride={self.series_stride} would show the context the values to be forecast. "
                 f"Use task.horizon={self.horizon} or more."
             )
-        if self.prior not in ("calendar", "steps"):
-            raise SettingError(f"task.prior={self.prior} is unknown. Use calendar or steps.")
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
-        if not 0 <= self.ema_decay <= 1:
-            raise SettingError(f"task.ema_decay={self.ema_decay} must be from 0 to 1.")
-        if not 0 <= self.label_smoothing < 1:
-            raise SettingError(f"task.label_smoothing={self.label_smoothing} must be at least 0 and below 1.")
-        if self.ema_warmup_epochs <= 0:
-            raise SettingError(f"task.ema_warmup_epochs={self.ema_warmup_epochs} must be above 0.")
-        for name in (
-            "series_columns",
-            "series_windows",
-            "series_stride",
-            "series_period",
-            "more_series",
-            "related_columns",
-        ):
+        for name in SERIES_FIELDS:
             if self.series is None and getattr(self, name):
                 raise SettingError(f"task.{name} would have no effect: it needs task.series=FILE.csv.")
         names = [path.stem for path in map(Path, self.more_series)]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from trainables import Mean, Rows, SettingError, Task
+from trainables.tasks.bounds import Count, CountOrZero, PositiveShare, Share, check_bounds
 from trainables.tasks.reconstruct.frames import masked_frames, read_frames, synthetic_frames
 from trainables.tasks.reconstruct.metrics import frame_errors, frame_sum
 from trainables.tasks.reconstruct.models import (
@@ -35,21 +36,21 @@ class Reconstruct(Task):
     y_key: str = "Y"
     trajectories: bool | None = None
     split: Literal["trajectories", "time"] | None = None
-    val_fraction: float = 0.15
-    test_fraction: float = 0.2
-    window: int = 8
-    overlap: int = 0
+    val_fraction: PositiveShare = 0.15
+    test_fraction: Share = 0.2
+    window: Count = 8
+    overlap: CountOrZero = 0
 
     x_scaler: ScalerKind = "standard"
     y_scaler: ScalerKind = "standard"
     architecture: Literal["mlp_transformer", "cnn_transformer", "lstm"] = "mlp_transformer"
-    width: int = 48
-    depth: int = 2
-    heads: int = 4
-    channels: int = 16
-    dropout: float = 0.0
+    width: Count = 48
+    depth: Count = 2
+    heads: Count = 4
+    channels: Count = 16
+    dropout: Share = 0.0
 
-    train_examples: int | None = None
+    train_examples: Count | None = None
 
     data_fields = (
         *("path", "x_key", "y_key", "trajectories"),
@@ -57,16 +58,14 @@ class Reconstruct(Task):
     )
 
     def __post_init__(self) -> None:
-        for name in ("val_fraction", "window", "width", "depth", "heads", "channels"):
-            if not getattr(self, name) > 0:
-                raise SettingError(f"task.{name}={getattr(self, name)} must be above 0.")
-        for name, limit, words in (
-            ("overlap", self.window, f"task.window={self.window}"),
-            ("test_fraction", 1 - self.val_fraction, f"1 minus task.val_fraction={self.val_fraction}"),
-            ("dropout", 1, "1"),
-        ):
-            if not 0 <= getattr(self, name) < limit:
-                raise SettingError(f"task.{name}={getattr(self, name)} must be at least 0 and below {words}.")
+        check_bounds(self)
+        if self.overlap >= self.window:
+            raise SettingError(f"task.overlap={self.overlap} must be below task.window={self.window}.")
+        if self.val_fraction + self.test_fraction >= 1:
+            raise SettingError(
+                f"task.test_fraction={self.test_fraction} and task.val_fraction={self.val_fraction} leave nothing to "
+                "train on. Keep their sum below 1."
+            )
         if self.architecture != "lstm" and self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         needs = {

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from trainables import SettingError, Task
+from trainables.tasks.bounds import Count, CountOrZero, Share, check_bounds
 
 LABEL_FIELDS = ("path", "variant", "target", "classes", "second_target", "weight", "labels", "labels_seed")
 RESIDUE_FILES = ("path", "contacts", "features", "structures")
@@ -24,23 +27,23 @@ class VariantSettings(Task):
     contacts: Path | None = None
     features: Path | None = None
     split: Literal["random", "position", "protein", "column"] = "random"
-    labels: int | None = None
-    labels_seed: int = 0
+    labels: Count | None = None
+    labels_seed: CountOrZero = 0
 
-    window: int = 16
-    width: int = 32
-    depth: int = 2
-    heads: int = 2
-    dropout: float = 0.0
+    window: Count = 16
+    width: Count = 32
+    depth: Count = 2
+    heads: Count = 2
+    dropout: Share = 0.0
     sites: bool = True
-    site_dropout: float = 0.0
+    site_dropout: Share = 0.0
     head: Literal["mlp", "gp"] = "mlp"
-    inducing_points: int = 64
+    inducing_points: Count = 64
     balance: bool = True
     contrastive: bool = False
 
     structures: Path | None = None
-    radius: float = 10.0
+    radius: Annotated[float, Field(ge=1)] = 10.0
     esm: str | None = None
     esm_use: Literal["log_odds", "features", "trunk"] = "features"
 
@@ -51,14 +54,7 @@ class VariantSettings(Task):
     )
 
     def __post_init__(self) -> None:
-        for name in ("labels", "window", "width", "depth", "heads", "inducing_points", "radius"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise SettingError(f"task.{name}={value} must be at least 1.")
-        for name in ("dropout", "site_dropout"):
-            if not 0 <= (value := getattr(self, name)) < 1:
-                raise SettingError(f"task.{name}={value} must be at least 0 and below 1.")
-        if self.labels_seed < 0:
-            raise SettingError(f"task.labels_seed={self.labels_seed} must be at least 0.")
+        check_bounds(self)
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
         if self.masked and self.split == "column":

@@ -143,7 +143,7 @@ def test_the_model_exports_with_any_batch_size():
         ({"width": 100}, "multiple of task.heads=8"),
         ({"context": 500}, "whole patches"),
         ({"devices": 1, "message_loss": 0.1}, "no effect"),
-        ({"message_loss": 1.0}, "below 1"),
+        ({"message_loss": 1.0}, "task.message_loss=1.0 is refused: input should be less than 1"),
         ({"columns": ("OT",)}, "needs task.path"),
         ({"val_fraction": 0.5, "test_fraction": 0.5}, "sum below 1"),
     ],

@@ -125,7 +125,7 @@ def test_every_precision_gives_nearly_the_same_score(tmp_path, architecture, pre
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"window": 4, "overlap": 4}, "task.overlap=4 must be at least 0 and below task.window=4"),
+        ({"window": 4, "overlap": 4}, "task.overlap=4 must be below task.window=4"),
         ({"val_fraction": 0.5, "test_fraction": 0.5}, "task.test_fraction=0.5"),
         ({"width": 30}, "multiple of task.heads"),
         ({"architecture": "lstm", "heads": 2}, "task.heads=2 would have no effect"),
