@@ -30,4 +30,4 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -c 'from sweeps.config.manual import settings_page; print(settings_page(), end="")' > docs/settings.md
+	$(BIN)/python -c 'from sweeps.manual import settings_page; print(settings_page(), end="")' > docs/settings.md

@@ -12,9 +12,9 @@ from importlib.resources import files
 
 import torch
 
-from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.tasks import build_task
+from sweeps.loading import load_config
 from trainables import Mean, Metric
 from trainables.data.parts import load_data
 
@@ -24,7 +24,7 @@ UPDATES = 3
 def measure(name: str, rows: int) -> str:
     config = load_config(parse_overrides([f"space={name}"]))
     recipe = config.recipe(config.baseline)
-    task = build_task(config.template.task_class, recipe.task)
+    task = build_task(config.program.task_class, recipe.program)
     fold = load_data(task, config.settings.folds).fold(0)
     batch = next(iter(fold.sample(rows).batches(rows)))
     torch.manual_seed(0)

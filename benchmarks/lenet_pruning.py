@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
-from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.tasks import build_task
+from sweeps.loading import load_config
 from trainables import fit
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
@@ -39,8 +39,8 @@ DISTILLED = """
 def recipe(folder: str, *words: str) -> tuple:
     config = load_config(parse_overrides(["space=lenet", f"task.path={folder}", "train.epochs=10", *words]))
     found = config.recipe(config.baseline)
-    assert config.template.task_class is not None
-    return build_task(config.template.task_class, found.task), found.train, found.pruning
+    assert config.program.task_class is not None
+    return build_task(config.program.task_class, found.program), found.train, found.pruning
 
 
 def percent(values: list[float]) -> str:

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 
 import sweeps
 from sweeps.api import exported_task
-from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.tasks import build_task
+from sweeps.loading import load_config
 from trainables import fit
 from trainables.storage import Location
 from trainables.tasks.pfn import Pfn
@@ -61,7 +61,7 @@ def zero_shot(paths: list[Path], words: list[str], seeds: int) -> None:
     """Train trial 0 of `space=pfn` with these overrides."""
     config = load_config(parse_overrides(["space=pfn", *words]))
     recipe = config.recipe(config.baseline)
-    task = build_task(Pfn, recipe.task)
+    task = build_task(Pfn, recipe.program)
     for seed in range(seeds):
         started = time.process_time()
         result = fit(task, recipe.train, objective={"metric": "val/mse"}, seed=seed)

@@ -18,11 +18,9 @@ from pathlib import Path
 
 import numpy as np
 import optuna
-from optuna.samplers._tpe.parzen_estimator import _ParzenEstimator
 
 from search_spaces import Space
 from sweeps.config.stopping import StoppingSettings
-from sweeps.search.samplers import parzen
 from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule
 from sweeps.search.summary import TrialSummary
@@ -155,10 +153,6 @@ METHODS: dict[str, Method] = {
 load = cache(Table)
 
 
-def use_optunas_density() -> None:
-    parzen.Density = _ParzenEstimator
-
-
 def replay(method: str, paths: Sequence[Path], budgets: Sequence[int], seed: int) -> np.ndarray:
     """One seed's percentiles (table, budget). Each table gets its own random stream."""
     runs = [METHODS[method](load(path), budgets, seed * len(paths) + index) for index, path in enumerate(paths)]
@@ -202,7 +196,6 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--budgets", nargs="+", type=int, default=[5, 10, 20])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--optuna-density", action="store_true", help="the default's TPE without our own density")
     parser.add_argument("--processes", type=int, help="default: one per core")
     args = parser.parse_args()
     if args.seeds < 2 or min(args.budgets) < 1:
@@ -211,7 +204,7 @@ def main() -> None:
         parser.error(f"{missing[0]} is not a file")
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     results = {}
-    with ProcessPoolExecutor(args.processes, initializer=use_optunas_density if args.optuna_density else None) as pool:
+    with ProcessPoolExecutor(args.processes) as pool:
         for method in args.methods:
             results[method] = np.array(list(pool.map(partial(replay, method, args.tables, args.budgets), seeds)))
             print(f"{method}: {', '.join(with_error(results[method].mean(axis=1)))}", file=sys.stderr)

@@ -21,7 +21,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from sweeps.protocol import Event, Job, Outcome
-from sweeps.stages.stage import Stage, StageTrial
+from sweeps.scheduling.stage import Stage, StageTrial
 from tests.support import InlinePool, sweep_inline, write_space
 from trainables.storage import Location
 
@@ -43,8 +43,8 @@ class SimulatedPool(InlinePool):
 
     def events(self, job: Job) -> Iterator[tuple[float, Event]]:
         """What a slot would send, each after so many seconds of training."""
-        folder, epochs = job.arguments["folder"], self.options.validations
-        seconds, floor = self.options.seconds / epochs, abs(math.log10(job.arguments["train"]["lr"]) + 2)
+        folder, epochs = job.folder, self.options.validations
+        seconds, floor = self.options.seconds / epochs, abs(math.log10(job.setup.train["lr"]) + 2)
         for epoch in range(self.epochs_done.get(folder, 0) + 1, epochs + 1):
             self.epochs_done[folder], score = epoch, floor + 1 / epoch
             metrics = dict.fromkeys((*METRICS, "val/loss"), score)

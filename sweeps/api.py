@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from search_spaces import SpaceError
-from sweeps.config.load import load_config
-from sweeps.config.mappings import plain, read_mapping
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.driver import run_sweep
+from sweeps.loading import load_config
+from sweeps.programs.mappings import plain, read_mapping
 from sweeps.redaction import redact
+from sweeps.results.exports import ExportFolder, ModelRecord, model_folder
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.records import Summary
 from sweeps.results.verdict import pruning_verdict, search_verdict, settings_text
@@ -115,20 +116,14 @@ class Result:
     def _model(self, part: str, name: str) -> "nn.Module":
         from trainables.fitting import load_model
 
-        folder = Location(self.folder) / part
-        with trained_task(folder, _read_export(folder), self.code) as task:
+        folder = model_folder(SweepFolder(Location(self.folder)), part)
+        with trained_task(folder.location, folder.require(), self.code) as task:
             return load_model(task, (folder / name).uri)
-
-
-def _read_export(folder: Location) -> dict[str, Any]:
-    if (exported := (folder / "export.json").read_json()) is None:
-        raise SettingError(f"There is no model in {folder} yet. Run the sweep to its end.")
-    return exported
 
 
 def exported_task(folder: Location, code: str | None = None) -> Task:
     """The task of a `best/` or `pruned/` folder."""
-    with trained_task(folder, _read_export(folder), code) as task:
+    with trained_task(folder, ExportFolder[ModelRecord](folder).require(), code) as task:
         return task
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from sweeps.cluster.opening import open_pool as open_ray_pool
+from sweeps.config.checked import Config
 from sweeps.config.identity import sweep_name
-from sweeps.config.load import Config
 from sweeps.config.settings import DEFAULT_TRIALS
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
@@ -19,14 +19,13 @@ from sweeps.results.manifest import open_manifest
 from sweeps.results.repair import repair
 from sweeps.results.spaces import sweep_space
 from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.stage import Pool, Supervisor
+from sweeps.scheduling.status import Status
+from sweeps.scheduling.steering import Steering
+from sweeps.scheduling.trials import earlier_summaries
 from sweeps.search.samplers.sampler import sampler_for
 from sweeps.signals import Interrupted, signals_interrupt
-from sweeps.stages.context import Context
-from sweeps.stages.sequence import run_stages
-from sweeps.stages.stage import Pool, Supervisor
-from sweeps.stages.status import Status
-from sweeps.stages.steering import Steering
-from sweeps.stages.trials import earlier_summaries
+from sweeps.stages import run_stages
 from sweeps.terminal import closing_lines, showing
 from sweeps.tracking.launch import check_store, tracking, tracking_uri
 from sweeps.uploads import refuse_temporary
@@ -61,15 +60,15 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
             _closing(writer) as advice,
             showing(lambda: steering.config, writer, status) as refresh,
         ):
-            context: Context | None = None
+            pool: Pool | None = None
             report = ReportRefresher(folder)
 
             def tick() -> None:
                 check_signals()
-                if context:
-                    steering.answer_requests(context)
+                if pool and steering.answer_requests(writer):
+                    pool.ask_again()
                 writer.flush()
-                if context and (writer.trials or settings.pruning.checkpoint):
+                if pool and (writer.trials or settings.pruning.checkpoint):
                     report.refresh(writer.revision)
                 refresh()
 
@@ -78,9 +77,8 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
             supervisor = Supervisor(tick, status.note, _trials_ahead(steering.config, writer))
             pool = later.enter_context(open_pool(steering.config, folder, supervisor))
             with contextlib.closing(pool):
-                context = Context(steering.config, writer, status, pool)
-                steering.answer_requests(context)
-                run_stages(context)
+                steering.answer_requests(writer)
+                run_stages(steering, writer, status, pool)
     print("\n".join(closing_lines(folder, writer.summary, advice, uri)), flush=True)
     return folder
 

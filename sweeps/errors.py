@@ -11,6 +11,10 @@ from trainables.storage import StorageError
 class SweepError(RuntimeError):
     """The sweep ended without a winner, for a reason other than bad input. The same command carries on."""
 
+    def __init__(self, reason: str, traceback: str = "") -> None:
+        super().__init__(f"{traceback}\n{reason}".lstrip())
+        self.reason = reason
+
 
 def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command: 0 for success, 2 for bad input, 1 otherwise. An expected failure is one message."""

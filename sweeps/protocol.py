@@ -1,25 +1,65 @@
 """What the driver and a slot say to each other. It is plain data, so the processes between them import little."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from trainables.data.settings import FoldSettings
+    from trainables.settings import Objective
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What all the jobs of one recipe share.
+
+    `program` and `train` are the recipe's. The marks are the hashes that the code's modules and the data files had when
+    the command began, so that a slot can tell an edit since.
+    """
+
+    code: str
+    code_marks: dict[str, str]
+    data_marks: dict[str, str]
+    program: dict[str, Any]
+    train: dict[str, Any]
+    objective: "Objective"
+    folds: "FoldSettings"
+
+
+class RefitPlan(NamedTuple):
+    """How to train without validation: for so many `epochs`, with these learning `rates` from the given epochs on."""
+
+    epochs: float
+    rates: tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """One piece of work for one slot. Running it again after a crash is always safe.
 
-    `context` holds what all of a sweep's jobs share: `code`, `code_marks`, `objective` and `folds`. `pauses` are the
-    numbers of examples at which the run saves itself and asks whether to go on. For a script or function,
-    `task` says what to run, `context` also holds `script`, and each report counts as one example.
+    At each of `pauses`, a number of examples, the run saves itself and asks whether to go on. At the `deadline`, a Unix
+    time, it pauses unasked.
     """
 
-    kind: Literal["check", "train", "level", "export", "test", "export_pruned", "deploy", "costs"]
+    kind: ClassVar[str]
+    runner: ClassVar[str]
+    """The class that does such jobs, as `module:Class`. Only a slot imports it."""
+
     label: str
-    context: dict[str, Any]
-    task: dict[str, Any]
-    arguments: dict[str, Any]
+    setup: Setup
     pauses: tuple[int, ...] = ()
     deadline: float | None = None
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """Which of its trial's runs the job trains, such as `{"fold": 2}`, for Tune's callbacks."""
+        return {}
+
+    def relocated(self, code: str | None, move: Callable[[Any], Any]) -> Self:
+        """The job for another node, where the code lies in `code`, and `move` finds the paths within any value."""
+        setup = self.setup
+        moved = replace(setup, code=code or setup.code, program=move(setup.program), train=move(setup.train))
+        return replace(self, setup=moved)
 
 
 @dataclass(frozen=True)

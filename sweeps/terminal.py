@@ -17,14 +17,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.redaction import redact
 from sweeps.reporting.advice import Advice
+from sweeps.results.exports import model_folder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Summary
 from sweeps.results.verdict import deploy_verdict, pruning_verdict, search_verdict, settings_text
 from sweeps.results.writer import ResultsWriter
-from sweeps.stages.status import Status
+from sweeps.scheduling.status import Line, Status
 
 ROWS = 10
 COLOURS = {"running": "cyan", "complete": "green", "failed": "red", "diverged": "red"}
@@ -47,17 +48,19 @@ def showing(current: Callable[[], Config], writer: ResultsWriter, status: Status
 
     def refresh() -> None:
         nonlocal drawn
-        config, lines, status.lines = current(), status.lines, []
+        config = current()
+        lines = status.lines
+        status.lines = []
         if live is None:
             if lines or time.monotonic() - drawn > QUIET_SECONDS:
                 headline = _headline(config, writer, status)
-                for line in lines or [headline]:
-                    print(f"{line}  [{headline}]" if line.startswith("trial ") else line, flush=True)
+                for line in lines or [Line(headline)]:
+                    print(f"{line.text}  [{headline}]" if line.kind in ("trial", "failure") else line.text, flush=True)
                 drawn = time.monotonic()
             return
-        for line in (line for line in lines if not line.endswith(" ...")):
-            if not line.startswith("trial ") or " failed " in line:  # the table shows the rest
-                console.print(line, soft_wrap=True)
+        for line in lines:
+            if line.kind in ("plain", "failure"):  # the table shows the rest
+                console.print(line.text, soft_wrap=True)
         if lines or time.monotonic() - drawn > 0.5:
             live.update(_panel(config, writer, status), refresh=True)
             drawn = time.monotonic()
@@ -140,7 +143,7 @@ def _python() -> str:
 
 def _small_tables(folder: SweepFolder) -> Iterator[str]:
     """The tables of the task's report that fit on a screen, such as its baselines."""
-    exported = (folder / "best" / "export.json").read_json() or {"report": {}}
+    exported = model_folder(folder, "best").record() or {"report": {}}
     for name, title in exported["report"].items():
         if not name.endswith(".csv"):
             continue

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from sweeps.config.load import load_config
 from sweeps.config.overrides import parse_overrides
 from sweeps.driver import run_sweep
+from sweeps.loading import load_config
+from sweeps.programs.runner import JobRunner
 from sweeps.protocol import Event
-from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 

@@ -7,7 +7,16 @@ from types import ModuleType
 
 
 class SettingError(ValueError):
-    """Bad input. The message names the cause and the way out, and commands show it without a traceback."""
+    """Bad input, which commands show without a traceback.
+
+    The message is the `problem` and then the `way_out`. `key` is the setting whose value is wrong by itself, if one is.
+    """
+
+    def __init__(self, problem: str, key: str | None = None, way_out: str = "") -> None:
+        super().__init__(f"{problem} {way_out}" if way_out else problem)
+        self.problem = problem
+        self.key = key
+        self.way_out = way_out
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -55,7 +55,7 @@ def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     try:
         return kind.model_validate(_without_nulls(values, kind))
     except ValidationError as error:
-        raise SettingError(explain(error, dotted_fields(kind, prefix), prefix)) from None
+        raise refusal(error, dotted_fields(kind, prefix), prefix) from None
 
 
 def _without_nulls(values: Mapping[str, Any], kind: type[BaseModel]) -> dict[str, Any]:
@@ -84,8 +84,8 @@ def dotted_fields(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def explain(error: ValidationError, known: Collection[str], prefix: str) -> str:
-    """One sentence for the first thing that pydantic refused."""
+def refusal(error: ValidationError, known: Collection[str], prefix: str) -> SettingError:
+    """The error for the first thing that pydantic refused."""
     first = error.errors()[0]
     path = prefix + ".".join(str(part) for part in first["loc"])
     path = re.sub(r"^objective\.\d+", "objective", path)
@@ -95,14 +95,15 @@ def explain(error: ValidationError, known: Collection[str], prefix: str) -> str:
         while isinstance(value, Mapping) and value:
             name, value = next(iter(value.items()))
             path += f".{name}"
-        return f"{path} is not a setting. {nearest(path, known)}"
+        return SettingError(f"{path} is not a setting.", way_out=nearest(path, known))
     if first["type"] == "missing":
-        return f"{path} has no default. Give it a value: {path}=..."
+        return SettingError(f"{path} has no default.", way_out=f"Give it a value: {path}=...")
     message = first["msg"].removeprefix("Value error, ")
     key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=None)
     if key is None and isinstance(first["input"], Mapping):
-        return message
-    return f"{key or path}={first['input']!r} is refused: {message[0].lower()}{message[1:].rstrip('.')}."
+        return SettingError(message)
+    cause = message[0].lower() + message[1:].rstrip(".")
+    return SettingError(f"{key or path}={first['input']!r} is refused: {cause}.", key or path)
 
 
 def refuse_idle(settings: Settings, prefix: str) -> None:

@@ -24,6 +24,11 @@ _OUTAGE = re.compile(
 )
 
 
+def is_partial(name: str) -> bool:
+    """Whether a file's name is one that `Location` gives it while it is being written."""
+    return re.search(rf"[0-9a-f]{{8}}\{PARTIAL}$", name) is not None
+
+
 class StorageError(OSError):
     """The disk is full, or the store does not answer. That is no fault of the trial, which can resume later."""
 
@@ -138,7 +143,7 @@ class Location:
         try:
             save(partial)
             if durable:
-                with open(partial, "r+b") as file:
+                with open(partial, "rb") as file:
                     os.fsync(file.fileno())
             os.replace(partial, self.uri)
         except BaseException:
@@ -181,13 +186,39 @@ class Location:
         return self._on_store(lambda filesystem, path: filesystem.get_file_info(FileSelector(path, **options)))
 
     def copy_to(self, target: "Location") -> None:
-        """Copy the files below this folder. From a disk they are streamed, since they may be large."""
+        """Copy the files below this folder."""
         for name in self.files():
-            source = self / name
-            if source.local:
-                (target / name).write_with(functools.partial(shutil.copyfile, source.uri))
-            else:
-                (target / name).write(source.read())
+            (self / name).copy_file_to(target / name)
+
+    def copy_file_to(self, target: "Location") -> None:
+        """Copy this file. From a disk it is streamed, and on a disk the copy is never open to more users than it."""
+        if not self.local:
+            target.write(self.read())
+            return
+
+        def copy(path: str) -> None:
+            with open(self.uri, "rb") as source, open(path, "wb") as copied:
+                shutil.copymode(self.uri, path)
+                shutil.copyfileobj(source, copied, 2**23)
+
+        target.write_with(copy)
+
+    def move_to(self, target: "Location") -> None:
+        """Move this file within its disk or store, replacing any file there."""
+        if self.local:
+            os.makedirs(os.path.dirname(target.uri), exist_ok=True)
+            os.replace(self.uri, target.uri)
+        else:
+            destination = target._on_store(lambda _, path: path)
+            self._on_store(lambda store, path: store.move(path, destination))
+
+    def delete_empty_folders(self) -> None:
+        """Remove this folder and those below it, as far as they hold no file. An object store has no real folders."""
+        if not self.local:
+            return
+        for folder, _, _ in os.walk(self.uri, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def delete(self) -> None:
         """Remove a file or a whole folder, if it is there."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeps.cluster.runtime.start import Runtime, connected
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
-from sweeps.stages.stage import Pool, Supervisor
+from sweeps.scheduling.stage import Pool, Supervisor
 
 
 @contextlib.contextmanager

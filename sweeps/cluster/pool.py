@@ -17,11 +17,11 @@ from sweeps.cluster.tune.callbacks import UserCallbacks
 from sweeps.cluster.tune.live import LiveTrials
 from sweeps.cluster.tune.schedulers import NamedScheduler, StageScheduler
 from sweeps.cluster.tune.tuner import run_tuner
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.errors import SweepError
 from sweeps.protocol import Event, Job
 from sweeps.results.folder import SweepFolder
-from sweeps.stages.stage import Stage, StageTrial, Supervisor
+from sweeps.scheduling.stage import Stage, StageTrial, Supervisor
 
 RESTARTS = 5
 """Of the job queue and Tune's trainables, within one stage, before the sweep gives up."""

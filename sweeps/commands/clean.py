@@ -7,30 +7,42 @@ The sweep can still be resumed and extended: a trial or pruning level that is ne
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 
+from sweeps.results.exports import BUILDING, SET_ASIDE
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.lock import exclusive
-from sweeps.stages.retention import deletion_order, is_checkpoint, size_text
+from sweeps.results.retention import Policy, deletion_order, is_checkpoint, plan_retention, size_text
+from sweeps.results.standings import Standings
 from sweeps.tracking.launch import rebuild_mirror
 from trainables.errors import SettingError
-from trainables.storage import PARTIAL
+from trainables.settings import Objective
+from trainables.storage import is_partial
+
+USERS_FILE = re.compile(r"(best|trials/\d+/(seed-\d+/)?fold-\d+)/files/")
+"""What a script or function has saved, whatever its name."""
 
 
 def spare_files(folder: SweepFolder, files: dict[str, int]) -> list[str]:
     """Half-written files, and the checkpoints of trials and levels unless an interrupted command still needs them."""
-    idle = [trial for trial in folder.read_trials() if trial.state != "running" and not trial.interrupted]
-    if not (finished := folder.require_manifest()["state"] == "finished"):
-        idle = [trial for trial in idle if trial.state != "complete"]  # one of these is still to be saved as the winner
-    runs = {f"trials/{folder.trial(one.number).name}/fold-{fold}" for one in idle for fold in range(len(one.runs))}
-    runs |= {f"pruning/levels/{key}" for key in folder.levels.names() if finished}
+    manifest = folder.require_manifest()
+    trials = {trial.number: trial for trial in folder.read_trials()}
+    standings = Standings(trials, tuple(Objective(**one) for one in manifest["objective"]))
+    if manifest["state"] == "finished":
+        runs = set(plan_retention(standings, Policy(), levels=folder.levels.names()).spare)
+    else:
+        # Any complete trial may still be saved as the winner, and any level may be read.
+        runs = set(plan_retention(standings, Policy(contenders=None)).spare)
 
-    def spare(path: str) -> bool:
+    def is_spare(path: str) -> bool:
+        if path.startswith(f"{SET_ASIDE}/") or USERS_FILE.match(path):
+            return False
         run, _, name = path.rpartition("/")
-        return name.endswith(PARTIAL) or (run in runs and is_checkpoint(name))
+        return is_partial(name) or f"/{BUILDING}/" in path or (run in runs and is_checkpoint(name))
 
-    return sorted(filter(spare, files), key=deletion_order)
+    return sorted(filter(is_spare, files), key=deletion_order)
 
 
 def _show(folder: SweepFolder) -> list[str]:

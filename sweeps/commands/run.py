@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 
 def main(words: Sequence[str]) -> None:
-    from sweeps.config.load import load_config
     from sweeps.config.overrides import parse_overrides
+    from sweeps.loading import load_config
 
     if not words or {"-h", "--help"} & set(words):
-        from sweeps.config.manual import help_text
+        from sweeps.manual import help_text
 
         print(help_text([word for word in words if word.startswith("space=")]))
         if not words:
@@ -16,9 +16,7 @@ def main(words: Sequence[str]) -> None:
         return
     config = load_config(parse_overrides(words))
     if config.settings.debug:
-        from sweeps.debugging import debug
-
-        debug(config)
+        config.program.debug(config.settings, config.recipe(config.baseline))
     else:
         from sweeps.driver import run_sweep
 

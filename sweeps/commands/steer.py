@@ -13,10 +13,9 @@ import re
 import time
 from collections.abc import Sequence
 
-from sweeps.config.steered import read_changes
 from sweeps.results.folder import SweepFolder, open_folder, read_record
 from sweeps.results.lock import may_be_held
-from sweeps.results.steering import refuse_unstoppable, write_request
+from sweeps.scheduling.steering import read_changes, refuse_unstoppable, write_request
 from trainables.errors import SettingError
 from trainables.storage import Location
 

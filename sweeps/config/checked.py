@@ -7,6 +7,7 @@ from typing import Any
 
 from search_spaces import Space
 from sweeps.config import keys
+from sweeps.config.program import Program
 from sweeps.config.recipes import Recipe, Template
 from sweeps.config.settings import SweepSettings
 from trainables.errors import SettingError
@@ -20,7 +21,7 @@ class Config:
     """
 
     settings: SweepSettings
-    template: Template
+    program: Program
     space: Space
     baseline: dict[str, Any]
     code: str
@@ -29,7 +30,7 @@ class Config:
 
     @property
     def space_name(self) -> str:
-        return self.template.composed.path.stem
+        return self.program.composed.path.stem
 
     @property
     def searches_pruning(self) -> bool:
@@ -38,13 +39,13 @@ class Config:
     @property
     def measured_objectives(self) -> list[str]:
         """The costs that are measured on each complete trial. A pruning level measures its own."""
-        if self.settings.own_loop or self.searches_pruning:
+        if not self.program.holds_model or self.searches_pruning:
             return []
         return [one.metric for one in self.settings.objective if one.metric in ("bytes", "latency_ms")]
 
     def recipe(self, values: Mapping[str, Any]) -> Recipe:
         """The recipe for these searched values. A key that was not yet searched in a trial takes the baseline's."""
-        recipe = self.template.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+        recipe = self.program.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
         if self._shared_val_batch and "val_batch_size" not in recipe.train:
             recipe.train["val_batch_size"] = self._shared_val_batch
         return recipe
@@ -52,24 +53,29 @@ class Config:
     @cached_property
     def picks(self) -> list[dict[str, Any]]:
         """The values of each trial in `also`. What one leaves out is the baseline's."""
-        converted = [{key: self.template.converted(key, one[key]) for key in one} for one in self.settings.also]
+        converted = [{key: self.program.converted(key, one[key]) for key in one} for one in self.settings.also]
         return [self.space.active(self._all_baseline | self.baseline | pick) for pick in converted]
 
-    def stored_task(self, recipe: Recipe) -> dict[str, Any]:
-        """The recipe's task as it may be written to a file."""
-        return self.template.stored(recipe)["task"]
+    def settings_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A trial's searched values and the space's fixed ones, by dotted key."""
+        return self.recipe(values).flat() | dict(values)
+
+    @property
+    def reads_every_level(self) -> bool:
+        """Whether more than the chosen level and the dense one are read once an experiment is over."""
+        return self.settings.deploy.on or self.program.reports_on_levels
 
     def named_paths(self) -> Iterator[tuple[str, str]]:
         """Each path that a trial can be given, with its key."""
-        searched = filter(self.template.may_hold_path, self.space.keys)
+        searched = filter(self.program.may_hold_path, self.space.keys)
         choices = [{key: one} for key in searched for one in self.space.choices(key) or ()]
         for values in filter(self.feasible, (self.baseline | choice for choice in ({}, *choices, *self.picks))):
-            yield from self.template.input_paths(self.recipe(values))
+            yield from self.program.input_paths(self.recipe(values))
 
     @cached_property
     def _shared_val_batch(self) -> int | None:
         """One validation batch size for all trials if theirs vary, since a loss may depend on the rows in a batch."""
-        train = self.template.composed.tree.get("train") or {}
+        train = self.program.composed.tree.get("train") or {}
         varies = any(
             f"train.{name}" in self.space.keys or "${" in str(train.get(name))
             for name in ("batch_size", "accumulation")
@@ -80,7 +86,7 @@ class Config:
 
     @cached_property
     def _all_baseline(self) -> dict[str, Any]:
-        return own_values(self.template, self.space)
+        return own_values(self.program, self.space)
 
     def admits(self, values: Mapping[str, Any]) -> bool:
         """Whether a trial from an earlier command still fits the conditions, the constraints and the task."""

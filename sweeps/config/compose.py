@@ -60,24 +60,6 @@ class Composed:
     overridden: set[str] = field(default_factory=set)
     earlier: bool = False
 
-    def code_folder(self) -> str:
-        """Where the task's module is looked for first: `code`, or else beside the space that names the task."""
-        if code := self.typed.get("code") or self.tree.get("code"):
-            return absolute_path(str(code), self.origins["code"])
-        key = next((key for key in ("script", "function") if self.tree.get(key)), "task._target_")
-        origin = self.origins.get(key, self.path.parent)
-        if (script := self.script_words()) and not Path(script[0]).is_relative_to(origin):
-            return os.path.dirname(script[0])
-        return str(origin)
-
-    def script_words(self) -> list[str]:
-        """The script's absolute path, and the fixed words that follow it. Nothing if the space has no script."""
-        if not (script := self.tree.get("script")):
-            return []
-        path, *words = map(str, script if isinstance(script, list) else [script])
-        origin = Path(self.code_folder()) if self.tree.get("code") else self.origins.get("script", self.path.parent)
-        return [absolute_path(path, origin), *words]
-
 
 def absolute_path(path: str, origin: Path) -> str:
     return os.path.normpath(origin / os.path.expanduser(path))

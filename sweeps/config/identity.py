@@ -12,11 +12,12 @@ from sweeps.config.cells import saved_marks, without_hash
 from sweeps.config.checked import Config
 from sweeps.config.code import VERSION_OF
 from sweeps.config.launch_values import OUTPUT_KEYS
+from sweeps.config.recipes import Recipe
 from sweeps.redaction import may_equal
 from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.storage import Location
 
-CODE_KEYS = ("task._target_", "function")
+DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
 PROJECT_SUFFIXES = (".py", ".pyc", ".yaml", ".yml", ".log", ".out", ".err")
 WHOLE_BYTES = 256 * 2**20
 """Data up to this size is hashed whole. Larger data is sampled evenly, to about this total."""
@@ -31,14 +32,14 @@ def problem(config: Config) -> dict[str, Any]:
 
     Values at their default are left out, so that a setting added in a later release renames no sweep.
     """
-    template, settings = config.template, config.settings
+    template, settings = config.program, config.settings
     tree = template.resolve({key: f"<{key}>" for key in config.space.keys}, paths=True)
     sections = (*template.sections, "pruning") if config.searches_pruning else template.sections
     found: dict[str, Any] = {}
     for key, value in keys.flatten({name: tree[name] for name in sections if tree.get(name)}).items():
         if key in config.space.keys:
             found[key] = "<searched>"
-        elif key in CODE_KEYS:
+        elif key == template.code_key:
             found[key] = without_hash(value)
         elif key.startswith("args."):
             found[key] = _number(as_submitted(value))
@@ -80,15 +81,25 @@ def sweep_name(config: Config) -> str:
 def fingerprints(config: Config) -> dict[str, str]:
     """Hashes of the task's code, and of every file that a setting names."""
     found = {f"code {name}": mark for name, mark in config.code_marks.items()}
-    for key in CODE_KEYS:
-        found |= saved_marks(keys.get(config.template.composed.tree, key))
-    launch = config.template.launch
+    found |= saved_marks(keys.get(config.program.composed.tree, config.program.code_key))
+    launch = config.program.launch
     outputs = [config.settings.results, *(launch[key] for key in OUTPUT_KEYS if key in launch)]
     for key, path in dict.fromkeys(config.named_paths()):
-        if config.template.is_fingerprinted(key, path):
-            name = portable(path, config.template.composed.path.parent)
+        if config.program.is_fingerprinted(key, path):
+            name = portable(path, config.program.composed.path.parent)
             found[f"data {key} ({name})"] = file_fingerprint(path, key == "train.init_from", outputs)
     return found
+
+
+def data_marks(config: Config, recipe: Recipe, known: Mapping[str, str]) -> dict[str, str]:
+    """By field: the fingerprint, among the `known` ones, of each data file that the recipe's program names."""
+    home = config.program.composed.path.parent
+    marks = {
+        name: known.get(f"data task.{name} ({portable(path, home)})", "absent")
+        for name, path in recipe.program.items()
+        if isinstance(path, str) and path.lower().endswith(DATA_SUFFIXES)
+    }
+    return {name: mark for name, mark in marks.items() if mark != "absent"}
 
 
 def changed_fingerprints(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from search_spaces.dimension import Bounds, read_dimension
 from search_spaces.ranges import Choices, Interval
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 
 
 def range_limits(config: Config) -> dict[str, dict[str, Any]]:
@@ -13,7 +13,7 @@ def range_limits(config: Config) -> dict[str, dict[str, Any]]:
 
     Keys whose range an override cannot simply replace are left out: paths, and ranges tied by a named bound.
     """
-    space, template = config.space, config.template
+    space, template = config.space, config.program
     dimensions = {key: read_dimension(key, template.composed.search[key], template.kind_of) for key in space.keys}
     bounds = {key: one.range for key, one in dimensions.items() if isinstance(one.range, Bounds)}
     tied = {*bounds, *(name for one in bounds.values() for name in one.names)}

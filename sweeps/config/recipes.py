@@ -2,92 +2,77 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
-from sweeps.config.code import code_fingerprints, import_root, is_installed
 from sweeps.config.compose import Composed, absolute_path
 from sweeps.config.launch_values import pinned
-from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
-from sweeps.config.tasks import build_task, import_task, plain_types, task_fields
+from sweeps.config.tasks import plain_types
 from sweeps.config.words import as_switch
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
-from trainables.pruning.levels import level_training
-from trainables.pruning.settings import PruningSettings
-from trainables.settings import dotted_fields, idle_message, parse
-from trainables.task import Task
+from trainables.settings import dotted_fields
 from trainables.training.settings import TrainSettings
 
 SECTIONS = ("task", "train", "pruning")
 PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
 RANGE_FIELDS = ("choices", "low", "high", "step")
-OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.", "args.")
+OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A trial's settings as plain JSON. `idle` maps each given key that has no effect to what it would need."""
+    """A trial's settings as plain JSON.
 
-    task: dict[str, Any]
-    train: dict[str, Any]
-    pruning: dict[str, Any]
+    `program` holds the program's own, such as a task's fields. `idle` maps each given key that has no effect to what
+    it would need.
+    """
+
+    program: dict[str, Any]
+    train: dict[str, Any] = field(default_factory=dict)
+    pruning: dict[str, Any] = field(default_factory=dict)
     idle: dict[str, str] = field(default_factory=dict)
 
     def flat(self) -> dict[str, Any]:
-        sections = {name: getattr(self, name) for name in SECTIONS}
-        return keys.flatten({name: section for name, section in sections.items() if section})
+        """The settings by dotted key."""
+        sections = zip(SECTIONS, (self.program, self.train, self.pruning), strict=True)
+        return keys.flatten({name: section for name, section in sections if section})
 
 
 class Template:
-    """The composed tree, with the types of its keys. It knows the task's keys after `load_code`.
+    """The composed tree, with the types of its keys. A program adds its own with `learn_fields`.
 
     `launch` holds the values of `${now:...}` and `${hydra:...}`.
     """
 
-    sections: tuple[str, ...] = ("task", "train")
-    """Those that say what is trained, and how."""
-
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         self.composed, self.launch = composed, launch or {}
         self.fields = dotted_fields(SweepSettings) | dotted_fields(TrainSettings, "pruning.train.")
-        self.task_class: type[Task] | None = None
+        self._has_learnt_fields = False
         self._defaults = {
             key: field.default for key, field in self.fields.items() if not key.startswith("pruning.train.")
         }
 
-    def load_code(self, code: str, fresh: bool) -> dict[str, str]:
-        """Import the training code, and learn its settings. Returns its fingerprints."""
-        kind = import_task(keys.get(self.composed.tree, "task._target_"), code, fresh)
-        self._know_task(kind)
-        return code_fingerprints(kind)
-
-    def code_root(self) -> str | None:
-        """Where the code was imported from, unless it is installed."""
-        kind = self.task_class
-        assert kind is not None
-        root = import_root(kind)
-        return None if root is None or is_installed(root) or kind.__module__.startswith("trainables.") else str(root)
-
-    def _know_task(self, kind: type[Task]) -> None:
-        self.task_class = kind
-        self.fields |= task_fields(kind)
-        self._defaults |= {key: field.default for key, field in task_fields(kind).items() if not field.is_required()}
+    def learn_fields(self, fields: Mapping[str, Any]) -> None:
+        """Take in pydantic's description of further settings, by dotted key."""
+        self._has_learnt_fields = True
+        self.fields |= fields
+        self._defaults |= {key: field.default for key, field in fields.items() if not field.is_required()}
         self._convert_text()
 
-    def changed(self, composed: Composed) -> "Template":
+    def changed(self, composed: Composed) -> Self:
         """The template of other settings for the same code, which is not read again."""
         other = copy.copy(self)
         other.composed = composed
-        if self.task_class:
+        if self._has_learnt_fields:
             other._convert_text()
         return other
 
@@ -124,31 +109,18 @@ class Template:
         if key.startswith(keys.NAMED_ENTRIES):
             return "float"
         if key not in self.fields:
-            nested = key.startswith("task.") and ".".join(key.split(".")[:2]) in self.fields
-            if nested or key.startswith(OPEN_KEYS) or (key.startswith("task.") and self.task_class is None):
+            if self.is_open_key(key):
                 return None
             raise SettingError(f"{key} is not a setting. {nearest(key, self.fields)}")
         allowed = self._types(key)
         return None if Any in allowed else "float" if float in allowed else "int" if int in allowed else "other"
 
+    def is_open_key(self, key: str) -> bool:
+        """Whether a key is allowed although no field declares it."""
+        return key.startswith(OPEN_KEYS)
+
     def holds_paths(self, key: str) -> bool:
         return key in PATH_KEYS or Path in self._types(key, items=True)
-
-    def may_hold_path(self, key: str) -> bool:
-        return self.holds_paths(key)
-
-    def input_paths(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
-        """Each path that the recipe names, with its key."""
-        for key, value in recipe.flat().items():
-            if self.holds_paths(key) and value is not None:
-                yield from ((key, path) for path in (value if isinstance(value, list) else [value]))
-
-    def is_fingerprinted(self, key: str, path: str) -> bool:
-        return key != "pruning.checkpoint"
-
-    def stored(self, recipe: Recipe) -> dict[str, Any]:
-        """The part of a space that says what this recipe trains, as it may be written to a file."""
-        return {"task": without_secrets(recipe.task, self.composed.tree["task"]), "train": recipe.train}
 
     def default(self, key: str) -> Any:
         return _as_json(self._defaults.get(key, keys.MISSING))
@@ -197,34 +169,6 @@ class Template:
         except (OmegaConfBaseException, RecursionError) as error:
             raise SettingError(f"An interpolation cannot be followed: {' '.join(str(error).split()[:16])}") from None
         return tree
-
-    def _takes_none(self, key: str) -> bool:
-        return key not in self.fields or self.fields[key].annotation not in (int, float, str, bool)
-
-    def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
-        """The recipe for `values`. A `searched` key that is not among them is inactive, and takes its default."""
-        assert self.task_class is not None
-        tree = self.resolve(values, paths=True)
-        for key in searched:
-            if key not in values and self.default(key) is not keys.MISSING:
-                keys.drop(tree, key)
-        task, train, pruning = (
-            {k: v for k, v in (tree.get(name) or {}).items() if v is not None or name == "task"} for name in SECTIONS
-        )
-        # `null` restores a field's default, unless the field can itself be None.
-        task = {name: value for name, value in task.items() if value is not None or self._takes_none(f"task.{name}")}
-        build_task(self.task_class, task)
-        idle = {f"train.{name}": need for name, need in parse(TrainSettings, train, "train.").idle().items()}
-        train = {name: value for name, value in train.items() if f"train.{name}" not in idle}
-        settings = parse(PruningSettings, pruning, "pruning.")
-        idle |= {f"pruning.{name}": need for name, need in settings.idle().items()}
-        pruning = {name: value for name, value in pruning.items() if f"pruning.{name}" not in idle}
-        if settings.on:
-            level_training(train, settings)
-        for key, need in idle.items():
-            if key in values and values[key] != self.default(key):
-                raise SettingError(idle_message(key, need).partition(" Change")[0] + " Give its range a `when`.")
-        return Recipe(task, train, pruning, idle)
 
 
 def _interpolates(value: Any) -> bool:

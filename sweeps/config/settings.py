@@ -144,15 +144,6 @@ class SweepSettings(Settings):
         return name
 
     @property
-    def own_loop(self) -> bool:
-        """Whether the training code is a script or a function, and not a task."""
-        return bool(self.script or self.function)
-
-    @property
-    def can_pause(self) -> bool:
-        return self.resumable or not self.own_loop
-
-    @property
     def trial_limit(self) -> int | None:
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 
@@ -162,6 +153,5 @@ class SweepSettings(Settings):
             "finalist_seeds": not self.finalists and "finalists above 0",
             "max_finalist_seeds": unconfirmed or (self.finalist_seeds is not None and "finalist_seeds unset"),
             "finalist_margin": unconfirmed,
-            "args_style": not self.script and "a script",
             "warm_start": self.sampler in ("random", "qmc", "grid") and "a sampler that learns: sampler=tpe or gp",
         }

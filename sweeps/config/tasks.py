@@ -20,7 +20,7 @@ from sweeps.config import keys
 from sweeps.config.code import walk_imports
 from sweeps.config.first_attempts import refuse_own_loop_as_task
 from trainables.errors import SettingError, nearest
-from trainables.settings import Float, Int, explain, listed
+from trainables.settings import Float, Int, listed, refusal
 from trainables.task import Task
 
 IMPORTED_AT = "__imported_at__"
@@ -147,7 +147,7 @@ def build_task(kind: type, values: Mapping[str, Any], unchecked: Mapping[str, An
     try:
         checked = schema.model_validate({name: value for name, value in values.items() if name != "_target_"})
     except ValidationError as error:
-        raise SettingError(explain(error, task_fields(kind), "task.")) from None
+        raise refusal(error, task_fields(kind), "task.") from None
     fields = {name.removeprefix("field_"): getattr(checked, name) for name in checked.model_fields_set}
     for key, value in (unchecked or {}).items():
         field = key.partition(".")[0]

@@ -11,9 +11,8 @@ from sweeps.reporting.drawing import Chart, Scale
 from sweeps.reporting.importance import ranks
 from sweeps.reporting.snapshot import Snapshot
 from sweeps.results import pruning_plot
-from sweeps.results.deploy_records import DeployRecord, candidate_name
 from sweeps.results.pruning_plot import score_label
-from sweeps.results.records import ExperimentRecord, ObjectiveRecord
+from sweeps.results.records import DeployRecord, ExperimentRecord, ObjectiveRecord, candidate_name
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import settings_text, value_text
 

@@ -14,9 +14,9 @@ from sweeps.reporting import charts, tables
 from sweeps.reporting.advice import Advice, advise
 from sweeps.reporting.importance import importances
 from sweeps.reporting.snapshot import Snapshot
-from sweeps.results.deploy_records import COLUMNS, DeployRecord
+from sweeps.results.exports import deploy_folder
 from sweeps.results.folder import SweepFolder
-from sweeps.results.repair import readable_record
+from sweeps.results.records import CANDIDATE_COLUMNS, DeployRecord
 from sweeps.results.verdict import deploy_verdict, pruning_verdict, search_verdict, settings_text, value_text
 
 UNFINISHED = {
@@ -110,11 +110,14 @@ def _experiments(folder: SweepFolder, snapshot: Snapshot) -> list[dict[str, Any]
 
 
 def _deployed(folder: SweepFolder, snapshot: Snapshot) -> dict[str, Any] | None:
-    record = readable_record(folder / "deploy" / "export.json") if snapshot.summary.get("deploy") else None
+    record = deploy_folder(folder).record() if snapshot.summary.get("deploy") else None
     if record is None:
         return None
     rows, objective = record["candidates"], snapshot.manifest["objective"][0]
-    columns, chosen = [name for name in COLUMNS if name != "chosen"], [row["chosen"] for row in rows].index(True)
+    columns, chosen = (
+        [name for name in CANDIDATE_COLUMNS if name != "chosen"],
+        [row["chosen"] for row in rows].index(True),
+    )
     return {
         "latency": charts.candidates(cast(DeployRecord, record), objective, "latency_ms"),
         "bytes": charts.candidates(cast(DeployRecord, record), objective, "bytes"),

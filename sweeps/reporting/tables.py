@@ -13,6 +13,7 @@ from typing import Any
 
 from search_spaces.ranges import is_number
 from sweeps.reporting.snapshot import Snapshot
+from sweeps.results.exports import ExportFolder, ModelRecord
 from sweeps.results.records import ExperimentRecord
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import value_text
@@ -128,7 +129,7 @@ def failures(snapshot: Snapshot) -> list[list[Trial]]:
 def task_items(export: Location) -> list[tuple[str, Table | str]]:
     """The task's own report in `best/` or `pruned/`: titles, each with a table or the data URI of a figure."""
     items: list[tuple[str, Table | str]] = []
-    for name, title in ((export / "export.json").read_json() or {}).get("report", {}).items():
+    for name, title in (ExportFolder[ModelRecord](export).record() or {}).get("report", {}).items():
         with contextlib.suppress(FileNotFoundError):  # a running sweep may be replacing its winner
             content = (export / "report" / name).read()
             picture = name.endswith(".png") and f"data:image/png;base64,{base64.b64encode(content).decode()}"

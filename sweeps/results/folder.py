@@ -87,3 +87,12 @@ def read_record(file: Location) -> Any:
             f"{file} is damaged ({error}). Run the sweep's command again, which mends what it can. "
             "If that ends here too, restore the file or delete its folder."
         ) from None
+
+
+def readable_record(file: Location) -> dict[str, Any] | None:
+    """None if the file is missing, or holds no JSON object."""
+    try:
+        content = file.read_json()
+    except (ValueError, NotADirectoryError):
+        return None
+    return content if isinstance(content, dict) else None

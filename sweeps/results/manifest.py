@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from sweeps.config import identity, keys
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.config.range_limits import range_limits
 from sweeps.redaction import redact
 from sweeps.results.folder import FORMAT, SweepFolder
@@ -45,7 +45,7 @@ def search_fields(config: Config) -> dict[str, Any]:
         settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
     )
     return {
-        "search": redact({key: config.template.composed.search[key] for key in config.space.keys}),
+        "search": redact({key: config.program.composed.search[key] for key in config.space.keys}),
         "room": range_limits(config),
         "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
     }
@@ -68,7 +68,7 @@ def _new_manifest(config: Config, name: str) -> Manifest:
         "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],
         "folds": settings.folds.count,
         "search": search["search"],
-        "launch": redact(config.template.launch),
+        "launch": redact(config.program.launch),
         "room": search["room"],
         "settings": search["settings"],
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES},

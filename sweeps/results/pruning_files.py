@@ -30,17 +30,13 @@ def write_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
 
 
 def publish_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
+    """Draw the finished experiment, and put its choice into the summary."""
     from sweeps.results.pruning_plot import pruning_png
 
-    folder, top, chosen = writer.folder / "pruning" / record["name"], writer.folder.root, record["chosen"]
+    chosen = record["chosen"]
     assert chosen is not None
-    layers = [[name, left, size, 1 - left / size] for name, (left, size) in chosen["layers"].items()]
-    (folder / "pruned" / "layers.csv").write(rows_csv(["layer", "nonzeros", "weights", "sparsity"], layers))
     plot = pruning_png(record, writer.manifest["objective"][0])
-    for place in (folder, top):
+    for place in (writer.folder / "pruning" / record["name"], writer.folder.root):
         (place / "pruning.png").write(plot, durable=False)
-    (top / "pruned").delete()
-    for name in (folder / "pruned").files():
-        (top / "pruned" / name).write((folder / "pruned" / name).read())
     writer.summary["pruning"] = shown = chosen | {"name": record["name"]}
     del shown["layers"]

@@ -3,9 +3,8 @@
 They are typed dicts, so that a field which a later release adds is carried along when a record is rewritten.
 """
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Required, TypedDict
 
-from sweeps.results.deploy_records import Deployed
 from trainables.training.history import Report
 
 
@@ -14,20 +13,21 @@ class ObjectiveRecord(TypedDict):
     mode: Literal["min", "max"]
 
 
-class Facts(TypedDict):
-    """What the check before the search found out about the baseline."""
+class Facts(TypedDict, total=False):
+    """What was found out about the baseline. A program with no check has only `total_examples`, its reports."""
 
     metrics: list[str]
     counts: dict[str, float]
     stream: bool
     steps_per_epoch: int
     epoch_examples: int
-    total_examples: int
+    total_examples: Required[int]
     warmup_examples: int
     validation_examples: int
     notes: list[str]
-    weights_bytes: NotRequired[int]
-    checkpoint_bytes: NotRequired[int]
+    resumes_exactly: bool
+    weights_bytes: int
+    checkpoint_bytes: int
 
 
 class Change(TypedDict):
@@ -110,6 +110,7 @@ class ChosenLevel(TypedDict, total=False):
     key: str
     level: int
     seed: int
+    on_all_rows: bool
     sparsity: float
     nonzeros: float
     dense_nonzeros: float
@@ -204,6 +205,51 @@ class ParetoPoint(TypedDict):
     trial: int
     values: list[float | None]
     searched: dict[str, Any]
+
+
+CANDIDATE_COLUMNS = ["trial", "sparsity", "precision", "score", "bytes", "latency_ms", "chosen", "file"]
+
+
+class Candidate(TypedDict):
+    """A line of `deploy/candidates.csv`. Only the choice and the dense model have a test score."""
+
+    trial: int | None
+    sparsity: float
+    precision: str
+    score: float
+    bytes: int
+    latency_ms: float
+    chosen: bool
+    file: str
+    test_score: NotRequired[float | None]
+
+
+class Deployed(TypedDict):
+    """`deploy` in `summary.json`. A candidate may score `allowance` worse than `best_score`."""
+
+    goal: str
+    winner: int | None
+    file: str
+    batch_size: int
+    threads: int
+    best_score: float
+    allowance: float
+    on_all_rows: NotRequired[bool]
+    chosen: Candidate
+    dense: Candidate
+
+
+class DeployRecord(Deployed):
+    """`deploy/export.json`."""
+
+    candidates: list[Candidate]
+    data_fields: list[str] | None
+    files: dict[str, list[int]]
+
+
+def candidate_name(row: Candidate) -> str:
+    whose = "your checkpoint" if row["trial"] is None else f"trial {row['trial']}"
+    return f"{whose}, {f'{share:.0%} pruned' if (share := row['sparsity']) else 'dense'}, {row['precision']}"
 
 
 class Summary(TypedDict, total=False):

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from sweeps.config import keys
+from sweeps.config.checked import Config
 from sweeps.config.launch_values import LAUNCH_CALL
-from sweeps.config.load import Config
 from sweeps.redaction import redact
 
 
@@ -40,17 +40,17 @@ def _shared(config: Config) -> dict[str, Any]:
 
 def sweep_space(config: Config) -> str:
     """`config.yaml`: the whole sweep, with overrides applied, paths absolute and the baseline's values filled in."""
-    composed, recipe = config.template.composed, config.recipe(config.baseline)
-    tree = config.template.resolve(config.baseline, paths=True) | _shared(config)
+    composed, recipe = config.program.composed, config.recipe(config.baseline)
+    tree = config.program.resolve(config.baseline, paths=True) | _shared(config)
     for key in recipe.idle.keys() & composed.preset_keys:
         keys.drop(tree, key)
     for key, value in keys.flatten(composed.tree).items():
         if isinstance(value, str) and "${" in LAUNCH_CALL.sub("", value):
             keys.put(tree, key, value)  # an interpolation may differ between trials, or hold a secret
     search = dict(composed.search)
-    for key in filter(config.template.holds_paths, search):
+    for key in filter(config.program.holds_paths, search):
         if choices := config.space.choices(key):
-            found = [keys.get(config.template.resolve({key: choice}, paths=True), key) for choice in choices]
+            found = [keys.get(config.program.resolve({key: choice}, paths=True), key) for choice in choices]
             search[key] = (search[key] if isinstance(search[key], dict) else {}) | {"choices": found}
     return _text(tree | {"search": search})
 
@@ -58,6 +58,6 @@ def sweep_space(config: Config) -> str:
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     """`best/space.yaml`: a space that trains this one trial again."""
     recipe = config.recipe(values)
-    tree: dict[str, Any] = _shared(config) | config.template.stored(recipe) | {"trials": 1}
+    tree: dict[str, Any] = _shared(config) | config.program.stored(recipe) | {"trials": 1}
     tree["objective"] = tree["objective"][:1]
     return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))

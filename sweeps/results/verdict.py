@@ -3,11 +3,15 @@
 from typing import Any
 
 from sweeps.config.words import as_word
-from sweeps.results.deploy_records import candidate_name
-from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner
+from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner, candidate_name
 
 MOST_SEEDS_ADVISED = 100
 MOST_PARETO_LINES = 20
+NO_TEST_SET = (
+    "There is no test score, as the sweep has no test set. These scores come from the rows that chose the winner, so "
+    "expect a little less on new rows."
+)
+ON_ALL_ROWS = "That score is from the last fold. The model was then trained in the same way on all rows, as best/ was."
 
 
 def _short(value: Any) -> Any:
@@ -39,6 +43,8 @@ def search_verdict(summary: Summary) -> list[str]:
         lines += _finalists(confirmation, summary["baseline"]["trial"] if summary["baseline"] else None)
     if best["test_score"] is not None:
         lines.append(_test_scores(best, summary["baseline"]))
+    elif not best["test_metrics"]:
+        lines.append(NO_TEST_SET)
     if refit := summary.get("refit"):
         text = f"refit/ holds the winner, trained on the validation rows too, for {refit['epochs']:.4g} epochs."
         lines.append(text if refit["test_score"] is None else f"{text} On the test set: {refit['test_score']:.5g}.")
@@ -149,6 +155,8 @@ def pruning_verdict(summary: Summary) -> list[str]:
     if chosen["within_tolerance"] is not None:
         within = "That is the sparsest level within the tolerance."
         lines.append(within if chosen["within_tolerance"] else "No level is within the tolerance; that is the nearest.")
+    if chosen.get("on_all_rows"):
+        lines.append(ON_ALL_ROWS)
     if chosen["test_score"] is not None:
         lines.append(f"On the test set: {chosen['test_score']:.5g}, against {chosen['dense_test_score']:.5g} dense.")
     left = chosen["nonzeros"] / max(1, chosen["dense_nonzeros"])
@@ -176,6 +184,8 @@ def deploy_verdict(summary: Summary) -> list[str]:
         f"It is the {deployed['goal']} file within {deployed['allowance']:.3g} of the best candidate's "
         f"{deployed['best_score']:.5g}.",
     ]
+    if deployed.get("on_all_rows"):
+        lines.append(ON_ALL_ROWS)
     threads = "1 thread" if deployed["threads"] == 1 else f"{deployed['threads']} threads"
     latency = f"{_milliseconds(chosen['latency_ms'])} at batch {deployed['batch_size']} on {threads}"
     cost = f"It has {chosen['bytes']:,} bytes and takes {latency}"

@@ -17,6 +17,7 @@ from sweeps.config.cells import PACKAGE, PICKLE
 from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
 from sweeps.config.secrets import restore_secrets
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
+from sweeps.results.exports import holds_model
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import Task
@@ -66,7 +67,7 @@ def code_folder(saved: Location, original: str | None) -> str:
 
 
 def refuse_own_loop(folder: Location, exported: Mapping[str, Any]) -> None:
-    if "own_loop" in exported:
+    if not holds_model(exported):
         raise SettingError(
             f"This sweep ran a script or function, so it has no model that it could load. What the winner saved is in "
             f"{folder / 'files'}. For a model that loads and serves, write a task (see docs/tasks.md)."

@@ -1,77 +1,107 @@
 """The check stage: a few updates of the baseline, so that a mistake shows before the search begins."""
 
+import io
+
+import numpy as np
+
+from sweeps.config.checked import Config
 from sweeps.config.identity import digest
+from sweeps.config.program import CheckPlan
+from sweeps.config.recipes import Recipe
 from sweeps.results.manifest import accept
-from sweeps.stages.context import Context
-from sweeps.stages.levels import dense_level
+from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.dispatch import Dispatcher
+from sweeps.scheduling.status import Status
+from sweeps.stages.prune import planned_chains
 from trainables.errors import SettingError, nearest
-from trainables.pruning.levels import plan_chains
-from trainables.pruning.settings import PruningSettings
-from trainables.settings import parse
 
 PRUNING_METRICS = ("sparsity", "nonzeros", "bytes", "latency_ms")
 
 
-def check(context: Context) -> None:
-    """Puts what it finds into the manifest, as `facts`."""
-    config, manifest = context.config, context.writer.manifest
-    context.status.begin(f"checking one batch in the first slot of {context.pool.slots}, on the {context.pool.device}")
-    recipe, level = config.recipe(config.baseline), None
-    if config.settings.pruning.on:
-        root = dense_level(context, recipe, None)
-        level = plan_chains(root, parse(PruningSettings, recipe.pruning))[0].levels[-1]
-    marker = (context.folder / "sweep.json").uri, manifest["id"]
-    arguments = {"train": recipe.train, "seed": config.settings.seed, "marker": marker, "level": level}
-    facts = context.run(context.job("check", "the first batch", recipe, arguments))
-    _check_metrics(context, facts["metrics"])
-    _check_rows(context, facts.pop("rows"))
+def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dispatcher) -> bool:
+    """Run the program's check, and put what it finds into the manifest as `facts`. Returns whether it has one."""
+    manifest = writer.manifest
+    settings = config.settings
+    recipe = config.recipe(config.baseline)
+    level = planned_chains(config, manifest, recipe)[0].levels[-1] if settings.pruning.on else None
+    plan = CheckPlan(settings.seed, (writer.folder / "sweep.json").uri, manifest["id"], level, _alternatives(config))
+    if (job := config.program.check_job(dispatcher.setup(recipe), plan)) is None:
+        return False
+
+    pool = dispatcher.pool
+    status.begin(f"checking one batch in the first slot of {pool.slots}, on the {pool.device}")
+    facts = dispatcher.run(job)
+    _check_metrics(config, facts["metrics"])
+    _check_rows(config, writer, facts.pop("rows"))
     splits = facts.pop("splits")
     manifest["facts"] = facts
-    context.writer.save_manifest()
+    writer.save_manifest()
     if splits:
-        (context.folder / "splits.npz").write(splits)
+        (writer.folder / "splits.npz").write(splits)
+    if settings.refit and not (splits and np.load(io.BytesIO(splits))["val_0"].size):
+        raise SettingError(
+            "refit=true would have no effect: no validation rows are held out from the training rows. The task's data "
+            "is a stream, or it brings its own validation set, or it has none."
+        )
+
     for text in facts["notes"]:
-        context.status.note(text)
+        status.note(text)
     counts = facts["counts"]
-    context.status.lines.append(
+    status.say(
         f"The baseline has {counts['parameters']:,} parameters, of which {counts['trainable_parameters']:,} train, "
         f"and {facts['epoch_examples']:,} examples an epoch."
     )
+    return True
 
 
-def _check_rows(context: Context, fingerprint: str | None) -> None:
-    """The rows may depend on searched settings, so they are compared for equal values of those."""
-    config, manifest = context.config, context.writer.manifest
-    fields = getattr(config.template.task_class, "data_fields", None)
+def _alternatives(config: Config) -> dict[str, Recipe]:
+    """For each searched key of the program's own, the baseline with another value from its range."""
+    found: dict[str, Recipe] = {}
+    for example in config.space.examples():
+        for key in example.keys() - found.keys():
+            if not key.startswith(f"{config.program.key}.") or example[key] == config.baseline.get(key):
+                continue
+            # A key that is inactive in the baseline needs the values that its condition names.
+            values = config.baseline | {key: example[key]} if key in config.baseline else example
+            if config.feasible(values):
+                found[key] = config.recipe(values)
+    return dict(sorted(found.items()))
+
+
+def _check_rows(config: Config, writer: ResultsWriter, fingerprint: str | None) -> None:
+    """Refuse rows that have changed. They may depend on searched settings, so they are compared for equal values."""
+    manifest = writer.manifest
+    fields = config.program.data_fields
     read = {key: value for key, value in config.baseline.items() if key.startswith("task.")}
     loaded = digest({key: value for key, value in read.items() if fields is None or key.split(".")[1] in fields})
     known = manifest.get("rows", {})
-    if known.get(loaded, fingerprint) != fingerprint and any(trial.scores for trial in context.writer.trials.values()):
-        accept(manifest, ["the rows that the task's data() returns have changed"], config, context.folder)
+    if known.get(loaded, fingerprint) != fingerprint and any(trial.scores for trial in writer.trials.values()):
+        accept(manifest, ["the rows that the task's data() returns have changed"], config, writer.folder)
     manifest["rows"] = known | {loaded: fingerprint}
 
 
-def _check_metrics(context: Context, reported: list[str]) -> None:
-    config = context.config
+def _check_metrics(config: Config, reported: list[str]) -> None:
+    """Refuse an objective, or a metric for the plateau schedule, that no trial would have."""
+    settings = config.settings
     known = [*reported, *(PRUNING_METRICS if config.searches_pruning else config.measured_objectives)]
-    watched = (
-        {"train.plateau_metric": config.settings.train.plateau_metric} if config.settings.train.plateau_metric else {}
-    )
-    for key, metric in [*(("objective.metric", one.metric) for one in config.settings.objective), *watched.items()]:
-        if metric == "joules" and metric not in known:
+    needed = [("objective.metric", one.metric) for one in settings.objective]
+    if settings.train.plateau_metric:
+        needed.append(("train.plateau_metric", settings.train.plateau_metric))
+    for key, metric in needed:
+        if metric in known:
+            continue
+        if metric == "joules":
+            raise SettingError(f"{key}=joules is not measured here: no Cray, RAPL or NVML counter can be read.", key)
+        if metric in PRUNING_METRICS:
             raise SettingError(
-                "objective.metric=joules is not measured here: no Cray, RAPL or NVML counter can be read."
+                f"{key}={metric} is measured on pruning levels.", key, "Search a pruning.* key to use it."
             )
-        if metric in PRUNING_METRICS and metric not in known:
-            raise SettingError(f"{key}={metric} is measured on pruning levels. Search a pruning.* key to use it.")
-        if metric not in known:
-            raise SettingError(f"{key}={metric} is not reported. {nearest(metric, known)}")
-    extra = [
-        one.metric for one in config.settings.objective[1:] if one.metric.partition("/")[0] not in ("val", one.metric)
-    ]
-    if extra and config.settings.train.extra_val_every > 1:
-        raise SettingError(f"The objective {extra[0]} must be known for every checkpoint. Set train.extra_val_every=1.")
-    if "/" not in context.objective.metric:
-        raise SettingError(
-            f"The first objective picks checkpoints, so {context.objective.metric} must come after a score."
-        )
+        raise SettingError(f"{key}={metric} is not reported.", key, nearest(metric, known))
+
+    first, *others = (one.metric for one in settings.objective)
+    on_extra_sets = [metric for metric in others if metric.partition("/")[0] not in ("val", metric)]
+    if on_extra_sets and settings.train.extra_val_every > 1:
+        problem = f"The objective {on_extra_sets[0]} must be known for every checkpoint."
+        raise SettingError(problem, "train.extra_val_every", "Set train.extra_val_every=1.")
+    if "/" not in first:
+        raise SettingError(f"The first objective picks checkpoints, so {first} must come after a score.", "objective")

@@ -1,112 +1,151 @@
-"""The export stage: the winner's weights, its test score and the task's report."""
+"""The export stage: the winner in `best/` with its test score, and its refit on all rows in `refit/`."""
 
-import itertools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
+from sweeps.config.checked import Config
 from sweeps.config.identity import digest
+from sweeps.config.program import ExportPlan
 from sweeps.errors import SweepError
+from sweeps.programs.task.jobs import ScoreOnTestJob
 from sweeps.redaction import redact
-from sweeps.results.repair import checksums, is_whole
+from sweeps.results.exports import ModelRecord, missed_checks, model_folder
 from sweeps.results.spaces import trial_space
 from sweeps.results.trial import Trial
-from sweeps.stages.context import Context
+from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.dispatch import Dispatcher
+from sweeps.scheduling.runs import Runs, refit_plan
+from sweeps.scheduling.status import Status
+from sweeps.summary import objective_on_test
 from trainables.storage import Location
 
-
-def objective_on_test(context: Context) -> str:
-    """The objective's name on the test set: `val/fit/loss` becomes `test/fit/loss`."""
-    return "test/" + context.objective.metric.partition("/")[2]
+OF_THE_FOLDS = ("fold-", "report/", "out_of_fold.csv", "test_predictions.csv", "space.yaml")
+"""The files in `best/` that do not belong to the model that was trained on all rows."""
 
 
-def note_failed_checks(context: Context, exported: dict[str, Any]) -> None:
-    """A file that missed its score when it was written stays in the notes of every later command."""
-    for found in exported.get("checks", {}).values():
-        if found.get("note"):
-            context.status.note(found["note"])
+def note_checks(status: Status, record: ModelRecord) -> None:
+    """Say, in this and every later command, which converted files an export had to leave out."""
+    missed = dict(missed_checks(record))
+    for name, check in record.get("checks", {}).items():
+        if check.get("note") and name not in missed:
+            status.note(check["note"])
 
 
-def export_winner(context: Context, trial: Trial, weights: Callable[[], Location] | None = None) -> None:
-    """Fill `best/`, unless it already holds this winner. `weights` gives a file in place of the trial's folds."""
-    best, manifest = context.folder / "best", context.writer.manifest
-    mark = {"trial": trial.number, "problem": digest(manifest["changes"])}
-    stored = (best / "export.json").read_json()
-    if stored and mark.items() <= stored.items() and (best / "model.safetensors").exists():
-        note_failed_checks(context, stored)
-        return
-    context.status.begin("saving the winner")
-    files = [weights().uri] if weights else [fold_weights(context, trial, fold).uri for fold in range(len(trial.runs))]
-    refit_file = train_on_all_rows(context, trial).uri if len(files) > 1 else None
-    # Sweeps of the first release kept no count, but had scored the test set if they had an export.
-    manifest.setdefault("test_scorings", 1 if stored else 0)
-    context.writer.save_manifest()
-    for described in (context.folder / "summary.json", best / "export.json"):
-        described.delete()  # neither may outlast the model that it describes
-    best.delete()
-    recipe = context.config.recipe(trial.values)
-    arguments = {"train": recipe.train, "folds": files, "refit": refit_file, "folder": best.uri}
-    exported = context.run(context.job("export", "saving the winner", recipe, arguments))
-    exported["files"] = checksums(best)
-    (best / "space.yaml").write(trial_space(context.config, trial.values))
-    manifest["test_scorings"] += 1
-    context.writer.save_manifest()
-    (best / "export.json").write_json(
-        mark | exported | {"code": redact(context.config.code), "task": context.config.stored_task(recipe)}, indent=2
-    )
-    context.folder.run(trial.number, None).delete()
+def refuse_missed_checks(path: str, record: ModelRecord) -> None:
+    """End the command if a file does not give the score that was reported for it."""
+    if notes := [check.get("note") or f"{path}/{name} misses its score." for name, check in missed_checks(record)]:
+        raise SweepError("\n".join([*notes, f"So {path}/ must not be used, and is not in MLflow's registry."]))
 
 
-def score_baseline(context: Context, winner: Trial) -> dict[str, float]:
-    """The baseline's metrics on the test set. With folds it is first trained on all rows, as the winner was."""
-    baseline, winners = context.baseline(), (context.folder / "best" / "export.json").read_json()["test"]
-    if baseline is winner:
-        return winners
-    if not winners or baseline is None or baseline.state != "complete":
-        return {}
-    file, problem = context.folder.trial(baseline.number) / "test.json", digest(context.writer.manifest["changes"])
-    if (stored := file.read_json()) and stored["problem"] == problem:
-        return stored["test"]
-    recipe, folds = context.config.recipe(baseline.values), len(baseline.runs)
-    try:
-        weights = train_on_all_rows(context, baseline) if folds > 1 else fold_weights(context, baseline, 0)
-        arguments = {"train": recipe.train, "file": weights.uri, "fold": None if folds > 1 else 0}
-        metrics = context.run(context.job("test", "scoring the baseline", recipe, arguments))
-    except SweepError as error:  # the winner is saved, and must still get its summary
-        context.status.note(f"The baseline has no test score. {str(error).splitlines()[-1]}")
-        return {}
-    file.write_json({"problem": problem, "test": metrics})
-    context.folder.run(baseline.number, None).delete()
-    return metrics
+class WinnerExport:
+    def __init__(
+        self, config: Config, writer: ResultsWriter, status: Status, dispatcher: Dispatcher, runs: Runs
+    ) -> None:
+        self._config = config
+        self._writer = writer
+        self._status = status
+        self._dispatcher = dispatcher
+        self._runs = runs
+        self._best = model_folder(writer.folder, "best")
 
+    def export(self, winner: Trial, weights: Callable[[], Location] | None = None) -> ModelRecord:
+        """Fill `best/`, unless it already holds this winner. `weights` gives a file in place of the trial's folds."""
+        record = self._best.record()
+        if not self._describes(record, winner):
+            record = self._replace_best(winner, weights)
+        assert record is not None
+        note_checks(self._status, record)
+        return record
 
-def fold_weights(context: Context, trial: Trial, fold: int) -> Location:
-    """If they are gone or damaged, the fold trains again. Its score is taken anew, since it must belong to them."""
-    folder, run = context.folder.run(trial.number, fold), trial.runs[fold]
-    if not is_whole(folder / run.weights):
-        result = context.run(context.train_job(f"trial {trial.number}", trial, fold))
-        if result["state"] != "complete":
-            raise SweepError(f"Trial {trial.number} did not complete when it was trained again: {result['reason']}.")
-        run.result = result
-        context.writer.save_trial(trial)
-    return folder / run.weights
+    def validated_weights(self) -> Location:
+        """The winner's weights that have not trained on the rows which pruning validates on."""
+        folds = self._config.settings.folds.count
+        return self._best / (f"fold-{folds - 1}/model.safetensors" if folds > 1 else "model.safetensors")
 
+    def score_baseline(self, baseline: Trial | None, winner: Trial, best: ModelRecord) -> dict[str, float]:
+        """The baseline's metrics on the test set. With folds it is first trained on all rows, as the winner was."""
+        if baseline is winner:
+            return best["test"]
+        if not best["test"] or baseline is None or baseline.state != "complete":
+            return {}
+        file = self._writer.folder.trial(baseline.number) / "test.json"
+        if (stored := file.read_json()) and stored["problem"] == self._problem:
+            return stored["test"]
+        try:
+            fold = None if len(baseline.runs) > 1 else 0
+            weights = self._runs.on_all_rows(baseline) if fold is None else self._runs.output(baseline, fold)
+            setup = self._dispatcher.setup(self._config.recipe(baseline.values))
+            job = ScoreOnTestJob(label="scoring the baseline", setup=setup, weights=weights.uri, fold=fold)
+            metrics = self._dispatcher.run(job)
+        except SweepError as error:  # the winner is saved, and must still get its summary
+            self._status.note(f"The baseline has no test score. {error.reason}")
+            return {}
+        file.write_json({"problem": self._problem, "test": metrics})
+        self._runs.discard_refit(baseline)
+        return metrics
 
-def train_on_all_rows(context: Context, trial: Trial) -> Location:
-    result = context.run(context.train_job("the refit on all rows", trial, None, refit=refit_plan(trial)))
-    if result["state"] != "complete":
-        raise SweepError(f"The refit of trial {trial.number} on all rows diverged: {result['reason']}.")
-    return context.folder.run(trial.number, None) / result["weights"]
+    def refit(self, winner: Trial, best: ModelRecord) -> None:
+        """Fill `refit/` if that is asked for. One of this winner is kept, and one of an earlier winner is withdrawn."""
+        folder = model_folder(self._writer.folder, "refit")
+        record = folder.record()
+        if not self._describes(record, winner):
+            if not self._config.settings.refit:
+                folder.withdraw(self._status.note)
+                return
+            self._status.begin("training the winner on all rows")
+            record = folder.replace(lambda building: self._build_refit(winner, best, building), self._status.note)
+            self._runs.discard_refit(winner)
+        assert record is not None
+        note_checks(self._status, record)
+        refuse_missed_checks("refit", record)
+        self._writer.summary["refit"] = {
+            "trial": winner.number,
+            "epochs": refit_plan(winner.runs).epochs,
+            "test_score": objective_on_test(self._config, record["test"]),
+        }
 
+    @property
+    def _problem(self) -> str:
+        """Changes whenever the user accepts a change of the data, the code or the settings."""
+        return digest(self._writer.manifest["changes"])
 
-def refit_plan(trial: Trial) -> dict[str, Any]:
-    """As long as the folds took to reach their best, on average, with the plateau cuts of the fold nearest to that."""
-    lengths = [run.result["best_epoch"] or 0.0 for run in trial.runs if run.result]
-    epochs = statistics.fmean(lengths)
-    history = trial.runs[min(range(len(lengths)), key=lambda fold: abs(lengths[fold] - epochs))].history
-    # A report gives the rate of the updates before it.
-    pairs = itertools.pairwise(history)
-    return {
-        "epochs": epochs,
-        "rates": [(before["epoch"], now["metrics"]["train/lr"]) for before, now in pairs if before["warm"]],
-    }
+    def _describes(self, record: ModelRecord | None, trial: Trial) -> bool:
+        return record is not None and (record["trial"], record["problem"]) == (trial.number, self._problem)
+
+    def _replace_best(self, winner: Trial, weights: Callable[[], Location] | None) -> ModelRecord:
+        self._status.begin("saving the winner")
+        outputs = [weights()] if weights else [self._runs.output(winner, fold) for fold in range(len(winner.runs))]
+        refit = self._runs.on_all_rows(winner) if len(outputs) > 1 else None
+
+        def build(building: Location) -> dict[str, Any]:
+            record = self._build("best", "saving the winner", winner, outputs, refit, building)
+            (building / "space.yaml").write(trial_space(self._config, winner.values))
+            manifest = self._writer.manifest
+            if record["test"]:
+                manifest["test_scorings"] = manifest.get("test_scorings", 0) + 1
+                self._writer.save_manifest()
+            (self._writer.folder / "summary.json").delete()  # it must not outlast the model that it describes
+            return record
+
+        record = self._best.replace(build, self._status.note)
+        self._runs.discard_refit(winner)
+        return record
+
+    def _build_refit(self, winner: Trial, best: ModelRecord, building: Location) -> dict[str, Any]:
+        if len(winner.runs) == 1:
+            refit = self._runs.on_all_rows(winner)
+            return self._build("refit", "saving the refit", winner, [], refit, building) | {"report": {}}
+        # With folds, `best/` already holds such a model.
+        self._best.copy_files(building, [name for name in best["files"] if not name.startswith(OF_THE_FOLDS)])
+        shared = ("trial", "problem", "code", "task", "test", "interface")
+        return {name: value for name, value in best.items() if name in shared} | {"report": {}}
+
+    def _build(
+        self, path: str, label: str, trial: Trial, outputs: list[Location], refit: Location | None, building: Location
+    ) -> dict[str, Any]:
+        """Let the program write its export into `building`, and return the whole record."""
+        config = self._config
+        recipe = config.recipe(trial.values)
+        plan = ExportPlan(label, recipe, outputs, refit, building, self._writer.folder / path)
+        exported = config.program.export(self._dispatcher.setup(recipe), plan, self._dispatcher.run)
+        return {"trial": trial.number, "problem": self._problem, "code": redact(config.code)} | exported

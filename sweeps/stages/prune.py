@@ -1,166 +1,159 @@
-"""A pruning experiment on one configuration: its schedules, seeds and controls side by side, and the level it picks."""
+"""The prune stage: one configuration's schedules, seeds and controls side by side, and the level that it hands out."""
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from sweeps.config.checked import Config
 from sweeps.config.identity import digest
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
-from sweeps.protocol import Job, Outcome
-from sweeps.results.pruning_files import write_experiment
-from sweeps.results.records import ExperimentRecord
-from sweeps.stages.context import Context
-from sweeps.stages.export_level import export_level
-from sweeps.stages.levels import Levels, dense_level, reads_every_level
-from sweeps.stages.stage import Decision, StageTrial, result_of
+from sweeps.programs.task.jobs import ExportPrunedJob
+from sweeps.protocol import Outcome
+from sweeps.redaction import redact
+from sweeps.results.exports import ExportFolder, ModelRecord, model_folder
+from sweeps.results.pruning_files import publish_experiment, write_experiment
+from sweeps.results.records import ChosenLevel, ExperimentRecord, Manifest
+from sweeps.results.retention import LevelUse
+from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.dispatch import Dispatcher
+from sweeps.scheduling.levels import ChainOrder, ChainOwner, Levels, dense_level, keys_of
+from sweeps.scheduling.stage import result_of
+from sweeps.scheduling.status import Status
+from sweeps.stages.export import note_checks, refuse_missed_checks
+from sweeps.summary import objective_on_test
+from trainables.csv_text import rows_csv
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
-from trainables.training.history import Report
+from trainables.storage import Location
 
 
-class Experiment:
-    """`source` holds the dense weights. `trial` is None when they are the user's own."""
+def planned_chains(config: Config, manifest: Manifest, recipe: Recipe) -> list[Chain]:
+    """The chains that a recipe's pruning would train from nothing."""
+    return plan_chains(dense_level(config, manifest, recipe), parse(PruningSettings, recipe.pruning))
 
-    title = "prune"
-    """Starts the names of its Tune trials."""
 
-    def __init__(self, context: Context, recipe: Recipe, trial: int | None, source: str | None) -> None:
-        self.context, self.recipe, self.trial = context, recipe, trial
+class Candidate(NamedTuple):
+    """A level that could be handed out. `shortfall` is how far it lies outside the tolerance; 0 or less is inside."""
+
+    chain: Chain
+    level: Level
+    shortfall: float
+
+    def rank(self) -> tuple[float, float, float]:
+        """The lowest is the sparsest level within the tolerance or, if there is none, the nearest."""
+        return max(0.0, self.shortfall), -self.level.sparsity, self.shortfall
+
+
+class TrialChains(ChainOwner):
+    """The chains of one configuration. `source` holds its dense weights. `trial` is None if those are the user's own.
+
+    `stage` names the chains for Tune.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        status: Status,
+        levels: Levels,
+        recipe: Recipe,
+        trial: int | None,
+        source: str | None,
+        stage: str = "prune",
+    ) -> None:
+        self.levels = levels
+        self.recipe = recipe
+        self.trial = trial
         self.settings = parse(PruningSettings, recipe.pruning)
-        self.levels = Levels(context)
-        self.chains = plan_chains(dense_level(context, recipe, source), self.settings)
-        described = self.settings.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint"})
-        name = f"{self.settings.preset}-{digest([described, self.chains[0].levels[0].key], 8)}"
-        earlier = context.folder.read_experiment(name)
-        started = earlier["started"] if earlier else time.time()
-        self.record = ExperimentRecord(
-            name=name, trial=trial, settings=described, started=started, state="running", rows=[], chosen=None
+        self.chains = plan_chains(levels.dense(recipe, source), self.settings)
+        self.first_failure: tuple[str, Outcome] | None = None
+        self._config = config
+        self._status = status
+        self._on_change: Callable[[], None] = lambda: None
+        super().__init__([self._order(chain, stage) for chain in self.chains])
+
+    def _order(self, chain: Chain, stage: str) -> ChainOrder:
+        settings = {"stage": "prune", "trial": self.trial} | self.recipe.flat()
+        settings |= {"pruning.schedule": chain.schedule, "control": chain.control, "seed": chain.seed}
+        is_control = chain.control != "none"
+        name = f"{chain.schedule}-{chain.control}" if is_control else chain.schedule
+        shown = f"{chain.schedule}, {chain.control} control" if is_control else chain.schedule
+        subject = f" ({shown}, seed {chain.seed})"
+        if stage != "prune":
+            subject += "" if self.trial is None else f" of trial {self.trial}"
+            stage += f"-{self.trial}"
+        return ChainOrder(f"{stage}-{name}-seed-{chain.seed}", subject, settings, self.recipe, chain, self.trial)
+
+    def train(self, on_change: Callable[[], None]) -> None:
+        """Train these chains alone, and call `on_change` whenever a level starts or ends."""
+        self._on_change = on_change
+        self.levels.train([self])
+
+    def wanted(self, chain: Chain) -> list[Level]:
+        """With `stop_early`, a chain ends after its first level outside the tolerance."""
+        if self.settings.stop_early and chain.control != "reinit":
+            for index, level in enumerate(chain.levels):
+                if self.levels.run(level).complete and self._shortfall([level]) > 0:
+                    return chain.levels[: index + 1]
+        return chain.levels
+
+    def level_use(self) -> LevelUse:
+        return LevelUse(keys_of(self.needed()))
+
+    def on_start(self, order: ChainOrder, level: Level) -> None:
+        self._on_change()
+
+    def on_end(self, order: ChainOrder, level: Level, outcome: Outcome) -> None:
+        self._on_change()
+        self._status.done = self.share_done()
+        result = self.levels.run(level).result
+        assert result is not None
+        if result["state"] != "complete":
+            self._status.note(f"Pruning ends at {order.label(level)}, which {result['state']}: {result['reason']}")
+            self.first_failure = self.first_failure or (order.label(level), outcome)
+            return
+        dense = self.levels.run(level.dense).result or result
+        left = result["metrics"]["nonzeros"] / max(1, dense["metrics"]["nonzeros"])
+        self._status.say(
+            f"{order.label(level)}: sparsity {result['metrics']['sparsity']:.1%}, {left:.1%} of the parameters left, "
+            f"{self._config.settings.objective[0].metric} {result['score']:.5g}"
         )
-        self._runs = [ChainRun(self, chain) for chain in self.chains]
-        self._first_failure: tuple[str, Outcome] | None = None
-        context.needed_levels.append(self._needed)
 
-    def run(self) -> None:
-        exported = (self.context.folder / "pruning" / self.record["name"] / "pruned" / "export.json").read_json()
-        self.recover(self._inputs() if exported else None)
-        self.context.status.begin("pruning", self.save())
-        self.context.pool.tune(self)
-        chain, level, within = self._choose()
-        while level.key != (exported or {}).get("key") and self._restore(level):
-            self.save()
-            chain, level, within = self._choose()  # on a GPU, a level that trains again may score differently
-        self.record["chosen"] = {"trial": self.trial, "schedule": chain.schedule, "within_tolerance": within}
-        siblings = next(one for one in self.chains if one.schedule == chain.schedule and level in one.levels).levels
-        export_level(self.context, self.levels, self.record, self.recipe, level, siblings)
-
-    def recover(self, levels: list[Level] | None = None) -> None:
-        """If weights that are still needed are gone, their level trains again, from the nearest one that has some."""
-        for needed in self._needed() if levels is None else levels:
-            level: Level | None = needed
-            while level and self.levels.recover(level):
-                self.context.status.note(f"Level {level.number}'s weights are damaged or gone, so it trains again.")
-                level = level.parent
-
-    def _restore(self, level: Level) -> bool:
-        restored = [self.levels.restore(one, self.recipe) for one in (level.dense, level)]
-        return any(restored)
-
-    def _inputs(self) -> list[Level]:
+    def inputs(self) -> list[Level]:
         """The levels that have yet to end, and those whose weights they read."""
-        left = [level for chain in self.chains for level in self.levels_left(chain)]
+        left = [level for _, level in self.wanted_levels() if self.levels.run(level).result is None]
         return [one for level in left for one in (level, level.parent, level.dense) if one]
 
-    def _needed(self) -> list[Level]:
+    def needed(self) -> list[Level]:
         """The levels whose weights may still be read: to train another level, or because they may be chosen."""
-        needed = self._inputs()
+        needed = self.inputs()
         for _, seeds in self._by_level():
-            if reads_every_level(self.context) or not all(self.levels.run(level).result for level in seeds):
+            if self._config.reads_every_level or not all(self.levels.run(level).result for level in seeds):
                 needed += seeds
-        needed += [min(found, key=lambda one: one[0])[2]] if (found := self._candidates()) else []
+        if choice := self.choice():
+            needed.append(choice.level)
         return needed + [level.dense for level in needed]
 
-    def promote(self) -> StageTrial | None:
-        """A chain is paused while another one trains a level that they share."""
-        best = self._most_urgent()
-        return best if best and best.started else None
-
-    def suggest(self) -> StageTrial | None:
-        return self._most_urgent()
-
-    def _most_urgent(self) -> "ChainRun | None":
-        """The longest remaining chain goes first, so that the slots finish together. Controls fill the gaps."""
-
-        def urgency(run: ChainRun) -> tuple[bool, int]:
-            return run.chain.control != "reinit", len(self.levels_left(run.chain))
-
-        idle = [run for run in self._runs if run.level is None and self.ready_level(run.chain)]
-        return max(idle, key=urgency, default=None)
-
-    def levels_left(self, chain: Chain) -> list[Level]:
-        return [level for level in self.wanted(chain) if self.levels.run(level).result is None]
-
-    def ready_level(self, chain: Chain) -> Level | None:
-        return next(filter(self.levels.ready, self.wanted(chain)), None)
-
-    def wanted(self, chain: Chain) -> Iterator[Level]:
-        """With `stop_early`, a chain ends after its first level outside the tolerance."""
-        for level in chain.levels:
-            yield level
-            run = self.levels.run(level)
-            outside = run.complete and self._shortfall([level]) > 0
-            if self.settings.stop_early and chain.control != "reinit" and outside:
-                return
-
-    def _shortfall(self, seeds: list[Level]) -> float:
-        """How far the mean score of one level over these seeds lies outside the tolerance; 0 or less is inside."""
-        cost = self.context.objective.cost
-        own = statistics.fmean(self.levels.run(level).score or 0.0 for level in seeds)
-        dense = statistics.fmean(self.levels.run(level.dense).score or 0.0 for level in seeds)
-        return cost(own) - cost(dense) - self.settings.allowance(dense) - 1e-12
-
-    def announce(self, label: str, level: Level, outcome: Outcome) -> None:
-        """Record and show how a level has ended."""
-        status, result = self.context.status, self.levels.run(level).result
-        assert result is not None
-        status.done = self.save()
-        if result["state"] == "complete":
-            sparsity, metric = result["metrics"]["sparsity"], self.context.objective.metric
-            dense = self.levels.run(level.dense).result or result
-            left = result["metrics"]["nonzeros"] / max(1, dense["metrics"]["nonzeros"])
-            status.lines.append(
-                f"{label}: sparsity {sparsity:.1%}, {left:.1%} of the parameters left, {metric} {result['score']:.5g}"
-            )
-        else:
-            status.note(f"Pruning ends at {label}, which {result['state']}: {result['reason']}")
-            self._first_failure = self._first_failure or (label, outcome)
-
-    def save(self) -> float:
-        """Returns the share of the levels that have ended."""
-        pairs = [(chain, level) for chain in self.chains for level in self.wanted(chain)]
-        started = [pair for pair in pairs if self.levels.run(pair[1]).result or pair[1].key in self.levels.running]
-        self.record["rows"] = [self.levels.row(self.trial, *pair) for pair in started]
-        write_experiment(self.context.writer, self.record)
-        return self.share_done()
+    def wanted_levels(self) -> list[tuple[Chain, Level]]:
+        return [(chain, level) for chain in self.chains for level in self.wanted(chain)]
 
     def share_done(self) -> float:
-        pairs = [(chain, level) for chain in self.chains for level in self.wanted(chain)]
-        ended = {level.key: self.levels.run(level).result is not None for _, level in pairs if not level.source}
-        return sum(ended.values()) / len(ended)
+        trained = {level.key: level for _, level in self.wanted_levels() if not level.source}
+        return sum(self.levels.run(level).result is not None for level in trained.values()) / len(trained)
 
-    def _choose(self) -> tuple[Chain, Level, bool]:
-        """The sparsest level whose mean validation score is within the tolerance; if there is none, the nearest.
+    def choice(self) -> Candidate | None:
+        """The best of the levels that are complete on all seeds, by their mean validation score.
 
         Its model is the first seed's, unless that one is outside the tolerance and another is not.
         """
-        candidates = self._candidates()
-        if not candidates:
-            if self._first_failure:
-                result_of(*self._first_failure)
-            raise SweepError("No pruning level completed. pruning.csv shows how each one ended.")
-        (shortfall, *_), chain, level = min(candidates, key=lambda candidate: candidate[0])
-        return chain, level, shortfall == 0
+        candidates = []
+        for chain, seeds in self._by_level():
+            if all(self.levels.run(level).complete for level in seeds):
+                level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
+                candidates.append(Candidate(chain, level, self._shortfall(seeds)))
+        return min(candidates, key=Candidate.rank, default=None)
 
     def _by_level(self) -> Iterator[tuple[Chain, list[Level]]]:
         """Each pruned level of each schedule, on all seeds, with the first seed's chain. Controls are left out."""
@@ -169,52 +162,189 @@ class Experiment:
             for seeds in list(zip(*(chain.levels for chain in chains), strict=True))[1:]:
                 yield chains[0], list(seeds)
 
-    def _candidates(self) -> list[tuple[tuple[float, float, float], Chain, Level]]:
-        """The levels that are complete on all seeds, each with a rank of which the lowest is best."""
-        candidates = []
-        for chain, seeds in self._by_level():
-            if all(self.levels.run(level).complete for level in seeds):
-                shortfall = self._shortfall(seeds)
-                level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
-                candidates.append(((max(0.0, shortfall), -level.sparsity, shortfall), chain, level))
-        return candidates
+    def _shortfall(self, seeds: list[Level]) -> float:
+        """How far the mean score of one level over these seeds lies outside the tolerance; 0 or less is inside."""
+        cost = self._config.settings.objective[0].cost
+        own = statistics.fmean(self.levels.run(level).score or 0.0 for level in seeds)
+        dense = statistics.fmean(self.levels.run(level.dense).score or 0.0 for level in seeds)
+        return cost(own) - cost(dense) - self.settings.allowance(dense) - 1e-12
 
 
-class ChainRun(StageTrial):
-    """The levels of one schedule, control and seed. Each level is a job. `level` is the one that is training."""
+def open_experiment(writer: ResultsWriter, name: str, trial: int | None, settings: dict[str, Any]) -> ExperimentRecord:
+    """A record for an experiment that starts or carries on."""
+    earlier = writer.folder.read_experiment(name)
+    started = earlier["started"] if earlier else time.time()
+    return ExperimentRecord(
+        name=name, trial=trial, settings=settings, started=started, state="running", rows=[], chosen=None
+    )
 
-    reports_levels = True
 
-    def __init__(self, experiment: Experiment, chain: Chain) -> None:
-        self.experiment, self.chain = experiment, chain
-        self.level: Level | None = None
-        self.started = False
-        self._label = ""
-        settings = {"stage": "prune", "trial": experiment.trial} | experiment.recipe.flat()
-        settings |= {"pruning.schedule": chain.schedule, "control": chain.control, "seed": chain.seed}
-        control = "" if chain.control == "none" else f"-{chain.control}"
-        name = f"{experiment.title}-{chain.schedule}{control}-seed-{chain.seed}"
-        super().__init__(experiment.context.status, name, settings)
+class Experiment:
+    """A configuration's chains with a record of their own, in `pruning/NAME/`."""
 
-    def next_job(self) -> Job:
-        experiment, chain = self.experiment, self.chain
-        self.started, self.level = True, self.level or experiment.ready_level(chain)
-        assert self.level is not None
-        control = "" if chain.control == "none" else f", {chain.control} control"
-        self._label = f"level {self.level.number} ({chain.schedule}{control}, seed {chain.seed})"
-        job = experiment.levels.start(self.level, experiment.recipe, self._label)
-        experiment.save()
-        return job
+    def __init__(self, chains: TrialChains, writer: ResultsWriter, status: Status, export: "LevelExport") -> None:
+        self._chains = chains
+        self._levels = chains.levels
+        self._writer = writer
+        self._status = status
+        self._export = export
+        described = chains.settings.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint"})
+        name = f"{chains.settings.preset}-{digest([described, chains.chains[0].levels[0].key], 8)}"
+        self._record = open_experiment(writer, name, chains.trial, described)
 
-    def on_reports(self, reports: Sequence[Report]) -> None:
-        assert self.level is not None
-        self.experiment.levels.extend(self.level, reports)
+    def run(self) -> None:
+        """Train the levels, choose one and export it."""
+        chains = self._chains
+        exported = self._export.folder(self._record).record()
+        for level in chains.inputs() if exported else chains.needed():
+            self._levels.forget_lost_lineage(level)
+        self._save()
+        self._status.begin("pruning", chains.share_done())
+        chains.train(self._save)
 
-    def on_end(self, outcome: Outcome) -> Decision:
-        experiment, level, self.level = self.experiment, self.level, None
-        assert level is not None
-        experiment.levels.end(level, outcome)
-        experiment.announce(self._label, level, outcome)
-        if experiment.ready_level(self.chain):
-            return "CONTINUE"
-        return "PAUSE" if experiment.levels_left(self.chain) else "STOP"
+        choice = self._choose()
+        while choice.level.key != (exported and exported["key"]) and self._restore(choice.level):
+            self._save()
+            choice = self._choose()  # on a GPU, a level that trains again may score differently
+        schedule = choice.chain.schedule
+        self._record["chosen"] = {
+            "trial": chains.trial,
+            "schedule": schedule,
+            "within_tolerance": choice.shortfall <= 0,
+        }
+        chain = next(one for one in chains.chains if one.schedule == schedule and choice.level in one.levels)
+        self._export.export(self._record, chains.recipe, choice.level, chain.levels, chains.level_use())
+
+    def _choose(self) -> Candidate:
+        if choice := self._chains.choice():
+            return choice
+        if self._chains.first_failure:
+            result_of(*self._chains.first_failure)
+        raise SweepError("No pruning level completed. pruning.csv shows how each one ended.")
+
+    def _restore(self, level: Level) -> bool:
+        """Train a level and its dense one again if their weights are gone. Returns whether either was."""
+        chains = self._chains
+        restored = [self._levels.ensure(one, chains.recipe, chains.level_use()) for one in (level.dense, level)]
+        return any(restored)
+
+    def _save(self) -> None:
+        levels = self._levels
+        self._record["rows"] = [
+            levels.row(self._chains.trial, chain, level)
+            for chain, level in self._chains.wanted_levels()
+            if levels.run(level).result or level.key in levels.running
+        ]
+        write_experiment(self._writer, self._record)
+
+
+class LevelExport:
+    """Hands out the level that an experiment has chosen."""
+
+    def __init__(
+        self, config: Config, writer: ResultsWriter, status: Status, dispatcher: Dispatcher, levels: Levels
+    ) -> None:
+        self._config = config
+        self._writer = writer
+        self._status = status
+        self._dispatcher = dispatcher
+        self._levels = levels
+
+    def folder(self, experiment: ExperimentRecord) -> ExportFolder[ModelRecord]:
+        return model_folder(self._writer.folder, f"pruning/{experiment['name']}/pruned")
+
+    def export(
+        self, experiment: ExperimentRecord, recipe: Recipe, level: Level, chain: Sequence[Level], use: LevelUse
+    ) -> None:
+        """Fill the experiment's `pruned/`, unless it already holds this level, and finish its record.
+
+        With folds, `best/` has trained on all rows, so the level that one fold chose is trained on all rows too.
+        """
+        levels = self._levels
+        shipped = level
+        if self._config.settings.folds.count > 1:
+            shipped = levels.on_all_rows(level, (model_folder(self._writer.folder, "best") / "model.safetensors").uri)
+
+        folder = self.folder(experiment)
+        record = folder.record()
+        if record is None or record["key"] != level.key or not levels.run(shipped).complete:
+            read = [level.dense, level, shipped.dense, shipped]
+            if self._config.reads_every_level:
+                read = [*(one for one in chain if levels.run(one).complete), *read]
+            for one in read:
+                levels.ensure(one, recipe, use | LevelUse(keys_of(read)))
+            self._status.begin("saving the pruned model")
+
+            def build(building: Location) -> dict[str, Any]:
+                return self._build(recipe, level, shipped, chain, building, folder.location)
+
+            record = folder.replace(build, self._status.note)
+        note_checks(self._status, record)
+        refuse_missed_checks(folder.path, record)
+
+        assert experiment["chosen"] is not None
+        experiment["chosen"] |= self._figures(level, shipped, record)
+        experiment["state"] = "finished"
+        write_experiment(self._writer, experiment)
+        model_folder(self._writer.folder, "pruned").copy_of(folder, self._status.note)
+        publish_experiment(self._writer, experiment)
+
+    def _build(
+        self,
+        recipe: Recipe,
+        level: Level,
+        shipped: Level,
+        chain: Sequence[Level],
+        building: Location,
+        destination: Location,
+    ) -> dict[str, Any]:
+        levels = self._levels
+        assert level.fold is not None
+        job = ExportPrunedJob(
+            label="saving the pruned model",
+            setup=self._dispatcher.setup(recipe),
+            pruned=levels.weights(shipped).uri,
+            dense=levels.weights(shipped.dense).uri,
+            validated=levels.weights(level).uri,
+            fold=level.fold,
+            levels=[(one.sparsity, levels.weights(one).uri) for one in chain if levels.run(one).complete],
+            folder=building.uri,
+            destination=destination.uri,
+        )
+        exported = self._dispatcher.run(job)
+        layers = [[name, left, size, 1 - left / size] for name, (left, size) in self._layers(shipped).items()]
+        (building / "layers.csv").write(rows_csv(["layer", "nonzeros", "weights", "sparsity"], layers))
+        task = self._config.program.stored(recipe)["task"]
+        return {"key": level.key, "code": redact(self._config.code), "task": task} | exported
+
+    def _layers(self, level: Level) -> dict[str, list[int]]:
+        """Each layer's non-zeros, and its size in the dense model, since a layer that lost channels holds no zeros."""
+        own = self._levels.run(level).result
+        dense = self._levels.run(level.dense).result
+        assert own is not None and dense is not None
+        return {name: [left, dense["layers"][name][1]] for name, (left, _) in own["layers"].items()}
+
+    def _figures(self, level: Level, shipped: Level, record: ModelRecord) -> ChosenLevel:
+        """The validation scores are those of `level`. All else is measured on the model that is handed out."""
+        own = self._levels.run(shipped).result
+        dense = self._levels.run(shipped.dense).result
+        assert own is not None and dense is not None
+        return ChosenLevel(
+            key=level.key,
+            level=level.number,
+            seed=level.seed,
+            on_all_rows=shipped is not level,
+            sparsity=own["metrics"]["sparsity"],
+            nonzeros=own["metrics"]["nonzeros"],
+            dense_nonzeros=dense["metrics"]["nonzeros"],
+            bytes=own["metrics"]["bytes"],
+            dense_bytes=dense["metrics"]["bytes"],
+            latency_ms=record["latency_ms"],
+            dense_latency_ms=record["dense_latency_ms"],
+            speed_up=record["speed_up"],
+            score=self._levels.run(level).score,
+            dense_score=self._levels.run(level.dense).score,
+            test_score=objective_on_test(self._config, record["test"]),
+            dense_test_score=objective_on_test(self._config, record["dense_test"]),
+            layers=self._layers(shipped),
+        )

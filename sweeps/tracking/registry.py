@@ -12,9 +12,9 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from sweeps.results.exports import deploy_folder, holds_model, missed_checks, model_folder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest
-from sweeps.results.repair import damaged_file
 from sweeps.serving import WEIGHTS
 from sweeps.tracking.client import store_lock
 from sweeps.tracking.links import link, link_staged, local_folder
@@ -63,6 +63,17 @@ def scoring_basis(folder: SweepFolder, manifest: Manifest, data_fields: list[str
     return _digest(basis)
 
 
+def scoring_method(manifest: Manifest, signature: str | None) -> str:
+    """A hash that is equal for sweeps whose objective is computed alike.
+
+    The `signature` shows that whatever the model is. Without one, the code and the task's settings must be the same.
+    """
+    if signature is not None:
+        return _digest(signature)
+    code = {key: value for key, value in manifest["fingerprints"].items() if key.startswith("code ")}
+    return _digest(code | {key: value for key, value in manifest["problem"].items() if key.startswith("task.")})
+
+
 def takes_over(new: Mapping[str, str], holder: Mapping[str, str], mode: str) -> bool:
     """Whether a version may take an alias from its holder, by their tags. A sweep may revise its own choice."""
     if new["sweep.id"] == holder.get("sweep.id"):
@@ -79,12 +90,12 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
     if mirror.manifest["state"] == "running" or "sweep" not in mirror.runs:
         return
     for part, chosen, key in (("best", summary.get("best"), "trial"), ("pruned", summary.get("pruning"), "key")):
-        exported = (mirror.folder / part / "export.json").read_json()
-        if not chosen or not exported or exported[key] != chosen.get(key):
+        exported = model_folder(mirror.folder, part).record()
+        if not chosen or not exported or exported.get(key) != chosen.get(key):
             continue  # a command was cut off while it replaced this model
-        if "own_loop" in exported:
-            continue  # a script leaves files, and no model that could be served
-        mark = _digest([mirror.manifest["id"], part, exported[key], exported.get("problem"), chosen["score"]])
+        if not holds_model(exported) or any(missed_checks(exported)):
+            continue
+        mark = _digest([mirror.manifest["id"], part, exported.get(key), exported.get("problem"), chosen["score"]])
         if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
             _link_again(mirror, part)
             continue
@@ -94,33 +105,47 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
             mirror.set_tags("sweep", {f"sweep.model.{part}": mark})
             continue
         figures = {name: chosen.get(name) for name in ("trial", "score", "confirmed_score", "test_score", "sparsity")}
-        save = partial(save_package, mirror.folder / part, part, exported)
-        _register(mirror, part, mark, figures, interface["data_fields"], save, note)
+        save = partial(save_package, mirror.folder / part, part, dict(exported))
+        basis = _basis(mirror, part, interface["data_fields"])
+        if chosen.get("within_tolerance") is False:
+            address = _register(mirror, part, mark, figures, basis, save, None)
+            note(f"{address} is outside the pruning tolerance, so it does not take the alias {part}.")
+        else:
+            _register(mirror, part, mark, figures, basis, save, note)
     if summary.get("deploy"):
         _register_deployed(mirror, note)
 
 
+def _basis(mirror: Mirror, part: str, data_fields: list[str] | None) -> str:
+    """A hash that is equal for versions whose scores mean the same."""
+    record = model_folder(mirror.folder, part).record() or model_folder(mirror.folder, "pruned").record() or {}
+    method = scoring_method(mirror.manifest, record.get("scoring"))
+    return _digest([scoring_basis(mirror.folder, mirror.manifest, data_fields), method])
+
+
 def _link_again(mirror: Mirror, part: str) -> None:
     """Damage to an export also hits a version that shares its weights. Once it is exported again, that mends both."""
-    export, address = mirror.folder / part, mirror.runs["sweep"].tags.get(f"model.{part}")
-    if not (address and export.local):
+    export = model_folder(mirror.folder, part)
+    address = mirror.runs["sweep"].tags.get(f"model.{part}")
+    if not (address and export.location.local):
         return
     with contextlib.suppress(Exception):  # the user may have deleted the version
         if package := local_folder(mirror.client.get_model_version(*address.split("/")[1:]).source):
-            own, shared = Path(export.uri, WEIGHTS[part]), package / "data" / "model.safetensors"
-            if not shared.samefile(own) and not damaged_file(export):
+            own = Path(export.location.uri, WEIGHTS[part])
+            shared = package / "data" / "model.safetensors"
+            if not shared.samefile(own) and not export.damage():
                 link(own, shared)
 
 
 def _register_deployed(mirror: Mirror, note: Callable[[str], None]) -> None:
-    if not (record := (mirror.folder / "deploy" / "export.json").read_json()):
+    if not (record := deploy_folder(mirror.folder).record()):
         return
     chosen = record["chosen"]
     mark = _digest([mirror.manifest["id"], "deployed", chosen["file"], chosen["score"]])
     if mirror.runs["sweep"].tags.get("sweep.model.deployed") != mark:
         figures = {name: figure for name, figure in chosen.items() if name not in ("chosen", "file")}
         save = partial(save_deployed, mirror.folder / "deploy" / record["file"])
-        _register(mirror, "deployed", mark, figures, record["data_fields"], save, note)
+        _register(mirror, "deployed", mark, figures, _basis(mirror, "best", record["data_fields"]), save, note)
 
 
 def _register(
@@ -128,21 +153,24 @@ def _register(
     part: str,
     mark: str,
     figures: Mapping[str, Any],
-    data_fields: list[str] | None,
+    basis: str,
     save: Save,
-    note: Callable[[str], None],
-) -> None:
+    note: Callable[[str], None] | None,
+) -> str:
+    """Register a version and return its address. With a `note` to speak through, it is offered the aliases."""
     tags = {name: str(value) for name, value in figures.items() if value is not None} | {
         "sweep": mirror.manifest["name"],
         "sweep.id": mirror.manifest["id"],
         "sweep.model": mark,
         "objective": mirror.manifest["objective"][0]["metric"],
-        "basis": scoring_basis(mirror.folder, mirror.manifest, data_fields),
+        "basis": basis,
     }
     version = _version(mirror, part, save, tags)
-    _offer_aliases(mirror, part, version, tags, note)
+    if note:
+        _offer_aliases(mirror, part, version, tags, note)
     address = f"models:/{version.name}/{version.version}"
     mirror.set_tags("sweep", {f"sweep.model.{part}": mark, f"model.{part}": address})
+    return address
 
 
 def _version(mirror: Mirror, part: str, save: Save, tags: dict[str, str]) -> Any:
@@ -183,6 +211,6 @@ def _offer_aliases(mirror: Mirror, part: str, version: Any, tags: dict[str, str]
                 client.set_registered_model_alias(name, alias, version.version)
     if holder := kept.get(part):
         comparable = holder.tags.get("basis") == tags["basis"]
-        why = "scored at least as well" if comparable else "was scored on other data, or by another objective"
+        why = "scored at least as well" if comparable else "was scored on other data, or by another objective or loss"
         address = f"models:/{name}/{version.version}" if own in kept else f"models:/{name}@{own}"
         note(f"models:/{name}@{part} stays with version {holder.version}, which {why}. This sweep's is {address}.")

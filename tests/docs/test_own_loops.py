@@ -7,7 +7,7 @@ import torch
 
 import sweeps
 from sweeps.config.words import as_word
-from sweeps.worker.scripts.curve import Curve
+from sweeps.programs.own_loop.curve import Curve
 from tests.support import ROOT, InlinePool, curve, read_json, sweep_inline
 
 EXAMPLES = ROOT / "docs" / "examples"

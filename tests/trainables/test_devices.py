@@ -5,7 +5,7 @@ import pkgutil
 import pytest
 import torch
 
-from sweeps.worker.job_runner import JobRunner
+from sweeps.programs.runner import JobRunner
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.support import InlinePool, read_json, sweep_inline, write_space
 from tests.trainables.small import Small, Trailed, assert_same

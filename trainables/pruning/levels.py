@@ -38,6 +38,7 @@ class Level:
     """One run. Level 0 is dense: it trains, or just scores the weights at `source`.
 
     `identity` stands for the task, the data and those weights. A level with no `cut` keeps its parent's masks.
+    It trains on `fold` or, if that is None, on all rows, for the epochs and with the rates that `refit` gives.
     """
 
     identity: str
@@ -53,6 +54,8 @@ class Level:
     gradual: tuple[float, float, int] | None = None
     distill: tuple[float, float | None] | None = None
     trains: bool = True
+    fold: int | None = 0
+    refit: tuple[float, tuple[tuple[float, float], ...]] | None = None
 
     @cached_property
     def key(self) -> str:
@@ -134,6 +137,7 @@ def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool
         dense.identity,
         dense.seed,
         level_training(dense.train, s),
+        fold=dense.fold,
         cut=Cut(
             structure=s.structure,
             criterion=s.criterion,

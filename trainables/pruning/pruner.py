@@ -40,13 +40,14 @@ from trainables.training.ranks import Ranks
 from trainables.training.rebuild import whole_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
-from trainables.training.spec import Callbacks, RunResult, RunSpec
+from trainables.training.spec import Callbacks, Refit, RunResult, RunSpec
 
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
     settings = parse(TrainSettings, level.train, "train.")
     last_step = None if level.trains and not level.source else 0
-    return RunSpec(task, settings, objective, level.seed, snapshot_step=level.snapshot_step, last_step=last_step)
+    refit = level.refit and Refit(*level.refit)
+    return RunSpec(task, settings, objective, level.seed, refit, level.snapshot_step, last_step)
 
 
 def train_level(

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sweeps.cluster.runtime.reaper import reaping
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
 from sweeps.signals import sigterm_blocked

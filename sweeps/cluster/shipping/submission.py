@@ -1,6 +1,5 @@
 """The upload that `sweeps.submit` makes, and how the Ray job opens it."""
 
-import importlib.machinery
 import json
 import os
 import secrets
@@ -14,12 +13,12 @@ from typing import Any
 from sweeps.cluster.shipping.bundles import pack, plan_bundles
 from sweeps.config import keys
 from sweeps.config.compose import Composed, absolute_path, built_in_spaces, compose, find_space
-from sweeps.config.load import check_platform_keys
 from sweeps.config.overrides import parse_overrides
-from sweeps.config.recipes import PATH_KEYS, Template
-from sweeps.config.scripts import is_input_argument
+from sweeps.config.program import Program
 from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
+from sweeps.loading import check_platform_keys
+from sweeps.programs import open_program
 from sweeps.redaction import redact
 from sweeps.uploads import SUBMISSION, UPLOADED, refuse_temporary
 from trainables.errors import SettingError
@@ -40,10 +39,11 @@ class Submission:
 def prepare(words: Sequence[str]) -> Submission:
     """The task is not imported here: its libraries and its data may exist on the cluster alone."""
     composed = compose(parse_overrides(words))
-    check_platform_keys(Template(composed))
+    program = open_program(composed)
+    check_platform_keys(program)
     _refuse_temporary(composed)
     spaces = [str(path) for path in _space_files(composed.path)]
-    bundles, notes = plan_bundles(_code_folder(composed), [*spaces, *_named_paths(composed)], LIMIT_BYTES)
+    bundles, notes = plan_bundles(program.folder_to_upload(), [*spaces, *_named_paths(program)], LIMIT_BYTES)
     words = [word for word in words if parse_overrides([word])[0].key != "space"]
     # Ray logs a job's command and keeps its upload. So each gets one half of a secret, which alone says nothing.
     halves = {index: _split(word) for index, word in enumerate(words) if _holds_secret(word)}
@@ -93,24 +93,15 @@ def _space_files(path: Path) -> Iterator[Path]:
                 yield from _space_files(find_space(name, path.parent, besides=path))
 
 
-def _code_folder(composed: Composed) -> str | None:
-    """The folder from which `sweeps.run` would import the task, unless the task is installed."""
-    if composed.script_words():
-        return composed.code_folder()
-    target = composed.tree.get("function") or keys.get(composed.tree, "task._target_")
-    top = str(target).replace(":", ".").partition(".")[0]
-    folders = () if top == "trainables" else (composed.code_folder(), os.getcwd())
-    return next((folder for folder in folders if importlib.machinery.PathFinder.find_spec(top, [folder])), None)
-
-
-def _named_paths(composed: Composed) -> Iterator[str]:
+def _named_paths(program: Program) -> Iterator[str]:
     """Every text among the task's settings and their choices that names a file here."""
+    composed = program.composed
     for values, origins in (
         (keys.flatten(composed.tree), composed.origins),
         (composed.search, composed.search_origins),
     ):
         for key, value in values.items():
-            if key.startswith("task.") or is_input_argument(key) or key in PATH_KEYS - {"results", "code"}:
+            if program.may_name_input(key):
                 texts = (text.replace("${hydra:runtime.cwd}", os.getcwd()) for text in _texts(value))
                 paths = (absolute_path(text, origins.get(key, Path.cwd())) for text in texts)
                 yield from (path for path in paths if path != os.sep and os.path.exists(path))

@@ -25,7 +25,7 @@ from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
 
 if TYPE_CHECKING:
-    from sweeps.config.load import Config
+    from sweeps.config.checked import Config
 
 LIMIT_BYTES = 500 * 2**20
 SMALL_BYTES = 20 * 2**20
@@ -55,7 +55,7 @@ def prepare_transfer(
 ) -> tuple[Transfer, list[str]]:
     """Ask each node which files it lacks, and pack them. Also returns notes for the user."""
     paths = [path for _, path in config.named_paths() if os.path.exists(path)]
-    bundles, notes = plan_bundles(config.template.code_root(), paths, LIMIT_BYTES)
+    bundles, notes = plan_bundles(config.program.code_root(), paths, LIMIT_BYTES)
     transfer = Transfer(folder, os.getcwd(), bundles, list(map(stamp, bundles)))
     lacking = _survey(transfer, nodes)
     for address, missing in lacking.items():
@@ -158,12 +158,6 @@ class _Received:
         if self._missing is None:
             self._missing = self._unpack()
         code = next((bundle for bundle in self._transfer.bundles if bundle.is_code), None)
-        context, arguments = dict(job.context), dict(job.arguments)
-        if code:
-            context["code"] = self._copy(code.path) if code in self._missing else code.path
-        if "train" in arguments:
-            arguments["train"] = self._moved(arguments["train"])
-        if level := arguments.get("level"):
-            moved = {"train": self._moved(level.train), "source": self._moved(level.source)}
-            arguments["level"] = dataclasses.replace(level, **moved)
-        return dataclasses.replace(job, context=context, task=self._moved(job.task), arguments=arguments)
+        if code is None:
+            return job.relocated(None, self._moved)
+        return job.relocated(self._copy(code.path) if code in self._missing else code.path, self._moved)

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from sweeps.worker.failures import Cancelled
+from sweeps.programs.failures import Cancelled
 
 GRACE_SECONDS = 5
 

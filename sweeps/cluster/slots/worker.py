@@ -13,9 +13,9 @@ from sweeps.cluster.slots.link import QueueLink
 from sweeps.cluster.slots.logs import open_log
 from sweeps.cluster.slots.spec import SlotSpec
 from sweeps.cluster.slots.watchdog import Watchdog
+from sweeps.programs.failures import Cancelled
+from sweeps.programs.runner import JobRunner
 from sweeps.protocol import SLOT_FAULTS, Job
-from sweeps.worker.failures import Cancelled
-from sweeps.worker.job_runner import JobRunner
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 

@@ -8,7 +8,7 @@ from ray.tune.experiment import Trial
 
 from sweeps.cluster.tune.live import LiveTrials
 from sweeps.cluster.tune.stateless import Stateless
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.config.targets import instantiate
 from sweeps.redaction import redact
 from trainables.errors import SettingError

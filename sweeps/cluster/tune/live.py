@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeps.cluster.slots.slots import Slots
 from sweeps.protocol import Event, Job
-from sweeps.stages.stage import StageTrial
+from sweeps.scheduling.stage import StageTrial
 
 
 @dataclass
@@ -16,7 +16,7 @@ class LiveTrial:
     trial: StageTrial
     job: Job | None = None
     token: int = -1
-    last_steps: dict[str, int] = field(default_factory=dict)  # by the folder of each run
+    last_steps: dict[str, int] = field(default_factory=dict)  # by the position of each run
     counters: dict[str, Any] = field(default_factory=lambda: {"training_iteration": 0, "time_total_s": 0.0})
     is_news: bool = False
 
@@ -26,13 +26,14 @@ class LiveTrial:
         self.is_news = False
         if event and self.trial.reports_levels:
             if event.kind == "end" and event.content.result and event.content.result["state"] == "complete":
-                self.counters["level"] = self.job.arguments["level"].number
+                self.counters |= self.job.position
                 self._advance(self.counters["time_total_s"] + event.content.result["metrics"]["seconds"])
         elif event and event.kind == "reports":
-            report, run = event.content[0], self.job.arguments["folder"]
+            report = event.content[0]
+            run = str(self.job.position)
             if report["step"] > self.last_steps.get(run, -1):
                 self.last_steps[run] = report["step"]
-                self.counters["fold"] = self.job.arguments["fold"]
+                self.counters |= self.job.position
                 self._advance(report["seconds"])
 
     def _advance(self, seconds: float) -> None:

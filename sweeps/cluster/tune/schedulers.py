@@ -9,10 +9,10 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from sweeps.cluster.tune.live import LiveTrial, LiveTrials
 from sweeps.cluster.tune.stateless import Stateless
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.config.targets import instantiate
 from sweeps.protocol import Event
-from sweeps.stages.stage import Decision, Stage, StageTrial
+from sweeps.scheduling.stage import Decision, Stage, StageTrial
 from trainables.errors import SettingError
 
 UNSUPPORTED = {

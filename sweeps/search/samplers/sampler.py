@@ -18,7 +18,7 @@ import numpy as np
 
 from search_spaces import Space, SpaceError
 from search_spaces.ranges import Choices, Interval, plain
-from sweeps.config.load import Config
+from sweeps.config.checked import Config
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.guided import Guided
 

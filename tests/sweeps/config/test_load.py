@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from search_spaces import SpaceError
 from sweeps.config.compose import built_in_spaces
 from sweeps.config.identity import fingerprints, sweep_name
-from sweeps.config.load import load_config
-from sweeps.config.manual import settings_page
 from sweeps.config.overrides import as_word, parse_overrides
+from sweeps.loading import load_config
+from sweeps.manual import settings_page
 from sweeps.results.spaces import sweep_space
 from tests.support import ROOT, command, configure, write_space
 from trainables import SettingError
@@ -33,7 +33,7 @@ def test_every_built_in_space_loads(name):
     needed = ["train.init_from=."] * ("???" in built_in_spaces()[name].read_text())
     config = configure(name, *needed)
     assert config.settings.description
-    assert config.recipe(config.baseline).task["_target_"].startswith("trainables.tasks.")
+    assert config.recipe(config.baseline).program["_target_"].startswith("trainables.tasks.")
 
 
 @pytest.mark.parametrize("name", built_in_spaces("pruning"))
@@ -57,13 +57,13 @@ def test_overrides_pin_keys_and_set_whole_ranges(space):
     assert set(config.space.keys) == {"train.lr", "train.clip", "task.heads"}
     assert (config.space.choices("train.lr"), config.space.bounds("train.clip")) == ([0.1, 0.2], (0.1, 10, True))
     assert config.space.choices("task.heads") == [1, 2, 3]
-    assert config.recipe(config.baseline).task["width"] == 8
+    assert config.recipe(config.baseline).program["width"] == 8
 
 
 def test_an_interpolation_follows_each_trial(tmp_path):
     config = configure(write_space(tmp_path, task={"heads": "${task.width}"}, train={"patience": "${task.rows}"}))
     recipe = config.recipe({"train.lr": 0.1, "task.width": 32})
-    assert (recipe.task["heads"], recipe.train["patience"]) == (32, 200)
+    assert (recipe.program["heads"], recipe.train["patience"]) == (32, 200)
 
 
 def test_trials_with_other_batch_sizes_validate_with_the_baselines(space):
@@ -127,7 +127,7 @@ def test_a_space_is_read_as_its_author_meant_it(tmp_path, encoding, change):
     path.write_bytes(TYPED.replace(*change).encode(encoding))
     config = configure(path)
     train = config.settings.train
-    assert (train.lr, train.compile, train.epochs, config.recipe(config.baseline).task["label"]) == (
+    assert (train.lr, train.compile, train.epochs, config.recipe(config.baseline).program["label"]) == (
         0.001,
         False,
         10,

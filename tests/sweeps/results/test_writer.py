@@ -9,8 +9,8 @@ from sweeps.results import writer as writer_module
 from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Run, Trial
 from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.progress import ProgressScale
 from sweeps.search.summary import TrialSummary
-from sweeps.stages.progress import ProgressScale
 from tests.support import InlinePool, curve, read_csv, sweep_inline, write_space
 from trainables.settings import Objective
 from trainables.storage import Location, StorageError
@@ -79,7 +79,7 @@ def test_a_long_run_writes_as_much_for_its_late_validations_as_for_its_early_one
 @pytest.mark.parametrize("folds", [1, 2])
 def test_a_summary_that_is_kept_up_to_date_equals_a_new_one(folds):
     facts = {"total_examples": 6, "epoch_examples": 1}
-    scale, trial, kept = ProgressScale(facts, folds), Trial(0, {}), TrialSummary(0, {})
+    scale, trial, kept = ProgressScale.of(facts, folds), Trial(0, {}), TrialSummary(0, {})
 
     def compare():
         for summary in (kept, new := TrialSummary(0, {})):

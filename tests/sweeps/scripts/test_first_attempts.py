@@ -27,7 +27,7 @@ def test_a_script_given_as_the_space(tmp_path):
 
 
 def test_a_task_given_as_the_space(tmp_path):
-    assert offered(shutil.copy(ROOT / "tests/toy.py", tmp_path), tmp_path).template.task_class.__name__ == "Toy"
+    assert offered(shutil.copy(ROOT / "tests/toy.py", tmp_path), tmp_path).program.task_class.__name__ == "Toy"
 
 
 def test_a_function_given_as_the_task(tmp_path):
@@ -62,7 +62,7 @@ parameters:
   epochs: {value: 5}
 """)
     config = offered(tmp_path / "wandb.yaml", tmp_path)
-    assert config.template.composed.search == {
+    assert config.program.composed.search == {
         "args.lr": {"low": 1e-4, "high": 0.1, "log": True},
         "args.decay": {"low": 0.1, "high": 1.0, "log": True},
         "args.dropout": {"low": 0.0, "high": 1.0},

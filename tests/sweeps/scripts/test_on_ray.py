@@ -81,7 +81,8 @@ def test_an_uploaded_script_is_the_same_sweep_and_finds_its_imports_and_data(tmp
 
 def test_mlflow_has_the_curves_and_the_best_score_of_an_objective_named_score(tmp_path):
     source = "def main():\n    for n in (1, 3, 2):\n        print(f'score={n} loss={1 / n}')\n"
-    folder = sweep_inline(own_space(tmp_path, source, function="train.main", objective="score"))
+    objective = {"metric": "score", "mode": "max"}
+    folder = sweep_inline(own_space(tmp_path, source, function="train.main", objective=objective))
     uri = new_store(tmp_path)
     mirror_inline(folder, uri)
     metrics = runs_of(uri, folder)["trials/0"].data.metrics

@@ -5,10 +5,10 @@ import argparse
 import pytest
 
 from sweeps.config.script_options import command_words, read_options
-from sweeps.worker.failures import Unreported
-from sweeps.worker.scripts.curve import Curve
-from sweeps.worker.scripts.listener import Listener
-from sweeps.worker.scripts.printed import Lines, named_numbers, without_bar
+from sweeps.programs.failures import Unreported
+from sweeps.programs.own_loop.curve import Curve
+from sweeps.programs.own_loop.listener import Listener
+from sweeps.programs.own_loop.printed import Lines, named_numbers, without_bar
 from trainables import SettingError
 from trainables.settings import Objective
 from trainables.training.spec import Callbacks

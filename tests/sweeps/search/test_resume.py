@@ -49,7 +49,7 @@ def test_a_sweep_cut_off_at_any_stage_ends_like_an_undisturbed_one(tmp_path, mon
 
     def photograph(job, event):
         # A copy of the folder is what a power cut would leave: nothing gets to tidy up.
-        moment = (job.kind, "seed" in job.label, "refit" in job.label, job.arguments.get("fold"), event[0])
+        moment = (job.kind, "seed" in job.label, "refit" in job.label, job.position.get("fold"), event[0])
         if moment not in seen:
             seen.add(moment)
             with still:

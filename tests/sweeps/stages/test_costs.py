@@ -3,7 +3,7 @@
 import pytest
 
 from sweeps.config.identity import sweep_name
-from sweeps.stages import trials
+from sweeps.scheduling import trials
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError
 
@@ -12,7 +12,7 @@ SHORT = {"train": {"epochs": 1}, "stopping": "none"}
 
 
 def trained_widths(pool):
-    return [job.task["width"] for job in pool.jobs if job.kind == "train"]
+    return [job.setup.program["width"] for job in pool.jobs if job.kind == "train"]
 
 
 def test_costs_are_objectives_without_pruning_and_the_front_is_printed_with_its_values(tmp_path, capsys):
@@ -33,7 +33,7 @@ def test_a_point_that_costs_too_much_is_neither_trained_nor_counted(tmp_path, sa
     space = write_space(tmp_path, search=WIDTHS, constraints=["parameters < 500"], sampler=sampler, **SHORT)
     folder = sweep_inline(space, pool=(pool := InlinePool(slots=2)))
     assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 6
-    assert max(trained_widths(pool)) <= 45 < max(job.task["width"] for job in pool.jobs if job.kind == "costs")
+    assert max(trained_widths(pool)) <= 45 < max(job.setup.program["width"] for job in pool.jobs if job.kind == "costs")
     sweep_inline(space, pool=(pool := InlinePool()))
     assert [job.kind for job in pool.jobs] == ["check"]
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sweeps.errors import SweepError
+from sweeps.programs.task import jobs
 from sweeps.signals import Interrupted
 from tests import toy
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
@@ -50,8 +51,16 @@ def loss_of(file, part):
     return pytest.approx(torch.nn.functional.cross_entropy(torch.from_numpy(outputs(file, x)), y).item(), rel=1e-5)
 
 
+STEPS = {
+    jobs.DeployCheckJob: "check",
+    jobs.CandidatesJob: "export",
+    jobs.TimeFilesJob: "time",
+    jobs.ScoreFileJob: "test",
+}
+
+
 def steps(pool):
-    return [job.arguments["step"] for job in pool.jobs if job.kind == "deploy"]
+    return [STEPS[type(job)] for job in pool.jobs if job.kind == "deploy"]
 
 
 def chosen_row(folder):
@@ -104,7 +113,7 @@ def test_another_goal_or_tolerance_chooses_anew_among_the_same_files(space):
 
 def test_a_damaged_candidate_is_exported_again_also_after_an_interruption(space):
     def interrupt(job, event):
-        if job.arguments.get("step") == "export":
+        if isinstance(job, jobs.CandidatesJob):
             raise Interrupted
 
     words, (folder,) = ("deploy=smallest", "deploy.tolerance=10", *ONE_LEVEL), space.parent.glob("results/toy-*")

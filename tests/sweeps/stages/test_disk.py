@@ -86,7 +86,7 @@ def test_a_sweep_cut_off_after_levels_were_freed_trains_none_of_them_again(unbou
         sweep_inline(space := space_in(tmp_path), *WORDS, bound(17), pool=InlinePool(on_event=crash))
     assert len(list(tmp_path.glob("results/s/pruning/levels/*/best-*"))) < 7
     folder = sweep_inline(space, *WORDS, bound(17), pool=(pool := InlinePool()))
-    assert [job.arguments["level"].number for job in pool.jobs if job.kind == "level"] == [7, 8]
+    assert [job.level.number for job in pool.jobs if job.kind == "level"] == [7, 8]
     assert outcome(folder) == outcome(unbounded[0])
 
 

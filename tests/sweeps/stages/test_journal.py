@@ -2,8 +2,8 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from search_spaces import Space
+from sweeps.scheduling.journal import journal_bytes
 from sweeps.search.summary import TrialSummary
-from sweeps.stages.journal import journal_bytes
 
 SEARCH = {
     "lr": {"low": 1e-3, "high": 1.0, "log": True},

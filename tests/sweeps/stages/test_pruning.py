@@ -65,7 +65,7 @@ def test_schedules_seeds_and_controls_share_levels_also_with_a_later_experiment(
         "pruning.controls=[random,reinit]",
     ]
     folder = sweep_inline(space, *words, "pruning.schedule=[iterative,linear]", pool=(pool := InlinePool(slots=3)))
-    keys = [job.arguments["level"].key for job in pool.jobs if job.kind == "level"]
+    keys = [job.level.key for job in pool.jobs if job.kind == "level"]
     assert len(keys) == len(set(keys)) == 2 * (1 + 3 * 4)  # per seed: dense, and for each control 25%, 44%, 50% and 50%
     assert "train" not in {job.kind for job in pool.jobs}
     assert Counter(row["control"] for row in read_csv(folder / "pruning.csv")) == dict.fromkeys(
@@ -116,7 +116,7 @@ def test_pruning_settings_are_searched_against_non_zeros_and_share_the_dense_run
         train={"lr": 0.03},
     )
     folder = sweep_inline(space, "keep.best=1", pool=(pool := InlinePool(slots=2)))
-    assert Counter(job.arguments["level"].number for job in pool.jobs if job.kind == "level") == {0: 1, 1: 6}
+    assert Counter(job.level.number for job in pool.jobs if job.kind == "level") == {0: 1, 1: 6}
     rows, summary = read_csv(folder / "trials.csv"), read_json(folder / "summary.json")
     assert all(float(row["nonzeros"]) == 178 - round(160 * float(row["pruning.sparsity"])) for row in rows)
     front = [rows[number] for number in summary["pareto"]]

@@ -96,10 +96,8 @@ def test_inactive_values_appear_nowhere_and_impossible_combinations_cost_no_trai
     )
     folder = sweep_inline(space, "trials=14", "train.epochs=1", pool=(pool := InlinePool()))
     trained = [job for job in pool.jobs if job.kind == "train"]
-    assert all(job.task["width"] % job.task["heads"] == 0 for job in trained)
-    assert all(
-        ("momentum" in job.arguments["train"]) == (job.arguments["train"]["optimizer"] == "sgd") for job in trained
-    )
+    assert all(job.setup.program["width"] % job.setup.program["heads"] == 0 for job in trained)
+    assert all(("momentum" in job.setup.train) == (job.setup.train["optimizer"] == "sgd") for job in trained)
     rows = read_csv(folder / "trials.csv")
     assert {(row["train.optimizer"], bool(row["train.momentum"])) for row in rows} == {("adamw", False), ("sgd", True)}
 
@@ -151,7 +149,7 @@ def test_a_space_of_six_points_is_trained_six_times(tmp_path, capsys, sampler):
 
 def test_a_misspelt_metric_is_refused_before_any_trial(tmp_path):
     with pytest.raises(SettingError, match="Did you mean 'val/accuracy'"):
-        sweep_inline(write_space(tmp_path), "objective=val/acuracy", "name=s")
+        sweep_inline(write_space(tmp_path), "objective=val/acuracy", "objective.mode=max", "name=s")
     assert read_csv(tmp_path / "results/s/trials.csv") == []
 
 
@@ -190,7 +188,7 @@ def test_folds_work_with_search_and_stopping(tmp_path):
     assert states(folder)["stopped"] >= 4 and rows[best["trial"]]["state"] == "complete"
     tested, out_of_fold = (read_csv(folder / "best" / name) for name in ("test_predictions.csv", "out_of_fold.csv"))
     assert sorted(int(row["row"]) for row in tested + out_of_fold) == list(range(200))
-    assert [job.arguments["fold"] for job in pool.jobs if job.label == "trial 0"] == [0, 1, 2]
+    assert [job.fold for job in pool.jobs if job.label == "trial 0"] == [0, 1, 2]
     models = [sweeps.load(folder).model.__class__(width) for _ in range(3)]
     for fold, model in enumerate(models):
         model.load_state_dict(safetensors.torch.load_file(folder / f"best/fold-{fold}/model.safetensors"))
@@ -206,9 +204,7 @@ def test_the_winner_is_the_finalist_with_the_best_mean_on_fresh_seeds(tmp_path):
     finalists = summary["confirmation"]["finalists"]
     assert 0 in {one["trial"] for one in finalists}
     assert summary["best"]["confirmed_score"] == pytest.approx(max(sum(one["scores"]) / 3 for one in finalists))
-    assert Counter(job.arguments["seed"] for job in pool.jobs if "seed" in job.label) == dict.fromkeys(
-        (1, 2, 3), len(finalists)
-    )
+    assert Counter(job.seed for job in pool.jobs if "seed" in job.label) == dict.fromkeys((1, 2, 3), len(finalists))
     assert [job.kind for job in pool.jobs].count("export") == 1
 
 

@@ -9,8 +9,8 @@ import pytest
 from sweeps.commands import steer
 from sweeps.reporting import refresh
 from sweeps.results.folder import open_folder
-from sweeps.results.steering import write_request
-from sweeps.stages import steering
+from sweeps.scheduling import steering
+from sweeps.scheduling.steering import write_request
 from tests.scripted import bowl_space, diary, has_ended, own_space
 from tests.support import ROOT, InlinePool, command, configure, read_csv, read_json, sweep_inline, write_space
 from tests.tracking import wait_until

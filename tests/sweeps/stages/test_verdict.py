@@ -14,7 +14,7 @@ def two_rates(folder, baseline, other, **changes):
 
 
 def seeds_run(pool):
-    return Counter(job.arguments["seed"] for job in pool.jobs if "seed" in job.label)
+    return Counter(job.seed for job in pool.jobs if "seed" in job.label)
 
 
 @pytest.mark.parametrize("objective", ["val/loss", "val/accuracy"])

@@ -51,7 +51,8 @@ class ChannelCutter:
                 self.whole |= dict.fromkeys(group.layers, group.obstacle)
         if surgery is None and not self.share_removed():
             cause = name_layers(self.whole) or "no hidden layer would lose one"
-            raise SettingError(f"No channel can be removed at sparsity {sparsity:g}: {cause}. Try pruning=imp instead.")
+            problem = f"No channel can be removed at sparsity {sparsity:g}: {cause}."
+            raise SettingError(problem, way_out="Try pruning=imp instead.")
         if self.whole:
             warnings.warn(f"Some layers stay whole: {name_layers(self.whole)}.", stacklevel=1)
         if normalised := [group.layers[0] for group in done if group.normalised]:

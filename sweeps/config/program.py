@@ -1,0 +1,191 @@
+"""What a sweep needs from whatever it runs. The kinds of program are in `sweeps.programs`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from typing import Any, ClassVar
+
+from search_spaces import Space
+from sweeps.config import keys
+from sweeps.config.compose import absolute_path
+from sweeps.config.recipes import PATH_KEYS, Recipe, Template
+from sweeps.config.settings import SweepSettings
+from sweeps.protocol import Job, RefitPlan, Setup
+from trainables.errors import SettingError
+from trainables.pruning.levels import Level
+from trainables.storage import Location
+
+
+@dataclass(frozen=True)
+class CheckPlan:
+    """What to try before the search. `alternatives` has, by searched key, the baseline with another value of it."""
+
+    seed: int
+    manifest: str
+    sweep_id: str
+    level: Level | None
+    alternatives: dict[str, Recipe]
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """One run to train: a fold of a trial or, if `fold` is None, its refit on all rows.
+
+    Unless it `resumes`, a run that was cut off starts afresh.
+    """
+
+    label: str
+    folder: Location
+    fold: int | None
+    seed: int
+    resumes: bool
+    refit: RefitPlan | None = None
+    pauses: tuple[int, ...] = ()
+    deadline: float | None = None
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """A trial to export into `folder`, which is then moved to `destination`. `outputs` has one for each fold."""
+
+    label: str
+    recipe: Recipe
+    outputs: list[Location]
+    refit: Location | None
+    folder: Location
+    destination: Location
+
+
+class Program(Template, ABC):
+    """A space's training code: its files, its settings, and how it is checked, run and exported."""
+
+    key: ClassVar[str]
+    """The setting that makes a space of this kind."""
+    code_key: ClassVar[str]
+    """The setting that names the code."""
+    sections: ClassVar[tuple[str, ...]]
+    """The settings that say what is trained, and how."""
+    searchable: ClassVar[tuple[str, ...]]
+    """The sections whose keys can be searched."""
+    holds_model: ClassVar[bool] = False
+    """Whether the sweep has the model and the data, which a test score, pruning and deploying all need."""
+
+    # Its files
+
+    def code_folder(self) -> str:
+        """Where the code is looked for first: `code`, or else beside the space that names it."""
+        composed = self.composed
+        if code := composed.typed.get("code") or composed.tree.get("code"):
+            return absolute_path(str(code), composed.origins["code"])
+        return str(composed.origins.get(self.code_key, composed.path.parent))
+
+    @abstractmethod
+    def load_code(self, code: str, fresh: bool) -> dict[str, str]:
+        """Read the code in the folder `code`, and learn its settings. Returns a hash for each of its modules."""
+
+    def code_root(self) -> str | None:
+        """The folder that other nodes need, once the code is loaded. None if the code is installed."""
+        return None
+
+    def folder_to_upload(self) -> str | None:
+        """Like `code_root`, but without loading code whose libraries may exist on the cluster alone."""
+        return None
+
+    def folder_with_module(self, target: str) -> str | None:
+        """The folder from which `module.name` would be imported, unless it is installed."""
+        top = target.replace(":", ".").partition(".")[0]
+        if top == "trainables":
+            return None
+        return next((one for one in (self.code_folder(), os.getcwd()) if PathFinder.find_spec(top, [one])), None)
+
+    def may_name_input(self, key: str) -> bool:
+        """Whether a path in this setting would be read, as far as that is known before the code is loaded."""
+        return key in PATH_KEYS - {"results", "code"}
+
+    def may_hold_path(self, key: str) -> bool:
+        return self.holds_paths(key)
+
+    def input_paths(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        """Each path that the recipe names, with its key."""
+        for key, value in recipe.flat().items():
+            if self.holds_paths(key) and value is not None:
+                yield from ((key, path) for path in (value if isinstance(value, list) else [value]))
+
+    def is_fingerprinted(self, key: str, path: str) -> bool:
+        """Whether a change of this input makes the sweep another one."""
+        return key != "pruning.checkpoint"
+
+    # Its settings
+
+    def given_keys(self) -> list[str]:
+        """The keys that the space sets or searches."""
+        values = keys.flatten(self.composed.tree)
+        return [key for key, value in values.items() if value not in (None, {})] + list(self.composed.search)
+
+    def refuse_foreign_keys(self) -> None:
+        """Refuse the settings of other kinds of program. This comes before the code is loaded."""
+
+    def refuse_unsupported(self, settings: SweepSettings, space: Space) -> None:
+        """Refuse the sweep's settings that this program cannot run under."""
+
+    def settings_help(self) -> dict[str, Any]:
+        """Pydantic's description of each of the program's own settings, by key, for `--help`."""
+        return {}
+
+    @abstractmethod
+    def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
+        """The checked settings of a trial with these `values`. A `searched` key that is not among them is inactive."""
+
+    @abstractmethod
+    def stored(self, recipe: Recipe) -> dict[str, Any]:
+        """The part of a space that says what this recipe trains, as it may be written to a file."""
+
+    def unread_keys(self, searched: Sequence[str]) -> list[str]:
+        """The searched keys that are known, without any training, to have no effect."""
+        return []
+
+    @property
+    def data_fields(self) -> Sequence[str] | None:
+        """The settings that the data depends on, or None if it may depend on all."""
+        return None
+
+    @property
+    def reports_on_levels(self) -> bool:
+        """Whether its report reads the weights of every pruning level."""
+        return False
+
+    # Running it
+
+    def can_pause(self, settings: SweepSettings) -> bool:
+        """Whether a run that was halted can go on from where it was."""
+        return False
+
+    def relative_length(self, recipe: Recipe, baseline: Recipe, facts: Mapping[str, Any]) -> float:
+        """How long a run of `recipe` is, in runs of the baseline. `facts` are what the check job found."""
+        return 1.0
+
+    def check_job(self, setup: Setup, plan: CheckPlan) -> Job | None:
+        """The job that tries the baseline briefly. If there is none, the baseline first runs alone to its end."""
+        return None
+
+    @abstractmethod
+    def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
+        """The job that trains one run. Its result is a `RunRecord`."""
+
+    def seed_advice(self) -> str | None:
+        """What to do if reruns gave one score on every seed. None if the sweep itself seeds all that is random."""
+        return None
+
+    @abstractmethod
+    def output(self, run: Location, weights: str | None) -> Location | None:
+        """What a complete run has left in its folder for the export, or None if that is gone or damaged."""
+
+    @abstractmethod
+    def export(self, setup: Setup, plan: ExportPlan, run_job: Callable[[Job], Any]) -> dict[str, Any]:
+        """Fill `plan.folder` with what the user takes away. Returns the program's part of its record."""
+
+    def debug(self, settings: SweepSettings, recipe: Recipe) -> None:
+        """Train the baseline briefly in this process."""
+        raise SettingError("debug=true is for tasks. Run the script itself: outside a sweep, trainables.log is silent.")

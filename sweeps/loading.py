@@ -1,0 +1,228 @@
+"""Checking a composed space as a whole. Our own settings come first, since importing the task takes seconds."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from search_spaces import Space
+from sweeps.config import keys
+from sweeps.config.checked import Config, own_values
+from sweeps.config.compose import Composed, compose, overridden
+from sweeps.config.identity import DATA_SUFFIXES, differences, problem, sweep_name
+from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
+from sweeps.config.overrides import Override
+from sweeps.config.picks import check_picks
+from sweeps.config.program import Program
+from sweeps.config.settings import SweepSettings
+from sweeps.programs import open_program
+from sweeps.redaction import HIDDEN, is_redacted
+from sweeps.uploads import located
+from trainables.errors import SettingError
+from trainables.settings import idle_message, parse, refuse_idle
+from trainables.storage import Location
+
+FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
+
+
+def load_config(overrides: Sequence[Override]) -> Config:
+    config = _load(compose(overrides))
+    return _as_first_composed(config, overrides) if config.settings.name else config
+
+
+def _as_first_composed(config: Config, overrides: Sequence[Override]) -> Config:
+    """A named sweep goes on with the built-in space that it began with, also if a later release has changed that."""
+    # Any other difference, and a damaged manifest, are reported when the folder is opened.
+    with contextlib.suppress(ValueError, OSError):
+        composed, now = compose(overrides, earlier=True), config.program.composed
+        if (composed.tree, composed.search) == (now.tree, now.search):
+            return config
+        manifest = (Location(config.settings.results) / str(config.settings.name) / "sweep.json").read_json()
+        stored = manifest.get("problem") if isinstance(manifest, dict) else None
+        if stored and differences(stored, problem(config)):
+            earlier = _load(composed)
+            if not differences(stored, problem(earlier)):
+                return earlier
+    return config
+
+
+def _load(composed: Composed) -> Config:
+    program = open_program(composed)
+    check_platform_keys(program)
+    launch = launch_values(composed)
+    code = located(program.code_folder())
+    config = _configure(composed, code, launch, fresh=True)
+    if launch:
+        config = _as_first_launched(config)
+    _check(config)
+    for key in launch.keys() & set(OUTPUT_KEYS):
+        os.makedirs(config.program.launch[key], exist_ok=True)  # as Hydra does
+    return config
+
+
+def with_overrides(config: Config, overrides: Sequence[Override]) -> Config:
+    """The same sweep with other limits, ranges or hand-picked trials. Its code, folder and baseline stay."""
+    program = config.program.changed(overridden(config.program.composed, overrides))
+    space = Space(program.composed.search, config.settings.constraints, program.kind_of, program.value_of)
+    # A baseline without a value of its own is the middle of a range, and must not move with it.
+    for key, value in config.baseline.items():
+        if keys.get(program.composed.tree, key) is None and program.default(key) is keys.MISSING:
+            keys.put(program.composed.tree, key, value)
+    settings = _settings(program, program.resolve(own_values(program, space), paths=True))
+    given = {override.key.partition(".")[0] for override in overrides} & {"trials", "budget", "also"}
+    settings = config.settings.model_copy(update={name: getattr(settings, name) for name in given})
+    changed = dataclasses.replace(config, settings=settings, program=program, space=space)
+    _check(changed)
+    return changed
+
+
+def _check(config: Config) -> None:
+    if broken := config.space.violated(config.baseline):
+        raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
+    _check_recipes(config)
+    _check_paths(config)
+    _check_combination(config)
+    check_picks(config)
+
+
+def _configure(composed: Composed, code: str, launch: dict[str, Any], fresh: bool = False) -> Config:
+    program = open_program(composed, launch)
+    marks = program.load_code(code, fresh)
+    constraints = _settings(program, program.resolve({}, paths=True)).constraints
+    space = Space(composed.search, constraints, program.kind_of, program.value_of)
+    own = own_values(program, space)
+    settings = _settings(program, program.resolve(own, paths=True))
+    return Config(settings, program, space, space.active(own), code, marks)
+
+
+def _as_first_launched(config: Config) -> Config:
+    """The config with the time and directory of the command that started this sweep, if an earlier one did."""
+    composed, launch, results = config.program.composed, config.program.launch, Location(config.settings.results)
+    name = sweep_name(config)
+    if not (results / name).exists():  # if it does, an earlier release has named it after the values themselves
+        name = config.settings.name or sweep_name(_configure(composed, config.code, constant_values(launch)))
+    with contextlib.suppress(ValueError):  # a damaged manifest is reported when the folder is opened
+        launch = kept_values(launch, ((results / name / "sweep.json").read_json() or {}).get("launch", {}))
+    kept = _configure(composed, config.code, launch)
+    place = {"results": config.settings.results, "name": config.settings.name}
+    settings = kept.settings.model_copy(update={key: value for key, value in place.items() if value})
+    return dataclasses.replace(kept, settings=settings, default_name=name)
+
+
+def _settings(program: Program, tree: dict[str, Any]) -> SweepSettings:
+    """The sweep's own settings in a tree, without the sections that only the program knows."""
+    own_sections = set(program.sections) - SweepSettings.model_fields.keys()
+    values = {key: value for key, value in tree.items() if key not in own_sections}
+    if values.get("results") is None:
+        values["results"] = os.path.abspath("results")
+    if isinstance(values["results"], str):
+        values["results"] = Location(values["results"]).uri  # a `file://` URI becomes a path
+    return parse(SweepSettings, values)
+
+
+def check_platform_keys(program: Program) -> None:
+    composed = program.composed
+    program.refuse_foreign_keys()
+    plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
+    tree: dict[str, Any] = {}
+    for key, value in plain.items():
+        if value == "???":  # Hydra's mark for a value that must be given
+            raise SettingError(f"This space needs a value for {key}. Add {key}=... to the command.")
+        if key.startswith(("task.", "args.")) and is_redacted(value, key):
+            raise SettingError(f"{key} holds {HIDDEN}, which stands for a secret that was not stored. Add {key}=...")
+        keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
+    settings = _settings(program, tree)
+    for key in composed.search:
+        program.kind_of(key)
+        section, _, name = key.partition(".")
+        if section not in program.searchable or (section == "pruning" and name in FIXED_PRUNING):
+            raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
+    for prefix in ("", "folds", "stopping", "tracking", "deploy"):
+        refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
+
+
+def _check_recipes(config: Config) -> None:
+    """Try the baseline and the corners of the space, so that a bad range or an ignored setting is refused now."""
+    baseline = config.recipe(config.baseline)
+    recipes, errors = [baseline], {}
+    examples = [values for values in config.space.examples() if not config.space.violated(values)]
+    for index, values in enumerate(examples):
+        try:
+            recipes.append(config.recipe(values))
+        except SettingError as error:
+            errors[index] = error
+    # The sampler skips a combination that the task refuses. But a value that is wrong by itself is the user's mistake.
+    for index, refusal in errors.items():
+        if refusal.key in examples[index] or len(errors) == len(examples):
+            raise SettingError(f"In the search: {refusal}", refusal.key)
+    composed = config.program.composed
+    for key, need in baseline.idle.items():
+        if key not in composed.preset_keys and all(key in recipe.idle for recipe in recipes):
+            raise SettingError(idle_message(key, need))
+    weights = {repr(recipe.train.get("loss_weights")) for recipe in recipes}
+    if len(weights) > 1 and (total := [o.metric for o in config.settings.objective if o.metric.endswith("/loss")]):
+        raise SettingError(
+            f"train.loss_weights is searched while {total[0]}, their weighted total, ranks the trials, so the smallest "
+            "weights would win. Rank on one term or on a score: objective.metric=val/NAME."
+        )
+
+
+def _check_paths(config: Config) -> None:
+    """A task's path may name an output, so it must exist only if it looks like a data file."""
+    for key, value in config.recipe(config.baseline).flat().items():
+        if not config.program.holds_paths(key):
+            continue
+        for path in filter(None, value if isinstance(value, list) else [value]):
+            is_input = str(path).lower().endswith(DATA_SUFFIXES) or not key.startswith("task.")
+            if is_input and "://" not in path and not os.path.exists(path):
+                raise SettingError(f"{key}={path} does not exist.")
+
+
+def _check_combination(config: Config) -> None:
+    settings, pruning = config.settings, config.settings.pruning
+    # Each of these is false, or says what a setting that cannot take effect would need.
+    several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
+    joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"
+    skipped = pruning.checkpoint and "a search, which pruning.checkpoint skips"
+    lengths = {"train.epochs", "train.steps"} & set(config.space.keys)
+    uneven_folds = settings.folds.count > 1 and lengths and "trials of one length when there are folds"
+    asked = config.program.composed.overridden
+    is_timed = settings.deploy.on or "latency_ms" in (*config.measured_objectives, *config.space.constrained_costs)
+    untimed = not is_timed and "deploy=fastest or deploy=smallest, or latency_ms in a search without pruning.* keys"
+    needs = {
+        "deploy.batch_size": settings.deploy.given("batch_size") and untimed,
+        "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
+        "stopping._target_": settings.stopping.scheduler and (several or joint),
+        "finalists": settings.given("finalists") and settings.finalists and (several or joint),
+        "finalist_seeds": settings.finalist_seeds and (several or joint),
+        "max_finalist_seeds": settings.given("max_finalist_seeds") and joint,
+        "finalist_margin": settings.given("finalist_margin") and joint,
+        "stopping.grace_epochs": settings.stopping.given("grace_epochs") and (several or joint),
+        "stopping.factor": settings.stopping.given("factor") and (several or joint),
+        "budget.epochs": settings.budget.epochs and (joint or uneven_folds),
+        "pruning.controls": pruning.controls and joint,
+        "pruning.seeds": pruning.seeds > 1 and joint,
+        "pruning.stop_early": pruning.stop_early and joint,
+        "folds.count": settings.folds.count > 1 and (joint or skipped),
+        "refit": settings.refit and (joint or skipped),
+        "pruning.checkpoint": pruning.checkpoint and joint,
+        "deploy.trial": settings.deploy.trial is not None and skipped,
+        "deploy.leaders": settings.deploy.given("leaders") and skipped,
+    }
+    for key in asked if skipped else ():
+        if key.startswith(("trials", "budget", "also", "sampler", "stopping", "finalist", "max_finalist")):
+            needs[key] = skipped
+    for key, need in needs.items():
+        if need:
+            raise SettingError(idle_message(key, str(need)))
+    if (costs := config.space.constrained_costs) and (not config.program.holds_model or joint or skipped):
+        need = joint or skipped or "a task, whose model the sweep can build before it trains"
+        raise SettingError(f"A constraint on {costs[0]} needs {need}. Use it as a second objective instead.")
+    if joint and len(pruning.schedule) > 1:
+        raise SettingError(
+            "A trial has one pruning.schedule. To compare several, search it: pruning.schedule=choice(...)."
+        )
+    config.program.refuse_unsupported(settings, config.space)
+    if settings.gpus and settings.gpus < 1 and settings.workers > 1:
+        raise SettingError(f"gpus={settings.gpus} needs workers=1: the ranks of one trial cannot share a GPU.")

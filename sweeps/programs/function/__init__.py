@@ -1,0 +1,1 @@
+"""A Python function, which is called in the slot's own process."""

@@ -1,0 +1,104 @@
+"""A function as a program: importing it, and the arguments that its signature declares."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from search_spaces import Space
+from sweeps.config import keys
+from sweeps.config.code import is_installed, module_root, walk_imports
+from sweeps.config.script_options import Option
+from sweeps.config.settings import SweepSettings
+from sweeps.config.tasks import import_named
+from sweeps.programs.own_loop.program import OwnLoopJob, OwnLoopProgram
+from trainables.errors import SettingError, nearest
+from trainables.settings import idle_message
+
+
+class FunctionJob(OwnLoopJob):
+    runner = "sweeps.programs.function.runner:FunctionRunner"
+
+
+class FunctionProgram(OwnLoopProgram):
+    """A function, `module.name`, which gets its `args` as keywords."""
+
+    key = code_key = "function"
+    job_class = FunctionJob
+
+    @property
+    def target(self) -> str:
+        return self.composed.tree["function"]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {"function": self.target}
+
+    def source_files(self) -> dict[str, Path]:
+        return function_files(self.target)
+
+    def read_arguments(self, fresh: bool) -> None:
+        parameters = inspect.signature(import_function(self.target, self.code, fresh)).parameters.values()
+        self.takes_any_name = any(one.kind == one.VAR_KEYWORD for one in parameters)
+        for one in parameters:
+            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
+                self.options[one.name] = _option(one)
+
+        tree = self.composed.tree
+        given = {*(tree.get("args") or {}), *(key.split(".")[1] for key in self.composed.search)}
+        unknown = sorted(given - self.options.keys())
+        if unknown and not self.takes_any_name:
+            hint = nearest(unknown[0], self.options)
+            raise SettingError(f"{self.target} gets `args` as keywords, but takes no {unknown[0]}. {hint}")
+        given.add(tree.get("seed_arg") or "seed")
+        if missing := [name for name, option in self.options.items() if option.required and name not in given]:
+            name = missing[0]
+            raise SettingError(f"{self.target} needs its argument {name}. Give it a value: args.{name}=...")
+
+    def refuse_unsupported(self, settings: SweepSettings, space: Space) -> None:
+        super().refuse_unsupported(settings, space)
+        if settings.given("args_style"):
+            raise SettingError(idle_message("args_style", "a script"))
+        if settings.workers > 1:
+            raise SettingError(
+                f"workers={settings.workers} needs a script, which is started as torchrun would start it."
+            )
+
+    def code_root(self) -> str | None:
+        root = module_root(_module_of(self.target))
+        return None if root is None or is_installed(root) else str(root)
+
+    def folder_to_upload(self) -> str | None:
+        return self.folder_with_module(self.target)
+
+
+def import_function(target: str, code: str, fresh: bool = False) -> Callable[..., Any]:
+    """Import `module.name`, looking in `code` first. With `fresh`, modules there are read again."""
+    if "." not in target.replace(":", ".") or target.endswith(".py"):
+        raise SettingError(f"function={target} should be MODULE.NAME, as train.main for `def main` in train.py.")
+    module, name = import_named("function", target, code, fresh)
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise SettingError(f"function={target} is not a function. {nearest(name, known)}")
+    return function
+
+
+def function_files(target: str) -> dict[str, Path]:
+    """The source of an imported function's module, and of the local modules that it imports."""
+    module = _module_of(target)
+    root = module_root(module)
+    return walk_imports(root, module, with_packages=False)[0] if root else {}
+
+
+def _module_of(target: str) -> str:
+    return target.replace(":", ".").rpartition(".")[0]
+
+
+def _option(parameter: inspect.Parameter) -> Option:
+    is_plain = isinstance(parameter.default, bool | int | float | str | None)
+    return Option(
+        dest=parameter.name,
+        type="float" if parameter.annotation in (float, "float") else "",
+        default=parameter.default if is_plain else keys.MISSING,
+        required=parameter.default is parameter.empty,
+    )

@@ -1,0 +1,1 @@
+"""What scripts and functions share: their `args`, and hearing the reports of a loop that is the user's own."""

@@ -1,0 +1,1 @@
+"""A Python script, which runs in a process of its own."""

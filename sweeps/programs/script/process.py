@@ -1,0 +1,135 @@
+"""A script's process: starting it, reading its output and its `trainables.log` calls, and ending it."""
+
+import codecs
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from sweeps.programs.own_loop import guard
+from sweeps.programs.own_loop.listener import Listener
+from trainables.own_loop import CHANNEL_VARIABLE, GO_ON, STOP
+
+EXIT_SECONDS = 10
+"""A script that was told to stop has this long to clean up."""
+SAVE_SECONDS = 120
+"""A resumable script that is writing a checkpoint has this long to finish it."""
+LOG_SUFFIXES = (".log", ".txt", ".csv", ".jsonl", ".out", ".err", ".wandb")
+
+
+class ScriptProcess:
+    """`is_waiting` says that the script is inside `trainables.log`, and needs an `answer`."""
+
+    def __init__(self, words: list[str], code: str, variables: dict[str, str], listener: Listener) -> None:
+        self._listener, self.is_waiting = listener, False
+        self.heard_at = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            self._scratch = stack.enter_context(guard.guarded())
+            self._reports, self._answers = (self._pipe(name, stack) for name in ("reports", "answers"))
+            variables = variables | {CHANNEL_VARIABLE: self._scratch, guard.RUN_VARIABLE: self._scratch}
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(
+                [sys.executable, *words], cwd=code, env=variables, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe,
+                start_new_session=True,
+            )  # fmt: skip
+            stack.enter_context(self._process)
+            stack.callback(self._signal, signal.SIGKILL)
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            for stream in (self._process.stdout, self._process.stderr):
+                assert stream is not None
+                self._selector.register(stream, selectors.EVENT_READ, codecs.getincrementaldecoder("utf-8")("replace"))
+            self._selector.register(self._reports, selectors.EVENT_READ)
+            self._logged = b""
+            self.close = stack.pop_all().close
+
+    def _pipe(self, name: str, stack: contextlib.ExitStack) -> int:
+        """Opened for both directions, a named pipe needs no peer to open, and never reads as closed."""
+        os.mkfifo(path := os.path.join(self._scratch, name))
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR))
+        return descriptor
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def read(self, seconds: float) -> bool:
+        """Give the listener whatever arrives within this time. Returns whether anything did."""
+        if len(self._selector.get_map()) == 1:  # the output has closed, so the script is about to end
+            seconds = min(seconds, 0.005)
+        events = self._selector.select(seconds)
+        for key, _ in events:
+            self.heard_at = time.monotonic()
+            if not (data := os.read(key.fd, 2**16)):
+                self._selector.unregister(key.fileobj)
+            elif key.fd != self._reports:
+                self._listener.printed(key.fd, key.data.decode(data))
+            else:
+                *lines, self._logged = (self._logged + data).split(b"\n")
+                for line in lines:
+                    self.is_waiting = True
+                    self._listener.logged(json.loads(line))
+        return bool(events)
+
+    def answer(self, goes_on: bool) -> None:
+        if self.is_waiting:
+            self.is_waiting = False
+            os.write(self._answers, GO_ON if goes_on else STOP)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """A script that only prints would train on while the driver decides."""
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+            self.heard_at = time.monotonic()
+
+    def _terminate(self, resumable_in: Path | None) -> None:
+        """Send SIGTERM, once the script has no file other than a log open for writing in the folder it resumes from."""
+        deadline = time.monotonic() + SAVE_SECONDS
+        while not self.is_waiting and self.exit_code is None:
+            with self.frozen():  # so that no new file is begun before the signal
+                if not resumable_in or time.monotonic() > deadline or not self._is_writing(resumable_in):
+                    self._signal(signal.SIGTERM)
+                    return
+            self.read(0.05)
+
+    def _is_writing(self, files: Path) -> bool:
+        with contextlib.suppress(psutil.Error):
+            script = psutil.Process(self._process.pid)
+            opened = [file for one in (script, *script.children(recursive=True)) for file in one.open_files()]
+            paths = [Path(file.path) for file in opened if getattr(file, "mode", "w") != "r"]
+            paths = [path for path in paths if path.suffix not in LOG_SUFFIXES and "tfevents" not in path.name]
+            return any(path.is_relative_to(files.resolve()) for path in paths)
+        return False
+
+    def stop(self, resumable_in: Path | None) -> None:
+        """Ask the script to end, through `trainables.log` if it is waiting there, and give it a moment to do so."""
+        self._terminate(resumable_in)
+        deadline = time.monotonic() + EXIT_SECONDS
+        while self.exit_code is None and time.monotonic() < deadline:
+            self.answer(goes_on=False)
+            self.read(0.02)
+
+    def drain(self) -> None:
+        """Read what is left. A child that outlives the script may hold the pipes open, so it is killed first."""
+        self._signal(signal.SIGKILL)
+        if self.read(0) and self.read(0):
+            guard.kill_run(self._scratch)
+            deadline = time.monotonic() + EXIT_SECONDS
+            while self.read(0) and time.monotonic() < deadline:
+                pass
+        self._listener.close()
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)

@@ -1,0 +1,62 @@
+"""Handing work to the slots."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from sweeps.config.checked import Config
+from sweeps.config.identity import data_marks
+from sweeps.config.recipes import Recipe
+from sweeps.protocol import Event, Job, Outcome, Setup
+from sweeps.scheduling.stage import Pool, raise_if_fatal, result_of
+from sweeps.scheduling.status import Status
+
+
+class Dispatcher:
+    """Sets up the jobs of one command, and runs those that involve no decision. Stages run the rest on `pool`."""
+
+    def __init__(self, config: Config, fingerprints: Mapping[str, str], pool: Pool, status: Status) -> None:
+        self.pool = pool
+        self._config = config
+        self._fingerprints = fingerprints
+        self._status = status
+
+    def setup(self, recipe: Recipe) -> Setup:
+        config = self._config
+        return Setup(
+            code=config.code,
+            code_marks=config.code_marks,
+            data_marks=data_marks(config, recipe, self._fingerprints),
+            program=recipe.program,
+            train=recipe.train,
+            objective=config.settings.objective[0],
+            folds=config.settings.folds,
+        )
+
+    def run(self, job: Job) -> Any:
+        """The result of a job whose failure ends the sweep."""
+        return result_of(job.label, self.attempt(job))
+
+    def attempt(self, job: Job) -> Outcome:
+        """The outcome of a job that the sweep can do without."""
+        outcomes = []
+
+        def on_event(event: Event) -> None:
+            if event.kind == "note":
+                self._status.note(event.content)
+            elif event.kind == "end":
+                outcomes.append(event.content)
+
+        self.pool.run(job, on_event)
+        raise_if_fatal(outcomes[0])
+        return outcomes[0]
+
+
+def deadline_of(config: Config, seconds_spent: float, share: float = 1.0) -> float | None:
+    """The Unix time at which this share of `budget.hours` is spent."""
+    hours = config.settings.budget.hours
+    return hours and time.time() + share * hours * 3600 - seconds_spent
+
+
+def has_passed(deadline: float | None) -> bool:
+    return deadline is not None and time.time() >= deadline

@@ -1,1 +1,0 @@
-"""What a slot does with a job. Plain PyTorch, so that it also runs without Ray."""
