@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trainables.calling import TARGET_KEYS
-from trainables.data.batches import tensors_in
+from trainables.data.batches import map_leaves
 from trainables.data.copies import holds_plain_tensors, words_of
 from trainables.errors import SettingError
 from trainables.seeds import generator_states, seed_all
@@ -63,14 +63,18 @@ class _Reading:
 
     def __init__(self, batch: Any) -> None:
         self.content = words_of(batch).tobytes()
-        tokens = (torch.int64, torch.int32, torch.bool)
-        self.measurements = words_of([one for one in tensors_in(batch) if one.dtype not in tokens]).tobytes()
+        self.measurements = words_of(map_leaves(batch, _unless_tokens)).tobytes()
         targets = []
         if isinstance(batch, Mapping):
             targets = [batch[key] for key in TARGET_KEYS if key in batch]
         elif isinstance(batch, tuple | list):
             targets = [batch[-1]]
         self.targets = words_of(targets).tobytes()
+
+
+def _unless_tokens(leaf: Any) -> Any:
+    is_tokens = isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.int64, torch.int32, torch.bool)
+    return 0 if is_tokens else leaf
 
 
 def _random_rows_error(name: str) -> SettingError:

@@ -101,6 +101,11 @@ def test_augmenting_in_collate_is_refused():
         load(Rows(CLEAN, collate=lambda rows: default_collate([(x + torch.randn(4), y) for x, y in rows])))
 
 
+def test_augmented_rows_that_are_not_collated_into_tensors_are_refused():
+    with pytest.raises(SettingError, match="rows are random"):
+        load(Rows(Changed(AUGMENTATIONS["numpy"]), collate=list))
+
+
 def masked(rows):
     tokens = torch.stack(rows)
     hidden = torch.rand(tokens.shape) < 0.15

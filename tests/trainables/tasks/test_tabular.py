@@ -120,6 +120,16 @@ def test_an_identifier_that_rows_share_is_refused_whatever_its_name(task_on, spe
     assert task_on(table, group="who").data().groups is not None
 
 
+@pytest.mark.parametrize("leave_out", [{"ignore": ("who",)}, {"features": ("x",)}])
+def test_leaving_the_identifier_out_is_enough_only_if_no_feature_gives_the_case_away(task_on, leave_out):
+    table, trait, noise = visits(80, 10, "case {}".format)
+    table["label"] = trait > 0
+    assert len(task_on(table, **leave_out).data().dataset) == 800
+    table["x"] = (np.sin(99 * trait) + noise / 100).round(4)
+    with pytest.raises(SettingError, match=r"task\.group=who"):
+        task_on(table, **leave_out).data()
+
+
 def test_categories_measurements_and_idle_identifiers_are_no_shared_cases(task_on):
     few, trait, noise = visits(12, 50, "shop {}".format)
     task_on(few.assign(label=trait + noise / 10)).data()
@@ -128,6 +138,7 @@ def test_categories_measurements_and_idle_identifiers_are_no_shared_cases(task_o
     ages, _, noise = visits(90, 8, int)
     task_on(ages.assign(label=np.sin(ages.who / 8) + noise / 10)).data()
     task_on(ages.assign(label=ages.who > 45)).data()
+    task_on(ages.assign(label=ages.who + noise, x=ages.who + ages.x), ignore=("who",)).data()
     task_on(ages.assign(label=noise).rename(columns={"who": "till_id"})).data()
     products, trait, _ = visits(80, 10, "product {}".format)
     assert task_on(products.assign(label=trait > 0), text=("who",)).data().dataset.layout["text"] == ["who"]

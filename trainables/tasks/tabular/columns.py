@@ -113,30 +113,48 @@ def _copies(values: pd.Series, target: pd.Series, kind: str) -> bool:
     return values.dtype.kind in "iuf" and abs(np.corrcoef(values.rank(), target.rank())[0, 1]) > 0.99999
 
 
-def refuse_shared_ids(features: pd.DataFrame, target: pd.Series, kind: str, names: list[str], source: Source) -> None:
-    """Refuse a random split if one of these columns identifies cases, such as patients, that have several rows.
+def refuse_shared_ids(
+    candidates: pd.DataFrame, features: pd.DataFrame, target: pd.Series, kind: str, source: Source
+) -> None:
+    """Refuse a random split if one of the candidate columns identifies cases, such as patients, with several rows.
 
-    The network would recognise a held-out row's case, and look its target up.
+    The network would recognise a held-out row's case, by that column or by other features, and look its target up.
     """
     outcomes = _outcomes(target, kind)
-    suspects = [name for name in names if _identifies_cases(features[name], outcomes)]
+    suspects = [name for name, column in candidates.items() if _identifies_cases(column, outcomes)]
     if not suspects:
         return
     # Whole copies of a row stay together anyway, and make every one of their values look shared.
     is_first = ~pd.concat([features, target], axis=1).duplicated().to_numpy()
-    found = [name for name in suspects if _identifies_cases(features[name][is_first], outcomes[is_first])]
-    if found:
-        name = max(found, key=lambda name: (bool(ID_NAME.search(name)), features[name].nunique()))
-        source.doubt(
-            f"has {features[name].nunique()} values in column {name!r}, and rows that share one have much the same "
-            f"{target.name!r}, as one patient's visits would. A random split would score cases that training has "
-            f"seen. Set task.group={name} to score on new ones, or task.time to score on later rows. If new rows will "
-            f"have these same values, declare it a category with task.text=[{name}]."
-        )
+    found = [
+        name
+        for name in suspects
+        if _identifies_cases(candidates[name][is_first], outcomes[is_first])
+        and (name in features or _shows_in_features(candidates[name][is_first], features[is_first]))
+    ]
+    if not found:
+        return
+    name = max(found, key=lambda name: (bool(ID_NAME.search(name)), candidates[name].nunique()))
+    as_category = f" If new rows will have these same values, declare it a category with task.text=[{name}]."
+    source.doubt(
+        f"has {candidates[name].nunique()} values in column {name!r}, and rows that share one have much the same "
+        f"{target.name!r}, as one patient's visits would. A random split would score cases that training has seen. "
+        f"Set task.group={name} to score on new ones, or task.time to score on later rows."
+        f"{as_category if name in features else ''}"
+    )
+
+
+def _shows_in_features(identifier: pd.Series, features: pd.DataFrame) -> bool:
+    """Whether some feature is much alike within a case, so that leaving the identifier out does not hide the case."""
+    for _, column in features.items():
+        kind = "regression" if column.dtype.kind in "iufM" else "classification"
+        if _identifies_cases(identifier, np.nan_to_num(_outcomes(column, kind), nan=0.5)):
+            return True
+    return False
 
 
 def _outcomes(target: pd.Series, kind: str) -> np.ndarray:
-    """The target as columns of numbers: its rank, or a flag for each of the commonest classes."""
+    """A target as columns of numbers: its rank, or a flag for each of the commonest classes."""
     if kind == "regression":
         return target.rank(pct=True).to_numpy()[:, None]
     classes = target.value_counts().index[:COMPARED_CLASSES]

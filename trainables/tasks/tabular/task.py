@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from trainables import Mean, Rows, SettingError, Task, read_table
+from trainables import Mean, Rows, SettingError, Task
 from trainables.data.files import Source
-from trainables.data.tables import column_key, find_column
-from trainables.data.tables.columns import ColumnFormat
+from trainables.data.tables import column_key, find_column, open_table, read_columns
+from trainables.data.tables.columns import Cells, ColumnFormat
 from trainables.data.tables.gap_codes import without_codes
 from trainables.tasks.parts import part_names
 from trainables.tasks.scores import plain_scores
@@ -79,7 +79,8 @@ class Tabular(Task):
 
     def data(self) -> Rows:
         formats: dict[str, ColumnFormat] = {}
-        table = self._read(formats)
+        cells = self._open()
+        table = self._built_in_table() if cells is None else self._read(cells, formats)
         if self.path and not self.target:
             raise SettingError(f"Set task.target to the column to predict. {self.path} has: {', '.join(table)}.")
         where = self.path or "The built-in table"
@@ -102,34 +103,40 @@ class Tabular(Task):
         dataset = Table(features, table[target], kind, formats)
         source = Source(where, "task.", self.strict)
         refuse_lost_differences(features if dataset.classes else features.join(table[target]), source)
-        if splitter is None and not listed:
-            declared = {column_key(name) for name in self.text}
-            undeclared = [name for name in features if column_key(name) not in declared]
-            refuse_shared_ids(features, table[target], kind, undeclared, source)
+        if splitter is None:
+            declared = {column_key(name) for name in (*self.text, *listed)}
+            undeclared = features[[name for name in features if column_key(name) not in declared]]
+            unread = [] if cells is None else _unread_columns(cells, table)
+            refuse_shared_ids(pd.concat([undeclared, *unread], axis=1), features, table[target], kind, source)
         labels = dataset.tensors[2].numpy() if kind == "classification" else None
         return Rows(dataset, labels=labels, **(self._split_by(table[splitter]) if splitter else {"test": 0.2}))
 
-    def _read(self, formats: dict[str, ColumnFormat]) -> pd.DataFrame:
-        """The columns that the task uses. How each was read is added to `formats`."""
+    def _open(self) -> Cells | None:
         if self.path is None:
-            from sklearn.datasets import load_breast_cancer
+            return None
+        source = Source(self.path, "task.", self.strict)
+        return open_table(source, self.sheet, self.encoding, self.decimal, self.date_order)
 
-            bunch = load_breast_cancer(as_frame=True)
-            table = bunch.data.assign(diagnosis=bunch.target_names[bunch.target])
-            return table.drop(columns=[find_column(table, name, "The built-in table") for name in self.ignore])
+    def _built_in_table(self) -> pd.DataFrame:
+        from sklearn.datasets import load_breast_cancer
+
+        bunch = load_breast_cancer(as_frame=True)
+        table = bunch.data.assign(diagnosis=bunch.target_names[bunch.target])
+        return table.drop(columns=[find_column(table, name, "The built-in table") for name in self.ignore])
+
+    def _read(self, cells: Cells, formats: dict[str, ColumnFormat]) -> pd.DataFrame:
+        """The columns that the task uses, indexed by line. How each was read is added to `formats`."""
         roles = [name for name in (self.target, self.group, self.time, self.split) if name]
         if both := set(roles) & set(self.ignore):
             raise SettingError(f"task.ignore lists {min(both)!r}, which another setting needs. Take it off the list.")
-        return read_table(
-            self.path,
+        return read_columns(
+            cells,
             columns=[*self.features, *roles] if self.features and self.target else None,
             numbers=[self.target] if self.target and self.kind == "regression" else [],
             skip=self.ignore,
-            strict=self.strict,
+            text=self.text,
             formats=formats,
-            by_line=True,
-            option_prefix="task.",
-            **{name: getattr(self, name) for name in READER_OPTIONS},
+            gaps=self.gaps,
         )
 
     def _split_by(self, column: pd.Series) -> dict[str, Any]:
@@ -205,3 +212,14 @@ class Tabular(Task):
         probabilities = predictions.double().softmax(1).numpy()
         columns = {f"probability_{label}": column for label, column in zip(classes, probabilities.T, strict=True)}
         return {"prediction": [classes[index] for index in probabilities.argmax(1)], **columns}
+
+
+def _unread_columns(cells: Cells, table: pd.DataFrame) -> list[pd.Series]:
+    """The file's other columns, for the table's rows. They are read loosely, since no cell in them may be refused."""
+    columns = []
+    for name in cells.frame:
+        if name not in table and cells.kind(name) != "dates":
+            column = cells.frame[name].loc[table.index]
+            numbers = pd.to_numeric(column.astype("str").str.replace(",", "."), errors="coerce")
+            columns.append(numbers if cells.kind(name) == "numbers" else column.mask(column == ""))
+    return columns
