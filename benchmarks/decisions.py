@@ -15,9 +15,9 @@ import pandas as pd
 from search_spaces import Space
 from sweeps.config.stopping import StoppingSettings
 from sweeps.search.confirmation import Rounds
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule
-from sweeps.search.summary import TrialSummary
 
 EPOCHS, REPEATS = 27, 10
 ROUNDS = Rounds(baseline=0, most_seeds=8)

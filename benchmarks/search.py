@@ -21,9 +21,9 @@ import optuna
 
 from search_spaces import Space
 from sweeps.config.stopping import StoppingSettings
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule
-from sweeps.search.summary import TrialSummary
 
 FACTOR = 3  # of all peers
 

@@ -13,7 +13,10 @@ class Interrupted(Exception):
 
 @contextlib.contextmanager
 def signals_interrupt() -> Iterator[Callable[[], None]]:
-    """A signal is acted on at the next tick, between two writes. A second Ctrl-C does not wait."""
+    """Catch signals in the block, and yield a check that raises `Interrupted` once one has come.
+
+    The driver calls it between two writes. A second Ctrl-C does not wait.
+    """
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     wanted = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
@@ -41,7 +44,7 @@ def signals_interrupt() -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def sigterm_blocked() -> Iterator[None]:
-    """Processes started in here inherit the mask, and so live on when every process of a job is signalled."""
+    """Block SIGTERM. Processes started in here inherit that, and live on when a job's processes are all signalled."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield

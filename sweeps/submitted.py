@@ -7,4 +7,4 @@ from sweeps.commands.run import main
 from sweeps.errors import exit_status
 
 if __name__ == "__main__":
-    sys.exit(exit_status(lambda: main(enter_upload(sys.argv[1:]))))
+    sys.exit(exit_status(lambda: main(enter_upload())))

@@ -12,7 +12,7 @@ from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.status import Status
 from sweeps.scheduling.trials import Trials
 from sweeps.search.confirmation import Comparison
-from sweeps.search.learning import nothing_learnt
+from sweeps.search.curves import nothing_learnt
 
 
 def objective_on_test(config: Config, test: Mapping[str, float]) -> float | None:

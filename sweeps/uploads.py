@@ -21,12 +21,12 @@ _UPLOADED_FOLDER = re.compile(rf"{JOB_FOLDER.pattern}/{UPLOADED}(?=/)")
 
 
 def as_submitted(value: Any) -> Any:
-    """The submitter's path, if the value is that of an uploaded copy."""
+    """Turn the path of an uploaded copy back into the submitter's. Any other value stays as it is."""
     return _UPLOADED_FOLDER.sub("", value) if isinstance(value, str) else value
 
 
 def located(path: str) -> str:
-    """Where this process finds an absolute path."""
+    """Return where this process finds an absolute path: in the upload, or else at the path itself."""
     if (root := _UPLOADED_FOLDER.match(os.getcwd() + os.sep)) is None:
         return path
     path = as_submitted(path)
@@ -36,7 +36,7 @@ def located(path: str) -> str:
 
 @lru_cache(maxsize=1)
 def _left_behind(root: str) -> list[str]:
-    """The paths that were too large to upload. Part of one may be in the upload anyway, if the code lies inside it."""
+    """Read the named paths that were not uploaded. Part of one may be there anyway, if the code lies inside it."""
     with open(os.path.join(os.path.dirname(root), SUBMISSION), encoding="utf-8") as file:
         return json.load(file)["left"]
 
@@ -56,4 +56,5 @@ def refuse_temporary(results: str, tracking_uri: str | None) -> None:
 
 
 def _is_temporary(path: str) -> bool:
+    """Whether a path lies in a Ray job's folder, or would if the job's sweep made it absolute."""
     return bool(JOB_FOLDER.match(path)) or not ("://" in path or path.startswith(("/", "~", "${")))

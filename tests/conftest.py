@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="module")
 def shared_ray():
     """One embedded Ray with two CPUs for a whole module. `sweeps.sweep` uses it and leaves it running."""
-    from sweeps.cluster.runtime.start import connected, environment
+    from sweeps.cluster.connection import connected, environment
 
     with environment({"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}), connected() as runtime:
         yield runtime

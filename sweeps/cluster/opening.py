@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from sweeps.cluster.runtime.start import Runtime, connected
+from sweeps.cluster.connection import Runtime, connected
 from sweeps.config.checked import Config
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
@@ -14,11 +14,12 @@ from sweeps.scheduling.stage import Pool, Supervisor
 
 @contextlib.contextmanager
 def open_pool(config: Config, folder: SweepFolder, supervisor: Supervisor) -> Iterator[Pool]:
+    """Connect to Ray, and yield the pool of slots on which the sweep's stages run."""
     with connected(config) as runtime:
         from sweeps.cluster.pool import RayPool
         from sweeps.cluster.slots.private import without_barrier_actor
-        from sweeps.cluster.tune.callbacks import UserCallbacks
         from sweeps.cluster.tune.schedulers import named_scheduler
+        from sweeps.cluster.tune.tuner import UserCallbacks
 
         if config.settings.stopping.scheduler:
             named_scheduler(config)  # a bad one is refused before any training
@@ -35,8 +36,8 @@ def open_pool(config: Config, folder: SweepFolder, supervisor: Supervisor) -> It
 
 
 def _keep_ray_logs(runtime: Runtime, folder: SweepFolder) -> None:
-    """An embedded Ray's logs are deleted with it, and may be all that explains a worker's death."""
-    logs = Path(runtime.scratch, "session_latest", "logs")
+    """Copy an embedded Ray's error logs to the sweep's folder. They may be all that explains a worker's death."""
+    logs = Path(runtime.logs)
     with contextlib.suppress(OSError):
         for file in (*logs.glob("*.err"), *logs.glob("raylet.out")):
             (folder / "logs" / "ray" / file.name).write(redact(file.read_text(errors="replace")), durable=False)

@@ -1,9 +1,7 @@
-"""The uses of Ray Core's private interfaces. tests/sweeps/cluster/test_private.py fails if Ray changes one."""
+"""The uses of Ray Core's private interfaces, each with what users gain. The tests on real Ray fail if one changes."""
 
 import contextlib
-import json
 import logging
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +11,7 @@ from ray._private import node, ray_constants, state, utils, worker
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for the length of the block."""
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -23,11 +22,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def lean_head() -> Iterator[None]:
-    """Start a head without the API server and the autoscaler's monitor, for which `ray.init` has no options.
+    """Start a head without the API server and the monitors, for which `ray.init` has no options.
 
-    The API server is what probes cloud metadata addresses, even with the dashboard and usage statistics off. Each of
-    the two also costs seconds of imports. The constant is read from the environment on import, which is too early if
-    the user's program imported Ray first.
+    Users gain a Ray that contacts nobody: the API server probes cloud metadata addresses, even with the dashboard and
+    usage statistics off. They also gain the seconds that each of these processes spends on imports. The constant keeps
+    Ray on loopback even if the user's program imported Ray before the environment was set.
     """
 
     def skip(*arguments: Any, **options: Any) -> None:
@@ -45,7 +44,10 @@ def lean_head() -> Iterator[None]:
 
 
 def stop_embedded_ray() -> None:
-    """Its processes ignore SIGTERM and hold nothing worth saving, so they are killed without being asked first."""
+    """Shut the embedded Ray down, and kill its processes without asking them first.
+
+    Users gain a command that ends at once. Those processes have SIGTERM blocked, and Ray would wait for each.
+    """
     if (started := worker._global_node) is not None:
         kill = started.kill_all_processes
         with replaced(started, "kill_all_processes", lambda **options: kill(**options | {"allow_graceful": False})):
@@ -53,37 +55,27 @@ def stop_embedded_ray() -> None:
 
 
 def autoscaler_limits() -> dict[str, float]:
-    """The most of each resource that the cluster can grow to. Empty if it has no autoscaler."""
+    """Return the most of each resource that the cluster can grow to, or nothing if it has no autoscaler.
+
+    Users gain trials on GPUs when a cluster's GPU nodes have yet to be started.
+    """
     return dict(state.state.get_max_resources_from_cluster_config() or {})
 
 
 def raylet_pid() -> int:
-    """Of the Ray that this process has started."""
+    """Return the process id of the raylet that this process has started.
+
+    Users gain the reaper, which ends every worker that still holds a GPU after the driver was killed.
+    """
     started: Any = worker._global_node
     return started.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid
 
 
-def lengthen_job_stop(seconds: int) -> None:
-    """Give this Ray job longer than 3 s between `ray job stop` and SIGKILL, unless its submitter chose a time.
-
-    The job's supervisor reads that time from its own environment, when the stop arrives.
-    """
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("metadata", {}).get("job_submission_id")
-    if job is None or "RAY_JOB_STOP_WAIT_TIME_S" in os.environ:
-        return
-
-    def lengthen(_: Any) -> None:
-        import os
-
-        os.environ["RAY_JOB_STOP_WAIT_TIME_S"] = str(seconds)
-
-    with contextlib.suppress(ValueError):
-        supervisor = ray.get_actor(f"_ray_internal_job_actor_{job}", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
-        supervisor.__ray_call__.remote(lengthen)
-
-
 def job_client(address: str) -> Any:
-    """Ray's own client has no timeout, and logs each upload."""
+    """Connect a client of the Jobs API whose requests have a time limit, and which does not log its uploads.
+
+    Users gain an error where Ray's own client would wait for ever on a cluster that has gone.
+    """
     from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):
@@ -95,5 +87,8 @@ def job_client(address: str) -> Any:
 
 
 def without_raylet_messages() -> contextlib.AbstractContextManager[Any]:
-    """The raylet's report of a dead worker is printed in spite of `log_to_driver=False`. The sweep gives its own."""
+    """Hide the raylet's report of a dead worker, which is printed in spite of `log_to_driver=False`.
+
+    Users gain one note from the sweep that names the trial, in place of a page of Ray's.
+    """
     return replaced(worker, "_worker_logs_enabled", False)

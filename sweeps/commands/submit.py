@@ -18,7 +18,7 @@ OWN_KEYS = ("address", "job", "detach", "stop")
 
 
 def _read(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """This command's own settings, and the words for the sweep."""
+    """Split the words into this command's own settings and those of the sweep."""
     own = {key: value for key, _, value in (word.partition("=") for word in words) if key in OWN_KEYS}
     rest = [word for word in words if word.partition("=")[0] not in OWN_KEYS]
     for key in own.keys() & {"detach", "stop"}:
@@ -37,22 +37,24 @@ def _read(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def main(words: Sequence[str]) -> int:
+    """Submit, follow or stop a job, and return the exit status."""
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
     own, rest = _read(words)
 
-    from sweeps.cluster import jobs_api
+    from sweeps.cluster.shipping import jobs_api
     from sweeps.cluster.shipping.submission import prepare
     from sweeps.redaction import redact
 
     submission = None if "job" in own else prepare(rest)
     with jobs_api.connect(own["address"]) as client:
         if submission:
-            print("".join(f"Note: {note}\n" for note in submission.notes), end="")
+            print(*submission.cargo.listing(), *submission.cargo.notes, sep="\n", flush=True)
             job = jobs_api.submit(client, submission)
         else:
-            jobs_api.require_job(client, job := own["job"])
+            job = own["job"]
+            jobs_api.require_job(client, job)
         again = shlex.join(["python", "-m", "sweeps.submit", f"address={redact(own['address'])}", f"job={job}"])
         hint = f"To follow it: {again}\nTo stop it: {again} stop=true"
         if submission:

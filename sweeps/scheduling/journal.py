@@ -10,8 +10,8 @@ from optuna.storages.journal import BaseJournalBackend, JournalStorage
 
 from search_spaces import Space
 from search_spaces.ranges import Choices, Interval, is_number
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers import optuna_trials
-from sweeps.search.summary import TrialSummary
 
 
 class _InMemory(BaseJournalBackend):

@@ -13,7 +13,7 @@ from typing import Any
 from sweeps.results.records import Facts
 from sweeps.results.standings import costs_of
 from sweeps.results.trial import Trial
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import TrialSummary
 from trainables.settings import Objective
 from trainables.training.history import Report
 

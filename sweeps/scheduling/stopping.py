@@ -9,8 +9,8 @@ from sweeps.config.settings import SweepSettings
 from sweeps.config.stopping import StoppingSettings
 from sweeps.results.trial import Trial
 from sweeps.scheduling.progress import ProgressScale
+from sweeps.search.curves import TrialSummary
 from sweeps.search.stopping.rule import StoppingRule
-from sweeps.search.summary import TrialSummary
 
 Summaries = Sequence[TrialSummary]
 

@@ -11,14 +11,14 @@ from sweeps.errors import SweepError
 from sweeps.protocol import Failure
 from sweeps.results.folder import SweepFolder
 from sweeps.results.standings import Standings
-from sweeps.results.trial import Trial
+from sweeps.results.trial import State, Trial
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.costs import MOST_MISSES, CostLimits, Measurement
 from sweeps.scheduling.progress import ProgressScale
 from sweeps.scheduling.status import Line, Status
 from sweeps.scheduling.steering import Steering
+from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import sampler_for
-from sweeps.search.summary import State, TrialSummary
 from trainables.errors import SettingError
 from trainables.settings import Objective
 from trainables.storage import Location

@@ -16,10 +16,10 @@ from sweeps.results.exports import deploy_folder, holds_model, missed_checks, mo
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest
 from sweeps.serving import WEIGHTS
-from sweeps.tracking.client import store_lock
 from sweeps.tracking.links import link, link_staged, local_folder
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model_package import platform_zip, save_deployed, save_package
+from sweeps.tracking.store import store_lock
 
 Save = Callable[[str, str, str], None]
 """Writes a model's MLflow folder, given the path, the model's id and the run's."""

@@ -1,131 +1,414 @@
-"""Choosing and packing the user's files that travel to other machines.
+"""Choosing, listing and packing the user's files that travel to other machines.
 
-A bundle is sent whole or not at all, so that a task which lists a folder never finds only a part of it. `.gitignore`
-is not read, since it usually names the data.
+A file that a setting names is always sent. From a folder, what is ignored or lies behind a link that leads out of it
+stays at home. If the rest of a named folder could then pass for the whole, none of it is sent, so that a task which
+lists the folder never trains on a part of its data.
 """
 
 import hashlib
 import io
 import itertools
+import json
 import os
+import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from pathspec import GitIgnoreSpec
+import yaml
 
-from sweeps.uploads import UPLOADED
+from sweeps.cluster.shipping.ignores import RAYIGNORE, Ignores
+from sweeps.config import keys
+from sweeps.config.program import Program
+from sweeps.redaction import HIDDEN, redact
+from sweeps.uploads import UPLOADED, as_submitted
 from trainables.errors import SettingError
 
 MOST_FILES = 20_000
 NEVER_NAMES = ("__pycache__", "node_modules", "mlruns", "mlflow-artifacts", "mlflow.db", "mlflow.db.lock")
-NEVER_MARKS = {"pyvenv.cfg", "conda-meta", "sweep.json"}
+NEVER_MARKS = ("pyvenv.cfg", "conda-meta", "sweep.json")
 """A folder that holds one of these is a Python environment or a sweep, and is not sent."""
+SWEEP_FILES = ("config.yaml", "splits.npz", "best/model.safetensors")
+"""With its JSON records, all that `warm_start` and `init_from` read of a sweep."""
+LOG_SUFFIXES = (".log", ".out", ".err")
+SETTINGS_BYTES = 64 * 2**10
+MOST_SETTINGS_FILES = 200
+"""So many YAML and JSON files up to that size, from the top of the code's folder down, are read for secrets."""
+LISTED_NAMES = 50
+"""A folder with more files than this is listed by their number and kind."""
+
+
+class SecretInFile(SettingError):
+    """A file that would be sent holds the value of a secret."""
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """The code's folder, or a path that a setting names. `files` has their sizes, and is None if they are too large."""
+    """The code's folder, or a path that a setting names, with the sizes of its `files`.
+
+    `why_unsent` is set if it does not travel. The nodes then need their own copy, at the same path.
+    """
 
     path: str
-    files: dict[str, int] | None
+    files: dict[str, int]
     is_code: bool = False
+    why_unsent: str | None = None
 
 
-def _walk(root: str, ignored: Callable[[str], bool] = lambda path: False) -> Iterator[str]:
-    if os.path.isfile(root):
-        yield root
-    for folder, folders, names in os.walk(root, followlinks=True):
-        above = os.path.realpath(os.path.dirname(folder))
-        circles = os.path.islink(folder) and f"{above}/".startswith(f"{os.path.realpath(folder)}/")
-        if folder != root and (circles or ignored(f"{folder}/") or NEVER_MARKS & {*folders, *names}):
-            folders.clear()
-            continue
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in NEVER_NAMES)
-        paths = (os.path.join(folder, name) for name in sorted(names) if name[0] != "." and name not in NEVER_NAMES)
-        yield from (path for path in paths if os.path.isfile(path) and not ignored(path))
+@dataclass(frozen=True)
+class Withheld:
+    """A file or folder that stays at home. `by_choice` says that a `.rayignore` asked for exactly that."""
+
+    path: str
+    reason: str
+    by_choice: bool = False
 
 
-def _sizes(paths: Iterable[str], taken: dict[str, int], limit_bytes: int) -> dict[str, int] | None:
-    """The files' sizes, which are also added to `taken`. None if that would exceed the limit."""
-    sizes = {path: os.path.getsize(path) for path in itertools.islice(paths, MOST_FILES + 1)}
-    if len(sizes) > MOST_FILES or sum((taken | sizes).values()) > limit_bytes:
-        return None
-    taken |= sizes
-    return sizes
+@dataclass
+class Cargo:
+    """What travels and what does not. `notes` say what the nodes must have themselves."""
+
+    bundles: list[Bundle] = field(default_factory=list)
+    withheld: list[Withheld] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> dict[str, int]:
+        """The size of every file that is sent."""
+        return {path: size for bundle in self.bundles if not bundle.why_unsent for path, size in bundle.files.items()}
+
+    @property
+    def unsent(self) -> list[str]:
+        """The named paths that do not travel."""
+        return [bundle.path for bundle in self.bundles if bundle.why_unsent]
+
+    def listing(self) -> list[str]:
+        """Describe what is sent and what stays at home, with a line for each folder."""
+        files = self.files
+        lines = [f"Sending {len(files)} files, {sum(files.values()) / 2**20:.1f} MiB:", *_by_folder(files)]
+        sent_folders = {bundle.path for bundle in self.bundles if not bundle.why_unsent}
+        by_reason = defaultdict(list)
+        for one in self.withheld:
+            if one.path not in files and one.path not in sent_folders:
+                by_reason[one.reason].append(one.path)
+        for reason, paths in by_reason.items():
+            lines += [f"Kept at home, as {reason}:", *_by_folder(paths)]
+        return lines
 
 
-def _data_files(path: str) -> Iterator[str]:
-    if os.path.exists(os.path.join(path, "sweep.json")):  # all that `warm_start` and `init_from` read of a sweep
-        return (file for file in _walk(path) if file.endswith((".json", "/best/model.safetensors")))
-    return _walk(path)
+def _by_folder(paths: Iterable[str]) -> list[str]:
+    """Write a line for each folder, with the names of its files."""
+    folders = defaultdict(list)
+    for path in sorted(set(paths)):
+        folders[os.path.dirname(path)].append(os.path.basename(path))
+    lines = []
+    for folder, names in folders.items():
+        if len(names) > LISTED_NAMES:
+            kinds = Counter(os.path.splitext(name)[1] or "other" for name in names)
+            names = [f"{count} {kind} files" for kind, count in kinds.most_common()]
+        lines.append(f"  {folder}: {', '.join(names)}")
+    return lines
 
 
-def _ray_ignore(folder: str) -> Callable[[str], bool]:
-    file = os.path.join(folder, ".rayignore")
-    if not os.path.isfile(file):
-        return lambda path: False
-    with open(file, encoding="utf-8") as lines:
-        spec = GitIgnoreSpec.from_lines(lines)
-    return lambda path: spec.match_file(path.removeprefix(folder).lstrip("/"))
+# Choosing
 
 
-def plan_bundles(code: str | None, paths: Iterable[str], limit_bytes: int) -> tuple[list[Bundle], list[str]]:
-    """The bundles, and notes on what is too large. The limit goes to modules, then named paths, then other files."""
-    taken: dict[str, int] = {}
-    ignored = _ray_ignore(code) if code else lambda path: False
-    modules = (
-        _sizes((path for path in _walk(code, ignored) if path.endswith(".py")), taken, limit_bytes) if code else {}
-    )
-    if modules is None:
+def entry_files(program: Program, code: str | None) -> list[str]:
+    """Find the files in the code's folder that the space names as its code: a script, or a module and its packages."""
+    named = next(texts_in(keys.get(program.composed.tree, program.code_key)), None)
+    if code is None or named is None:
+        return []
+    origin = program.composed.origins.get(program.code_key, code)
+    parts = named.replace(":", ".").split(".")
+    modules = [os.path.join(code, *parts[:end]) for end in range(1, len(parts))]
+    candidates = [os.path.join(code, named), os.path.join(origin, os.path.expanduser(named))]
+    candidates += [f"{module}.py" for module in modules]
+    candidates += [os.path.join(module, "__init__.py") for module in modules]
+    return [path for path in map(os.path.normpath, candidates) if _is_within(path, code) and os.path.isfile(path)]
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Give every text within a setting's value."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
+    elif isinstance(value, str) and value:
+        yield value
+
+
+def plan_cargo(code: str | None, named: Iterable[str], limit_bytes: int, entries: Sequence[str] = ()) -> Cargo:
+    """Choose what travels of the code's folder and of the named paths. `entries` are the code's own named files.
+
+    The limit goes to modules first, then to named paths, then to the other files beside the code.
+    """
+    cargo = Cargo()
+    ignores = Ignores()
+    beside_code = list(_Walk(code, ignores, cargo.withheld).files()) if code else []
+    private = _with_secrets(beside_code, ignores)
+    beside_code = [path for path in beside_code if path not in private]
+    cargo.withheld += private.values()
+    modules = _sizes([*entries, *(path for path in beside_code if path.endswith(".py"))])
+    if not _fits(modules, {}, limit_bytes):
         raise SettingError(
             f"{code} holds too many modules to send. Give the task a folder of its own, or a .rayignore."
         )
-    bundles = [Bundle(path, _sizes(_data_files(path), taken, limit_bytes)) for path in dict.fromkeys(paths)]
-    limit = f"the limit is {limit_bytes / 2**20:.0f} MiB in all"
-    left = [bundle.path for bundle in bundles if bundle.files is None]
-    notes = [f"{path} is too large to send ({limit}), so the nodes must have it at that path." for path in left]
-    if code:
-        rest = _walk(code, lambda path: ignored(path) or path.rstrip("/") in left)
-        if (files := _sizes(rest, taken, limit_bytes)) is None:
-            notes.append(
-                f"{code} is too large to send ({limit}), so only its modules and the files that settings name are "
-                "sent. A .rayignore in it can leave out what the task does not need."
+
+    limit = f"the limit is {limit_bytes / 2**20:.0f} MiB in all, and {MOST_FILES:,} files in a folder"
+    for path in dict.fromkeys(named):
+        holds_code = code is not None and _is_within(code, path)
+        bundle = _choose_named(path, holds_code, private, ignores, cargo)
+        if not bundle.why_unsent and not _fits(bundle.files, modules | cargo.files, limit_bytes):
+            bundle = Bundle(path, {}, why_unsent=f"it is too large ({limit})")
+        if bundle.why_unsent:
+            cargo.notes.append(
+                f"The nodes must have {path} at that absolute path. It is not sent: {bundle.why_unsent}."
             )
-        bundles.append(Bundle(code, files or modules, is_code=True))
-    return bundles, notes
+        cargo.bundles.append(bundle)
+    if code is None:
+        return cargo
+
+    unsent = [path for path in cargo.unsent if not _is_within(code, path)]
+    rest = _sizes(path for path in beside_code if not any(_is_within(path, left) for left in unsent))
+    if not _fits(rest, modules | cargo.files, limit_bytes):
+        rest = {}
+        cargo.notes.append(
+            f"{code} is too large to send ({limit}), so only its modules and the files that settings name are sent. "
+            "A .rayignore in it can leave out what the task does not need."
+        )
+    named_within = {path: size for path, size in cargo.files.items() if _is_within(path, code)}
+    cargo.bundles.append(Bundle(code, modules | named_within | rest, is_code=True))
+    return cargo
 
 
-def pack(bundles: Iterable[Bundle], extra: dict[str, str] | None = None) -> bytes:
-    """A zip file with everything at its absolute path. It has no dates, so Ray knows an upload that it already has."""
+def _with_secrets(files: Sequence[str], ignores: Ignores) -> dict[str, Withheld]:
+    """Find the settings files in which a secret is written out, such as other spaces beside this one."""
+    settings = [path for path in files if path.endswith((".yaml", ".yml", ".json")) and not ignores.is_wanted(path)]
+    settings.sort(key=lambda path: path.count(os.sep))
+    found = filter(_has_secret, settings[:MOST_SETTINGS_FILES])
+    return {path: Withheld(path, "a secret is written there") for path in found}
+
+
+def _has_secret(path: str) -> bool:
+    """Whether a small YAML or JSON file gives a secret as a literal value."""
+    try:
+        if os.path.getsize(path) > SETTINGS_BYTES:
+            return False
+        with open(path, encoding="utf-8") as file:
+            content = json.load(file) if path.endswith(".json") else yaml.safe_load(file)
+        return isinstance(content, dict) and holds_secret(content)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return False
+
+
+def _choose_named(
+    path: str, holds_code: bool, private: Mapping[str, Withheld], ignores: Ignores, cargo: Cargo
+) -> Bundle:
+    """Choose the files of a path that a setting names, apart from the `private` ones beside the code."""
+    if not os.path.isdir(path):
+        return Bundle(path, _sizes([path] if os.path.isfile(path) else []))
+    if os.path.exists(os.path.join(path, "sweep.json")):
+        return Bundle(path, _sizes(_sweep_records(path)))
+    withheld: list[Withheld] = []
+    files = _sizes(file for file in _Walk(path, ignores, withheld).files() if file not in private)
+    withheld += [one for one in private.values() if _is_within(one.path, path)]
+    cargo.withheld += withheld
+    missed = None if holds_code else _missed_data(files, withheld)
+    if missed is None:
+        return Bundle(path, files)
+    name = os.path.basename(path)
+    ignore_file = os.path.join(os.path.dirname(path), RAYIGNORE)
+    why = (
+        f"{missed.path} stays at home, as {missed.reason}. "
+        f"To send all of the folder, put the lines !/{name} and !/{name}/** in {ignore_file}"
+    )
+    return Bundle(path, files | _sizes(one.path for one in withheld if os.path.isfile(one.path)), why_unsent=why)
+
+
+def _missed_data(files: Mapping[str, int], withheld: Sequence[Withheld]) -> Withheld | None:
+    """Find what a reader of the rest of a folder would miss without noticing: a subfolder, or more of the same kind."""
+    if not files:
+        return next(iter(withheld), None)
+    kinds = {os.path.splitext(path)[1].lower() for path in files}
+    for one in withheld:
+        if not one.by_choice and (os.path.isdir(one.path) or os.path.splitext(one.path)[1].lower() in kinds):
+            return one
+    return None
+
+
+def _sweep_records(sweep: str) -> Iterator[str]:
+    """Give the records and the winner's weights of a sweep's folder. What a script saved there is not among them."""
+    for folder, folders, names in os.walk(sweep):
+        folders[:] = sorted(set(folders) - {"files", "code", "logs", "tune"})
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            if not os.path.islink(path) and (name.endswith(".json") or os.path.relpath(path, sweep) in SWEEP_FILES):
+                yield path
+
+
+class _Walk:
+    """Goes through a folder for the files that may leave it, and adds the others to `withheld`.
+
+    Hidden files, caches, environments and sweeps are passed over without a word.
+    """
+
+    def __init__(self, root: str, ignores: Ignores, withheld: list[Withheld]) -> None:
+        self._root = root
+        self._ignores = ignores
+        self._withheld = withheld
+
+    def files(self) -> Iterator[str]:
+        """Give the files in a fixed order."""
+        real = os.path.realpath(self._root)
+        return self._visit(self._root, real, [real], [real])
+
+    def _visit(self, folder: str, real: str, bounds: list[str], trail: list[str]) -> Iterator[str]:
+        """Give the files below a folder. Links may lead within `bounds`, but not back to the `trail` of folders."""
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError as error:
+            self._withheld.append(Withheld(folder, f"it cannot be read ({error.strerror})"))
+            return
+        for name in names:
+            path = os.path.join(folder, name)
+            is_link = os.path.islink(path)
+            target = os.path.realpath(path) if is_link else os.path.join(real, name)
+            is_folder = os.path.isdir(path)
+            if _is_clutter(path) or target in trail or not (is_folder or os.path.isfile(path)):
+                continue
+            withheld = self._judge_link(path, target, bounds) if is_link else self._judge(path, target)
+            if withheld:
+                self._withheld.append(withheld)
+            elif is_folder:
+                yield from self._visit(path, target, [*bounds, target], [*trail, target])
+            else:
+                yield path
+
+    def _judge(self, path: str, real: str) -> Withheld | None:
+        """Say why a path stays at home, if it is ignored under its own name or where it really lies."""
+        rule = self._ignores.rule_against(path)
+        if rule is None and real != path and not self._ignores.is_wanted(path):
+            rule = self._ignores.rule_against(real)
+        if rule is None:
+            return None
+        return Withheld(path, f"{rule.source} ignores it", by_choice=rule.is_rays)
+
+    def _judge_link(self, path: str, target: str, bounds: list[str]) -> Withheld | None:
+        """Say why a link stays at home. Unless a `.rayignore` asks for it, it must lead to what could travel itself."""
+        ignored = self._judge(path, target)
+        if ignored or self._ignores.is_wanted(path):
+            return ignored
+        step = target
+        while step not in bounds:
+            if step == os.path.dirname(step):
+                return Withheld(path, "it is a link that leads out of the folder")
+            if _is_clutter(step) and any(_is_within(step, bound) for bound in bounds):
+                return Withheld(path, "it is a link to a hidden file, an environment or a sweep")
+            step = os.path.dirname(step)
+        return None
+
+
+def _is_clutter(path: str) -> bool:
+    """Whether a path is hidden, a cache, an MLflow store, a Python environment or a sweep."""
+    name = os.path.basename(path)
+    if name.startswith(".") or name in NEVER_NAMES:
+        return True
+    return os.path.isdir(path) and any(os.path.exists(os.path.join(path, mark)) for mark in NEVER_MARKS)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _sizes(paths: Iterable[str]) -> dict[str, int]:
+    """Measure the files, up to one more than a bundle may hold."""
+    return {path: os.path.getsize(path) for path in itertools.islice(paths, MOST_FILES + 1)}
+
+
+def _fits(files: dict[str, int], taken: dict[str, int], limit_bytes: int) -> bool:
+    return len(files) <= MOST_FILES and sum((taken | files).values()) <= limit_bytes
+
+
+# Secrets
+
+
+def holds_secret(value: object, key: str = "") -> bool:
+    """Whether a setting, or some text, has a secret written out. A reference to the environment is none."""
+    if isinstance(value, Mapping):
+        return any(holds_secret(item, str(name)) for name, item in value.items())
+    if isinstance(value, list):
+        return any(holds_secret(item, key) for item in value)
+    if not isinstance(value, str):
+        return False
+    literal = re.sub(r"\$\{oc\.env:\w+,\s*(?!null\})([^${}]+)\}", r"\1", value)  # a default is written out
+    literal = re.sub(r"\$\{[^{}]*\}", HIDDEN, literal)
+    return redact(literal, key) != as_submitted(literal)
+
+
+def secret_values() -> list[str]:
+    """List the values of this process's environment that are secret."""
+    return [value for value in os.environ.values() if HIDDEN not in value and HIDDEN in redact(value)]
+
+
+# Packing
+
+
+def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
+    """Zip the cargo, with each file at its absolute path, and the `extra` texts by their names.
+
+    The copies are for their owner alone, since the folders that guard the originals do not travel. The archive has no
+    dates, so Ray knows an upload that it already has. Raises `SecretInFile` rather than pack a secret.
+    """
+    secrets = [os.fsencode(secret) for secret in secret_values()]
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-
-        def add(name: str, data: bytes | str, mode: int) -> None:
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = mode << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
-
-        for path in sorted({path for bundle in bundles for path in bundle.files or ()}):
+        for path in sorted(cargo.files):
             try:
                 with open(path, "rb") as file:
-                    add(UPLOADED + path, file.read(), os.stat(path).st_mode | 0o600)
+                    data = file.read()
             except OSError as error:
                 raise SettingError(f"Cannot send {path}: {error.strerror}. A .rayignore can leave it out.") from None
+            if any(secret in data for secret in secrets):
+                raise SecretInFile(
+                    f"{path} holds the value of a secret, and would be sent to the cluster. Read that from an "
+                    "environment variable that the nodes have, or leave the file out with a .rayignore."
+                )
+            _add(archive, UPLOADED + path, data, os.stat(path).st_mode)
         for name, text in (extra or {}).items():
-            add(name, text, 0o644)
+            _add(archive, name, text.encode(), 0o600)
     return content.getvalue()
 
 
+def _add(archive: zipfile.ZipFile, name: str, data: bytes, mode: int) -> None:
+    """Add a file that only its owner can read and write. It stays executable if it was."""
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = (mode & 0o100 | 0o600) << 16
+    archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
+
+
+def unpack(content: bytes, folder: str) -> None:
+    """Unzip what `pack` made, with the files' modes."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        for entry in archive.infolist():
+            os.chmod(archive.extract(entry, folder), entry.external_attr >> 16)
+
+
 def stamp(bundle: Bundle) -> str:
-    """A hash of the bundle's files on this machine. Logs beside the code may grow, so they are left out."""
+    """Hash this machine's copy of a bundle: the content of one that travels, and the sizes of one that does not.
+
+    Logs may grow while the sweep runs, so only named ones count.
+    """
     hasher = hashlib.sha256()
     try:
-        if bundle.files is None:
-            return str(os.path.getsize(bundle.path) if os.path.isfile(bundle.path) else bool(os.listdir(bundle.path)))
+        if bundle.why_unsent:
+            size = os.path.getsize(bundle.path) if os.path.isfile(bundle.path) else bool(os.listdir(bundle.path))
+            sizes = [os.path.getsize(path) for path in bundle.files if not path.endswith(LOG_SUFFIXES)]
+            return hashlib.sha256(repr([size, sizes]).encode()).hexdigest()
         for path in bundle.files:
             with open(path, "rb") as file:
-                if not (bundle.is_code and path.endswith((".log", ".out", ".err"))):
+                if not (bundle.is_code and path.endswith(LOG_SUFFIXES)):
                     hasher.update(hashlib.file_digest(file, "sha256").digest())
     except OSError:
         return "absent"

@@ -5,11 +5,9 @@ A worker uses the files on its own disk if they equal the driver's. Otherwise it
 
 import contextlib
 import dataclasses
-import io
 import os
 import tempfile
 import uuid
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweeps.cluster.shipping.bundles import Bundle, pack, plan_bundles, stamp
+from sweeps.cluster.shipping.bundles import Bundle, SecretInFile, entry_files, pack, plan_cargo, stamp, unpack
 from sweeps.errors import SweepError
 from sweeps.protocol import Job
 from sweeps.uploads import UPLOADED, as_submitted
@@ -47,31 +45,39 @@ class Transfer:
     archive: Any = None
 
     def missing(self) -> list[Bundle]:
+        """List the bundles of which this machine has no equal copy."""
         return [bundle for bundle, known in zip(self.bundles, self.stamps, strict=True) if stamp(bundle) != known]
 
 
 def prepare_transfer(
-    config: "Config", folder: Location, nodes: Sequence[Mapping[str, Any]]
-) -> tuple[Transfer, list[str]]:
-    """Ask each node which files it lacks, and pack them. Also returns notes for the user."""
-    paths = [path for _, path in config.named_paths() if os.path.exists(path)]
-    bundles, notes = plan_bundles(config.program.code_root(), paths, LIMIT_BYTES)
-    transfer = Transfer(folder, os.getcwd(), bundles, list(map(stamp, bundles)))
+    config: "Config", folder: Location, nodes: Sequence[Mapping[str, Any]], note: Callable[[str], None]
+) -> Transfer:
+    """Ask each node which files it lacks, and pack them. If any node needs them, say what is sent."""
+    code = config.program.code_root()
+    named = [path for _, path in config.named_paths() if os.path.exists(path)]
+    cargo = plan_cargo(code, named, LIMIT_BYTES, entry_files(config.program, code))
+    transfer = Transfer(folder, os.getcwd(), cargo.bundles, [stamp(bundle) for bundle in cargo.bundles])
     lacking = _survey(transfer, nodes)
     for address, missing in lacking.items():
-        if large := [bundle.path for bundle in missing if bundle.files is None]:
-            raise SettingError(
-                f"The node {address} does not have {as_submitted(large[0])}, which is too large to send (over "
-                f"{LIMIT_BYTES // 2**20} MiB). Put it on a disk that all nodes share, or at that path on each."
-            )
-    needed = any(lacking.values())
-    if needed or sum(size for bundle in bundles for size in (bundle.files or {}).values()) <= SMALL_BYTES:
-        transfer = dataclasses.replace(transfer, archive=ray.put(pack(bundles)))
-    return transfer, notes if needed else []
+        for bundle in missing:
+            if bundle.why_unsent:
+                raise SettingError(
+                    f"The node {address} does not have {as_submitted(bundle.path)} as this machine has it, and it is "
+                    f"not sent: {as_submitted(bundle.why_unsent)}. Or put it on a disk that all nodes share."
+                )
+    archive = None
+    if any(lacking.values()):
+        archive = ray.put(pack(cargo))
+        for text in ("\n".join(cargo.listing()), *cargo.notes):
+            note(text)
+    elif sum(cargo.files.values()) <= SMALL_BYTES:
+        with contextlib.suppress(SecretInFile):  # a node that joins later then needs the files too
+            archive = ray.put(pack(cargo))
+    return dataclasses.replace(transfer, archive=archive)
 
 
 def _look(transfer: Transfer, marker: Location) -> tuple[str | None, list[Bundle]]:
-    """Runs on a node: why it cannot use the sweep's folder, and the bundles that it lacks."""
+    """On a node: return why it cannot use the sweep's folder, if so, and the bundles that it lacks."""
     try:
         marker.read()
         marker.write(b"", durable=False)
@@ -81,8 +87,10 @@ def _look(transfer: Transfer, marker: Location) -> tuple[str | None, list[Bundle
 
 
 def _survey(transfer: Transfer, nodes: Sequence[Mapping[str, Any]]) -> dict[str, list[Bundle]]:
+    """Ask every node what it lacks. Raise if one cannot run this package, or use the sweep's folder."""
     # The marker has a new name, because a node may hold an old copy of the folder.
-    marker, look = transfer.folder / f"{uuid.uuid4().hex}.partial", ray.remote(num_cpus=0, max_retries=0)(_look)
+    marker = transfer.folder / f"{uuid.uuid4().hex}.partial"
+    look = ray.remote(num_cpus=0, max_retries=0)(_look)
     marker.write(b"", durable=False)
     try:
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
@@ -94,6 +102,7 @@ def _survey(transfer: Transfer, nodes: Sequence[Mapping[str, Any]]) -> dict[str,
 
 
 def _answer(transfer: Transfer, address: str, asked: Any) -> list[Bundle]:
+    """Wait for one node's answer to the survey."""
     try:
         trouble, missing = ray.get(asked, timeout=ANSWER_SECONDS)
     except ray.exceptions.RayTaskError as error:
@@ -116,31 +125,44 @@ def _answer(transfer: Transfer, address: str, asked: Any) -> list[Bundle]:
 @contextlib.contextmanager
 def receiving(transfer: Transfer | None) -> Iterator[Callable[[Job], Job]]:
     """On a worker, yield a function that rewrites a job's paths to this node's copies of the files."""
-    with tempfile.TemporaryDirectory(prefix="sweep") if transfer else contextlib.nullcontext() as scratch:
-        yield _Received(transfer, scratch).localise if transfer and scratch else lambda job: job
+    if transfer is None:
+        yield lambda job: job
+        return
+    with tempfile.TemporaryDirectory(prefix="sweep") as scratch:  # which only this user can enter
+        yield _Received(transfer, scratch).localise
 
 
 class _Received:
+    """A worker's view of the driver's files: its own where they are equal, and else a copy in `scratch`."""
+
     def __init__(self, transfer: Transfer, scratch: str) -> None:
-        self._transfer, self._scratch = transfer, scratch
+        self._transfer = transfer
+        self._scratch = scratch
         self._missing: list[Bundle] | None = None
 
     def _unpack(self) -> list[Bundle]:
-        """A node that joined after the survey may fail here. That ends the sweep, and is no trial's fault."""
-        transfer, node = self._transfer, ray.util.get_node_ip_address()
+        """Unpack the archive if this node lacks any bundle, and return those that it lacks.
+
+        A node that joined after the survey may fail here. That ends the sweep, and is no trial's fault.
+        """
+        transfer = self._transfer
+        node = ray.util.get_node_ip_address()
         if not (transfer.folder / "sweep.json").exists():
             raise StorageError(f"The node {node} does not see {transfer.folder}.")
-        missing = transfer.missing()
-        if absent := [bundle.path for bundle in missing if bundle.files is None or transfer.archive is None]:
+        differing = transfer.missing()
+        missing = [bundle for bundle in differing if not bundle.why_unsent]
+        # Trials may have written into a folder that is not sent, so by now it only has to be there.
+        absent = [bundle.path for bundle in differing if bundle.why_unsent and not os.path.exists(bundle.path)]
+        if transfer.archive is None:
+            absent += [bundle.path for bundle in missing]
+        if absent:
             raise StorageError(f"The node {node} does not have {absent[0]} as it was when the sweep started.")
         if missing:
-            with zipfile.ZipFile(io.BytesIO(ray.get(transfer.archive))) as archive:
-                archive.extractall(self._scratch)
-            if os.path.isdir(directory := self._moved(transfer.directory)):
-                os.chdir(directory)
+            unpack(ray.get(transfer.archive), self._scratch)
         return missing
 
     def _moved(self, value: Any) -> Any:
+        """Replace the paths within a value by their copies, where this node needs those."""
         if isinstance(value, dict):
             return {name: self._moved(item) for name, item in value.items()}
         if isinstance(value, list):
@@ -149,14 +171,19 @@ class _Received:
             return value
         holders = [bundle for bundle in self._transfer.bundles if f"{value}/".startswith(f"{bundle.path}/")]
         nearest = max(holders, key=lambda bundle: len(bundle.path), default=None)
-        return self._copy(value) if nearest in (self._missing or ()) and os.path.exists(self._copy(value)) else value
+        copy = self._copy(value)
+        return copy if nearest in (self._missing or ()) and os.path.exists(copy) else value
 
     def _copy(self, path: str) -> str:
+        """Name the unpacked copy of a path."""
         return os.path.join(self._scratch, UPLOADED + path)
 
     def localise(self, job: Job) -> Job:
+        """Rewrite a job for this node. The files are unpacked for the first one."""
         if self._missing is None:
             self._missing = self._unpack()
+            with contextlib.suppress(OSError):
+                os.chdir(self._moved(self._transfer.directory))
         code = next((bundle for bundle in self._transfer.bundles if bundle.is_code), None)
         if code is None:
             return job.relocated(None, self._moved)

@@ -10,6 +10,7 @@ import os
 import pickle
 import socket
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -21,20 +22,21 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.nn  # noqa: F401
 
-from sweeps.cluster.slots.link import QueueLink
-from sweeps.cluster.slots.spec import SlotSpec
+from sweeps.cluster.slots.queue import SlotSpec
 from sweeps.protocol import Outcome
 from trainables.training.ranks import Ranks
 
 FOREVER = timedelta(days=365)
 """The watchdog bounds every wait, and can say where it hangs."""
-PEERS_FAIL_SECONDS = 15
-"""Longer than Ray Train takes to notice a dead rank, so a failure that outlasts it is no echo of one."""
 
 
 class Group:
-    def __init__(self, ranks: Ranks, spec: SlotSpec, link: QueueLink, host: str) -> None:
-        self.ranks, self._spec, self._link = ranks, spec, link
+    """One rank's part in the group. `give_up` sends its failure to the driver if its peers stay blocked."""
+
+    def __init__(self, ranks: Ranks, spec: SlotSpec, host: str, give_up: Callable[[Outcome], None]) -> None:
+        self.ranks = ranks
+        self._spec = spec
+        self._send_failure = give_up
         self._jobs = 0
         # Gloo would go by the host's name, which often stands for a loopback address.
         for interface, addresses in psutil.net_if_addrs().items():
@@ -44,6 +46,7 @@ class Group:
         self._form()
 
     def _open_store(self, host: str) -> Any:
+        """Open the store through which the ranks talk. The leader hosts it, and the queue tells the others where."""
         if not self.ranks.leads:
             host, port = ray.get(self._spec.queue.meet.remote(self._spec.number, None))
             return dist.TCPStore(host, port, timeout=FOREVER)
@@ -57,6 +60,7 @@ class Group:
         return store
 
     def _form(self) -> None:
+        """Form a new process group."""
         backend = "cpu:gloo,cuda:nccl" if self.ranks.device.type == "cuda" else "gloo"
         store = dist.PrefixStore(f"group-{self._jobs}", self.store)
         dist.init_process_group(
@@ -64,7 +68,7 @@ class Group:
         )
 
     def share(self, job: Any) -> Any:
-        """The leader's next job, on every rank."""
+        """Return the leader's next job, on every rank."""
         self._jobs += 1
         key = f"{self._jobs}/job"
         if not self.ranks.leads:
@@ -75,11 +79,11 @@ class Group:
         return job
 
     def settle(self, outcome: Outcome) -> Outcome:
-        """The leader's outcome, or the failure of the rank that failed first, which caused the others'."""
+        """Agree on the job's outcome: the leader's, or the failure of the rank that failed first."""
         order = self.store.add(f"{self._jobs}/failures", 1) if outcome.failure else 0
         keys = [f"{self._jobs}/{rank}" for rank in range(self.ranks.size)]
         self.store.set(keys[self.ranks.rank], pickle.dumps((order, outcome.failure)))
-        timer = threading.Timer(PEERS_FAIL_SECONDS, self._give_up, [outcome])
+        timer = threading.Timer(self._spec.peers_fail_s, self._give_up, [outcome])
         if order == 1:
             timer.start()
         if outcome.failure and self.ranks.device.type != "cuda":
@@ -95,11 +99,12 @@ class Group:
         return Outcome(failure=failures[0][1])
 
     def _give_up(self, outcome: Outcome) -> None:
-        self._link.end(outcome)
-        self._link.flush(now=True)
+        """Send this rank's failure, and end the slot."""
+        self._send_failure(outcome)
         os._exit(1)
 
     def _dissolve(self) -> None:
+        """Destroy the process group, and let its sockets close."""
         if dist.is_initialized():
             dist.destroy_process_group()
             gc.collect()

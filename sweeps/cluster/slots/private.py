@@ -1,7 +1,8 @@
 """The uses of Ray Train's private interfaces. The tests on real Ray fail if it changes one.
 
-A stock `TorchTrainer.fit()` starts up to five helper actors beside its workers. Each is a new process that imports
-Ray Train and Ray Data, at about 3 CPU-seconds and 0.2 GB on the driver's node. A slot needs none of them.
+A stock `TorchTrainer.fit()` starts up to five helper actors beside its workers. Each is a new process that imports Ray
+Train and Ray Data, at about 3 CPU-seconds and 0.2 GB on the driver's node. A slot needs none of them, so users gain
+that time before their first trial, and that memory, for every slot.
 """
 
 import asyncio
@@ -25,7 +26,10 @@ UNUSED_CALLBACKS = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
 
 
 class LeanTrainer(TorchTrainer):
-    """Runs its controller on the thread that calls `fit()`. Use it inside `without_barrier_actor`."""
+    """A TorchTrainer without helper actors. Use it inside `without_barrier_actor`.
+
+    Its controller runs on the thread that calls `fit()`. Users gain three processes less for each slot.
+    """
 
     def _create_default_callbacks(self) -> list[Any]:
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
@@ -39,7 +43,10 @@ class LeanTrainer(TorchTrainer):
 
 
 class _Scaling(FixedScalingPolicy):
-    """Sends no requests to the autoscaling coordinator. The autoscaler sees the slot's placement group anyway."""
+    """Sends no requests to the autoscaling coordinator, so users gain one process less.
+
+    The autoscaler sees the slot's placement group anyway.
+    """
 
     def _send_resource_request(self) -> None:
         pass
@@ -52,6 +59,8 @@ class _Scaling(FixedScalingPolicy):
 
 
 class _WorkerGroup(worker_group.WorkerGroup):
+    """Starts workers without handles to the controller and the barrier, which are no actors here."""
+
     def _init_train_context_on_workers(self, workers: Any, sync_actor: Any, train_context_args: Any) -> None:
         """There are no actors to hand over. Only `ray.train.report` and its kin use them, and slots never do."""
         shared = {
@@ -71,12 +80,17 @@ class _WorkerGroup(worker_group.WorkerGroup):
 
 
 class _Controller(TrainController):
+    """Train's controller, with our worker group."""
+
     worker_group_cls = _WorkerGroup
 
 
 @contextlib.contextmanager
 def without_barrier_actor() -> Iterator[None]:
-    """This changes nothing for the user's own trainers, whose controllers are other processes."""
+    """Start no actor for `ray.train.report`, which slots never call. Users gain one process less for each slot.
+
+    This changes nothing for the user's own trainers, whose controllers are other processes.
+    """
     nothing = types.SimpleNamespace()
     nothing.options = nothing.remote = lambda **_: nothing
     with (
@@ -87,9 +101,13 @@ def without_barrier_actor() -> Iterator[None]:
 
 
 def train_environment() -> dict[str, str]:
-    """The variables that a controller actor would pass on to its workers."""
+    """Return the variables that a controller actor would pass on. Users' `RAY_TRAIN_*` settings so reach workers."""
     return get_env_vars_to_propagate()
 
 
 def found_no_resources(error: Exception) -> bool:
+    """Whether a trainer failed only because its resources did not come in time.
+
+    Users gain a slot that waits for a busy or growing cluster, where it would be given up as broken.
+    """
     return isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError)

@@ -7,19 +7,104 @@ at that address. A job that may have failed through its slot goes back into the 
 import asyncio
 import contextlib
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from sweeps.cluster.slots.blame import Attempts, Blame
 from sweeps.protocol import SLOT_FAULTS, Event, Failure, Outcome
 
 LOOK_SECONDS = 5
 """Whether a job may return to the slot that failed it depends on the time, so idle slots look this often."""
+STRIKES = 2
+"""A place is retired once it has failed this many jobs in a row that then ran elsewhere."""
+MOST_TRIES = 4
+PATIENCE_SECONDS = 120
+"""How long a job waits for another slot to start, before it is tried again where it failed."""
+
+
+@dataclass(frozen=True)
+class SlotSpec:
+    """What a slot is told when it starts.
+
+    `cpus` and `gpus` are for each worker. If `local`, all of Ray is on this machine, and ranks meet on loopback. A rank
+    that has failed waits `peers_fail_s` for the others.
+    """
+
+    workers: int
+    cpus: int
+    gpus: float
+    local: bool
+    timeout_s: float
+    idle_s: float
+    directory: str
+    logs: str
+    peers_fail_s: float
+    transfer: Any = None
+    number: int = 0
+    queue: Any = None
+
+
+@dataclass
+class Attempts:
+    """Where a job has failed since it last made progress, and when it did so last."""
+
+    places: list[str] = field(default_factory=list)
+    since: float = 0.0
+
+
+class Blame:
+    """Tells the fault of a slot from that of a trial, by trying the job somewhere else.
+
+    A place is what stays broken when a slot's process is replaced: its GPUs, or for a slot without any, the slot
+    itself. `serving` maps the slots whose workers are up to their places.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.serving: dict[int, str] = {}
+        self.retired: set[str] = set()
+        self._slots = slots
+        self._strikes: Counter[str] = Counter()
+        self._proven: set[str] = set()  # places whose latest job got somewhere
+
+    def may_run(self, place: str, attempts: Attempts) -> bool:
+        """Whether a job with these attempts may run at this place now."""
+        if place in self.retired:
+            return False
+        return place not in attempts.places or not self._can_go_elsewhere(attempts)
+
+    def failed(self, place: str, attempts: Attempts) -> bool:
+        """Records a failure that the place may have caused. Returns whether the job gets another try."""
+        was_sound = place in self._proven and place not in attempts.places
+        self._proven.discard(place)
+        attempts.places.append(place)
+        attempts.since = time.monotonic()
+        if len(attempts.places) == 1:
+            return True
+        return not was_sound and len(attempts.places) < MOST_TRIES and len(set(attempts.places)) < self._slots
+
+    def progressed(self, place: str, attempts: Attempts) -> list[str]:
+        """Records that a job got further here. Returns the places that are retired because of it."""
+        self._proven.add(place)
+        del self._strikes[place]
+        blamed = set(attempts.places) - {place} - self.retired
+        attempts.places.clear()
+        self._strikes.update(blamed)
+        retired = sorted(other for other in blamed if self._strikes[other] >= STRIKES)
+        self.retired.update(retired)
+        return retired
+
+    def _can_go_elsewhere(self, attempts: Attempts) -> bool:
+        """Whether a place that the job has not tried is up, or may still come up."""
+        if any(place not in attempts.places and place not in self.retired for place in self.serving.values()):
+            return True
+        return len(self.serving) < self._slots and time.monotonic() - attempts.since < PATIENCE_SECONDS
 
 
 @dataclass
 class _Posted:
+    """A job in the queue, and what has become of it so far."""
+
     token: int
     address: str
     label: str
@@ -33,10 +118,11 @@ class _Posted:
 
 
 class JobQueue:
-    """Every method is async, so that Ray runs them all on one event loop."""
+    """The queue's actor. Every method is async, so that Ray runs them all on one event loop."""
 
     def __init__(self, slots: int, retries: int) -> None:
-        self._retries, self._blame = retries, Blame(slots)
+        self._retries = retries
+        self._blame = Blame(slots)
         self._addresses: dict[int, tuple[str, int]] = {}
         self._posted: dict[int, _Posted] = {}
         self._waiting: deque[_Posted] = deque()
@@ -50,6 +136,7 @@ class JobQueue:
     # The driver's and Tune's side
 
     async def post(self, token: int, address: str, label: str, job: bytes) -> None:
+        """Add a job, whose events can then be read at `address`."""
         self._posted[token] = posted = _Posted(token, address, label, job)
         self._waiting.append(posted)
         self._wake("waiting", "wanted")
@@ -91,7 +178,7 @@ class JobQueue:
         return not self._closed
 
     async def down(self, slot: int, reason: str) -> bool:
-        """The slot's trainer has ended. Returns whether its workers had got as far as asking for a job."""
+        """Note that the slot's trainer has ended. Return whether its workers had got as far as asking for a job."""
         self._takers.pop(slot, None)
         await self.lost(slot, reason)
         self._up.discard(slot)
@@ -104,8 +191,9 @@ class JobQueue:
         return len(self._waiting), len(self._held), self._set_aside()
 
     async def close(self) -> None:
+        """End every wait. The slots get no more jobs."""
         self._closed = True
-        self._wake(*list(self._waiters))
+        self._wake(*self._waiters)
 
     # A slot's side. Each call carries the events that the slot has gathered, since a call costs a millisecond.
 
@@ -145,7 +233,7 @@ class JobQueue:
         return posted.job
 
     async def write(self, slot: int, events: list[Event]) -> bool:
-        """Returns whether the slot's job has been cancelled."""
+        """Pass on a slot's events. Return whether its job has been cancelled."""
         for event in events:
             if (posted := self._held.get(slot)) is None:
                 return False
@@ -169,7 +257,7 @@ class JobQueue:
         return not (posted.dismissed or self._closed)
 
     async def lost(self, slot: int, reason: str, stack: str = "") -> None:
-        """The slot's worker has died or, if there is a `stack`, has hung."""
+        """Retry or fail the job of a slot whose worker has died or, if there is a `stack`, has hung."""
         if (posted := self._held.pop(slot, None)) is None:
             return
         place = self._blame.serving[slot]
@@ -187,9 +275,11 @@ class JobQueue:
         self._retry(posted, f"{posted.label.capitalize()} goes on from its checkpoint: {reason}, in slot {slot}.")
 
     async def closed(self) -> None:
+        """Wait until the queue is closed."""
         await self._until("closed", lambda: False)
 
     def _end(self, slot: int, posted: _Posted, outcome: Outcome) -> None:
+        """Pass a job's outcome on, or retry the job if its slot may be to blame."""
         failure = outcome.failure
         if posted.dismissed:
             return
@@ -204,24 +294,29 @@ class JobQueue:
         self._finish(posted, outcome)
 
     def _progressed(self, slot: int, posted: _Posted) -> None:
+        """Note that the job got further, which counts against the places where it failed."""
         posted.losses = 0
         for place in self._blame.progressed(self._blame.serving[slot], posted.attempts):
             text = f"No more jobs go to {place}, which failed jobs that then ran elsewhere."
             self._deliver(posted, Event("note", text))
 
     def _retry(self, posted: _Posted, note: str) -> None:
+        """Put a job back at the head of the queue, and tell the user."""
         self._deliver(posted, Event("note", note))
         self._waiting.appendleft(posted)
         self._wake("waiting", "wanted")
 
     def _finish(self, posted: _Posted, outcome: Outcome) -> None:
+        """Deliver a job's outcome, and forget the job."""
         del self._posted[posted.token]
         self._deliver(posted, Event("end", outcome))
 
     def _set_aside(self) -> int:
+        """Count the waiting jobs that must avoid a place."""
         return sum(bool(posted.attempts.places) for posted in self._waiting)
 
     def _deliver(self, posted: _Posted, event: Event) -> None:
+        """Leave an event at the job's address."""
         if not posted.dismissed:
             self._unread[posted.address].append(event)
             self._wake(posted.address)
@@ -239,6 +334,7 @@ class JobQueue:
                         self._waiters.get(topic, set()).discard(waiter)
 
     def _wake(self, *topics: object) -> None:
+        """Have those who wait on these topics look again."""
         for topic in topics:
             for waiter in self._waiters.pop(topic, ()):
                 if not waiter.done():

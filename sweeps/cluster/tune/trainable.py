@@ -13,7 +13,10 @@ WAIT_SECONDS = 2
 
 
 class SlotTrainable(tune.Trainable):
-    """A result holds the latest metrics, and under `event` what the scheduler is to act on, if anything."""
+    """Reads a trial's events from the queue, and gives them to Tune as results.
+
+    A result holds the latest metrics, and under `event` what the scheduler is to act on, if anything.
+    """
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -30,6 +33,7 @@ class SlotTrainable(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
+        """Return the next event with the latest metrics, or those alone if there is no news."""
         if not self._events:
             self._read()
         event = self._events.popleft() if self._events else None
@@ -41,13 +45,17 @@ class SlotTrainable(tune.Trainable):
         return self._metrics | {"event": event}
 
     def train_buffered(self, buffer_time_s: float, max_buffer_length: int = 1000) -> list[dict[str, Any]]:
-        """Everything that has arrived goes to the driver in one message."""
+        """Send everything that has arrived to the driver in one message.
+
+        Tune documents no such override. Users gain trials with short epochs that never wait for the driver.
+        """
         results = [self.train()]
         while self._events:
             results.append(self.train())
         return results
 
     def _read(self) -> None:
+        """Fetch the trial's new events, with one for each validation."""
         events: Any = ray.get(self._queue.read.remote(self.trial_id, WAIT_SECONDS))
         for event in events:
             if event.kind == "reports":

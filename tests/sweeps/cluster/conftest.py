@@ -1,4 +1,7 @@
-"""A Ray cluster of three machines, and a laptop that runs S3 and MLflow. Only `shared` is on all their disks."""
+"""Slots that stay warm between sweeps, and a Ray cluster of three machines.
+
+Beside the cluster, a laptop runs S3 and MLflow. Only `shared` is on all their disks.
+"""
 
 import contextlib
 import json
@@ -56,6 +59,8 @@ PATIENT = {
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
 }
 """Four machines share this one's cores."""
+SECRETS = ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "MLFLOW_PASSWORD")
+"""Every machine has these in its environment."""
 
 
 @dataclass
@@ -101,6 +106,31 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
+def warm_slots(shared_ray):
+    """Every sweep of the module trains in the slots of the first, which spares new workers and their imports.
+
+    All must ask for the same slots, and have their code in the same folder.
+    """
+    from sweeps.cluster.pool import RayPool
+
+    started, start = [], RayPool._start_slots
+
+    def start_once(pool, eager):
+        if not started:
+            started.append(start(pool, eager))
+        return started[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RayPool, "_start_slots", start_once)
+        patch.setattr(RayPool, "close", lambda pool: None)
+        patch.setattr(RayPool, "wait", lambda pool: None)
+        yield
+    for slots in started:
+        slots.close()
+        slots.wait()
+
+
+@pytest.fixture(scope="module")
 def cluster():
     pytest.importorskip("moto", reason="needs moto's S3 server, from the dev extra")
     if reason := why_not():
@@ -115,7 +145,7 @@ def cluster():
         environment = QUIET | QUICK | PATIENT | {"PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
         environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(Path(__file__).with_name("logical_gpu"))])
         environment |= {"HOME": str(settings), "TMPDIR": str(disk), "SHARED": str(shared), "AWS_ACCESS_KEY_ID": "test"}
-        environment |= {name: secrets.token_hex(16) for name in ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY")}
+        environment |= {name: secrets.token_hex(16) for name in SECRETS}
         laptop, nodes = Machine("laptop", 1, environment, base, [disk]), {}
         stack.callback(laptop.power_off)
         for number, name in enumerate(("head", "cpu", "gpu"), 2):

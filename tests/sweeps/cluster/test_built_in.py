@@ -5,7 +5,7 @@ import pytest
 import sweeps
 from tests.support import read_json
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_slots")]
 
 SHORT = {
     "trials": 1,
@@ -15,6 +15,7 @@ SHORT = {
     "train.warmup_epochs": None,
     "train.warmup_steps": None,
     "train.warmup_start": None,
+    "train.score_before": False,
 }
 SMALL = {
     "forecast": {"task.context": 64, "task.horizon": 16, "task.val_windows": 64, "task.blocks": 1},

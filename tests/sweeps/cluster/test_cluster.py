@@ -16,13 +16,13 @@ import trainables
 from sweeps.config.tasks import import_task
 from tests.scripted import bowl_space
 from tests.support import read_csv, write_space
+from tests.sweeps.cluster.conftest import SECRETS
 from tests.sweeps.cluster.machines import wait_for
 from trainables.storage import Location
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 LABEL = "<script> =1+1 a;b $(true) é"
-PASSWORD = "the-password-for-mlflow"
 TRAIN = {"epochs": 4, "batch_size": 32}
 FETCH = """
 import pickle, sys, sweeps
@@ -53,7 +53,9 @@ def submit(cluster, *words, **options):
 
 def join(cluster, *words):
     """From the head, with files that only the head has."""
-    write_project(cluster.head.path(cluster.disk / "project"))
+    project = write_project(cluster.head.path(cluster.disk / "project")).parent
+    (project / ".gitignore").write_text("data/\n*.pem\n")
+    (project / "key.pem").touch()
     command = (sys.executable, "-m", "sweeps.run", "space=toy.yaml", f"cluster.address={cluster.gcs}")
     return cluster.head.run(*command, "tracking.uri=none", *words, cwd=cluster.disk / "project")
 
@@ -111,9 +113,13 @@ def test_two_halves_of_a_gpu_train_on_a_node_that_lacks_the_code_and_data(cluste
         joined = pool.submit(join, cluster, f"results={cluster.shared}", "name=halves", "gpus=0.5")
         try:
             places = at_gate(cluster, 2, lambda: joined.done() and pytest.fail(joined.result().stderr))
+            copies = list(cluster.nodes["gpu"].path(cluster.disk).glob("sweep*/uploaded/**/*.*"))
+            modes = {file.name: file.stat().st_mode & 0o777 for file in copies if "__pycache__" not in str(file)}
         finally:
             (cluster.shared / "gate").unlink()
     assert joined.result().returncode == 0, joined.result().stderr
+    assert modes == dict.fromkeys(("toy.py", "toy.yaml", "traveller.py", "rows.npy"), 0o600)
+    assert "Sending 4 files" in joined.result().stdout + joined.result().stderr
     assert {(machine, gpus) for machine, _, gpus in places} == {("gpu", "0")} and places[0][1] != places[1][1]
     assert [row["state"] for row in read_csv(cluster.shared / "halves" / "trials.csv")] == ["complete"] * 2
 
@@ -137,7 +143,8 @@ def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
 
     # Ray's own command starts the sweep, and stops it.
     entrypoint = (sys.executable, "-m", "sweeps.run", *words)
-    options = ("--no-wait", "--submission-id=plain", "--working-dir=.")
+    patience = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"}})
+    options = ("--no-wait", "--submission-id=plain", "--working-dir=.", f"--runtime-env-json={patience}")
     cluster.ray("job", "submit", *options, "--", *entrypoint, cwd=project, check=True)
     at_gate(cluster, 2, lambda: still_running(cluster, "plain"))
     wait_for(lambda: ("trial 0", "RUNNING") in mlflow_runs(cluster), "the trial's run")
@@ -148,7 +155,7 @@ def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
     # Ours carries it on from another upload, although git ignores the data.
     (project / ".gitignore").write_text("data/\n")
     shut_gate(cluster)
-    with_password = cluster.mlflow.replace("://", f"://me:{PASSWORD}@")
+    with_password = cluster.mlflow.replace("://", "://me:${oc.env:MLFLOW_PASSWORD}@")
     submitted = submit(cluster, *words, f"tracking.uri={with_password}", "detach=true", cwd=project, check=True)
     job = re.search(r"Submitted job (\S+)\.", submitted.stdout)[1]
     machines = {machine for machine, _, _ in at_gate(cluster, 2, lambda: still_running(cluster, job))}
@@ -180,7 +187,7 @@ def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
         if trial.number == best["trial"]:
             torch.testing.assert_close(weights, alone.model.state_dict(), rtol=0, atol=1e-3)
 
-    for secret in (PASSWORD, *map(cluster.laptop.environment.get, ("RAY_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY"))):
+    for secret in map(cluster.laptop.environment.get, SECRETS):
         assert secret.encode() not in stored and secret not in submitted.stdout + followed.stdout + followed.stderr
         for machine in (cluster.laptop, cluster.head):
             assert machine.run("grep", "-rlF", "-D", "skip", secret, cluster.disk, cluster.home).stdout == ""

@@ -1,6 +1,5 @@
 """The command as a user runs it, each time with an embedded Ray of its own."""
 
-import contextlib
 import ipaddress
 import os
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, command, curve, read_csv, read_json, write_space
+from tests.support import ROOT, command, curve, read_csv, read_json, sweep_inline, write_space
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +56,7 @@ def test_the_embedded_ray_stays_on_loopback_asks_nobody_and_leaves_the_home_fold
         "PYTHONPATH": f"{tmp_path}:{ROOT}",
         "SPY_LOG": str(log),
     }
-    space = write_space(tmp_path / "mine", task={"step_seconds": 0.05})
+    space = write_space(tmp_path / "mine", task={"step_seconds": 0.02})
     prefix = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     driver = start(f"space={space}", "workers=2", "trials=2", prefix=prefix, env=environment, cwd=space.parent)
     listening, family = set(), set()
@@ -137,9 +136,8 @@ def test_after_each_signal_no_run_stays_open_and_the_same_command_ends_with_ten_
     assert steps == [(9, 9)] * 10
 
     best = read_json(results / "s/summary.json")["best"]["trial"]
-    again = command("run", f"space={results}/s/best/space.yaml", "name=again", "tracking.uri=none", cwd=tmp_path)
-    assert again.returncode == 0, again.stderr
-    assert curve(results / "again", 0) == curve(results / "s", best)
+    again = sweep_inline(results / "s/best/space.yaml", "name=again", results=results)
+    assert curve(again, 0) == curve(results / "s", best)
 
 
 def test_python_can_run_two_sweeps_in_one_process_also_if_it_imported_ray_first(tmp_path):
@@ -156,19 +154,3 @@ def test_python_can_run_two_sweeps_in_one_process_also_if_it_imported_ray_first(
         "got 2 2 False",
         "got 2 3 False",
     ], finished.stderr
-
-
-STUCK = """
-import subprocess
-from sweeps.cluster.runtime.start import connected
-with connected():
-    import ray
-    start = lambda: subprocess.Popen(["sleep", "100"], start_new_session=True, stdout=subprocess.DEVNULL).pid
-    print(ray.get(ray.remote(start).remote()))
-"""
-
-
-def test_a_process_that_the_raylet_does_not_end_still_goes_with_the_embedded_ray():
-    pid = int(subprocess.run([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, cwd=ROOT, check=True).stdout)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        assert_all_end([psutil.Process(pid)])

@@ -1,20 +1,72 @@
-"""These fail when Ray changes a private interface that sweeps/cluster/private.py relies on."""
+"""What the embedded Ray gains from Ray's private interfaces. These fail when Ray changes one of them."""
 
-import inspect
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
+import psutil
 import pytest
+
+from tests.support import ROOT
+from tests.sweeps.cluster.test_command import assert_all_end
 
 pytestmark = pytest.mark.slow
 
+LOOK_AROUND = """
+import json, os, psutil, subprocess
+from sweeps.cluster.connection import connected
+with connected() as runtime:
+    import ray
+    start = lambda: subprocess.Popen(["sleep", "100"], start_new_session=True, stdout=subprocess.DEVNULL).pid
+    seen = {"stuck": ray.get(ray.remote(start).remote()), "scratch": runtime.scratch}
+    seen["commands"] = [child.cmdline() for child in psutil.Process().children()]
+    seen["mode"] = os.stat(runtime.scratch).st_mode & 0o777
+    seen["logs"] = [os.path.realpath(runtime.logs), os.listdir(runtime.logs)]
+print(json.dumps(seen))
+"""
 
-def test_a_head_starts_its_api_server_and_monitor_through_the_methods_that_are_replaced():
-    from ray._private import node, services
 
-    source = inspect.getsource(node.Node.start_head_processes)
-    assert "self.start_api_server(" in source
-    assert "self.start_monitor(" in source
-    assert "self.start_log_monitor(" in inspect.getsource(node.Node.start_ray_processes)
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """What a program saw of its embedded Ray, which has ended since. Its TMPDIR is too long for a socket's path."""
+    home = tmp_path_factory.mktemp("a-folder-with-a-name-that-is-far-too-long")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # should the API server start after all, it asks nobody
+    environment = os.environ | {"HOME": str(home), "TMPDIR": str(home), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    command = [sys.executable, "-c", LOOK_AROUND]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, cwd=ROOT, check=True).stdout)
+
+
+def test_the_head_runs_no_api_server_and_no_monitor(seen):
+    programs = {Path(word).name for command in seen["commands"] for word in command[:3]}
+    assert {"gcs_server", "raylet"} <= programs
+    assert {name for name in programs if name.endswith(".py")} == {"reaper.py"}
+
+
+def test_rays_files_lie_in_a_folder_that_no_other_user_can_enter_and_go_with_it(seen):
+    logs, names = seen["logs"]
+    assert seen["mode"] == 0o700
+    assert Path(logs).is_relative_to(os.path.realpath(seen["scratch"])) and "raylet.out" in names
+    assert not os.path.exists(seen["scratch"])
+
+
+def test_a_process_that_the_raylet_does_not_end_still_goes_with_the_embedded_ray(seen):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert_all_end([psutil.Process(seen["stuck"])])
+
+
+def test_the_head_is_on_loopback_also_if_ray_was_imported_before_the_environment_was_set(monkeypatch):
+    from ray._private import ray_constants, services
+
+    from sweeps.cluster.private import lean_head
+
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda address: "the outward address")
+    with lean_head():
+        assert services.get_node_ip_address() == "127.0.0.1"
+    assert services.get_node_ip_address() == "the outward address"
 
 
 def test_the_raylets_messages_can_be_switched_off(capsys):

@@ -93,12 +93,6 @@ def test_two_workers_run_real_ddp_and_their_slot_survives_an_exception_on_one_ra
     assert_nothing_stays_held()
 
 
-def test_a_large_result_is_not_overtaken_by_the_next_request(tmp_path):
-    # The splits of this many rows travel through Ray's object store, and so arrive later than a small message.
-    folder = sweep(write_space(tmp_path, task={"rows": 300_000}, train={"steps": 3}), "trials=1", "retries=0")
-    assert (folder / "splits.npz").stat().st_size > 200_000
-
-
 def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(tmp_path):
     with pytest.raises(SettingError, match="workers=3 needs 3 CPUs, but this machine has 2 CPUs"):
         sweep(write_space(tmp_path), "workers=3")
@@ -112,28 +106,26 @@ def test_a_killed_rank_costs_nothing_but_time(tmp_path):
     assert_curves_are_undisturbed(folder, tolerance=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [("die", "its worker died"), ("hang", "it hung for timeout_minutes=0.2 in after_update, at toy.py line")],
-)
-def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path, fault, reason):
-    task = {"fault": fault, "width": 32, "fault_width": 32, "trace": str(tmp_path / "trace")}
-    space = write_space(tmp_path, task=task, search={"task.width": [16, 32]})
+def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path):
+    task = {"fault": "die", "trace": str(tmp_path / "trace")}
+    space = write_space(tmp_path, task=task, search={"task.fault": ["die", "hang", "none"]})
     rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.2") / "trials.csv")
-    assert [row["state"] for row in rows] == ["failed", "complete"]
-    assert rows[0]["reason"].startswith(reason)
-    assert len(traced(space, "train")) == 1 + 2 + 1
+    died, hung, sound = sorted(rows, key=lambda row: row["task.fault"])
+    assert [row["state"] for row in (died, hung, sound)] == ["failed", "failed", "complete"]
+    assert died["reason"].startswith("its worker died")
+    assert hung["reason"].startswith("it hung for timeout_minutes=0.2 in after_update, at toy.py line")
+    assert len(traced(space, "train")) == 1 + 2 + 2 + 1
 
 
 def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
-    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "step_seconds": 0.1})
+    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "step_seconds": 0.06})
     killed = []
 
     def kill_in_turn():
         for updates, name in ((2, TRAINABLE), (4, "JobQueue")):
             while not (tmp_path / "trace").exists() or len(traced(space, "train")) < updates or not own_actors(name):
                 time.sleep(0.1)
-            time.sleep(1)
+            time.sleep(0.6)
             os.kill(own_actors(name)[0], signal.SIGKILL)
             killed.append(name)
 
@@ -147,7 +139,7 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
 
 
 def test_a_slot_with_a_sticky_device_error_costs_no_trial_and_is_named(tmp_path):
-    task = {"fault": "assert", "fault_slot": 1, "step_seconds": 0.03}
+    task = {"fault": "assert", "fault_slot": 1, "trace": str(tmp_path / "trace"), "loads": 2}
     folder = sweep(write_space(tmp_path, task=task), "trials=20", "stopping=none")
     assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 20
     notes = read_json(folder / "summary.json")["notes"]
@@ -156,7 +148,8 @@ def test_a_slot_with_a_sticky_device_error_costs_no_trial_and_is_named(tmp_path)
     assert_curves_are_undisturbed(folder)
 
 
-def test_one_ranks_error_arrives_although_destroying_the_group_waits_for_its_peer(tmp_path):
+def test_one_ranks_error_arrives_although_destroying_the_group_waits_for_its_peer(tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.cluster.pool.PEERS_FAIL_SECONDS", 1)
     task = {"fault": "collective", "fault_width": 32, "fault_rank": 1}
     rows = read_csv(
         sweep(write_space(tmp_path, task=task, search={"task.width": [16, 32]}), "workers=2") / "trials.csv"
@@ -168,7 +161,8 @@ def test_a_worker_that_fails_before_its_first_job_shows_its_error(tmp_path, monk
     def broken(config):
         raise ImportError("libcudart.so.13 is missing on this node")
 
-    monkeypatch.setattr("sweeps.cluster.slots.trainer.serve_slot", broken)
+    monkeypatch.setattr("sweeps.cluster.slots.slots.serve_slot", broken)
+    monkeypatch.setattr("sweeps.cluster.slots.slots.FAILED_STARTS", 2)
     with pytest.raises(sweeps.SweepError, match="(?s)libcudart.so.13 is missing.*No slot could start"):
         sweep(write_space(tmp_path), "slots=1")
 
@@ -192,9 +186,16 @@ def test_an_idle_slot_gives_its_resources_back(tmp_path):
     assert free.count(1) > 5
 
 
-def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(tmp_path):
-    """This test is the module's last, since Ray takes a while to notice that the node has gone again."""
+@pytest.fixture(scope="module")
+def on_a_late_node(shared_ray, tmp_path_factory):
+    """A sweep whose slot fits only on a node that joins later.
+
+    It is the module's last, since Ray takes a while to notice that the node has gone again.
+    """
     import ray
+
+    tmp_path = tmp_path_factory.mktemp("late")
+    space = write_space(tmp_path, task={"rows": 300_000}, train={"steps": 3})
 
     def join_late():
         while not list(tmp_path.glob("*/logs")):
@@ -208,12 +209,20 @@ def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(tmp_path):
     nodes = []
     threading.Thread(target=join_late, daemon=True).start()
     try:
-        folder = sweep(write_space(tmp_path), "slots=2", "cpus=3", "trials=3", "stopping=none")
+        return sweep(space, "slots=2", "cpus=3", "trials=3", "stopping=none", "retries=0")
     finally:
         for node in nodes:
             family = psutil.Process(node.pid).children(recursive=True)
             for process in (node, *family):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 3
-    assert "room for 0 of slots=2 now" in read_json(folder / "summary.json")["notes"][0]
+
+
+def test_a_slot_that_no_node_has_room_for_starts_when_one_joins(on_a_late_node):
+    assert [row["state"] for row in read_csv(on_a_late_node / "trials.csv")] == ["complete"] * 3
+    assert "room for 0 of slots=2 now" in read_json(on_a_late_node / "summary.json")["notes"][0]
+
+
+def test_a_large_result_is_not_overtaken_by_the_next_request(on_a_late_node):
+    # The splits of this many rows travel through Ray's object store, and so arrive later than a small message.
+    assert (on_a_late_node / "splits.npz").stat().st_size > 200_000

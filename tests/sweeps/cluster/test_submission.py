@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import zipfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sweeps.cluster.shipping import submission
-from sweeps.cluster.shipping.bundles import plan_bundles, stamp
+from sweeps.cluster.shipping.bundles import plan_cargo, stamp
 from sweeps.commands import submit
 from sweeps.config.identity import fingerprints, sweep_name
 from sweeps.results.spaces import sweep_space
@@ -57,7 +58,10 @@ def unpack(prepared, tmp_path, name="_ray_pkg_1"):
 
 
 def test_the_upload_holds_code_spaces_and_named_data_but_no_private_or_bulky_files(project):
-    write(project / "model", {"vocabulary.txt": "", ".gitignore": "*.txt", ".rayignore": "notes/", ".env": ""})
+    write(
+        project / "model",
+        {"vocabulary.txt": "", "a.tmp": "", ".gitignore": "*.tmp", ".rayignore": "notes/", ".env": ""},
+    )
     write(project / "model", {"notes/a.txt": "", "env/pyvenv.cfg": "", "env/a.py": "", "results/old/sweep.json": ""})
     (project / "model" / "circle").symlink_to(project / "model")
     names = zipfile.ZipFile(io.BytesIO(submission.prepare(["space=spaces/wide", RESULTS]).archive)).namelist()
@@ -72,7 +76,7 @@ def test_a_job_has_the_name_fingerprints_and_recorded_paths_of_the_same_command_
     project.rename(tmp_path / "gone")
     monkeypatch.chdir(f"{job}/uploaded{project}")
     away = configure("spaces/wide.yaml", RESULTS)
-    assert Path(away.recipe({}).task["path"]).read_text() == "1,2"
+    assert Path(away.recipe({}).program["path"]).read_text() == "1,2"
     assert (sweep_name(away), fingerprints(away), sweep_space(away)) == expected
 
 
@@ -80,25 +84,26 @@ def test_data_that_is_too_large_is_read_at_its_own_path(project, tmp_path, monke
     write(project, {"data/rows.csv": "0" * 20_000})
     monkeypatch.setattr(submission, "LIMIT_BYTES", 10_000)
     prepared = submission.prepare(["space=model/toy.yaml", RESULTS])
-    assert len(prepared.notes) == 1 and "rows.csv is too large" in prepared.notes[0]
+    assert len(prepared.cargo.notes) == 1 and re.search("rows.csv .* is too large", prepared.cargo.notes[0])
     monkeypatch.chdir(f"{unpack(prepared, tmp_path)}/uploaded{project}")
-    assert configure("model/toy.yaml").recipe({}).task["path"] == str(project / "data" / "rows.csv")
+    assert configure("model/toy.yaml").recipe({}).program["path"] == str(project / "data" / "rows.csv")
     # The code's folder is in the upload, so its parent is there in part.
     monkeypatch.chdir(project)
+    (project / ".gitignore").unlink()
     prepared = submission.prepare(["space=model/toy.yaml", RESULTS, "task.path=."])
     monkeypatch.chdir(f"{unpack(prepared, tmp_path, '_ray_pkg_2')}/uploaded{project}")
-    assert configure("model/toy.yaml", "task.path=.").recipe({}).task["path"] == str(project)
+    assert configure("model/toy.yaml", "task.path=.").recipe({}).program["path"] == str(project)
 
 
 def test_a_code_folder_that_is_too_large_sends_its_modules_and_no_part_of_the_rest(tmp_path):
     write(tmp_path, {"task.py": "x = 1", "images/a.png": "0" * 60, "images/b.png": "0" * 60})
-    (bundle,), notes = plan_bundles(str(tmp_path), [], 100)
-    assert list(bundle.files) == [str(tmp_path / "task.py")] and ".rayignore" in notes[0]
+    cargo = plan_cargo(str(tmp_path), [], 100)
+    assert list(cargo.files) == [str(tmp_path / "task.py")] and ".rayignore" in cargo.notes[0]
 
 
 def test_a_stale_copy_has_another_stamp_but_a_longer_log_has_not(tmp_path):
     write(tmp_path, {"task.py": "x = 1", "slurm-1.out": ""})
-    (bundle,), _ = plan_bundles(str(tmp_path), [], 100)
+    (bundle,) = plan_cargo(str(tmp_path), [], 100).bundles
     before = stamp(bundle)
     write(tmp_path, {"slurm-1.out": "trial 0 complete"})
     assert stamp(bundle) == before
@@ -107,16 +112,17 @@ def test_a_stale_copy_has_another_stamp_but_a_longer_log_has_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_text_and_secrets_arrive_whole_though_neither_the_command_nor_the_upload_holds_a_secret(project, tmp_path):
+def test_text_arrives_whole_and_a_secret_comes_from_the_nodes_environment(project, tmp_path):
     label = "<script>=1+1;b `true` $HOME é"
-    words = ["space=spaces/wide.yaml", "debug=true", f"task.label={label}", "task.api_key=hush-hush"]
+    words = ["space=spaces/wide.yaml", "debug=true", f"task.label={label}", "task.api_key=${oc.env:NODES_KEY}"]
     job = unpack(prepared := submission.prepare([*words, f"task.path={project}/data/rows.csv"]), tmp_path)
     assert "hush" not in prepared.entrypoint + (job / SUBMISSION).read_text()
     project.rename(tmp_path / "gone")
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "NODES_KEY": "hush-hush"}
     done = subprocess.run(prepared.entrypoint, shell=True, cwd=job, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert f"read 1,2 {label!r} hsuh-hsuh" in done.stdout
+    assert (job / "uploaded").stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize(

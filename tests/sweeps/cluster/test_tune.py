@@ -1,5 +1,6 @@
 """What users get from Tune being in control: its callbacks, its loggers and its stock schedulers."""
 
+import itertools
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -14,20 +15,25 @@ from trainables import SettingError
 SCHEDULERS = "ray.tune.schedulers."
 
 
-def space_with_listener(folder, **changes):
-    shutil.copy(Path(__file__).with_name("listener.py"), folder)
-    return write_space(folder, **changes)
+@pytest.fixture(scope="module")
+def sweep_with(warm_slots, tmp_path_factory):
+    """Runs the toy space, with these changes, in the module's one slot. A user's Tune classes lie beside it."""
+    home = tmp_path_factory.mktemp("tune")
+    shutil.copy(Path(__file__).with_name("listener.py"), home)
+    numbers = itertools.count()
+    return lambda *words, **changes: sweep(write_space(home, **changes), "slots=1", f"name={next(numbers)}", *words)
 
 
 @pytest.mark.slow
-def test_callbacks_see_each_configuration_confirmation_run_and_pruning_level(tmp_path, shared_ray):
+def test_callbacks_see_each_configuration_confirmation_run_and_pruning_level(tmp_path, sweep_with):
     callbacks = [
         {"_target_": "listener.Listener", "path": str(tmp_path / "heard.json")},
         {"_target_": "listener.Broken"},
         {"_target_": "ray.tune.logger.TBXLoggerCallback"},
     ]
-    space = space_with_listener(tmp_path, callbacks=callbacks, trials=9, finalists=1, finalist_seeds=2)
-    folder = sweep(space, "pruning=imp", "pruning.sparsity=0.5")
+    folder = sweep_with(
+        "pruning=imp", "pruning.sparsity=0.5", callbacks=callbacks, trials=9, finalists=1, finalist_seeds=2
+    )
     heard = read_json(tmp_path / "heard.json")
     assert [what for what, *_ in heard].count("setup") == 1
     configs, results = {}, defaultdict(list)
@@ -77,10 +83,8 @@ def tensorboard_curve(folder, name, tag):
         ("MedianStoppingRule", {"time_attr": "epoch", "grace_period": 3}, set(range(3, 9))),
     ],
 )
-def test_a_stock_scheduler_stops_trials_where_it_says_and_disturbs_no_curve(
-    tmp_path, shared_ray, name, arguments, stops_at
-):
-    folder = sweep(write_space(tmp_path, stopping={"_target_": SCHEDULERS + name, **arguments}, trials=14), "slots=1")
+def test_a_stock_scheduler_stops_trials_where_it_says_and_disturbs_no_curve(sweep_with, name, arguments, stops_at):
+    folder = sweep_with(stopping={"_target_": SCHEDULERS + name, **arguments}, trials=14)
     rows = read_csv(folder / "trials.csv")
     stopped = [row for row in rows if row["state"] == "stopped"]
     assert len(rows) == 14 and rows[0]["state"] == "complete" and 3 <= len(stopped) <= 12
@@ -91,9 +95,10 @@ def test_a_stock_scheduler_stops_trials_where_it_says_and_disturbs_no_curve(
 
 
 @pytest.mark.slow
-def test_a_scheduler_that_changes_a_trials_settings_is_refused_when_it_does(tmp_path, shared_ray):
+def test_a_scheduler_that_changes_a_trials_settings_is_refused_when_it_does(sweep_with):
+    """This is the last sweep, since it leaves its job in the slot."""
     with pytest.raises(SettingError, match="Meddler changes a trial's settings"):
-        sweep(space_with_listener(tmp_path, stopping={"_target_": "listener.Meddler"}), "slots=1")
+        sweep_with(stopping={"_target_": "listener.Meddler"})
 
 
 @pytest.mark.parametrize(

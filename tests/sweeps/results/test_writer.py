@@ -10,7 +10,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.results.trial import Run, Trial
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.progress import ProgressScale
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import TrialSummary
 from tests.support import InlinePool, curve, read_csv, sweep_inline, write_space
 from trainables.settings import Objective
 from trainables.storage import Location, StorageError

@@ -3,7 +3,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from search_spaces import Space
 from sweeps.scheduling.journal import journal_bytes
-from sweeps.search.summary import TrialSummary
+from sweeps.search.curves import TrialSummary
 
 SEARCH = {
     "lr": {"low": 1e-3, "high": 1.0, "log": True},

@@ -13,7 +13,7 @@ import torch
 
 import sweeps
 from sweeps.tracking import registry
-from sweeps.tracking.client import mlflow_uri
+from sweeps.tracking.store import mlflow_uri
 from tests.support import read_json, sweep_inline, write_space
 from tests.tracking import client, free_port, mirror_inline, new_store, running, runs_of, wait_for_port
 

@@ -4,7 +4,7 @@ import sys
 from importlib.machinery import PathFinder
 
 PATCHES = {
-    "sweeps.cluster.slots.resources": "def _cuda_works(): return True",
+    "sweeps.cluster.pool": "def _cuda_works(): return True",
     "sweeps.cluster.slots.worker": "def _device(spec): return torch.device('cpu')",
 }
 

@@ -20,6 +20,7 @@ LOOK_SECONDS = 3
 
 @contextlib.contextmanager
 def reaping(raylet: int, scratch: str, stop_ray: Callable[[], None]) -> Iterator[None]:
+    """Run the reaper beside the block. At its end, call `stop_ray`, and have the reaper end whatever is left."""
     command = [sys.executable, "-P", __file__, str(os.getpid()), str(raylet), scratch]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     pipe = subprocess.PIPE
@@ -41,6 +42,7 @@ def reaping(raylet: int, scratch: str, stop_ray: Callable[[], None]) -> Iterator
 
 
 def _watch(driver: int, raylet: psutil.Process, scratch: str) -> None:
+    """Keep a list of the raylet's descendants until the driver ends, then kill them and delete the scratch folder."""
     family: set[psutil.Process] = set()
     word = None
     while word not in (b"end", b"") and os.getppid() == driver:

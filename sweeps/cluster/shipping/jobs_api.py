@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sweeps.cluster.runtime.start import environment, token_environment
+from sweeps.cluster.connection import environment, token_environment
 from sweeps.cluster.shipping.submission import Submission
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
@@ -24,7 +24,7 @@ PATIENCE_SECONDS = 120
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Any]:
-    """A client of the Jobs API. An error inside the block becomes a message without a traceback."""
+    """Yield a client of the Jobs API. An error inside the block becomes a message without a traceback."""
     if not re.match(r"https?://[^/]", address):
         raise SettingError(f"address={redact(address)} must be the URL of Ray's dashboard, like http://HOST:8265.")
     # Ray prefers this variable, and then RAY_ADDRESS, to the client's argument.
@@ -50,8 +50,9 @@ def connect(address: str) -> Iterator[Any]:
 
 
 def submit(client: Any, submission: Submission) -> str:
-    """Returns the job's id."""
-    job = f"{re.sub(r'[^A-Za-z0-9]+', '-', submission.name).strip('-')[:40] or 'sweep'}-{uuid.uuid4().hex[:8]}"
+    """Upload the archive and start the job. Return its id."""
+    name = re.sub(r"[^A-Za-z0-9]+", "-", submission.name).strip("-")[:40] or "sweep"
+    job = f"{name}-{uuid.uuid4().hex[:8]}"
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder, "upload.zip")
         archive.write_bytes(submission.archive)
@@ -60,6 +61,7 @@ def submit(client: Any, submission: Submission) -> str:
 
 
 def require_job(client: Any, job: str) -> None:
+    """Refuse the id of a job that the cluster does not know."""
     known = [one.submission_id for one in client.list_jobs() if one.submission_id]
     if job not in known:
         raise SettingError(f"job={job} is not on this cluster. {nearest(job, known)}")
@@ -96,14 +98,17 @@ def follow(client: Any, job: str) -> int:
         shown = max(shown, end)
     if details.status == "SUCCEEDED":
         return 0
-    # If the sweep itself exited, its log has already given the reason.
-    why = f": {redact(details.message)}" if details.status == "FAILED" and details.driver_exit_code is None else "."
-    print(f"Job {job} {'was stopped' if details.status == 'STOPPED' else 'failed'}{why}", file=sys.stderr)
+    if details.status == "STOPPED":
+        print(f"Job {job} was stopped.", file=sys.stderr)
+    elif details.driver_exit_code is None:
+        print(f"Job {job} failed: {redact(details.message)}", file=sys.stderr)
+    else:  # the sweep itself exited, and its log has given the reason
+        print(f"Job {job} failed.", file=sys.stderr)
     return 2 if details.driver_exit_code == 2 else 1
 
 
 def stop(client: Any, job: str) -> None:
-    """Returns once the sweep has closed its records."""
+    """Stop the job, and return once its sweep has closed its records."""
     client.stop_job(job)
     for details, _ in _updates(client, job):
         status = details.status

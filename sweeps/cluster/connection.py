@@ -15,10 +15,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from sweeps.cluster.runtime.reaper import reaping
+from sweeps.cluster.reaper import reaping
 from sweeps.config.checked import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
+from sweeps.redaction import redact
 from sweeps.signals import sigterm_blocked
 from trainables.errors import SettingError
 
@@ -49,19 +50,30 @@ EMBEDDED = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
+LONGEST_SCRATCH_BYTES = 36
+"""Ray keeps its sockets below the scratch folder, and a socket's whole path may have only about 100 bytes."""
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """An `embedded` Ray ends with the sweep. Ranks stay on loopback if `local`. `scratch` is for Ray's own files."""
+    """The Ray that a sweep is connected to.
+
+    An `embedded` one ends with the sweep. If it is `local`, it is all on this machine, and ranks meet on loopback.
+    `scratch` is a temporary folder that only this user can enter, and an embedded Ray keeps its `logs` there.
+    """
 
     embedded: bool
     local: bool
     scratch: str
 
+    @property
+    def logs(self) -> str:
+        return os.path.join(_ray_folder(self.scratch), "session_latest", "logs")
+
 
 @contextlib.contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -76,6 +88,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(config: Config | None = None) -> Iterator[Runtime]:
+    """Connect to Ray for the block: to the one in this process, the one that is named, or else an embedded one."""
     settings = config.settings if config else SweepSettings()
     running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     address = settings.cluster.address or os.environ.get("RAY_ADDRESS")
@@ -83,7 +96,7 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
     if running and settings.cluster.address:
         raise SettingError("cluster.address would have no effect: this process is already connected to Ray.")
     with contextlib.ExitStack() as stack:
-        scratch = tempfile.mkdtemp(prefix="sweep")
+        scratch = _make_scratch()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         stack.enter_context(environment(ALWAYS | (_embedded_environment() if embedded else {})))
         import ray
@@ -98,16 +111,15 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
                 _start(scratch)
                 stack.enter_context(reaping(raylet_pid(), scratch, stop_embedded_ray))
             else:
-                from sweeps.cluster.runtime.join import join
-
-                join(str(address))
+                _join(str(address))
         yield Runtime(embedded, ray.util.get_node_ip_address() == "127.0.0.1", scratch)
 
 
 def token_environment() -> dict[str, str]:
-    """Without a token, Ray would refuse to try even a cluster that asks for none."""
+    """Switch authentication off if the user has no token. Ray would refuse even a cluster that asks for none."""
     given = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
-    return {} if given or os.path.exists(os.path.expanduser("~/.ray/auth_token")) else {"RAY_AUTH_MODE": "disabled"}
+    has_token = given or os.path.exists(os.path.expanduser("~/.ray/auth_token"))
+    return {} if has_token else {"RAY_AUTH_MODE": "disabled"}
 
 
 _TOKEN = secrets.token_hex(32)
@@ -115,18 +127,62 @@ _TOKEN = secrets.token_hex(32)
 
 
 def _embedded_environment() -> dict[str, str]:
+    """Return the variables that keep an embedded Ray on loopback, and give it a token."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     sockets = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return EMBEDDED | sockets | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
 
 
+def _make_scratch() -> str:
+    """Make a folder that only this user can enter: in TMPDIR, or in /tmp if Ray's sockets would not fit there."""
+    scratch = tempfile.mkdtemp(prefix="sweep")
+    if len(os.fsencode(scratch)) <= LONGEST_SCRATCH_BYTES:
+        return scratch
+    os.rmdir(scratch)
+    return tempfile.mkdtemp(prefix="sweep", dir="/tmp")
+
+
+def _ray_folder(scratch: str) -> str:
+    """Name the embedded Ray's own folder. Ray opens that to every user, so it lies within the private one."""
+    return os.path.join(scratch, "r")
+
+
+def _join(address: str) -> None:
+    """Connect to a running Ray, or say why that cannot be done."""
+    import ray
+
+    if address.startswith(("http", "ray://")):
+        raise SettingError(
+            f"cluster.address={redact(address)} is not a head node's HOST:PORT. "
+            f"To run on a cluster from outside it: python -m sweeps.submit address=http://HOST:8265 space=..."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit():
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()  # Ray would retry for minutes
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+    except OSError as error:
+        raise SettingError(f"There is no Ray at cluster.address={address}: {error}.") from None
+    except ray.exceptions.AuthenticationError:
+        raise SettingError(
+            f"The Ray at {address} needs its own token. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH, "
+            "or RAY_AUTH_MODE=disabled if it was started without one."
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise SweepError(f"Cannot join the Ray at {address}: {error}") from None
+    except (RuntimeError, ValueError) as error:  # another release of Ray or Python, or no node on this machine
+        raise SettingError(f"Cannot join the Ray at cluster.address={address}: {error}") from None
+
+
 def _start(scratch: str) -> None:
+    """Start the embedded Ray.
+
+    `_temp_dir` is a private option of Ray's. Users gain logs that others cannot read, and that go when the sweep ends.
+    """
     import ray
 
     from sweeps.cluster.private import lean_head
 
-    # Ray's socket paths must be short, and its logs go with the scratch folder.
-    temporary = scratch if len(scratch) < 36 else None
     try:
         # `timeout` and systemd signal every process. Ray's must outlive the driver, which closes the records first.
         with lean_head(), sigterm_blocked():
@@ -136,7 +192,7 @@ def _start(scratch: str) -> None:
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
                 object_store_memory=100 * 2**20,  # only messages pass through it
-                _temp_dir=temporary,
+                _temp_dir=_ray_folder(scratch),
             )
     except Exception as error:  # Ray raises a bare Exception when its processes are too slow to start
         raise SweepError(f"Ray did not start: {error} The same command tries again.") from error
@@ -144,7 +200,7 @@ def _start(scratch: str) -> None:
 
 @contextlib.contextmanager
 def _quiet_logs() -> Iterator[None]:
-    """Every failure that matters reaches the user through the sweep's own messages."""
+    """Silence Ray's loggers. Every failure that matters reaches the user through the sweep's own messages."""
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train", "ray.air")]
 
     def drop(_: logging.LogRecord) -> bool:

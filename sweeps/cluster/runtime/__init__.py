@@ -1,1 +1,0 @@
-"""Starting an embedded Ray, or joining a running one."""
