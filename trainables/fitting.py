@@ -24,7 +24,7 @@ from trainables.training.loop import train as run_loop
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
-from trainables.training.saved_model import warn_if_score_is_lost
+from trainables.training.saved_model import check_best_model
 from trainables.training.settings import TrainSettings
 from trainables.training.spec import Callbacks, RunResult, RunSpec
 
@@ -132,7 +132,7 @@ def fit(
         best = fitted(spec, data, location, ranks, result)
     if "val" in data.sets and best.history[0]["epoch"] != result.best_epoch:
         with torch_flags(spec.train, ranks.device):
-            warn_if_score_is_lost(best._evaluator, data.sets["val"], best.metrics["val/loss"])
+            check_best_model(best._evaluator, data.sets["val"], best.metrics["val/loss"])
     return best
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -15,14 +14,14 @@ from trainables.data.parts import Fold, load_data
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError, nearest
 from trainables.fitting import fitted, read_arguments
-from trainables.models.weights import Weights, encode_state, read_weights
+from trainables.models.weights import encode_state, read_weights
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.loop import train as run_loop
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild
 from trainables.training.reports import make_report, save_report
+from trainables.training.saved_model import check_best_model, rebuild_as_a_user
 from trainables.training.spec import Callbacks, RunSpec
 
 STEPS = 3
@@ -96,17 +95,10 @@ def _check_runs(spec: RunSpec, fold: Fold, ranks: Ranks, folder: Location) -> No
         raise SettingError(f"A resumed run of {name} differs in {differing}. Keep what training changes in buffers.")
     best = fitted(spec, fold, folder / "straight", ranks, result)
     if "val" in fold.sets:
-        # Built on another seed, as the user's own code will build it.
-        model = rebuild(spec.task, Weights(best._weights.tensors, best._weights.facts | {"seed": 1}), name)
+        model = rebuild_as_a_user(spec.task, best._weights, name).to(ranks.device)
         with torch_flags(spec.train, ranks.device):
             evaluator = dataclasses.replace(best._evaluator, model=model)
-            again = evaluator.metrics("val", fold.sets["val"])["val/loss"]
-        # Merging adapters changes the order of additions.
-        if not math.isclose(again, best.score, rel_tol=1e-5, abs_tol=1e-8):
-            raise SettingError(
-                f"{name} scored {best.score} in training, and {again} from its saved weights. "
-                "Keep every random tensor of the model in a parameter or a persistent buffer."
-            )
+            check_best_model(evaluator, fold.sets["val"], best.score)
     save_report(make_report(best._evaluator, fold), folder / "report")
 
 

@@ -29,16 +29,20 @@ class Adapter(nn.Module):
     """weight -> (weight + scale * B A) * mask. One factor starts at zero, so training starts from the base.
 
     For a weight that is `transposed`, as (inputs, outputs), the factors are those of the linear layer that it equals.
+    The factors may be of a wider `dtype` than the weight. Results always have the weight's.
     """
 
     mask: Tensor | None
 
-    def __init__(self, weight: Tensor, rank: int, scale: float, embedding: bool, transposed: bool) -> None:
+    def __init__(
+        self, weight: Tensor, rank: int, scale: float, embedding: bool, transposed: bool, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.scale, self.transposed = scale, transposed
+        self.scale = scale
+        self.transposed = transposed
         weight = weight.T if transposed else weight
-        self.lora_a = nn.Parameter(weight.new_zeros(rank, weight[0].numel()))
-        self.lora_b = nn.Parameter(weight.new_zeros(len(weight), rank))
+        self.lora_a = nn.Parameter(weight.new_zeros(rank, weight[0].numel(), dtype=dtype))
+        self.lora_b = nn.Parameter(weight.new_zeros(len(weight), rank, dtype=dtype))
         self.register_buffer("mask", None, persistent=False)
         if embedding:
             nn.init.normal_(self.lora_a)
@@ -47,16 +51,19 @@ class Adapter(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         change = self.lora_a.T @ self.lora_b.T if self.transposed else self.lora_b @ self.lora_a
-        merged = weight + change.view_as(weight) * self.scale
+        merged = (weight + change.view_as(weight) * self.scale).to(weight.dtype)
         return merged if self.mask is None else merged * self.mask
 
     def linear(self, layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
+        """Compute a linear layer's output without merging the factors."""
         base = F.linear(inputs, weight.T if self.transposed else weight, layer.bias)
-        return base + F.linear(F.linear(inputs, self.lora_a) * self.scale, self.lora_b)
+        low_rank = F.linear(inputs.to(self.lora_a.dtype), self.lora_a) * self.scale
+        return (base + F.linear(low_rank, self.lora_b)).to(base.dtype)
 
     def embedding(self, layer: Any, weight: Tensor, indices: Tensor) -> Tensor:
+        """Compute an embedding's output without merging the factors."""
         low_rank = F.embedding(indices, self.lora_b, layer.padding_idx) * self.scale
-        return F.embedding(indices, weight, layer.padding_idx) + low_rank @ self.lora_a
+        return (F.embedding(indices, weight, layer.padding_idx) + low_rank @ self.lora_a).to(weight.dtype)
 
 
 def _train_in_low_rank(layer: Any) -> None:
@@ -93,7 +100,10 @@ def layer_weights(model: nn.Module, kinds: tuple[type[nn.Module], ...], skip: It
     return [name for name in names if not inside(name, skip)]
 
 
-def add_adapters(model: nn.Module, patterns: Sequence[str], rank: int, alpha: float, copies: Iterable[str]) -> None:
+def add_adapters(
+    model: nn.Module, patterns: Sequence[str], rank: int, alpha: float, copies: Iterable[str], fp32: bool = True
+) -> None:
+    """Give the weights that the patterns select an adapter each. With `fp32`, none is in half precision."""
     owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     for name in select(layer_weights(model, LAYERS + conv1d_kinds(), copies), patterns, "train.lora"):
         path, _, attribute = name.rpartition(".")
@@ -101,10 +111,15 @@ def add_adapters(model: nn.Module, patterns: Sequence[str], rank: int, alpha: fl
         weight = getattr(module, attribute)
         if owners[id(weight)] > 1:
             raise SettingError(f"train.lora selects {name}, which is tied to another layer. Leave it out.")
-        embedding, transposed = isinstance(module, nn.Embedding), isinstance(module, conv1d_kinds())
-        parametrize.register_parametrization(
-            module, attribute, Adapter(weight, rank, alpha / rank, embedding, transposed)
+        adapter = Adapter(
+            weight,
+            rank,
+            scale=alpha / rank,
+            embedding=isinstance(module, nn.Embedding),
+            transposed=isinstance(module, conv1d_kinds()),
+            dtype=torch.promote_types(weight.dtype, torch.float32) if fp32 else weight.dtype,
         )
+        parametrize.register_parametrization(module, attribute, adapter)
         if attribute == "weight":
             _train_in_low_rank(module)
 

@@ -26,6 +26,15 @@ def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
+def widen(model: nn.Module) -> None:
+    """Turn the model's bf16 and fp16 tensors into fp32, in place. Unlike `model.float()`, this leaves fp64 alone."""
+    model._apply(lambda tensor: tensor.float() if is_half(tensor) else tensor)
+
+
 def resize_buffers(model: nn.Module, saved: Mapping[str, Any], placeholders_only: bool = False) -> None:
     """Give buffers their saved shapes. Some take their size from the first batch, as quantisation observers do.
 

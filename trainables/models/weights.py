@@ -9,7 +9,8 @@ import json
 import math
 import os
 import pickle
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from trainables.storage import Location
 FORMAT = 1
 HEADER_KEY = "sweep-and-prune"
 MASK = "mask:"
+WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What DDP, `torch.compile`, activation checkpointing and FSDP add to the names of the module that they wrap."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,8 @@ def _encode_extra(name: str, value: Any) -> Any:
 def _decode_entries(tensors: dict[str, Any], encoded: Mapping[str, Any]) -> dict[str, Any]:
     for name, how in encoded.items():
         if "sparse" in how:
-            indices, values = tensors.pop(f"{name}:indices"), tensors.pop(f"{name}:values")
+            indices = tensors.pop(f"{name}:indices")
+            values = tensors.pop(f"{name}:values")
             tensors[name] = torch.sparse_coo_tensor(indices, values, how["sparse"], check_invariants=True).coalesce()
         elif "complex" in how:
             tensors[name] = torch.view_as_complex(tensors[name])
@@ -120,7 +124,8 @@ def _decode_entries(tensors: dict[str, Any], encoded: Mapping[str, Any]) -> dict
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Contiguous CPU tensors that share no memory, so that tied weights are saved under both their names."""
-    separate, storages = {}, set()
+    separate = {}
+    storages = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
@@ -173,7 +178,34 @@ def read_weights(location: Location) -> Weights:
         raise SettingError(f"{location} was written by a newer release (format {facts['format']}). Upgrade.")
     masks = {name.removeprefix(MASK): tensors.pop(name) for name in list(tensors) if name.startswith(MASK)}
     tensors = _decode_entries(unpack(tensors, facts.pop("packed", {})), facts.pop("encoded", {}))
-    return Weights(tensors, facts, masks)
+    return Weights(tensors, _upgraded(facts), masks)
+
+
+def _upgraded(facts: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what a file from before `train.fp32_weights` leaves unsaid: its model kept the types that it came in."""
+    if "adapting" not in facts:
+        return facts
+    return facts | {"adapting": {"fp32_weights": False} | facts["adapting"]}
+
+
+def unwrapped(tensors: Mapping[str, Any], own_names: Collection[str]) -> dict[str, Any]:
+    """Give saved tensors the model's own names, where these differ only by wrappers around the model or its parts."""
+    own = _by_bare_name(own_names)
+    saved = _by_bare_name(tensors)
+    # An attribute that held the whole model, such as a LightningModule's, starts every name.
+    while saved and not saved.keys() & own.keys():
+        if len({name.partition(".")[0] for name in saved}) > 1 or not all("." in name for name in saved):
+            break
+        saved = {bare.partition(".")[2]: name for bare, name in saved.items()}
+    renamed = {name: own[bare] for bare, name in saved.items() if bare in own}
+    return {renamed.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _by_bare_name(names: Collection[str]) -> dict[str, str]:
+    """Map each name without its wrappers to the name. Those that only their wrappers tell apart are left out."""
+    bare = {name: ".".join(part for part in name.split(".") if part not in WRAPPERS) for name in names}
+    counts = Counter(bare.values())
+    return {short: name for name, short in bare.items() if counts[short] == 1}
 
 
 def load_sparse(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -242,7 +274,8 @@ def decode_state(value: Any) -> Any:
 
 def pack(tensors: Mapping[str, Tensor], names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
     """The tensors with the named ones packed, and the shapes of those."""
-    packed, shapes = dict(tensors), {}
+    packed = dict(tensors)
+    shapes = {}
     for name in names:
         tensor = packed.pop(name)
         present = tensor != 0
@@ -255,7 +288,8 @@ def pack(tensors: Mapping[str, Tensor], names: Iterable[str]) -> tuple[dict[str,
 def unpack(packed: Mapping[str, Tensor], shapes: Mapping[str, list[int]]) -> dict[str, Tensor]:
     tensors = dict(packed)
     for name, shape in shapes.items():
-        bits, values = tensors.pop(f"{name}:bits"), tensors.pop(f"{name}:values")
+        bits = tensors.pop(f"{name}:bits")
+        values = tensors.pop(f"{name}:values")
         present = torch.from_numpy(np.unpackbits(bits.numpy(), count=math.prod(shape))).bool().view(shape)
         tensors[name] = values.new_zeros(shape).masked_scatter_(present, values)
     return tensors

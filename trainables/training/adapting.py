@@ -1,6 +1,6 @@
-"""From the task's fresh model to the one that trains: starting weights, freezing and adapters."""
+"""From the task's fresh model to the one that trains: its precision, starting weights, freezing and adapters."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,45 +9,104 @@ from torch import Tensor, nn
 from trainables.errors import SettingError
 from trainables.models.lora import adapters, add_adapters, plain_name
 from trainables.models.patterns import inside, matches, select
-from trainables.models.state import Modes, is_dense, load_state, read_modes, resize_buffers, restore_modes
-from trainables.models.weights import Weights, fingerprint, read_weights
+from trainables.models.state import (
+    Modes,
+    is_dense,
+    is_half,
+    load_state,
+    read_modes,
+    resize_buffers,
+    restore_modes,
+    widen,
+)
+from trainables.models.weights import Weights, fingerprint, read_weights, unwrapped
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.settings import TrainSettings
 
-ADAPTING_FIELDS = {"precision", "init_from", "init_skip", "freeze", "unfreeze", "lora", "lora_rank", "lora_alpha"}
+ADAPTING_FIELDS = {
+    "precision",
+    "fp32_weights",
+    "init_from",
+    "init_skip",
+    "freeze",
+    "unfreeze",
+    "lora",
+    "lora_rank",
+    "lora_alpha",
+}
 """The settings that decide which model a checkpoint of the trainable tensors belongs to."""
 
 
 def fresh_model(task: Task, state: Any, settings: TrainSettings, seed: int) -> nn.Module:
+    """Build the task's model from a seed, in the precision in which these settings train it."""
     seed_all(derive(seed, Purpose.MODEL))
     model = task.model(state)
     if not isinstance(model, nn.Module):
         raise SettingError(f"{type(task).__name__}.model returned {type(model).__name__}, not an nn.Module.")
     if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
         raise SettingError(f"The parameter {lazy[0]} has no shape yet. Call the model once inside model(state).")
-    return model.double() if settings.precision == "fp64" else model
+    if settings.precision == "fp64":
+        return model.double()
+    if settings.fp32_weights and _updates_half_weights(task, model, settings):
+        # A usual update is below the rounding of bf16. Layers of two types do not fit together, so all are widened.
+        widen(model)
+    return model
+
+
+def _updates_half_weights(task: Task, model: nn.Module, settings: TrainSettings) -> bool:
+    """Tell whether a parameter in half precision would train, or trail one that trains. Adapters are always fp32."""
+    half = {name: parameter for name, parameter in model.named_parameters() if is_half(parameter)}
+    if not half:
+        return False
+    copies = task.copies(model)
+    held = {id(parameter) for parameter in _parameters_to_freeze(model, settings, copies)}
+    return any(inside(name, copies) or (one.requires_grad and id(one) not in held) for name, one in half.items())
 
 
 def starting_model(task: Task, state: Any, settings: TrainSettings, seed: int) -> tuple[nn.Module, list[str]]:
-    """The model with the weights of `train.init_from`, and the names of those among them that were pruned."""
+    """Build the model with the weights of `train.init_from`. Also returns the names of those that were pruned."""
     model = fresh_model(task, state, settings, seed)
     if settings.init_from is None:
         return model, []
-    weights = read_weights(Location(settings.init_from))
-    skipped = set(select([*model.state_dict(), *weights.tensors], settings.init_skip, "train.init_skip"))
-    load_exactly(model, weights, f"train.init_from={settings.init_from}", skipped)
-    return model, [name for name in weights.facts.get("pruned", []) if name not in skipped]
+    origin = f"train.init_from={settings.init_from}"
+    weights = _whole_model(read_weights(Location(settings.init_from)), origin)
+    tensors = unwrapped(weights.tensors, model.state_dict())
+    skipped = set(select([*model.state_dict(), *tensors], settings.init_skip, "train.init_skip"))
+    given = {name: tensor for name, tensor in tensors.items() if name not in skipped}
+    resize_buffers(model, given, placeholders_only=True)
+    if difference := _difference(model, given, skipped):
+        if tensors.keys() & model.state_dict().keys():
+            way_out = "List the parts that should start fresh in train.init_skip."
+        else:
+            way_out = f"None of its names is the model's: they are like {min(tensors, default='')}. Rename them."
+        raise SettingError(f"{origin} does not fit the model: {difference}.", way_out=way_out)
+    load_state(model, given)
+    return model, [name for name in weights.facts.get("pruned", []) if name in given]
 
 
-def load_exactly(model: nn.Module, weights: Weights, origin: str, skipped: set[str] | None = None) -> None:
-    """Load a whole model's weights, or name the first difference."""
+def load_exactly(model: nn.Module, weights: Weights, origin: str) -> None:
+    """Load a whole model's weights without rounding them, or name the first difference."""
+    given = unwrapped(_whole_model(weights, origin).tensors, model.state_dict())
+    half = [name for name, parameter in model.named_parameters() if is_half(parameter)]
+    if any(name in given and not is_half(given[name]) for name in half):
+        widen(model)
+    resize_buffers(model, given)
+    if difference := _difference(model, given):
+        raise SettingError(f"{origin} does not fit the model: {difference}.")
+    load_state(model, given)
+
+
+def _whole_model(weights: Weights, origin: str) -> Weights:
+    """Refuse a checkpoint that leaves out frozen tensors."""
     if weights.facts.get("base"):
         raise SettingError(f"{origin} holds only the trained part of a model. Use the sweep's best/model.safetensors.")
-    skipped = skipped or set()
-    given = {name: tensor for name, tensor in weights.tensors.items() if name not in skipped}
-    resize_buffers(model, given, placeholders_only="init_from" in origin)
+    return weights
+
+
+def _difference(model: nn.Module, given: Mapping[str, Any], skipped: Collection[str] = ()) -> str | None:
+    """Describe the first way in which these tensors do not fit the model, if there is one."""
     own = {name: tensor for name, tensor in model.state_dict().items() if name not in skipped}
     places = {name: tensor.data_ptr() if is_dense(tensor) else id(tensor) for name, tensor in own.items()}
     loaded = {places[name] for name in given if name in own}  # a file may hold one name of tied weights
@@ -58,16 +117,17 @@ def load_exactly(model: nn.Module, weights: Weights, origin: str, skipped: set[s
         for name in own
         if name in given and isinstance(own[name], Tensor) and given[name].shape != own[name].shape
     ]
-    if problems:
-        more = f" ({len(problems) - 1} more differences)" if len(problems) > 1 else ""
-        advice = " List the parts that should start fresh in train.init_skip." if "init_from" in origin else ""
-        raise SettingError(f"{origin} does not fit the model: {problems[0]}{more}.{advice}")
-    load_state(model, given)
+    if len(problems) > 1:
+        return f"{problems[0]} ({len(problems) - 1} more differences)"
+    return problems[0] if problems else None
 
 
 @dataclass(frozen=True)
 class Adapted:
-    """A model ready to train. Checkpoints leave out its `frozen` tensors, which `base` fingerprints."""
+    """A model ready to train. Checkpoints leave out its `frozen` tensors, which `base` fingerprints.
+
+    The modules in `still` stay in eval mode while the others train.
+    """
 
     model: nn.Module
     still: list[nn.Module]
@@ -76,6 +136,7 @@ class Adapted:
     built_modes: Modes
 
     def train(self) -> None:
+        """Put the model in the modes in which it trains."""
         self.model.train()
         for module in self.still:
             if isinstance(module, nn.RNNBase):
@@ -85,7 +146,7 @@ class Adapted:
                 module.training = False
 
     def as_built(self) -> nn.Module:
-        """The model in the modes that a fresh one has, which is how its state is saved and loaded.
+        """Put the model in the modes that a fresh one has, which is how its state is saved and loaded.
 
         Some layers change their weights with their mode, such as adapters that merge themselves in `eval()`.
         """
@@ -93,9 +154,11 @@ class Adapted:
         return self.model
 
     def trained_state(self) -> dict[str, Tensor]:
+        """Return the state dict without the frozen tensors."""
         return {name: tensor for name, tensor in self.as_built().state_dict().items() if name not in self.frozen}
 
     def load_trained(self, tensors: Mapping[str, Tensor], base: str | None, origin: object) -> None:
+        """Load what `trained_state` gave, if it was trained on this base."""
         if base != self.base:
             raise SettingError(
                 f"{origin} was trained on a different base model (fingerprint {base}, now {self.base}). "
@@ -114,39 +177,68 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
         model.get_submodule(name).requires_grad_(False)
     if not (settings.freeze or settings.lora):
         return Adapted(model, [], set(), None, read_modes(model))
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False) if not inside(name, copies)]
-    chosen = set(names if settings.lora else select(names, settings.freeze, "train.freeze"))
-    chosen -= set(select(sorted(chosen), settings.unfreeze, "train.unfreeze"))
-    held = {id(model.get_parameter(name).requires_grad_(False)) for name in chosen}
-    still = _still_modules(model, held, settings)
+
+    held = set()
+    for parameter in _parameters_to_freeze(model, settings, copies):
+        parameter.requires_grad_(False)
+        held.add(id(parameter))
+    still = _frozen_modules(model, held, settings)
     if settings.lora:
         seed_all(derive(seed, Purpose.ADAPT))
-        add_adapters(model, settings.lora, settings.lora_rank, settings.lora_alpha or settings.lora_rank, copies)
-        # Dropout around an adapter keeps working; layers with statistics stay frozen.
-        adapted = adapters(model)
-        live = {id(module) for path, module in model.named_modules() if any(inside(n, [path]) for n in adapted)}
-        live |= {id(model)}
-        live |= {
-            id(child) for m in model.modules() if id(m) in live for child in m.children() if not child.state_dict()
-        }
+        alpha = settings.lora_alpha or settings.lora_rank
+        add_adapters(model, settings.lora, settings.lora_rank, alpha, copies, settings.fp32_weights)
+        live = _modules_around_adapters(model)
         still = [module for module in still if id(module) not in live]
-    statistics = {id(b) for m in still if isinstance(m, nn.modules.batchnorm._NormBase) for b in m.buffers()}
+    if not settings.frozen_eval:
+        # Dropout and recomputation also hang on the mode, and go on in frozen parts.
+        still = [module for module in still if _keeps_statistics(module)]
+
+    norms = [module for module in still if isinstance(module, nn.modules.batchnorm._NormBase)]
+    held |= {id(buffer) for norm in norms for buffer in norm.buffers()}
     state = model.state_dict(keep_vars=True)
-    frozen = {name for name, tensor in state.items() if id(tensor) in held | statistics}
+    frozen = {name for name, tensor in state.items() if id(tensor) in held}
     base = fingerprint({plain_name(name): state[name] for name in frozen})
     return Adapted(model, still, frozen, base, read_modes(model))
 
 
-def _still_modules(model: nn.Module, held: set[int], settings: TrainSettings) -> list[nn.Module]:
-    """Modules with nothing left to train, and parameter-free ones inside a module that is frozen."""
-    still: dict[int, nn.Module] = {}
+def _parameters_to_freeze(model: nn.Module, settings: TrainSettings, copies: Collection[str]) -> list[nn.Parameter]:
+    """Return the parameters that `train.freeze` or `train.lora` freezes, less those of `train.unfreeze`."""
+    if not (settings.freeze or settings.lora):
+        return []
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False) if not inside(name, copies)]
+    if not settings.lora:
+        names = select(names, settings.freeze, "train.freeze")
+    spared = set(select(sorted(names), settings.unfreeze, "train.unfreeze"))
+    return [model.get_parameter(name) for name in names if name not in spared]
+
+
+def _frozen_modules(model: nn.Module, held: set[int], settings: TrainSettings) -> list[nn.Module]:
+    """Return the modules with nothing left to train, and the parameter-free ones inside a module that is frozen."""
+    found: dict[int, nn.Module] = {}
     for path, module in model.named_modules():
         if own := [id(parameter) for parameter in module.parameters()]:
-            frozen = held.issuperset(own)
+            is_frozen = held.issuperset(own)
         else:
-            named = any(matches(path, pattern) for pattern in settings.freeze)
-            frozen = named or (bool(settings.lora) and bool(module.state_dict()))
-            frozen = frozen and not any(matches(path, pattern) for pattern in settings.unfreeze)
-        if frozen:
-            still.update((id(inner), inner) for inner in module.modules())
-    return list(still.values())
+            is_named = any(matches(path, pattern) for pattern in settings.freeze)
+            is_spared = any(matches(path, pattern) for pattern in settings.unfreeze)
+            is_frozen = (is_named or bool(settings.lora and module.state_dict())) and not is_spared
+        if is_frozen:
+            found.update((id(inner), inner) for inner in module.modules())
+    return list(found.values())
+
+
+def _modules_around_adapters(model: nn.Module) -> set[int]:
+    """Return the ids of the modules that hold an adapter, and of their children without any state, such as dropout."""
+    adapted = adapters(model)
+    holders = [module for path, module in model.named_modules() if any(inside(name, [path]) for name in adapted)]
+    holders.append(model)
+    stateless = [child for holder in holders for child in holder.children() if not child.state_dict()]
+    return {id(module) for module in holders + stateless}
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Tell whether the module itself saves real numbers in buffers, as a norm does with its running mean."""
+    return any(
+        buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+        for name, buffer in module.named_buffers(recurse=False)
+    )

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import time
@@ -54,6 +55,8 @@ def train(
         return result
     with torch_flags(spec.train, ranks.device):
         latest = checkpoints.agree_on_latest(ranks)
+        if latest:
+            spec = dataclasses.replace(spec, train=spec.train.model_copy(update=latest["rules"]))
         setup = set_up(spec, fold, ranks, pruner, json.loads(latest["state"]) if latest else None)
         loop = _Loop(setup, fold, checkpoints, ranks, callbacks, latest)
         del latest  # it is as large as the model and its optimiser

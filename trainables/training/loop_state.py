@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.amp import GradScaler
 
+from trainables.training.checkpoints import FIRST_RULES
 from trainables.training.history import Report
 from trainables.training.metric_totals import MetricTotals, Totals
 from trainables.training.optimizers import load_optimizer
@@ -40,6 +41,7 @@ class LoopState:
         return {
             "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.metric_totals.totals)]),
             "state": json.dumps(setup.state),
+            "rules": setup.spec.train.model_dump(include=set(FIRST_RULES)),
             "base": setup.adapted.base,
             "model": setup.adapted.trained_state(),
             "masks": setup.masks.kept,

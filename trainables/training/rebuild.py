@@ -34,7 +34,7 @@ def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
 def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
     """The task's own class, in eval mode on the CPU, holding these weights."""
     weights = whole_weights(task, weights, origin)
-    settings = TrainSettings(precision=weights.facts.get("precision", "fp32"))
+    settings = TrainSettings(precision=weights.facts.get("precision", "fp32"), fp32_weights=False)  # the file decides
     model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, weights.facts.get("seed", 0))
     replay_cuts(model, weights.facts.get("cuts", []))
     load_exactly(model, weights, str(origin))

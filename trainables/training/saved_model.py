@@ -74,9 +74,6 @@ def check_best_model(evaluator: Evaluator, part: Part, reported: float) -> None:
         raise SettingError(f"{_describe(finding)} {KEEP_IN_BUFFERS}")
 
 
-warn_if_score_is_lost = check_best_model
-
-
 def _describe(finding: Finding) -> str:
     return (
         f"The model has {finding.metric} {finding.expected:.6g} in training, but {finding.score:.6g} when it is built "

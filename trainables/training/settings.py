@@ -25,6 +25,7 @@ class TrainSettings(Settings):
     loader_workers: Int = Field(0, ge=0, description="Processes that load batches ahead, pinned on a GPU.")
 
     precision: Literal["fp32", "fp64", "bf16", "fp16"] = Field("fp32", description="bf16 and fp16 use autocast.")
+    fp32_weights: bool = Field(True, description="Keep what trains in fp32, also if the model comes in bf16 or fp16.")
     loss_scaling: bool = Field(True, description="Dynamic loss scaling, for fp16.")
     tf32: bool | None = Field(None, description="Allow or forbid TF32 on a GPU; torch's own choice if unset.")
     compile: bool = Field(False, description="Compile the training loss with `torch.compile`.")
@@ -85,7 +86,11 @@ class TrainSettings(Settings):
 
     init_from: str | None = Field(None, description="Starting weights: a `.safetensors` or `.pt` file, or a sweep.")
     init_skip: Several[str] = Field((), description="Name patterns that keep their fresh weights, such as a new head.")
-    freeze: Several[str] = Field((), description="Name patterns to freeze. Frozen modules stay in eval mode.")
+    held_out_unseen: bool = Field(
+        False, description="Your word that `init_from` and `pruning.checkpoint` never trained on the held-out rows."
+    )
+    freeze: Several[str] = Field((), description="Name patterns to freeze, with their norm statistics.")
+    frozen_eval: bool = Field(False, description="Keep frozen modules wholly in eval mode, without their dropout.")
     unfreeze: Several[str] = Field((), description="Exceptions to `freeze`; with LoRA, what trains beside adapters.")
     lora: Several[str] = Field((), description="Name patterns of layers that get adapters. The rest is frozen.")
     lora_rank: Int = Field(8, ge=1, description="The adapters' rank.")

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import ROOT
 from tests.trainables.small import Net, Small, Trailed, assert_same, last_weights, rows, run
@@ -35,24 +36,24 @@ def adapted(tmp_path):
 
 
 def test_lora_leaves_frozen_weights_and_statistics_alone_and_saves_a_small_file(adapted, tmp_path):
-    base, best, checkpoint = adapted
+    base, best, file = adapted
     before, after = base.model.state_dict(), best.model.state_dict()
     changed = {name for name in after if not name.startswith("head") and not torch.equal(before[name], after[name])}
     assert changed == {"body.3.weight"}
     assert torch.linalg.matrix_rank(after["body.3.weight"] - before["body.3.weight"], atol=1e-5) == 2
-    assert checkpoint.stat().st_size < (tmp_path / "base.safetensors").stat().st_size / 20
+    assert file.stat().st_size < (tmp_path / "base.safetensors").stat().st_size / 20
     assert best.metrics["trainable_parameters"] == 2 * 2 * 256 + 256 * 3 + 3
     assert best.metrics["parameters"] == sum(parameter.numel() for parameter in best.model.parameters())
 
 
 @pytest.mark.slow
 def test_an_adapter_checkpoint_gives_the_same_outputs_in_a_new_process(adapted, tmp_path):
-    _, best, checkpoint = adapted
+    _, best, file = adapted
     script = (
         "import sys, torch; from tests.trainables.training.test_adapting import *;"
         "torch.save(load_model(Wide(), sys.argv[1])(rows(21, 1)[0]), sys.argv[2])"
     )
-    subprocess.run([sys.executable, "-c", script, checkpoint, tmp_path / "out.pt"], check=True, cwd=ROOT)
+    subprocess.run([sys.executable, "-c", script, file, tmp_path / "out.pt"], check=True, cwd=ROOT)
     x, y = rows(21, 1)
     assert_same(torch.load(tmp_path / "out.pt"), best.model(x))
     assert nn.functional.cross_entropy(best.model(x), y).item() == pytest.approx(best.score, rel=1e-6)
@@ -77,6 +78,43 @@ def test_starting_weights_that_do_not_fit_name_the_difference(adapted, tmp_path)
     (tmp_path / "notes.pt").write_text("not weights at all")
     with pytest.raises(SettingError, match="neither safetensors nor"):
         fit(Wide(), {"init_from": str(tmp_path / "notes.pt")})
+
+
+WRAPPINGS = {
+    "ddp": lambda name: f"module.{name}",
+    "compiled": lambda name: f"_orig_mod.{name}",
+    "both": lambda name: f"_orig_mod.module.{name}",
+    "a compiled part": lambda name: name.replace("body.", "body._orig_mod."),
+    "an attribute": lambda name: f"net.{name}",
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_weights_that_were_saved_from_a_wrapper_load(tmp_path, wrapping):
+    start = Net().state_dict()
+    torch.save({WRAPPINGS[wrapping](name): tensor for name, tensor in start.items()}, tmp_path / "start.pt")
+    assert_same(load_model(Small(), tmp_path / "start.pt").state_dict(), start)
+    settings = {"steps": 1, "init_from": str(tmp_path / "start.pt"), "init_skip": "head", "freeze": "body"}
+    assert_same(fit(Small(), settings).model.body[0].weight, start["body.0.weight"])
+
+
+def test_a_models_own_attribute_named_module_is_no_wrapper(tmp_path):
+    class Twice(Small):
+        def model(self, state):
+            model = Net()
+            model.module = Net()
+            return model
+
+    start = Twice().model({}).state_dict()
+    torch.save(start, tmp_path / "start.pt")
+    assert_same(load_model(Twice(), tmp_path / "start.pt").state_dict(), start)
+
+
+def test_weights_of_other_names_are_refused_without_advice_to_discard_them(tmp_path):
+    torch.save({f"layer{number}.w": torch.ones(1) for number in range(2)}, tmp_path / "start.pt")
+    with pytest.raises(SettingError, match="None of its names.*layer0.w") as refusal:
+        fit(Small(), {"init_from": str(tmp_path / "start.pt")})
+    assert "init_skip" not in refusal.value.way_out
 
 
 class Mixed(nn.Module):
@@ -155,7 +193,15 @@ def test_adapters_give_pefts_result():
     assert_same(merged_state(ours), theirs.merge_and_unload().state_dict(), tolerance=1e-6)
 
 
-def test_frozen_modules_stay_in_eval_mode_and_exceptions_train(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"freeze": "body"}, (True, False, True, True, True)),
+        ({"lora": "head"}, (True, False, True, True, True)),
+        ({"freeze": "body", "frozen_eval": True}, (False, False, False, False, True)),
+    ],
+)
+def test_of_frozen_modules_only_norms_stay_in_eval_mode_unless_all_are_asked_to(tmp_path, settings, expected):
     modes = set()
 
     class Noting(Small):
@@ -164,8 +210,41 @@ def test_frozen_modules_stay_in_eval_mode_and_exceptions_train(tmp_path):
                 modes.add(tuple(module.training for module in (*model.body, model.head)))
             return super().loss(model, batch)
 
-    run(Noting(norm=True, dropout=0.5), {"epochs": 1, "freeze": "body"}, tmp_path / "a")
-    assert modes == {(False, False, False, False, True)}
+    run(Noting(norm=True, dropout=0.5), {"epochs": 1} | settings, tmp_path)
+    assert modes == {expected}
+
+
+def test_a_frozen_block_recomputes_and_a_frozen_norm_of_the_users_own_keeps_its_statistics():
+    passes = []
+
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(12))
+
+        def forward(self, x):
+            if self.training:
+                self.mean += x.detach().mean(0)
+            return x - self.mean
+
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self.counted, x, use_reentrant=False) if self.training else super().forward(x)
+
+        def counted(self, x):
+            passes.append(1)
+            return super().forward(x)
+
+    class Deep(Small):
+        def model(self, state):
+            return nn.Sequential(nn.Linear(6, 12), Recomputing(Centre(), nn.Tanh(), nn.Linear(12, 3)))
+
+    best = fit(Deep(), {"steps": 1, "freeze": "1"})
+    assert len(passes) == 2
+    assert not best.model[1][0].mean.any()
+
+
+def test_exceptions_to_freezing_train(tmp_path):
     weights = last_weights(
         Small(norm=True), {"epochs": 1, "freeze": "*", "unfreeze": ["body.1", "head.bias"]}, tmp_path / "b"
     )[0]

@@ -57,18 +57,18 @@ class WarmingUp(Small):
         return super().loss(model, (batch[0] * model.gain, batch[1]))
 
 
-def test_a_warm_up_in_a_plain_attribute_is_named_but_still_runs():
+def test_a_warm_up_that_ends_where_a_fresh_model_starts_is_not_refused():
     with pytest.warns(UserWarning, match="not saved: gain") as notes:
         check(WarmingUp())
-    assert ["paused and resumed" in str(note.message) for note in notes] == [False, True]
+    assert ["paused and resumed" in str(note.message) for note in notes] == [True]
 
 
-def test_fit_warns_of_a_score_that_is_lost_only_late_in_the_run():
+def test_fit_refuses_a_score_that_is_lost_only_late_in_the_run():
     class Late(WarmingUp):
         def after_update(self, model, progress):
             model.gain = 1.0 if progress.epoch < 2 else 3.0
 
-    with pytest.warns(UserWarning, match="The saved model has val/loss"):
+    with pytest.raises(SettingError, match="when it is built from its saved weights"):
         fit(Late(), {"epochs": 6, "lr": 0.02})
 
 

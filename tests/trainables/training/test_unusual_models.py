@@ -280,7 +280,7 @@ def test_a_logged_buffer_counts_with_its_value_at_each_update_on_a_device(tmp_pa
     assert run(Logging(size=32), {"epochs": 1, "batch_size": 8}, tmp_path).metrics["train/updates"] == 1.5
 
 
-def test_a_frozen_recurrent_layer_has_no_dropout_but_stays_in_training_mode_for_cudnn(tmp_path):
+def test_with_frozen_eval_a_recurrent_layer_has_no_dropout_but_stays_in_training_mode_for_cudnn(tmp_path):
     seen = set()
 
     class Recurrent(nn.Module):
@@ -293,5 +293,5 @@ def test_a_frozen_recurrent_layer_has_no_dropout_but_stays_in_training_mode_for_
                 seen.add((self.rnn.training, torch.equal(self.rnn(x)[0], self.rnn(x)[0])))
             return self.rnn(x)[0]
 
-    run(Around(layer=Recurrent), {"epochs": 2, "freeze": "rnn"}, tmp_path)
+    run(Around(layer=Recurrent), {"epochs": 2, "freeze": "rnn", "frozen_eval": True}, tmp_path)
     assert seen == {(True, True)}

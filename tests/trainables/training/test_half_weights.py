@@ -1,0 +1,113 @@
+"""Models that arrive in bf16 or fp16: whatever trains is kept in fp32."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.trainables.small import Net, Small, Trailed, assert_same, last_weights, rows, run
+from trainables import SettingError, fit, load_model
+from trainables.models.weights import read_weights
+from trainables.pruning.single import prune
+from trainables.storage import Location
+
+GENTLE = {"epochs": 10, "batch_size": 4, "lr": 2e-5}
+"""Each update is below the rounding of most of these weights in half precision."""
+
+
+@dataclass(frozen=True)
+class Rounded(Small):
+    """The same starting values, held in half precision or in fp32."""
+
+    rounding: torch.dtype = torch.bfloat16
+    held: torch.dtype = torch.bfloat16
+
+    def model(self, state):
+        return Net().to(self.rounding).to(self.held)
+
+    def predict(self, model, batch):
+        return model(batch[0].to(model.body[0].bias.dtype)).float()
+
+    def loss(self, model, batch):
+        return F.cross_entropy(self.predict(model, batch), batch[1])
+
+
+def validation_loss(task, file):
+    return task.loss(load_model(task, file), rows(21, seed=1)).item()
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("settings", [{}, {"freeze": "body"}, {"lora": "body", "unfreeze": "head"}])
+def test_half_weights_train_exactly_like_their_fp32_copy_and_load_again(tmp_path, half, settings):
+    task = Rounded(rounding=half, held=half)
+    best = fit(task, GENTLE | settings, folder=tmp_path)
+    reference = fit(Rounded(rounding=half, held=torch.float32), GENTLE | settings)
+    assert_same(best.model.state_dict(), reference.model.state_dict())
+    best.save(tmp_path / "whole.safetensors")
+    for file in (tmp_path / "whole.safetensors", next(tmp_path.glob("best-*"))):
+        assert validation_loss(task, file) == pytest.approx(best.score, rel=1e-6)
+
+
+def test_adapters_on_a_half_base_are_fp32_and_the_base_stays_half(tmp_path):
+    settings = {"epochs": 30, "batch_size": 4, "lr": 1e-4, "lora": "*"}
+    start = fit(Rounded(), settings | {"epochs": 1, "lr": 1e-12}).score
+    reference = fit(Rounded(held=torch.float32), settings).score
+    best = fit(Rounded(), settings, folder=tmp_path)
+    # The base computes in bf16, and the merged weights are rounded to it.
+    assert start - best.score == pytest.approx(start - reference, rel=0.1)
+    file = next(tmp_path.glob("best-*"))
+    assert {one.dtype for one in read_weights(Location(str(file))).tensors.values()} == {torch.float32}
+    assert {one.dtype for one in best.model.parameters()} == {torch.bfloat16}
+    assert validation_loss(Rounded(), file) == pytest.approx(best.score, rel=1e-6)
+
+
+def test_fp32_starting_weights_are_not_rounded_on_their_way_into_a_half_model(tmp_path):
+    start = Net().state_dict()
+    torch.save(start, tmp_path / "start.pt")
+    best = fit(Rounded(), {"steps": 1, "init_from": str(tmp_path / "start.pt"), "freeze": "body"})
+    assert_same(best.model.body[0].weight, start["body.0.weight"])
+
+
+def test_a_trailing_copy_is_kept_in_fp32_too():
+    class Following(Trailed, Rounded):
+        def model(self, state):
+            return super().model(state).bfloat16()
+
+    assert fit(Following(), {"steps": 2, "lora": "body"}).model.target[0].weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("structure", ["unstructured", "channels"])
+def test_pruning_levels_of_a_half_model_equal_those_of_its_fp32_copy(structure):
+    pruning = {"schedule": "oneshot", "sparsity": 0.5, "structure": structure}
+    half, full = (list(prune(Rounded(held=held), {"epochs": 1}, pruning)) for held in (torch.bfloat16, torch.float32))
+    assert_same(half[-1].fitted.model.state_dict(), full[-1].fitted.model.state_dict())
+
+
+def test_a_task_that_casts_its_inputs_to_bf16_is_pointed_to_autocast():
+    class Casting(Rounded):
+        def predict(self, model, batch):
+            return model(batch[0].bfloat16()).float()
+
+    with pytest.raises(SettingError, match="train.precision=bf16"):
+        fit(Casting(), {"epochs": 1})
+    assert fit(Casting(), {"epochs": 1, "precision": "bf16"}).model.head.weight.dtype == torch.float32
+
+
+def test_files_that_do_not_record_the_rules_load_and_go_on_under_the_first_ones(tmp_path):
+    task = Rounded(dropout=0.5)
+    settings = {"epochs": 3, "lr": 0.01, "lora": "body", "unfreeze": "head"}
+    first_rules = {"fp32_weights": False, "frozen_eval": True}
+    paused = run(task, settings | first_rules, tmp_path / "paused", pauses=[37], go_on=lambda: False)
+    latest = torch.load(tmp_path / "paused" / "latest.pt")
+    del latest["rules"]
+    torch.save(latest, tmp_path / "paused" / "latest.pt")
+    file = Location(shutil.copy(tmp_path / "paused" / paused.weights, tmp_path / "best.safetensors").as_posix())
+    weights = read_weights(file)
+    del weights.facts["adapting"]["fp32_weights"]
+    weights.write(file)
+
+    assert validation_loss(task, file.uri) == pytest.approx(paused.score, rel=1e-6)
+    straight = last_weights(task, settings | first_rules, tmp_path / "straight")[0]
+    assert_same(last_weights(task, settings, tmp_path / "paused")[0], straight)
