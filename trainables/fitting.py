@@ -61,6 +61,7 @@ class Fitted:
 
 
 def fitted(spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, result: RunResult) -> Fitted:
+    """Rebuild the best checkpoint of a run that has ended."""
     if result.state == "diverged" or result.weights is None or result.score is None:
         raise FloatingPointError(f"The run diverged: {result.reason}.")
     file = folder / result.weights
@@ -80,7 +81,8 @@ def read_arguments(
     fold: int,
     seed: int,
 ) -> tuple[RunSpec, Fold]:
-    settings, splitting = parse(TrainSettings, train or {}, "train."), parse(FoldSettings, folds or {}, "folds.")
+    settings = parse(TrainSettings, train or {}, "train.")
+    splitting = parse(FoldSettings, folds or {}, "folds.")
     refuse_idle(settings, "train.")
     refuse_idle(splitting, "folds.")
     if not 0 <= fold < splitting.count:
@@ -92,6 +94,7 @@ def read_arguments(
 
 @contextlib.contextmanager
 def run_folder(folder: str | os.PathLike[str] | None, ranks: Ranks) -> Any:
+    """Yield the given folder, or else a temporary one."""
     if folder is not None:
         yield Location(str(folder))
     elif ranks.size > 1:
@@ -122,8 +125,9 @@ def fit(
     spec, data = read_arguments(task, train, objective, folds, fold, seed)
 
     def report(reports: Sequence[Report]) -> None:
-        for one in reports if on_report else ():
-            on_report(one)  # type: ignore[misc]
+        if on_report:
+            for one in reports:
+                on_report(one)
 
     with run_folder(folder, ranks) as location:
         if ranks.leads:

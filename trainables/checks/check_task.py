@@ -28,7 +28,7 @@ STEPS = 3
 
 
 def data_key(task: Task) -> str:
-    """Equal for tasks whose `data` returns the same."""
+    """Return a text that is equal for tasks whose `data` returns the same."""
     names: list[str] = [field.name for field in dataclasses.fields(task)] if dataclasses.is_dataclass(task) else []
     for name in task.data_fields or ():
         if name not in names:
@@ -56,6 +56,7 @@ def check_task(task: Task, train: Mapping[str, Any] | None = None) -> None:
 
 
 def _check_data_fields(task: Task, spec: RunSpec, ranks: Ranks) -> None:
+    """Refuse a task whose `data` reads a field that `data_fields` leaves out."""
     data_key(task)
     if task.data_fields is None:
         return
@@ -75,6 +76,7 @@ def _check_data_fields(task: Task, spec: RunSpec, ranks: Ranks) -> None:
 
 
 def _check_runs(spec: RunSpec, fold: Fold, ranks: Ranks, folder: Location) -> None:
+    """Train the task straight through twice and once with a pause, then rebuild it and make its report."""
     name = type(spec.task).__name__
 
     def weights_after(run: str, data: Fold, callbacks: Callbacks) -> Any:

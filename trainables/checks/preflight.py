@@ -1,14 +1,13 @@
-"""A few updates through everything that a run will do, before any trial is spent on it.
+"""A few of a run's real updates, and all that it will do with them, before any trial is spent on it.
 
-The model trains, is scored and is saved. Then a fresh model and optimiser load it and must go on alike, and a model
-built from the saved weights must give the same score.
+The model trains, is scored and is saved. A model built from the saved weights must give the same score. Then a fresh
+model and optimiser load the checkpoint, and the run is known to resume exactly if they go on alike.
 """
 
 import copy
 import gc
 import math
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,26 +18,20 @@ from trainables.data.batches import map_leaves
 from trainables.data.parts import Fold, some_rows
 from trainables.errors import SettingError
 from trainables.models.lora import plain_name
-from trainables.models.state import differing, magnitude, summaries, unsaved_state
+from trainables.models.state import magnitude, unsaved_state
 from trainables.models.weights import read_weights
-from trainables.seeds import Purpose, derive
 from trainables.storage import Location, StorageError
-from trainables.task import Progress, Stream
+from trainables.task import Stream
 from trainables.training import diagnostics
 from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
-from trainables.training.energy import find_counters
-from trainables.training.evaluation import Evaluator
 from trainables.training.feed import Share
-from trainables.training.loop_state import LoopState
-from trainables.training.metric_totals import MetricTotals
-from trainables.training.optimizers import set_rates
-from trainables.training.precision import explained_errors, torch_flags
+from trainables.training.loop import Training, with_val_alias
+from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild
-from trainables.training.saved_model import KEEP_IN_BUFFERS, Claim, check_export
+from trainables.training.saved_model import Claim, WarmUp, check_export
 from trainables.training.setup import Setup, set_up, trains_batch_norm
-from trainables.training.spec import Pruner, RunSpec
-from trainables.training.update import Updater
+from trainables.training.spec import Callbacks, Pruner, RunSpec
 
 SCORED_ROWS = 2048
 """Rows of each set that are scored: enough for a metric that needs every class, and still quick."""
@@ -48,7 +41,7 @@ UPDATES = 2
 
 @dataclass(frozen=True)
 class Preflight:
-    """What the first batches show about a run."""
+    """What the first batches show about a run. One that does not resume exactly must never be paused."""
 
     metrics: list[str]
     counts: dict[str, float]
@@ -61,90 +54,36 @@ class Preflight:
     notes: list[str]
     weights_bytes: int = 0
     checkpoint_bytes: int = 0
-
-
-class _ShortRun:
-    """The updates of a run, without its validations and files."""
-
-    def __init__(self, setup: Setup, ranks: Ranks, pulse: Callable[[], None]) -> None:
-        spec, penalty = setup.spec, setup.pruner.penalty if setup.pruner else None
-        self.setup, self.ranks, self.pulse, self.totals = setup, ranks, pulse, MetricTotals(ranks)
-        self.evaluator = Evaluator(spec.task, setup.model, spec.train, ranks, pulse)
-        self.updater = Updater(
-            spec.task, setup.model, setup.optimizer, spec.train, ranks, setup.masks, self.totals, penalty
-        )
-        self.state = LoopState(setup, self.totals, self.updater.scaler, None)
-        self.calls_after_update = True
-
-    def progress(self) -> Progress:
-        step = self.state.at.step
-        return Progress(step, self.setup.schedule.total, step / self.setup.feed.steps_per_epoch)
-
-    def train(self, shares: list[Share]) -> None:
-        setup, at = self.setup, self.state.at
-        setup.adapted.train()
-        for share in shares:
-            # A loss may work in place, and these batches are used again.
-            batches = map_leaves(share.batches, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf))
-            set_rates(setup.optimizer, setup.schedule.rate(at.step), setup.schedule.weight_decay(at.step))
-            seed = derive(setup.spec.seed, Purpose.UPDATE, at.step, self.ranks.rank)
-            self.updater.update(share._replace(batches=batches), seed)
-            setup.masks.apply()
-            at.step += 1
-            if self.calls_after_update:
-                self._after_update()
-            self.pulse()
-        self.totals.read()
-
-    def _after_update(self) -> None:
-        """It may have effects outside the model. So it is called again only if it changes what a resume would lose."""
-        model = self.setup.model
-        before = unsaved_state(model)
-        with torch.no_grad():
-            self.setup.spec.task.after_update(model, self.progress())
-        self.setup.masks.apply()
-        if self.state.at.step == 1:
-            self.calls_after_update = unsaved_state(model) != before
-
-    def unsaved(self) -> dict[str, Any]:
-        """What the model and the optimiser hold outside their state dicts."""
-        own = {name: value for name, value in vars(self.setup.optimizer).items() if name not in _OPTIMIZER_INTERNALS}
-        held = {f"train.optimizer's {name}": value for name, value in summaries(own).items()}
-        return unsaved_state(self.setup.model) | held
-
-    def outcome(self) -> dict[str, float]:
-        """A number for each parameter, which spares a copy of the model."""
-        return {
-            plain_name(name): magnitude(one) for name, one in self.setup.model.named_parameters() if one.requires_grad
-        }
-
-
-_OPTIMIZER_INTERNALS = ("state", "param_groups", "defaults", "found_inf")
+    resumes_exactly: bool = True
 
 
 @dataclass(frozen=True)
 class _Saved:
-    """What is kept of the first run, so that its memory is free for the next."""
+    """What is kept of the first run, so that its memory is free for the next.
+
+    `outcome` is where `later_shares` took it after the checkpoint.
+    """
 
     task_state: Any
     claim: Claim | None
-    unsaved: dict[str, Any]
     calls_after_update: bool
+    has_checkpoint: bool
     later_shares: list[Share]
     outcome: dict[str, float]
 
 
 def preflight(
-    spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Any = lambda: None, pruner: Pruner | None = None
+    spec: RunSpec, fold: Fold, ranks: Ranks, pulse: Callable[[], None] = lambda: None, pruner: Pruner | None = None
 ) -> Preflight:
-    """Raises `SettingError` if the run cannot train or be exported, and warns if it cannot be resumed exactly."""
+    """Try a run. Raises `SettingError` if it cannot train, or if its saved model would miss its score."""
+    callbacks = Callbacks(pulse=pulse)
     with torch_flags(spec.train, ranks.device), tempfile.TemporaryDirectory() as temporary:
         checkpoints = Checkpoints(Location(temporary))
-        run = _ShortRun(set_up(spec, fold, ranks, pruner), ranks, pulse)
-        with explained_errors(run.setup.model, spec.train):
-            found = _first_update(run, fold)
-        saved = _save_and_go_on(run, fold, checkpoints)
-        del run
+        training = Training(set_up(spec, fold, ranks, pruner), ranks, callbacks)
+        with training.explaining_errors():
+            found = _first_update(training, fold)
+        saved = _save_and_go_on(training, fold, checkpoints)
+        del training
         if saved is None:
             return found
         sizes = checkpoints.folder.files()
@@ -157,35 +96,51 @@ def preflight(
             rebuild(spec.task, weights, "The saved model")
         del weights
 
-        def resumed() -> _ShortRun:
+        def fresh() -> Training:
             _free_memory(found)
-            return _ShortRun(set_up(spec, fold, ranks, state=saved.task_state), ranks, pulse)
+            return Training(set_up(spec, fold, ranks, state=saved.task_state), ranks, callbacks)
 
-        if saved.later_shares:
-            _check_resume(saved, checkpoints, resumed, ranks)
-    return found
+        return replace(found, resumes_exactly=_resumes_exactly(saved, checkpoints, fresh, ranks))
 
 
 def _free_memory(found: Preflight) -> None:
-    """Reference cycles keep a model alive. Collecting them takes longer than the whole check of a small one."""
+    """Collect the reference cycles that keep a large model alive. For a small one that takes longer than the check."""
     if found.counts["parameters"] > 1e6:
         gc.collect()
 
 
-def _first_update(run: _ShortRun, fold: Fold) -> Preflight:
-    setup, ranks = run.setup, run.ranks
-    settings, feed, schedule = setup.spec.train, setup.feed, setup.schedule
-    metrics: dict[str, float] = {}
+def _train(training: Training, shares: list[Share]) -> None:
+    """Make an update from a copy of each share. A loss may work in place, and these batches are used again."""
+    training.setup.adapted.train()
+    for share in shares:
+        batches = map_leaves(share.batches, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf))
+        training.update(share._replace(batches=batches))
+    training.metric_totals.read()
+
+
+def _outcome(training: Training) -> dict[str, float]:
+    """Return a number for each parameter that trains, which spares a copy of the model."""
+    named = training.setup.model.named_parameters()
+    return {name: magnitude(parameter) for name, parameter in named if parameter.requires_grad}
+
+
+def _first_update(training: Training, fold: Fold) -> Preflight:
+    """Score the untrained model and make one update, which shows every metric of the run."""
+    setup = training.setup
+    settings = setup.spec.train
+    feed = setup.feed
+    feed.refuse_repeated_draws(0, training.ranks)
     # Scoring comes first, so that a baseline whose first update blows up still shows its metrics.
+    metrics: dict[str, float] = {}
     for name, part in fold.sets.items():
-        metrics |= {} if name == "test" else run.evaluator.metrics(name, some_rows(part, SCORED_ROWS))
-    if fold.val_alias:
-        metrics |= {fold.val_alias + key[3:]: value for key, value in metrics.items() if key.startswith("val/")}
-    run.train([feed[0]])
-    metrics |= run.totals.metrics(settings.loss_weights)
+        if name != "test":
+            metrics |= training.evaluator.metrics(name, some_rows(part, SCORED_ROWS))
+    metrics = with_val_alias(metrics, fold)
+    _train_watching_after_update(training, feed[0])
+    metrics |= training.metric_totals.metrics(settings.loss_weights)
     counts = diagnostics.parameter_counts(setup.model)
     names = [*metrics, *counts, "seconds"]
-    if find_counters(ranks.device):
+    if diagnostics.find_counters(training.ranks.device):
         names.append("joules")
     return Preflight(
         metrics=names,
@@ -193,19 +148,39 @@ def _first_update(run: _ShortRun, fold: Fold) -> Preflight:
         stream=isinstance(fold.train, Stream),
         steps_per_epoch=feed.steps_per_epoch,
         epoch_examples=feed.epoch_rows,
-        total_examples=feed.examples(schedule.total),
-        warmup_examples=feed.examples(schedule.warmup),
+        total_examples=feed.examples(setup.schedule.total),
+        warmup_examples=feed.examples(setup.schedule.warmup),
         validation_examples=feed.examples(settings.val_steps or feed.steps_per_epoch),
-        notes=_notes(setup, ranks),
+        notes=_notes(setup, training.ranks),
     )
 
 
+def _train_watching_after_update(training: Training, share: Share) -> None:
+    """Make one update, and drop the task's `after_update` from later ones unless it changes what is not saved.
+
+    It may have effects outside the model, which a check should not repeat without need.
+    """
+    after_update = training.after_update
+
+    def watched(model: Any, progress: Any) -> None:
+        assert after_update is not None
+        before = unsaved_state(model)
+        after_update(model, progress)
+        training.after_update = after_update if unsaved_state(model) != before else None
+
+    if after_update:
+        training.after_update = watched
+    _train(training, [share])
+
+
 def _notes(setup: Setup, ranks: Ranks) -> list[str]:
-    settings, notes = setup.spec.train, []
+    """Return facts about the first update that the user may not expect. Refuses one that trained nothing."""
+    settings = setup.spec.train
     trainable = {plain_name(name): weight for name, weight in setup.model.named_parameters() if weight.requires_grad}
     unused = [name for name, parameter in trainable.items() if parameter.grad is None]
     if len(unused) == len(trainable):
         raise SettingError(f"The loss depends on no trainable parameter, such as {unused[0]}, so nothing would train.")
+    notes = []
     if unused:
         more = ", ..." if len(unused) > 4 else ""
         notes.append(f"No gradient reached {', '.join(unused[:4])}{more} in the first batch.")
@@ -214,70 +189,81 @@ def _notes(setup: Setup, ranks: Ranks) -> list[str]:
     return notes
 
 
-def _save_and_go_on(run: _ShortRun, fold: Fold, checkpoints: Checkpoints) -> _Saved | None:
-    """Each rank saves to a folder of its own. None if there is no room in one, which says nothing about the run."""
-    setup, ranks, total = run.setup, run.ranks, run.setup.schedule.total
-    run.train([setup.feed[step] for step in range(1, min(UPDATES, total))])
-    run.updater.drop_gradients()
-    ranks.share_buffers(setup.model)
-    claim = None
-    if "val" in fold.sets:
-        part = some_rows(fold.sets["val"], SCORED_ROWS)
-        claim = Claim(part, run.evaluator.metrics("val", part), unsaved_state(setup.model), run.progress())
-    resumes = not setup.pruner and total > UPDATES  # a level resumes as its dense run does
+def _save_and_go_on(training: Training, fold: Fold, checkpoints: Checkpoints) -> _Saved | None:
+    """Score and save the run, and train on. Returns None if a rank's temporary folder has no room for it."""
+    setup = training.setup
+    total = setup.schedule.total
+    _train(training, [setup.feed[step] for step in range(1, min(UPDATES, total))])
+    training.updater.drop_gradients()
+    training.ranks.share_buffers(setup.model)
+    claim = _claim(training, fold)
+    tries_resume = not setup.pruner and total > UPDATES  # a level resumes as its dense run does
+    has_checkpoint = False
     try:
         checkpoints.write_weights("model.safetensors", setup.weights())
-        resumes = resumes and _write_latest(run, checkpoints)
-        stored = True
+        has_checkpoint = tries_resume and _write_latest(training, checkpoints)
+        has_room = True
     except StorageError:
-        stored = False
-    if not all(ranks.gather(stored)):
+        has_room = False
+    if not all(training.ranks.gather(has_room)):
         return None
-    unsaved = run.unsaved()
-    later = [setup.feed[step] for step in range(UPDATES, min(2 * UPDATES, total))] if resumes else []
-    run.train(later)
-    diverged = claim and not math.isfinite(claim.metrics["val/loss"])
-    return _Saved(setup.state, None if diverged else claim, unsaved, run.calls_after_update, later, run.outcome())
+    later = [setup.feed[step] for step in range(UPDATES, min(2 * UPDATES, total))] if tries_resume else []
+    _train(training, later)
+    return _Saved(setup.state, claim, training.after_update is not None, has_checkpoint, later, _outcome(training))
 
 
-def _write_latest(run: _ShortRun, checkpoints: Checkpoints) -> bool:
+def _claim(training: Training, fold: Fold) -> Claim | None:
+    """Score the model as it stands. There is nothing to claim without validation rows, or after a divergence."""
+    if "val" not in fold.sets:
+        return None
+    part = some_rows(fold.sets["val"], SCORED_ROWS)
+    metrics = training.evaluator.metrics("val", part)
+    if not math.isfinite(metrics["val/loss"]):
+        return None
+    warm_up = WarmUp(training.progress(training.at.step), training.progress(_first_validation(training.setup)))
+    return Claim(part, metrics, unsaved_state(training.setup.model), warm_up)
+
+
+def _first_validation(setup: Setup) -> int:
+    """Return the step of the run's first validation."""
+    return min(setup.schedule.total, setup.spec.train.val_steps or setup.feed.steps_per_epoch)
+
+
+def _write_latest(training: Training, checkpoints: Checkpoints) -> bool:
+    """Write the checkpoint. Returns False if it cannot be saved, and the run needs none unless it is paused."""
     try:
-        checkpoints.write_latest(run.state.dump(), None)
-    except SettingError as error:
-        if run.setup.schedule.total > (run.setup.spec.train.val_steps or run.setup.feed.steps_per_epoch):
+        checkpoints.write_latest(training.dump(), None)
+    except SettingError:
+        if _first_validation(training.setup) < training.setup.schedule.total:
             raise
-        # A run with one validation writes no checkpoint unless it is paused.
-        warnings.warn(f"{error} Until then, set stopping=none.", stacklevel=2)
         return False
     return True
 
 
-def _check_resume(saved: _Saved, checkpoints: Checkpoints, fresh: Callable[[], _ShortRun], ranks: Ranks) -> None:
-    """Only warns, since a run that is never paused does not need to resume."""
+def _resumes_exactly(saved: _Saved, checkpoints: Checkpoints, fresh: Callable[[], Training], ranks: Ranks) -> bool:
+    """Tell whether a fresh run that loads the checkpoint goes on as the first one did, but for chance."""
 
-    def go_on() -> tuple[list[str], dict[str, float]]:
-        run = fresh()
-        run.state.restore(checkpoints.read_latest() or {}, "The checkpoint")
-        run.calls_after_update = saved.calls_after_update
-        lost = differing(saved.unsaved, run.unsaved())
-        run.train(saved.later_shares)
-        return lost, run.outcome()
+    def go_on() -> dict[str, float]:
+        training = fresh()
+        training.restore(checkpoints.read_latest() or {}, "The checkpoint")
+        if not saved.calls_after_update:
+            training.after_update = None
+        _train(training, saved.later_shares)
+        return _outcome(training)
 
+    def gap(first: dict[str, float], second: dict[str, float]) -> float:
+        return ranks.agree(max(abs(first[name] - second[name]) for name in first))
+
+    if not saved.later_shares:
+        return True
+    if not saved.has_checkpoint:
+        return False
     try:
-        lost, outcome = go_on()
-    except UnusableCheckpoint as error:
-        warnings.warn(f"A paused trial must start again, since its checkpoint {error}.", stacklevel=2)
-        return
-    gaps = {name: abs(value - outcome[name]) for name, value in saved.outcome.items()}
-    if not ranks.agree(any(gap > 0 for gap in gaps.values())):
-        return
+        resumed = go_on()
+    except UnusableCheckpoint:
+        return False
+    difference = gap(saved.outcome, resumed)
+    if difference == 0 or math.isnan(difference):
+        return True
     # Kernels on a GPU are not deterministic. A second resume shows how much differs by chance.
-    again = go_on()[1]
-    worst = max(gaps, key=gaps.__getitem__)
-    if gaps[worst] > 100 * max(abs(again[name] - outcome[name]) for name in outcome):
-        place = f" These are not saved: {', '.join(lost[:4])}." if lost else ""
-        warnings.warn(
-            f"A trial that is paused and resumed goes on differently, in {worst}.{place} {KEEP_IN_BUFFERS} "
-            "An optimiser keeps it in self.state. With stopping=none, trials are not paused.",
-            stacklevel=2,
-        )
+    return difference <= 100 * gap(resumed, go_on())

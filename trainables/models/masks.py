@@ -23,7 +23,8 @@ class Masks:
     """Keeps a model's pruned weights at exactly zero: under adapters, and in its trailing copies too."""
 
     def __init__(self, model: nn.Module, copies: Mapping[str, str], kept: Mapping[str, Tensor]) -> None:
-        self._model, self._copies = model, copies
+        self._model = model
+        self._copies = copies
         self.set(kept)
 
     def set(self, kept: Mapping[str, Tensor]) -> None:

@@ -86,7 +86,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 def unsaved_state(model: nn.Module) -> dict[str, Any]:
     """A summary of each attribute and buffer that the state dict leaves out, by name."""
-    saved, found = model.state_dict().keys(), {}
+    saved = model.state_dict().keys()
+    found = {}
     for path, module in model.named_modules():
         held = {**vars(module), **dict(module.named_buffers(recurse=False))}
         for name in held.keys() - _MODULE_INTERNALS:

@@ -25,7 +25,8 @@ from trainables.training.ranks import Ranks
 from trainables.training.spec import RunResult
 
 FORMAT = 1
-LARGE_BYTES, LONG_HISTORY = 32 * 2**20, 100
+LARGE_BYTES = 32 * 2**20
+LONG_HISTORY = 100
 """From either size on, saving may cost as much as the training between two validations."""
 TIME_SHARE = 0.1
 """The share of the training time that such checkpoints may take."""
@@ -43,6 +44,8 @@ class UnusableCheckpoint(Exception):
 
 
 class Checkpoints:
+    """Reads and writes the files of one run."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._named: str | None = None  # the best weights that `latest.pt` names
@@ -50,7 +53,7 @@ class Checkpoints:
         self._next_due = 0.0
 
     def read_result(self) -> RunResult | None:
-        """The result of a run that has ended, unless it or its weights have been damaged or cleaned away since."""
+        """Return the result of a run that has ended, unless it or its weights are damaged or cleaned away."""
         try:
             stored = (self.folder / "result.json").read_json()
             if stored is None:
@@ -68,7 +71,7 @@ class Checkpoints:
         return result
 
     def read_latest(self) -> dict[str, Any] | None:
-        """None if there is no checkpoint. Raises `UnusableCheckpoint` if the run cannot go on from it."""
+        """Return the checkpoint, if there is one. Raises `UnusableCheckpoint` if the run cannot go on from it."""
         file = self.folder / "latest.pt"
         try:
             with open(file.uri, "rb") if file.local else io.BytesIO(file.read()) as content:
@@ -82,8 +85,9 @@ class Checkpoints:
         return {"rules": FIRST_RULES} | latest
 
     def agree_on_latest(self, ranks: Ranks) -> dict[str, Any] | None:
-        """The checkpoint that every rank goes on from, or None if all start afresh."""
-        latest, cause = None, None
+        """Return the checkpoint that every rank goes on from, or None if all start afresh."""
+        latest = None
+        cause = None
         try:
             latest = self.read_latest()
         except UnusableCheckpoint as error:
@@ -111,6 +115,7 @@ class Checkpoints:
         return not (self._large or validations > LONG_HISTORY) or time.perf_counter() >= self._next_due
 
     def write_latest(self, latest: dict[str, Any], best: str | None) -> None:
+        """Write the checkpoint, and delete all best weights but the file `best`, which it names."""
         started = time.perf_counter()
 
         def save(path: str) -> None:
@@ -125,12 +130,14 @@ class Checkpoints:
         self._next_due = now + (now - started) / TIME_SHARE
 
     def write_result(self, result: RunResult) -> None:
+        """Mark the run as ended, and delete what only a resume would need."""
         (self.folder / "result.json").write_json({"format": FORMAT, **vars(result)})
         (self.folder / "latest.pt").delete()
         self._named = None
         self.tidy(result.weights)
 
     def tidy(self, best: str | None) -> None:
+        """Delete half-written files, and best weights that are neither `best` nor named by `latest.pt`."""
         for name in self.folder.names():
             if name not in (best, self._named) and (name.startswith("best-") or name.endswith(PARTIAL)):
                 (self.folder / name).delete()
@@ -151,6 +158,7 @@ def _save(latest: dict[str, Any], file: Any) -> None:
 
 
 def _load(content: Any) -> dict[str, Any]:
+    """Load a checkpoint without running code from it."""
     try:
         # torch.load does not compare the archive's checksums.
         if torch.serialization.get_crc32_options() and zipfile.ZipFile(content).testzip():

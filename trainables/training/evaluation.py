@@ -21,7 +21,7 @@ from trainables.training.terms import check_same_kinds, kinds, means, read_terms
 
 
 def predict_pair(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    """A batch's predictions and targets. The targets are None where the batch does not show them."""
+    """Return a batch's predictions and targets. The targets are None where the batch does not show them."""
     predicted = task.predict(model, batch)
     if isinstance(predicted, tuple) and len(predicted) == 2 and overrides(task, "predict"):
         return without_caches(predicted[0]), predicted[1]
@@ -57,7 +57,7 @@ def _is_ragged(joined: Any) -> bool:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Whole batches are dealt out to the ranks and summed in their order, so the ranks cannot change a result."""
+    """Scores a model. Whole batches are dealt to the ranks and summed in order, so ranks cannot change a result."""
 
     task: Task
     model: nn.Module
@@ -70,7 +70,7 @@ class Evaluator:
         return Placement(self.ranks.device, self.settings.precision == "fp64")
 
     def metrics(self, name: str, part: Part) -> dict[str, float]:
-        """`<name>/loss`, each term, and each of the task's scores."""
+        """Score a set of rows: `<name>/loss`, each term, and each of the task's scores."""
         scored = overrides(self.task, "score")
 
         def measure(batch: Any, rows: int) -> Any:
@@ -92,6 +92,7 @@ class Evaluator:
         return {f"{name}/{key}": value for key, value in found.items()}
 
     def scores(self, predictions: Any, targets: Any) -> dict[str, float]:
+        """Return the task's scores of these predictions, by name."""
         scores = _call_score(self.task, predictions, targets)
         named = scores if isinstance(scores, Mapping) else {"score": scores}
         if "loss" in named:
@@ -99,11 +100,13 @@ class Evaluator:
         return {key: float(value) for key, value in named.items()}
 
     def predictions(self, part: Part) -> tuple[Any, Any]:
-        """The predictions and targets of all rows, in order."""
+        """Return the predictions and targets of all rows, in order."""
         return join_rows(self._over_batches(part, lambda batch, _: to_host(predict_pair(self.task, self.model, batch))))
 
     def _over_batches(self, part: Part, measure: Callable[[Any, int], Any]) -> list[Any]:
-        settings, ranks = self.settings, self.ranks
+        """Call `measure` on each batch and its size, in eval mode. Every rank gets all the results, in order."""
+        settings = self.settings
+        ranks = self.ranks
         part = dataclasses.replace(part, place=self.place)
         spans = part.spans(settings.validation_rows)
         self.model.eval()

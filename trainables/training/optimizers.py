@@ -18,6 +18,7 @@ from trainables.training.settings import TrainSettings
 
 
 def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Optimizer:
+    """Build `train.optimizer` over the parameters that train, with a fused kernel where that is safe."""
     groups = _groups(task, model, settings)
     fused = all(_can_fuse(parameter) for group in groups for parameter in group["params"])
     if isinstance(settings.optimizer, dict):
@@ -28,16 +29,18 @@ def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Op
         return kind(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=fused)
     optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused)
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] else ():
+        if not group["momentum"]:
+            continue
+        for parameter in group["params"]:
             # The fused kernel leaves this buffer uninitialised if the first update is skipped.
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
 def _can_fuse(parameter: torch.Tensor) -> bool:
-    """Fused kernels walk through a parameter and its moments by address, and are silently wrong if those differ.
+    """Tell whether a fused kernel may update this parameter.
 
-    That is so for a slice, which has gaps.
+    Such kernels walk through a parameter and its moments by address, and are silently wrong for a slice with gaps.
     """
     return parameter.is_floating_point() and parameter.stride() == moment_strides(parameter)
 
@@ -47,6 +50,7 @@ def moment_strides(parameter: torch.Tensor) -> tuple[int, ...]:
 
 
 def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, arguments: dict[str, Any]) -> Optimizer:
+    """Build the optimiser that `_target_` names."""
     target = arguments.pop("_target_")
     if _decays(settings):
         arguments["weight_decay"] = settings.weight_decay
@@ -64,6 +68,7 @@ def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, argume
 
 
 def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[str, Any]]:
+    """Group the parameters that train by the task's `param_groups` and by `train.lr_scales`."""
     trainable = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:
         raise SettingError("The model has no parameter left to train. Check train.freeze and train.unfreeze.")
@@ -91,7 +96,7 @@ def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[
 
 
 def _members(given: Any, model: nn.Module) -> list[torch.Tensor]:
-    """A group's parameters, in any of the forms that torch takes."""
+    """Return a group's parameters, from any of the forms that torch takes."""
     items = [given] if isinstance(given, torch.Tensor) else list(given)
     members = [item[1] if isinstance(item, tuple) else item for item in items]
     if not set(map(id, members)) <= set(map(id, model.parameters())):
@@ -104,13 +109,14 @@ def _decays(settings: TrainSettings) -> bool:
 
 
 def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Like `load_state_dict`, which would cast every tensor to its parameter's type, and garble text and arrays."""
+    """Load an optimiser's state as it was saved. Torch alone would cast its tensors, and garble text and arrays."""
     if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
         optimizer.load_state_dict(saved)
         return
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     parameters = dict(zip(numbers, (one for group in optimizer.param_groups for one in group["params"]), strict=False))
-    states, kept = dict(saved["state"]), {}
+    states = dict(saved["state"])
+    kept = {}
     for number in states.keys() & parameters.keys():
         if isinstance(state := states[number], dict):
             kept[number] = {key: value for key, value in state.items() if _is_garbled(key, value, parameters[number])}
@@ -129,6 +135,7 @@ def _is_garbled(key: Any, value: Any, parameter: torch.Tensor) -> bool:
 
 
 def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
+    """Give each group its share of this update's learning rate and weight decay."""
     for group in optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]
         if "weight_decay_scale" in group:

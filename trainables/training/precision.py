@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainables.errors import SettingError
 from trainables.training.settings import TrainSettings
@@ -16,6 +15,7 @@ HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def autocast(settings: TrainSettings, device: torch.device) -> Any:
+    """Return the context in which the loss runs at this `train.precision`."""
     if settings.precision in HALF:
         return torch.autocast(device.type, HALF[settings.precision])
     return contextlib.nullcontext()
@@ -45,14 +45,17 @@ def restored_flags() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restored_tf32() -> Iterator[None]:
-    """Torch has two sets of switches for TF32. Reading the older set raises once the newer one contradicts it."""
+    """Put back both of torch's sets of TF32 switches. Reading the older raises once the newer contradicts it."""
     backends = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     # Parents come before their children, which inherit from them.
     owners: list[Any] = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     owners += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
-    matmul, convolutions = torch.get_float32_matmul_precision, lambda: cudnn.allow_tf32
-    old_matmul, old_convolutions = _or_none(matmul), _or_none(convolutions)
+    matmul = torch.get_float32_matmul_precision
+    convolutions = lambda: cudnn.allow_tf32
+    old_matmul = _or_none(matmul)
+    old_convolutions = _or_none(convolutions)
     before = [owner.fp32_precision for owner in owners]
 
     def restore_newer() -> None:
@@ -81,6 +84,7 @@ def _or_none(read: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]:
+    """Set torch's switches as the settings ask, and put them back afterwards."""
     if settings.tf32 and device.type != "cuda":
         raise SettingError("train.tf32 would have no effect: it needs a GPU. Drop it with train.tf32=false.")
     with restored_flags():
@@ -101,18 +105,3 @@ def torch_flags(settings: TrainSettings, device: torch.device) -> Iterator[None]
             if settings.compile:
                 # Past a few recompilations of one function, torch would silently stop compiling it.
                 torch.compiler.reset()
-
-
-@contextlib.contextmanager
-def explained_errors(model: nn.Module, settings: TrainSettings) -> Iterator[None]:
-    """`model.double()` leaves complex tensors as they are. They are not converted here: a model may rely on that."""
-    try:
-        yield
-    except RuntimeError as error:
-        state = model.state_dict() if settings.precision == "fp64" and "complex" in str(error).lower() else {}
-        for name in (name for name, value in state.items() if getattr(value, "dtype", None) == torch.complex64):
-            raise SettingError(
-                f"With train.precision=fp64, {name} is still complex64: {error}. Build it with "
-                "dtype=torch.get_default_dtype().to_complex(), or use fp32."
-            ) from error
-        raise

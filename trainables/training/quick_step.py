@@ -49,7 +49,8 @@ class QuickStep:
                 )
 
     def _keep_lists(self) -> None:
-        groups, state = self.optimizer.param_groups, self.optimizer.state
+        groups = self.optimizer.param_groups
+        state = self.optimizer.state
         if self._kernel is None or not all(map(self._is_plain, groups)):
             return
         # Every parameter's step count becomes a view of one array, so that one addition advances them all.

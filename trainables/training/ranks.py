@@ -1,12 +1,17 @@
-"""The processes that train one model together."""
+"""The processes that train one model together, and how they average their gradients.
 
-from collections.abc import Iterable
+DDP does that during the backward pass. Where it cannot, `average_gradients` does it afterwards.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -21,6 +26,7 @@ class Ranks:
 
     @classmethod
     def current(cls, device: torch.device | str | None = None) -> "Ranks":
+        """Return this process's rank, on the given device or else on a GPU if there is one."""
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if chosen.type == "cuda" and chosen.index is None:
             chosen = torch.device("cuda", torch.cuda.current_device())
@@ -38,12 +44,13 @@ class Ranks:
         return self.device.type == "cpu"
 
     def sum(self, values: Tensor) -> Tensor:
+        """Sum a tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -51,7 +58,7 @@ class Ranks:
         return values
 
     def agree(self, value: T) -> T:
-        """The leader's value, on every rank."""
+        """Return the leader's value, on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0)
@@ -75,3 +82,55 @@ class Ranks:
             dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)
             if dense is not tensor and not self.leads and 0 not in tensor.stride():
                 tensor.copy_(dense)
+
+
+class _Wrapper(nn.Module):
+    """What DDP wraps. Its forward is the whole loss, so a loss that calls only submodules still syncs gradients."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        # A rank that gets no row of a short batch differentiates this instead, and so still joins the exchange.
+        self.anchor = nn.Parameter(torch.zeros((), device=device))
+
+    def forward(self, compute: Callable[[], Tensor | None], _: Tensor) -> Tensor:
+        loss = compute()
+        return self.anchor * 0 if loss is None or not loss.requires_grad else loss
+
+
+def wrap_for_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
+    """Wrap the model. Call the result with a function that computes the loss, and with its `module.anchor`."""
+    ranks.share_start(model)
+    wrapper = _Wrapper(model, ranks.device)
+    return DistributedDataParallel(wrapper, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False)
+
+
+def has_custom_backward(loss: Tensor | None) -> bool:
+    """Whether the graph holds an `autograd.Function`.
+
+    One may run a backward pass of its own, as reentrant activation checkpointing and reversible layers do. DDP cannot
+    see the parameters inside it, and takes them for unused.
+    """
+    waiting = [loss.grad_fn if loss is not None else None]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return False
+
+
+def average_gradients(parameters: Sequence[Tensor], ranks: Ranks) -> None:
+    """Average the gradients over the ranks. As with DDP, a parameter that no rank used keeps none."""
+    flags = [(one.grad is not None, one.grad is not None and one.grad.is_sparse) for one in parameters]
+    counts = ranks.sum(torch.tensor(flags, dtype=torch.int32, device=ranks.device)).tolist()
+    for parameter, (used, sparse) in zip(parameters, counts, strict=True):
+        if used:
+            gradient = torch.zeros_like(parameter)
+            if parameter.grad is not None:
+                gradient += parameter.grad
+            gradient.copy_(ranks.sum(gradient.contiguous()) / ranks.size)
+            parameter.grad = gradient.to_sparse(1) if sparse else gradient

@@ -12,9 +12,10 @@ from trainables.training.settings import TrainSettings
 
 
 def adapted_model(task: Task, checkpoint: Weights, origin: object) -> nn.Module:
-    """From a checkpoint of the trained tensors: the model as it trained, with its base and its unmerged adapters."""
+    """Build the model as it trained, with its base and unmerged adapters, from a checkpoint of the trained tensors."""
     facts = checkpoint.facts
-    settings, seed = TrainSettings(**facts["adapting"]), facts["seed"]
+    settings = TrainSettings(**facts["adapting"])
+    seed = facts["seed"]
     model, pruned = starting_model(task, decode_state(facts["state"]), settings, seed)
     kept = masks_of(model.state_dict(), pruned)
     adapted = adapt(task, model, settings, seed)
@@ -32,7 +33,7 @@ def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
 
 
 def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
-    """The task's own class, in eval mode on the CPU, holding these weights."""
+    """Build the task's own class, in eval mode on the CPU, holding these weights."""
     weights = whole_weights(task, weights, origin)
     settings = TrainSettings(precision=weights.facts.get("precision", "fp32"), fp32_weights=False)  # the file decides
     model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, weights.facts.get("seed", 0))

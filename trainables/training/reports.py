@@ -16,6 +16,7 @@ from trainables.training.evaluation import Evaluator
 
 
 def make_report(evaluator: Evaluator, fold: Fold, with_test: bool = True) -> Mapping[str, Any]:
+    """Call the task's `report` on the evaluator's model."""
     data = {name: part for name, part in fold.for_report(evaluator.place).items() if with_test or name != "test"}
     seed_all(derive(Purpose.EVALUATE), evaluator.ranks.device)
     with torch.no_grad():
@@ -23,6 +24,8 @@ def make_report(evaluator: Evaluator, fold: Fold, with_test: bool = True) -> Map
 
 
 def make_level_report(evaluator: Evaluator, fold: Fold, levels: Iterable[tuple[float, Any]]) -> Mapping[str, Any]:
+    """Call the task's `report_levels` on each level's sparsity and model."""
+
     def place(batch: Any) -> Any:
         evaluator.pulse()  # scoring many models can take longer than a slot may stay silent
         return evaluator.place(batch)
@@ -41,9 +44,11 @@ def save_report(items: Mapping[str, Any], folder: Location) -> dict[str, str]:
         if hasattr(item, "savefig"):
             picture = io.BytesIO()
             item.savefig(picture, format="png", dpi=110, bbox_inches="tight")
-            name, content = f"{stem}.png", picture.getvalue()
+            name = f"{stem}.png"
+            content = picture.getvalue()
         elif hasattr(item, "to_csv") or isinstance(item, Mapping | list):
-            name, content = f"{stem}.csv", table_csv(item).encode()
+            name = f"{stem}.csv"
+            content = table_csv(item).encode()
         else:
             raise SettingError(
                 f"The task's report holds a {type(item).__name__} as {title!r}. Give a table or a figure."

@@ -1,30 +1,44 @@
 """Refusing a model that loses its score when it is saved, as early in a run as that shows."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
-from trainables.data.parts import Part
+from trainables.data.parts import Part, RowPart, some_rows
 from trainables.errors import SettingError
 from trainables.models.state import differing, leaving_no_trace, load_state, unsaved_state
 from trainables.models.weights import Weights
+from trainables.seeds import generator_states, seed_all
 from trainables.task import Progress, Task
-from trainables.training.batching_check import check_batching
 from trainables.training.comparison import LOSS, Finding, compare_model, tolerance_of
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.evaluation import Evaluator
+from trainables.training.precision import autocast
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.spec import RunSpec
+from trainables.training.terms import Term, read_terms, without_gradients
 
+REBATCHED_ROWS = 256
 KEEP_IN_BUFFERS = (
     "Keep what training changes, and what is drawn at random, in a parameter or in a buffer: "
     "self.register_buffer(NAME, tensor)."
 )
+
+
+class WarmUp(NamedTuple):
+    """Where a run stands that is scored ahead of its first validation, and where it will stand at that."""
+
+    now: Progress
+    first_validation: Progress
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,7 @@ class Claim:
     part: Part
     metrics: Mapping[str, float]
     unsaved: Mapping[str, Any]
-    progress: Progress
+    warm_up: WarmUp | None = None
 
 
 def rebuild_as_a_user(task: Task, weights: Weights, origin: object) -> nn.Module:
@@ -61,7 +75,7 @@ def check_export(
     except (AttributeError, TypeError) as error:
         raise SettingError(f"The saved model cannot be scored: {error}. {advice}") from error
     if finding.outcome == "same":
-        check_batching(evaluator, claim.part, tolerance_of(model, spec.train.precision).score / 4)
+        _note_batching(evaluator, claim.part, tolerance_of(model, spec.train.precision).score / 4)
     if not finding.agrees and not _is_warming_up(evaluator, weights, claim, objective):
         raise SettingError(f"{_describe(finding)} {advice}")
 
@@ -99,10 +113,9 @@ def _fits_on(model: nn.Module, device: torch.device) -> bool:
 
 
 def _is_warming_up(evaluator: Evaluator, weights: Weights, claim: Claim, objective: str) -> bool:
-    """Tell whether `after_update` sets all that was lost, and ends the run at the values of a fresh model.
-
-    A checkpoint from after such a warm-up has its score. An earlier one is caught if it is ever exported.
-    """
+    """Tell whether `after_update` sets all that was lost, and is back at a fresh model's values by any checkpoint."""
+    if claim.warm_up is None:
+        return False
     model = evaluator.model
 
     def agrees_at(progress: Progress, expected: Mapping[str, float]) -> bool:
@@ -111,7 +124,52 @@ def _is_warming_up(evaluator: Evaluator, weights: Weights, claim: Claim, objecti
         load_state(model, weights.tensors)  # it may also have moved saved tensors, such as an average's
         return compare_model(evaluator, claim.part, expected, objective, same_state=False).agrees
 
-    now = claim.progress
-    end = dataclasses.replace(now, step=now.total_steps, epoch=now.epoch * now.total_steps / now.step)
     fresh = evaluator.metrics("val", claim.part)
-    return agrees_at(now, claim.metrics) and agrees_at(end, fresh)
+    return agrees_at(claim.warm_up.now, claim.metrics) and agrees_at(claim.warm_up.first_validation, fresh)
+
+
+def _note_batching(evaluator: Evaluator, part: Part, tolerance: float) -> None:
+    """Warn of a plain loss term that is no mean over its batch's rows, and so gives some rows more weight than others.
+
+    The same rows are dealt into other batches of the same size. A stream's rows stay as they were drawn.
+    """
+    size = evaluator.settings.validation_rows
+    if not isinstance(part, RowPart) or len(part) <= size:
+        return
+    rows = some_rows(part, max(REBATCHED_ROWS, 4 * size)).indices
+    assert rows is not None
+    count = math.ceil(len(rows) / size)
+    dealt = np.concatenate([rows[first::count] for first in range(count)])
+    try:
+        usual = _plain_terms(evaluator, dataclasses.replace(part, indices=rows), size)
+        # Batches of one row can only be compared with larger ones.
+        changed = _plain_terms(evaluator, dataclasses.replace(part, indices=dealt), max(2, size)) if usual else {}
+    except Exception:  # the task may rely on its rows' order, or on batches of one
+        return
+    for name in sorted(usual.keys() & changed.keys()):
+        if not math.isclose(usual[name], changed[name], rel_tol=tolerance, abs_tol=tolerance / 10):
+            warnings.warn(
+                f"val/{name} depends on which rows share a batch, and so on train.val_batch_size. If it is a mean over "
+                "tokens without padding, over weighted classes or over the rows that collate keeps, return "
+                "Mean(total, count) from the task's loss. If it compares rows, keep val_batch_size the same.",
+                stacklevel=2,
+            )
+            return
+
+
+def _plain_terms(evaluator: Evaluator, part: RowPart, size: int) -> dict[str, float]:
+    """Return the mean of each added term that is not a `Mean`, or nothing if the batches or the loss are random."""
+    device = evaluator.ranks.device
+    means = dict[str, float]()
+
+    def terms_of(first: int, last: int) -> dict[str, Term]:
+        with autocast(evaluator.settings, device):
+            return read_terms(evaluator.task.loss(evaluator.model, evaluator.place(part.batch(first, last))), device)
+
+    seed_all(0, device)
+    start = generator_states(device)
+    for first, last in part.spans(size):
+        for name, term in without_gradients(partial(terms_of, first, last)).items():
+            if term.added and term.weight is None:
+                means[name] = means.get(name, 0.0) + term.value.item() * (last - first) / len(part)
+    return means if generator_states(device) == start else {}

@@ -1,7 +1,7 @@
 """The learning rate and weight decay of each update."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    """Return the number of updates in a full run."""
     epochs = settings.epochs or (None if settings.steps else DEFAULT_EPOCHS)
     return min(limit for limit in (settings.steps, epochs and epochs * steps_per_epoch) if limit)
 
@@ -21,7 +22,8 @@ class Schedule:
     """Every schedule is a function of the step, except `plateau`, which also has state."""
 
     def __init__(self, settings: TrainSettings, objective: Objective, steps_per_epoch: int) -> None:
-        self.settings, self.steps_per_epoch = settings, steps_per_epoch
+        self.settings = settings
+        self.steps_per_epoch = steps_per_epoch
         self.total = total_steps(settings, steps_per_epoch)
         self.warmup = settings.warmup_steps or round((settings.warmup_epochs or 0) * steps_per_epoch)
         self.watched = settings.plateau_metric or "val/loss"
@@ -38,15 +40,17 @@ class Schedule:
             )
 
     def _plateau_mode(self, objective: Objective) -> Any:
+        """Return the direction of the watched metric, or refuse if it is in doubt."""
         known = objective.mode if self.watched == objective.metric else known_mode(self.watched)
         if mode := self.settings.plateau_mode or known:
             return mode
         raise SettingError(f"train.plateau_metric={self.watched} needs train.plateau_mode=min or max.")
 
     def rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
+        """Return the rate of the update that follows `step` finished ones."""
         settings = self.settings
-        peak, floor = settings.lr, settings.min_lr
+        peak = settings.lr
+        floor = settings.min_lr
         if step < self.warmup:
             return peak * (settings.warmup_start + (1 - settings.warmup_start) * step / self.warmup)
         step -= self.warmup
@@ -61,11 +65,10 @@ class Schedule:
         return self.plateau.optimizer.param_groups[0]["lr"] if self.plateau else peak
 
     def weight_decay(self, step: int) -> float:
-        start, end, epochs = (
-            self.settings.weight_decay,
-            self.settings.weight_decay_end,
-            self.settings.weight_decay_epochs,
-        )
+        """Return the weight decay of the update that follows `step` finished ones."""
+        start = self.settings.weight_decay
+        end = self.settings.weight_decay_end
+        epochs = self.settings.weight_decay_epochs
         if end is None:
             return start
         return start + (end - start) * min(1, step / (epochs * self.steps_per_epoch if epochs else self.total))
@@ -79,7 +82,13 @@ class Schedule:
         if step >= self.warmup:
             self.plateau.step(metrics[self.watched])
 
-    def set_plateau_rate(self, rate: float) -> None:
+    def repeat_plateau_cuts(self, cuts: Sequence[tuple[float, float]], step: int) -> None:
+        """Take the rate that another run had at this step, from the epochs and rates of its cuts."""
+        for epoch, rate in cuts:
+            if step >= round(epoch * self.steps_per_epoch):
+                self._set_plateau_rate(rate)
+
+    def _set_plateau_rate(self, rate: float) -> None:
         assert self.plateau is not None
         self.plateau.optimizer.param_groups[0]["lr"] = rate
 
@@ -91,7 +100,7 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.plateau:
             self.plateau.load_state_dict(state["plateau"])
-            self.set_plateau_rate(state["rate"])
+            self._set_plateau_rate(state["rate"])
 
 
 def _cosine(peak: float, floor: float, fraction: float) -> float:

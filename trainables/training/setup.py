@@ -1,33 +1,39 @@
-"""Assembling the pieces of a run."""
+"""Assembling the pieces of a run, and refusing what it would accept and then ignore."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from trainables.data.parts import Fold
+from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold
+from trainables.errors import SettingError
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
 from trainables.models.weights import Weights, decode_state, encode_state
 from trainables.seeds import Purpose, derive, seed_all
-from trainables.task import Task
+from trainables.task import Task, overrides
 from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, starting_model
 from trainables.training.feed import Feed
-from trainables.training.idle import check_hooks, check_settings
 from trainables.training.optimizers import build_optimizer
 from trainables.training.ranks import Ranks
 from trainables.training.schedules import Schedule
+from trainables.training.settings import TrainSettings
 from trainables.training.spec import Pruner, RunSpec
+
+LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
+OWN_LOOP = "To keep a training loop of your own, name it in the space with `script:` instead of `task:`."
 
 
 def fit_state(task: Task, fold: Fold) -> Any:
-    """The task's state, as JSON. Models are always built from this form, so a reloaded one cannot differ."""
+    """Fit the task's state, and return it as JSON. Models are always built from that, so a reloaded one is the same."""
     seed_all(derive(Purpose.PREPARE))
     return encode_state(task.prepare(fold.for_prepare()))
 
 
 def trains_batch_norm(adapted: Adapted) -> bool:
+    """Tell whether a batch norm computes its statistics from each batch."""
     still = set(map(id, adapted.still))
     return any(isinstance(m, nn.modules.batchnorm._BatchNorm) and id(m) not in still for m in adapted.model.modules())
 
@@ -50,7 +56,7 @@ class Setup:
         return self.adapted.model
 
     def weights(self) -> Weights:
-        """The present weights, not copied: only those that train, but all in a level, whose successor needs them."""
+        """Return the present weights, not copied: those that train, but all in a level, whose successor needs them."""
         model = self.adapted.as_built()
         facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
         facts |= {"seed": self.spec.seed, "validation_rows": self.spec.train.validation_rows}
@@ -64,8 +70,9 @@ class Setup:
 
 
 def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None, state: Any = None) -> Setup:
-    """`state` is that of a run that is being resumed."""
-    task, settings = spec.task, spec.train
+    """Build a run's model, optimiser, schedule and batches. `state` is the task's, in a run that is being resumed."""
+    task = spec.task
+    settings = spec.train
     # Fitted once: another process may get another result, such as a vocabulary in the order of a set.
     state = pruner.inherited_state() if pruner and state is None else state
     if state is None:
@@ -75,12 +82,65 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
     else:
         model, pruned = starting_model(task, decode_state(state), settings, spec.seed)
         kept = masks_of(model.state_dict(), pruned)
-    check_hooks(task, model)
+    _check_hooks(task, model)
     adapted = adapt(task, model, settings, spec.seed)
     model.to(ranks.device)
     masks = Masks(model, task.copies(model), kept)
     feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
-        check_settings(task, settings, fold, schedule, in_level=pruner is not None)
+        _check_settings(task, settings, fold, schedule, in_level=pruner is not None)
     return Setup(spec, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
+
+
+def _check_settings(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule, in_level: bool) -> None:
+    """Refuse settings that can have no effect with this task and data."""
+    drawn = [isinstance(part, DrawnPart) for part in fold.sets.values()]
+    if drawn and all(drawn) and (settings.val_batch_size or 0) > DRAW_SIZE:
+        raise SettingError(f"train.val_batch_size cannot exceed {DRAW_SIZE}, the rows that a stream draws at a time.")
+    needs = {
+        "score_before": settings.score_before and "val" not in fold.sets and "a validation set",
+        "val_batch_size": not fold.sets and "a validation or test set",
+        "extra_val_every": not fold.extras and "extra validation sets",
+        "extra_val_figures": settings.extra_val_figures and not overrides(task, "report") and "a task with `report`",
+    }
+    for name, need in needs.items():
+        if need and settings.given(name):
+            raise SettingError(f"train.{name} would have no effect: it needs {need}.")
+    for problem in _beyond_the_end(settings, schedule, in_level):
+        # A run that was given a length may be a quick try of settings that are meant for a long one.
+        if not (settings.epochs or settings.steps):
+            raise SettingError(f"{problem} Set train.epochs.")
+        warnings.warn(problem, stacklevel=2)
+
+
+def _beyond_the_end(settings: TrainSettings, schedule: Schedule, in_level: bool) -> list[str]:
+    """Describe the settings that would only take effect after the run's last update."""
+    epochs = schedule.total / schedule.steps_per_epoch
+    problems = []
+    if settings.amsgrad_epoch is not None and settings.amsgrad_epoch >= epochs and not in_level:
+        problems.append(f"train.amsgrad_epoch would have no effect: it needs more than the run's {epochs:g} epochs.")
+    if schedule.warmup >= schedule.total and settings.schedule != "constant":
+        advice = " Shorten it with pruning.train.warmup_epochs." if in_level else ""
+        problems.append(
+            f"train.schedule={settings.schedule} would have no effect: the warm-up takes {schedule.warmup} updates, "
+            f"and the whole run {schedule.total}.{advice}"
+        )
+    return problems
+
+
+def _check_hooks(task: Task, model: nn.Module) -> None:
+    """Name the methods that other frameworks call, and this loop does not."""
+    hooks = [f"{type(task).__name__}.{name}" for name in LIGHTNING_HOOKS if hasattr(task, name)]
+    if hooks and not overrides(task, "loss"):
+        raise SettingError(f"{hooks[0]} is never called. A task needs a method loss(self, model, batch). {OWN_LOOP}")
+    if hasattr(model, "configure_optimizers"):
+        hooks.append(f"{type(model).__name__}.configure_optimizers")
+    methods = [getattr(getattr(task, name), "__code__", None) for name in ("loss", "param_groups")]
+    called = {name for code in methods if code for name in code.co_names}
+    if ignored := [hook for hook in hooks if hook.partition(".")[2] not in called]:
+        warnings.warn(
+            f"Nothing calls {' or '.join(ignored)}: updates come from the task's loss and the train.* settings. "
+            + OWN_LOOP,
+            stacklevel=2,
+        )

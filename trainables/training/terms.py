@@ -9,6 +9,7 @@ from torch import Tensor
 from trainables.errors import SettingError, nearest
 from trainables.models.huggingface import is_model_output
 from trainables.task import Mean, Metric
+from trainables.training.diagnostics import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ class Term(NamedTuple):
 
 
 def read_terms(returned: Any, device: torch.device) -> dict[str, Term]:
-    """A lone term is named "loss"."""
+    """Check what the task's loss returned, and give each term one form. A lone term is named "loss"."""
     if isinstance(returned, Tensor) and returned.ndim == 0:
         return {"loss": Term(returned, None, True)}
     if is_model_output(returned):
@@ -60,6 +61,7 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
 
 
 def check_weights(weights: Mapping[str, float], added: list[str]) -> None:
+    """Refuse an entry of `train.loss_weights` that names no added term."""
     for name in weights:
         if name not in added:
             raise SettingError(f"train.loss_weights.{name} names no term of the loss. {nearest(name, added)}")
@@ -71,6 +73,7 @@ def kinds(terms: Mapping[str, Term]) -> dict[str, tuple[bool, bool]]:
 
 
 def check_same_kinds(first: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse a batch whose terms differ from those of the first."""
     if first != now:
         name = next(name for name in (*first, *now) if first.get(name) != now.get(name))
         raise SettingError(
@@ -92,8 +95,8 @@ def without_gradients(compute: Callable[[], T]) -> T:
     try:
         with torch.no_grad():
             return compute()
-    except RuntimeError as error:
-        if "require grad" not in str(error):
+    except RuntimeError as error:  # any other fault shows again
+        if is_out_of_memory(error):
             raise
     with torch.enable_grad():
         return compute()

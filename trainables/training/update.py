@@ -1,8 +1,10 @@
-"""One optimiser update, with the same result however it is split over ranks and micro-batches."""
+"""One optimiser update, with the same result however it is split over ranks and micro-batches, and its metrics."""
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,18 +18,124 @@ from trainables.models.masks import Masks
 from trainables.models.state import leaving_no_trace
 from trainables.seeds import seed_all
 from trainables.task import Task
+from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.feed import Share
-from trainables.training.gradient_exchange import average_gradients, has_custom_backward, wrap_for_ddp
-from trainables.training.metric_totals import PENALTY, MetricTotals
 from trainables.training.optimizers import moment_strides
 from trainables.training.precision import HALF, autocast
 from trainables.training.quick_step import QuickStep
-from trainables.training.ranks import Ranks
+from trainables.training.ranks import Ranks, average_gradients, has_custom_backward, wrap_for_ddp
 from trainables.training.settings import TrainSettings
-from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
+from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, means, read_terms, without_gradients
 
 Penalty = Callable[[nn.Module, Any], Tensor]
 LONE = {"loss": (False, True)}
+"""The layout of a loss that is one plain number."""
+PENALTY = "pruning/distill"
+"""The term that a pruning level adds to the training loss. It is logged, and left out of `train/loss`."""
+
+Number = Tensor | float
+"""On the CPU there is nothing to wait for, so numbers are read at once."""
+
+
+@dataclass
+class Totals:
+    """What has been read so far. All but `skipped` and `streak` start again at each validation."""
+
+    terms: dict[str, list[float]] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    norm: float = 0.0
+    updates: int = 0
+    skipped: int = 0
+    streak: int = 0
+
+
+class MetricTotals:
+    """Sums the terms of the updates that were applied, over all ranks, and counts those that were skipped."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.totals = Totals()
+        self._names: list[str] = []
+        self._terms: list[tuple[int, int, Mapping[str, tuple[Number, Number | None]]]] = []
+        self._norms: list[Number] = []
+        self._keep: Callable[[Tensor], Number] = Tensor.item if ranks.on_host else _copied
+
+    def name_terms(self, names: list[str], added: list[str]) -> None:
+        """Set the names of the loss's terms, and of those that are added up."""
+        self._names = names
+        self.totals.added = [name for name in added if name != PENALTY]
+
+    def add_terms(self, terms: Mapping[str, Term], rows: int) -> None:
+        """Keep a micro-batch's terms, without waiting for the device."""
+        kept = {
+            name: (self._keep(value), None if weight is None else self._keep(weight))
+            for name, (value, weight, _) in terms.items()
+        }
+        self._terms.append((len(self._norms), rows, kept))
+
+    def add_loss(self, loss: Tensor, rows: int) -> None:
+        """Keep a batch's loss, where that is its only term."""
+        self._terms.append((len(self._norms), rows, {"loss": (self._keep(loss), None)}))
+
+    def end_update(self, gradient_norm: Number) -> None:
+        """Close an update. It counts as skipped if its gradient's norm is not finite."""
+        self._norms.append(gradient_norm)
+
+    def read(self) -> None:
+        """Fetch the pending updates from the device. Every rank must call this at the same steps."""
+        if not self._norms:
+            return
+        norms = _floats(self._norms)
+        applied = list(map(math.isfinite, norms))
+        counted = [(rows, terms) for update, rows, terms in self._terms if applied[update]]
+        sums = [_sums(name, counted) for name in self._names]
+        if self.ranks.size > 1:
+            sums = self.ranks.sum(torch.tensor(sums, dtype=torch.float64, device=self.ranks.device)).tolist()
+        totals = self.totals
+        for name, (value, weight) in zip(self._names, sums, strict=True):
+            before = totals.terms.get(name, [0.0, 0.0])
+            totals.terms[name] = [before[0] + value, before[1] + weight]
+        for norm, finite in zip(norms, applied, strict=True):
+            totals.streak = 0 if finite else totals.streak + 1
+            totals.skipped += not finite
+            totals.updates += finite
+            totals.norm += norm if finite else 0
+        self._terms = []
+        self._norms = []
+
+    def metrics(self, loss_weights: Mapping[str, float]) -> dict[str, float]:
+        """Return the `train/` metrics of the updates that were read since the last restart."""
+        totals = self.totals
+        if not totals.updates and not totals.skipped:
+            return {}
+        found = {f"train/{name}": value for name, value in means(totals.terms, totals.added, loss_weights).items()}
+        found["train/skipped_updates"] = totals.skipped
+        if totals.updates:
+            found["train/grad_norm"] = totals.norm / totals.updates
+        return found
+
+    def restart(self) -> None:
+        """Start the means again, as after a validation."""
+        self.totals = Totals(added=self.totals.added, skipped=self.totals.skipped, streak=self.totals.streak)
+
+
+def _copied(value: Tensor) -> Tensor:
+    """Copy a term. It may be a parameter or a buffer, which the next update changes in place."""
+    return value.detach().clone()
+
+
+def _floats(numbers: Sequence[Any]) -> list[float]:
+    """Read numbers, in one transfer if they are on a device."""
+    return torch.stack(list(numbers)).tolist() if numbers and isinstance(numbers[0], Tensor) else list(numbers)
+
+
+def _sums(name: str, batches: list[tuple[int, Mapping[str, Any]]]) -> list[float]:
+    """Return a term's total and weight over these batches."""
+    values = _floats([terms[name][0] for _, terms in batches])
+    if batches and batches[0][1][name][1] is not None:
+        return [sum(values), sum(_floats([terms[name][1] for _, terms in batches]))]
+    rows = [rows for rows, _ in batches]
+    return [sum(map(operator.mul, values, rows)), sum(rows)]
 
 
 class Updater:
@@ -44,8 +152,13 @@ class Updater:
         metric_totals: MetricTotals,
         penalty: Penalty | None = None,
     ) -> None:
-        self.model, self.optimizer, self.settings, self.ranks = model, optimizer, settings, ranks
-        self.masks, self.metric_totals, self.penalty = masks, metric_totals, penalty
+        self.model = model
+        self.optimizer = optimizer
+        self.settings = settings
+        self.ranks = ranks
+        self.masks = masks
+        self.metric_totals = metric_totals
+        self.penalty = penalty
         self.place = Placement(ranks.device, settings.precision == "fp64")
         self.loss = torch.compile(task.loss) if settings.compile else task.loss
         self.parameters: list[Tensor] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -68,6 +181,7 @@ class Updater:
         self.graph_checked = settings.compile
 
     def update(self, share: Share, seed: int) -> None:
+        """Compute the gradient of this rank's share, join it with those of the others, and apply it."""
         batches = [self.place(batch) for batch in share.batches]
         self.drop_gradients()
         if self.fused_strides and self.fused_strides != list(map(Tensor.stride, self.parameters)):
@@ -94,7 +208,7 @@ class Updater:
             parameter.grad = None
 
     def _whole_loss(self, batch: Any, rows: int) -> Tensor | None:
-        """The commonest update, one batch and one number, without the bookkeeping of terms."""
+        """Return the loss of an update that is one batch. One plain number skips the bookkeeping of terms."""
         loss = self.loss(self.model, batch)
         if isinstance(loss, Tensor) and loss.ndim == 0 and self.layout == LONE:
             self.metric_totals.add_loss(loss, rows)
@@ -102,6 +216,7 @@ class Updater:
         return self._combined(read_terms(loss, self.ranks.device), rows, rows, None)
 
     def _distributed_backward(self, batches: list[Any], share: Share, totals: Mapping[str, Tensor] | None) -> None:
+        """Differentiate each micro-batch, and average over the ranks. A rank with no rows still takes part."""
         for index, (batch, size) in enumerate(list(zip(batches, share.sizes, strict=True)) or [(None, 0)]):
             compute: Callable[[], Tensor | None] = partial(self._micro_loss, batch, size, share.rows, totals)
             if not self.graph_checked:
@@ -133,13 +248,15 @@ class Updater:
         return terms
 
     def _learn(self, layout: dict[str, tuple[bool, bool]]) -> None:
+        """Remember which terms the loss has, from its first batch."""
         added = [name for name, (_, is_added) in layout.items() if is_added]
         check_weights(self.settings.loss_weights, added)
-        self.layout, self.weighted = layout, [name for name in added if layout[name][0]]
+        self.layout = layout
+        self.weighted = [name for name in added if layout[name][0]]
         self.metric_totals.name_terms(list(layout), added)
 
     def _rehearse(self, batches: list[Any], seed: int) -> list[dict[str, Term]]:
-        """The terms that these batches will give, found without leaving a trace in the model."""
+        """Return the terms that these batches will give, without leaving a trace in the model."""
 
         def compute() -> list[dict[str, Term]]:
             seed_all(seed, self.ranks.device)
@@ -149,7 +266,7 @@ class Updater:
             return without_gradients(compute)
 
     def _total_weights(self, micro_terms: list[dict[str, Term]]) -> dict[str, Tensor]:
-        """Each weighted term's weight over the whole update."""
+        """Return each weighted term's weight over the whole update."""
         totals = torch.zeros(len(self.weighted), dtype=torch.float64, device=self.ranks.device)
         for terms in micro_terms:
             check_same_kinds(self.layout or {}, kinds(terms))
@@ -157,12 +274,13 @@ class Updater:
         return dict(zip(self.weighted, self.ranks.sum(totals), strict=True))
 
     def _micro_loss(self, batch: Any, size: int, rows: int, totals: Mapping[str, Tensor] | None) -> Tensor | None:
-        """This micro-batch's part of the update's loss, times the number of ranks, since DDP averages over them."""
+        """Return this micro-batch's part of the update's loss, times the number of ranks, which DDP averages over."""
         return self._combined(self._terms(batch) if size else {}, size, rows, totals)
 
     def _combined(
         self, terms: dict[str, Term], size: int, rows: int, totals: Mapping[str, Tensor] | None
     ) -> Tensor | None:
+        """Record a micro-batch's terms, and return their weighted sum."""
         if self.layout is None:
             self._learn(kinds(terms))
         if self.weighted and totals is None:
@@ -175,7 +293,8 @@ class Updater:
         for name, term in terms.items():
             if not term.added:
                 continue
-            value, factor = term.value, self.settings.loss_weights.get(name, 1.0) * self.ranks.size
+            value = term.value
+            factor = self.settings.loss_weights.get(name, 1.0) * self.ranks.size
             if totals and name in totals:
                 value = value / torch.where(totals[name] == 0, 1, totals[name]).to(_wide(value))
             else:
@@ -185,7 +304,9 @@ class Updater:
         return loss
 
     def _apply(self) -> None:
-        settings, optimizer = self.settings, self.optimizer
+        """Unscale, penalise and clip the gradients, and step the optimiser if they are finite."""
+        settings = self.settings
+        optimizer = self.optimizer
         if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in self.parameters):
             self._settle_sparse_gradients()
         # LayerDrop can skip every layer that trains, and the scaler refuses an update without gradients.
@@ -225,30 +346,33 @@ class Updater:
         try:
             self.quick_step(every_gradient)
         except RuntimeError as error:
-            if "sparse" not in str(error).lower():
-                raise
             names = [name for name, one in self.model.named_parameters() if one.grad is not None and one.grad.is_sparse]
+            wants_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+            if is_out_of_memory(error) or not (names or wants_sparse):
+                raise
             raise SettingError(
                 f"train.optimizer cannot take these gradients, which are sparse for {', '.join(names) or 'none'}: "
                 f"{str(error).splitlines()[0].rstrip('.')}. Use adamw, adam or sgd, which take both kinds."
             ) from error
 
     def _restore_layouts(self) -> None:
-        """Fused kernels need a parameter laid out like its moments, which `weight.data = qr(weight).Q` undoes."""
+        """Lay each parameter out like its moments, as fused kernels need. `weight.data = qr(weight).Q` undoes that."""
         for parameter, strides in zip(self.parameters, self.fused_strides, strict=True):
             if parameter.stride() != strides:
                 parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.detach())
         self.masks.set(self.masks.kept)
 
     def _settle_sparse_gradients(self) -> None:
-        """The built-in optimisers have dense moments, and get dense gradients. The user's own gets them as they are."""
+        """Make sparse gradients dense for the built-in optimisers. The user's own gets them as they are."""
         self.sparse = isinstance(self.settings.optimizer, dict)
-        for parameter in () if self.sparse else self.parameters:
+        if self.sparse:
+            return
+        for parameter in self.parameters:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_dense()
 
     def _coalesced(self) -> list[Tensor]:
-        """The gradients' own values, so that those of a sparse embedding can be measured and clipped too."""
+        """Return the gradients' own values, so that those of a sparse embedding can be measured and clipped too."""
         values = []
         for parameter in self.parameters:
             if (gradient := parameter.grad) is not None and gradient.is_sparse:

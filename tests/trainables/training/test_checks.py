@@ -57,19 +57,37 @@ class WarmingUp(Small):
         return super().loss(model, (batch[0] * model.gain, batch[1]))
 
 
-def test_a_warm_up_that_ends_where_a_fresh_model_starts_is_not_refused():
-    with pytest.warns(UserWarning, match="not saved: gain") as notes:
-        check(WarmingUp())
-    assert ["paused and resumed" in str(note.message) for note in notes] == [True]
+def test_a_warm_up_in_a_plain_attribute_runs_unpaused_if_it_is_over_by_the_first_validation():
+    assert not check(WarmingUp(), batch_size=4).resumes_exactly
+    best = fit(WarmingUp(), {"epochs": 2, "batch_size": 4})
+    assert WarmingUp().loss(best.model, rows(21, seed=1)).item() == pytest.approx(best.score)
 
 
-def test_fit_refuses_a_score_that_is_lost_only_late_in_the_run():
+@pytest.mark.parametrize("start", [check, fit])
+def test_a_warm_up_that_a_checkpoint_would_lose_is_refused(start):
+    with pytest.raises(SettingError, match="not saved: gain"):
+        start(WarmingUp())
+
+
+def test_a_score_that_is_lost_only_late_in_a_run_is_refused_at_the_first_validation_that_shows_it(tmp_path):
     class Late(WarmingUp):
         def after_update(self, model, progress):
-            model.gain = 1.0 if progress.epoch < 2 else 3.0
+            model.gain = 1.0 if progress.epoch < 3 else 3.0
 
-    with pytest.raises(SettingError, match="when it is built from its saved weights"):
-        fit(Late(), {"epochs": 6, "lr": 0.02})
+    seen = []
+    with pytest.raises(SettingError, match="when it is built from its saved weights.*not saved: gain"):
+        run(Late(), {"epochs": 6, "lr": 0.02}, tmp_path, report=seen.extend)
+    assert [report["epoch"] for report in seen] == [1, 2]
+
+
+def test_an_attribute_that_changes_and_decides_no_score_is_left_alone(tmp_path):
+    class Counting(Small):
+        def after_update(self, model, progress):
+            model.updates = progress.step
+
+    settings = {"epochs": 3, "lr": 0.02}
+    assert check(Counting()).resumes_exactly
+    assert run(Counting(), settings, tmp_path / "a").score == run(Small(), settings, tmp_path / "b").score
 
 
 class Noisy(Small):
@@ -89,11 +107,14 @@ def test_randomness_that_no_seed_reaches_is_never_refused():
         (Small(dropout=0.5, norm=True), {"schedule": "plateau", "precision": "fp16"}),
         (Small(kind="masked"), {"lora": "body", "accumulation": 2, "val_batch_size": 4}),
         (Trailed(kind="stream"), {"precision": "bf16", "freeze": "head"}),
+        (Small(), {"amsgrad_epoch": 1, "rollback": 3}),
         (Small(), {"steps": 1, "val_batch_size": 1}),
     ],
 )
 def test_a_sound_run_passes_in_silence(task, settings):
-    assert check(task, **settings).notes == []
+    found = check(task, **settings)
+    assert found.notes == []
+    assert found.resumes_exactly
 
 
 class Forgetting(torch.optim.SGD):
@@ -121,17 +142,15 @@ def own(name):
     return {"_target_": f"{__name__}:{name}"}
 
 
-def test_an_optimiser_that_would_forget_its_count_is_named():
-    with pytest.warns(UserWarning, match="not saved: train.optimizer's count"):
-        check(Small(), optimizer=own("Forgetting"))
+def test_an_optimiser_that_would_forget_its_count_does_not_resume_exactly():
+    assert not check(Small(), optimizer=own("Forgetting")).resumes_exactly
 
 
-def test_a_checkpoint_that_cannot_be_loaded_safely_is_named_and_its_run_starts_again(tmp_path):
+def test_a_checkpoint_that_cannot_be_loaded_safely_is_no_pause_and_its_run_starts_again(tmp_path):
     settings = {"epochs": 3, "optimizer": own("Queueing")}
-    with pytest.warns(UserWarning, match="must start again.*collections.deque"):
-        check(Small(), **settings)
+    assert not check(Small(), **settings).resumes_exactly
     run(Small(), settings, tmp_path / "a", pauses=[37], go_on=lambda: False)
-    with pytest.warns(UserWarning, match="trained again"):
+    with pytest.warns(UserWarning, match="collections.deque.*trained again"):
         resumed = last_weights(Small(), settings, tmp_path / "a")[0]
     assert_same(resumed, last_weights(Small(), settings, tmp_path / "b")[0])
 
@@ -139,8 +158,7 @@ def test_a_checkpoint_that_cannot_be_loaded_safely_is_named_and_its_run_starts_a
 def test_an_optimiser_that_cannot_be_saved_is_refused_unless_the_run_needs_no_checkpoint():
     with pytest.raises(SettingError, match="train.optimizer.*cannot be saved"):
         check(Small(), optimizer=own("Closing"))
-    with pytest.warns(UserWarning, match="stopping=none"):
-        check(Small(), optimizer=own("Closing"), epochs=1, batch_size=8)
+    assert not check(Small(), optimizer=own("Closing"), epochs=1, batch_size=8).resumes_exactly
 
 
 @dataclass(frozen=True)
@@ -187,25 +205,26 @@ def test_a_counted_loss_and_a_random_one_get_no_such_warning():
     assert check(Tokens(counted=True)).notes == check(Masking(), val_batch_size=4).notes == []
 
 
-class Jittered:
-    def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, row):
-        return torch.randn(6, generator=self.generator), row % 3
-
-
-def test_a_datasets_own_generator_is_named_where_processes_would_repeat_its_draws(tmp_path):
+def jittered(draw):
     class Augmented(Small):
         def data(self):
-            return Rows(Jittered())
+            dataset = list(zip(*rows(40), strict=True))
+            return Rows(dataset, transform=lambda row: (row[0] + torch.from_numpy(draw()).float(), row[1]))
 
-    run(Augmented(), {"epochs": 1}, tmp_path / "alone")
-    with pytest.warns(UserWarning, match="train.loader_workers=2 every process repeats"):
-        run(Augmented(), {"epochs": 1, "loader_workers": 2}, tmp_path / "helped")
+    return Augmented()
+
+
+def test_a_datasets_own_generator_is_refused_where_processes_would_repeat_its_draws(tmp_path):
+    generator = np.random.default_rng(0)
+    task = jittered(lambda: generator.normal(size=6))
+    run(task, {"epochs": 1}, tmp_path / "alone")
+    with pytest.raises(SettingError, match="train.loader_workers=2 every process repeats"):
+        run(task, {"epochs": 1, "loader_workers": 2}, tmp_path / "helped")
+
+
+@pytest.mark.parametrize("draw", [lambda: np.random.normal(size=6), lambda: np.random.default_rng().normal(size=6)])
+def test_draws_that_differ_between_processes_are_not_refused(tmp_path, draw):
+    assert run(jittered(draw), {"epochs": 1, "loader_workers": 2}, tmp_path).state == "complete"
 
 
 def test_methods_of_other_frameworks_point_to_script():

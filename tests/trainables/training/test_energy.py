@@ -3,7 +3,7 @@ import torch
 
 from tests.trainables.small import Small, run
 from trainables.training import loop
-from trainables.training.energy import EnergyMeter, find_counters
+from trainables.training.diagnostics import EnergyMeter, find_counters
 from trainables.training.ranks import Ranks
 
 CPU = torch.device("cpu")

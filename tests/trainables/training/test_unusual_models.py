@@ -13,7 +13,7 @@ from tests.trainables.small import Net, Small, assert_same, last_weights, rows, 
 from trainables import Metric, SettingError, check_task, fit, load_model
 from trainables.models.weights import Weights, read_weights
 from trainables.storage import Location
-from trainables.training import metric_totals
+from trainables.training import update
 from trainables.training.precision import restored_flags
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:trainables")
@@ -276,7 +276,7 @@ def test_a_logged_buffer_counts_with_its_value_at_each_update_on_a_device(tmp_pa
         def loss(self, model, batch):
             return {"fit": super().loss(model, batch), "updates": Metric(model.updates)}
 
-    monkeypatch.setattr(metric_totals.Ranks, "on_host", False)
+    monkeypatch.setattr(update.Ranks, "on_host", False)
     assert run(Logging(size=32), {"epochs": 1, "batch_size": 8}, tmp_path).metrics["train/updates"] == 1.5
 
 
