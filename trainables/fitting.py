@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,6 +26,7 @@ from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.saved_model import check_best_model
+from trainables.training.seen_rows import check_starting_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.spec import Callbacks, RunResult, RunSpec
 
@@ -76,20 +78,61 @@ def fitted(spec: RunSpec, fold: Fold, folder: Location, ranks: Ranks, result: Ru
 def read_arguments(
     task: Task,
     train: Mapping[str, Any] | None,
-    objective: Mapping[str, Any] | None,
+    objective: Mapping[str, Any] | str | None,
     folds: Mapping[str, Any] | None,
     fold: int,
     seed: int,
+    ranks: Ranks | None = None,
 ) -> tuple[RunSpec, Fold]:
-    settings = parse(TrainSettings, train or {}, "train.")
-    splitting = parse(FoldSettings, folds or {}, "folds.")
+    """Check the arguments of `fit`, and load the task's data."""
+    if isinstance(task, type) and issubclass(task, Task):
+        raise SettingError(f"The task is the class {task.__name__}.", way_out=f"Give an instance: {task.__name__}().")
+    if not isinstance(task, Task):
+        raise SettingError(f"The task is a {type(task).__name__}.", way_out="Give an instance of a subclass of Task.")
+    for name, number in (("fold", fold), ("seed", seed)):
+        if not isinstance(number, int | np.integer):
+            raise SettingError(f"{name}={number!r} is refused: it must be a whole number.", key=name)
+    settings = parse(TrainSettings, _section("train", train, "{'epochs': 5}"), "train.")
+    splitting = parse(FoldSettings, _section("folds", folds, "{'count': 5}"), "folds.")
     refuse_idle(settings, "train.")
     refuse_idle(splitting, "folds.")
     if not 0 <= fold < splitting.count:
         raise SettingError(f"fold={fold} does not exist with folds.count={splitting.count}.")
-    data = load_data(task, splitting).fold(fold)
-    default = {} if "val" in data.sets else {"metric": "train/loss"}
-    return RunSpec(task, settings, parse(Objective, objective or default, "objective."), seed), data
+    ranking = _objective_section(objective)
+    data = load_data(task, splitting)
+    chosen = data.fold(fold)
+    if not ranking and "val" not in chosen.sets:
+        ranking = {"metric": "train/loss"}
+    spec = RunSpec(task, settings, parse(Objective, ranking, "objective."), int(seed))
+    check_starting_weights(spec, data, [fold], ranks or Ranks())
+    return spec, chosen
+
+
+def _section(name: str, values: Any, example: str) -> Mapping[str, Any]:
+    """Return a section of a space as a mapping, or refuse what is none."""
+    if values is not None and not isinstance(values, Mapping):
+        raise SettingError(f"{name}={values!r} is refused.", key=name, way_out=f"Give a mapping, such as {example}.")
+    return values or {}
+
+
+def _objective_section(objective: Any) -> Mapping[str, Any]:
+    """Take an objective in any form that a space takes. Of several, the first picks checkpoints."""
+    if isinstance(objective, list | tuple) and objective:
+        objective = objective[0]
+    if isinstance(objective, str):
+        return {"metric": objective}
+    return _section("objective", objective, "{'metric': 'val/loss', 'mode': 'min'}")
+
+
+def _ranks_on(device: torch.device | str | None) -> Ranks:
+    """Return this process's rank, or refuse a device that cannot hold a tensor."""
+    try:
+        ranks = Ranks.current(device)
+        torch.empty(0, device=ranks.device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise SettingError(f"device={device!r} cannot be used: {reason}.", key="device") from None
+    return ranks
 
 
 @contextlib.contextmanager
@@ -108,7 +151,7 @@ def fit(
     task: Task,
     train: Mapping[str, Any] | None = None,
     *,
-    objective: Mapping[str, Any] | None = None,
+    objective: Mapping[str, Any] | str | None = None,
     folds: Mapping[str, Any] | None = None,
     fold: int = 0,
     seed: int = 0,
@@ -121,8 +164,8 @@ def fit(
     With a `folder`, the same call resumes. Inside a `torch.distributed` process group, it trains with DDP.
     Raises `FloatingPointError` if the run diverges.
     """
-    ranks = Ranks.current(device)
-    spec, data = read_arguments(task, train, objective, folds, fold, seed)
+    ranks = _ranks_on(device)
+    spec, data = read_arguments(task, train, objective, folds, fold, seed, ranks)
 
     def report(reports: Sequence[Report]) -> None:
         if on_report:

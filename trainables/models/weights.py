@@ -157,13 +157,19 @@ def is_whole(location: Location) -> bool:
         return False
 
 
-def read_weights(location: Location) -> Weights:
-    """Read a safetensors file, a `torch.save`d state dict, or the winner in a sweep's folder."""
+def weights_file(location: Location) -> Location:
+    """Return the file that a path stands for: itself, or the winner in a sweep's folder."""
     if location.is_folder():
         candidates = (location / "best" / "model.safetensors", location / "model.safetensors")
         location = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
     if not location.exists():
         raise SettingError(f"There are no weights at {location}.")
+    return location
+
+
+def read_weights(location: Location) -> Weights:
+    """Read a safetensors file, a `torch.save`d state dict, or the winner in a sweep's folder."""
+    location = weights_file(location)
     content = location.read()
     try:
         if content[8:9] != b"{":

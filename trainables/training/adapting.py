@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainables.data.parts import Fold
 from trainables.errors import SettingError
 from trainables.models.lora import adapters, add_adapters, plain_name
 from trainables.models.patterns import inside, matches, select
@@ -19,7 +20,7 @@ from trainables.models.state import (
     restore_modes,
     widen,
 )
-from trainables.models.weights import Weights, fingerprint, read_weights, unwrapped
+from trainables.models.weights import Weights, encode_state, fingerprint, read_weights, unwrapped
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task
@@ -37,6 +38,12 @@ ADAPTING_FIELDS = {
     "lora_alpha",
 }
 """The settings that decide which model a checkpoint of the trainable tensors belongs to."""
+
+
+def fit_state(task: Task, fold: Fold) -> Any:
+    """Fit the task's state, and return it as JSON. Models are always built from that, so a reloaded one is the same."""
+    seed_all(derive(Purpose.PREPARE))
+    return encode_state(task.prepare(fold.for_prepare()))
 
 
 def fresh_model(task: Task, state: Any, settings: TrainSettings, seed: int) -> nn.Module:

@@ -53,7 +53,7 @@ def _restored_tf32() -> Iterator[None]:
     owners: list[Any] = [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     owners += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
     matmul = torch.get_float32_matmul_precision
-    convolutions = lambda: cudnn.allow_tf32
+    convolutions = partial(getattr, cudnn, "allow_tf32")
     old_matmul = _or_none(matmul)
     old_convolutions = _or_none(convolutions)
     before = [owner.fp32_precision for owner in owners]

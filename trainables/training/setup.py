@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -11,25 +12,19 @@ from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold
 from trainables.errors import SettingError
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
-from trainables.models.weights import Weights, decode_state, encode_state
-from trainables.seeds import Purpose, derive, seed_all
+from trainables.models.weights import Weights, decode_state
 from trainables.task import Task, overrides
-from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, starting_model
+from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, fit_state, starting_model
 from trainables.training.feed import Feed
 from trainables.training.optimizers import build_optimizer
 from trainables.training.ranks import Ranks
 from trainables.training.schedules import Schedule
+from trainables.training.seen_rows import Record, record_rows
 from trainables.training.settings import TrainSettings
 from trainables.training.spec import Pruner, RunSpec
 
 LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
 OWN_LOOP = "To keep a training loop of your own, name it in the space with `script:` instead of `task:`."
-
-
-def fit_state(task: Task, fold: Fold) -> Any:
-    """Fit the task's state, and return it as JSON. Models are always built from that, so a reloaded one is the same."""
-    seed_all(derive(Purpose.PREPARE))
-    return encode_state(task.prepare(fold.for_prepare()))
 
 
 def trains_batch_norm(adapted: Adapted) -> bool:
@@ -43,6 +38,7 @@ class Setup:
     """A model on its device, with its optimiser, schedule and batches."""
 
     spec: RunSpec
+    fold: Fold
     state: Any
     adapted: Adapted
     masks: Masks
@@ -55,11 +51,21 @@ class Setup:
     def model(self) -> nn.Module:
         return self.adapted.model
 
+    @cached_property
+    def trained_rows(self) -> Record:
+        return record_rows(self.fold)
+
     def weights(self) -> Weights:
         """Return the present weights, not copied: those that train, but all in a level, whose successor needs them."""
         model = self.adapted.as_built()
-        facts = {"state": self.state, "pruned": list(self.masks.kept), "precision": self.spec.train.precision}
-        facts |= {"seed": self.spec.seed, "validation_rows": self.spec.train.validation_rows}
+        facts = {
+            "state": self.state,
+            "pruned": list(self.masks.kept),
+            "precision": self.spec.train.precision,
+            "seed": self.spec.seed,
+            "validation_rows": self.spec.train.validation_rows,
+            "trained_rows": self.trained_rows,
+        }
         if self.pruner:
             return Weights(merged_state(model), facts | self.pruner.facts, self.masks.kept)
         if self.adapted.base is None:
@@ -90,7 +96,7 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
         _check_settings(task, settings, fold, schedule, in_level=pruner is not None)
-    return Setup(spec, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
+    return Setup(spec, fold, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
 
 
 def _check_settings(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule, in_level: bool) -> None:

@@ -518,6 +518,13 @@ class Unsplittable(Small):
         (Small(), {"objective": {"metric": "val/acuracy"}}, "Did you mean 'val/accuracy'"),
         (Small(), {"folds": {"count": 3}}, "the task brings its own val set"),
         (Small(kind="stream"), {"folds": {"count": 3}}, "is a stream"),
+        (Small, {}, r"Give an instance: Small\(\)"),
+        (Net(), {}, "The task is a Net"),
+        (Small(), {"folds": 5}, "folds=5 is refused"),
+        (Small(), {"train": "epochs=1"}, "Give a mapping"),
+        (Small(), {"seed": None}, "seed=None is refused"),
+        (Small(), {"device": "gpu"}, "device='gpu' cannot be used"),
+        (Small(), {"device": "cuda:99"}, "device='cuda:99' cannot be used"),
         (Vector(), {}, r"a tensor of shape \(32,\)"),
         (Unsplittable(), {"train": {"accumulation": 2}}, "nothing in it has 32 rows"),
     ],
@@ -525,6 +532,12 @@ class Unsplittable(Small):
 def test_what_cannot_take_effect_is_refused(task, arguments, message):
     with pytest.raises(SettingError, match=message):
         fit(task, **arguments)
+
+
+@pytest.mark.parametrize("objective", ["val/accuracy", ["val/accuracy", "parameters"], [{"metric": "val/accuracy"}]])
+def test_fit_takes_an_objective_in_the_forms_that_a_space_does(objective):
+    best = fit(Small(), {"epochs": 3, "lr": 0.05}, objective=objective)
+    assert best.score == max(series(best, "val/accuracy"))
 
 
 def test_a_resume_and_a_pruning_level_use_the_state_that_was_first_fitted(tmp_path):
