@@ -206,10 +206,14 @@ def test_a_counted_loss_and_a_random_one_get_no_such_warning():
 
 
 def jittered(draw):
+    class Jittered(TensorDataset):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + torch.from_numpy(draw()).float(), y
+
     class Augmented(Small):
         def data(self):
-            dataset = list(zip(*rows(40), strict=True))
-            return Rows(dataset, transform=lambda row: (row[0] + torch.from_numpy(draw()).float(), row[1]))
+            return Rows(Jittered(*rows(40)), val=super().data().val)
 
     return Augmented()
 

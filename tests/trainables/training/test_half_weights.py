@@ -78,7 +78,7 @@ def test_a_trailing_copy_is_kept_in_fp32_too():
     assert fit(Following(), {"steps": 2, "lora": "body"}).model.target[0].weight.dtype == torch.float32
 
 
-@pytest.mark.parametrize("structure", ["unstructured", "channels"])
+@pytest.mark.parametrize("structure", ["weights", "channels"])
 def test_pruning_levels_of_a_half_model_equal_those_of_its_fp32_copy(structure):
     pruning = {"schedule": "oneshot", "sparsity": 0.5, "structure": structure}
     half, full = (list(prune(Rounded(held=held), {"epochs": 1}, pruning)) for held in (torch.bfloat16, torch.float32))

@@ -558,7 +558,7 @@ def test_a_resume_and_a_pruning_level_use_the_state_that_was_first_fitted(tmp_pa
     assert set(states[2:]) == {2}
 
 
-def test_a_random_tensor_outside_the_state_dict_is_rebuilt_from_the_runs_seed_and_named_by_the_contract():
+def test_a_random_tensor_outside_the_state_dict_is_rebuilt_from_the_runs_seed_and_refused_by_the_checks(tmp_path):
     @dataclass(frozen=True)
     class Features(Small):
         def model(self, state):
@@ -569,10 +569,12 @@ def test_a_random_tensor_outside_the_state_dict_is_rebuilt_from_the_runs_seed_an
         def loss(self, model, batch):
             return super().loss(model, (batch[0] @ model.mix, batch[1]))
 
-    best = fit(Features(), {"epochs": 1}, seed=3)
-    assert Features().loss(best.model, rows(21, seed=1)).item() == pytest.approx(best.score)
-    with pytest.raises(SettingError, match="persistent buffer"):
-        check_task(Features())
+    result = run(Features(), {"epochs": 1}, tmp_path, seed=3)
+    model = load_model(Features(), tmp_path / result.weights)
+    assert Features().loss(model, rows(21, seed=1)).item() == pytest.approx(result.score)
+    for start in (fit, check_task):
+        with pytest.raises(SettingError, match="not saved: mix.*register_buffer"):
+            start(Features())
 
 
 def test_a_term_that_changes_its_kind_is_refused():
