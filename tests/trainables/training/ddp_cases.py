@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from tests.trainables.small import Centred, Small, Trailed, last_weights, run, series
 from trainables import Rows, SettingError
@@ -89,6 +89,21 @@ class Recomputed(Small):
         return torch.nn.functional.cross_entropy(model.head(hidden), batch[1])
 
 
+class Drawing(Small):
+    """Each process has a generator of its own for the training rows, with this seed."""
+
+    def __init__(self, seed):
+        super().__init__()
+        object.__setattr__(self, "generator", torch.Generator().manual_seed(seed))
+
+    def data(self):
+        def collate(items):
+            x, y = default_collate(items)
+            return x + torch.rand(6, generator=self.generator), y
+
+        return Rows(super().data().dataset, collate=collate, val=0)
+
+
 def checked(task):
     """What the check before a search says on this rank."""
     try:
@@ -107,6 +122,7 @@ def observe(folder, accumulation=2):
     seen["weighted whole"] = last_weights(Small(kind="weighted"), EXACT, folder / "whole")[0]
     seen["recomputed"] = last_weights(Recomputed(size=33), EXACT | {"accumulation": accumulation}, folder / "again")[0]
     seen["checks"] = [checked(task) for task in (Small(dropout=0.3, norm=True), Centred())]
+    seen["draws"] = [checked(Drawing(seed)) for seed in (0, Ranks.current("cpu").rank)]
     for size in (21, 1):
         settings = {"epochs": 1, "score_before": True, "val_batch_size": 4}
         seen[f"val {size}"] = run(Small(val_size=size), settings, folder / f"val{size}").history[0]["metrics"]

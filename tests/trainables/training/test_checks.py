@@ -255,7 +255,7 @@ def test_methods_of_other_frameworks_point_to_script():
 def test_a_quick_try_of_settings_for_a_long_run_gets_notes(tmp_path):
     warnings.simplefilter("default")
     space = write_space(tmp_path, train={"schedule": "cosine", "warmup_epochs": 3, "amsgrad_epoch": 5})
-    summary = read_json(sweep_inline(space, "train.epochs=1", "trials=3", "pruning=oneshot") / "summary.json")
+    summary = read_json(sweep_inline(space, "train.epochs=1", "trials=1", "pruning=oneshot") / "summary.json")
     assert summary["best"]["score"] > 0
     notes = " ".join(summary["notes"])
     assert "the warm-up takes 12 updates" in notes

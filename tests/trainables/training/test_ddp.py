@@ -70,6 +70,13 @@ def test_the_check_before_a_search_gives_every_rank_the_same_verdict(seen):
         assert "not saved: centre.mean" in broken[0]
 
 
+def test_a_generator_of_the_datas_own_is_refused_only_where_the_ranks_draw_alike(seen):
+    assert seen[1][0]["draws"] == [[], []]
+    for alike, apart in (rank["draws"] for size in (2, 3) for rank in seen[size]):
+        assert "every process repeats the same draws" in alike[0]
+        assert apart == []
+
+
 def test_a_resume_with_dropout_and_batch_norm_is_exact_under_ddp(seen):
     assert_same(*seen[2][0]["resume"])
 
