@@ -14,8 +14,9 @@ from torch import nn
 from trainables.data.parts import Fold, Part, load_data
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
-from trainables.identity import describe
+from trainables.identity import as_trained
 from trainables.models.weights import Weights, decode_state, read_weights
+from trainables.run_identity import claimed, under_stored_rules
 from trainables.settings import Objective, parse, refuse_idle
 from trainables.storage import Location
 from trainables.task import Task
@@ -165,6 +166,7 @@ def fit(
     Raises `FloatingPointError` if the run diverges.
     """
     ranks = _ranks_on(device)
+    task, train, folds = under_stored_rules(folder, task, train, folds)
     spec, data = read_arguments(task, train, objective, folds, fold, seed, ranks)
 
     def report(reports: Sequence[Report]) -> None:
@@ -173,9 +175,9 @@ def fit(
                 on_report(one)
 
     with run_folder(folder, ranks) as location:
-        if ranks.leads:
-            _claim(location, describe((spec, parse(FoldSettings, folds or {}), fold)))
-        result = run_loop(spec, data, location, ranks, Callbacks(report), checks_export=True)
+        is_kept = folder is not None and ranks.leads
+        with claimed(location, spec, folds, fold, data) if is_kept else contextlib.nullcontext():
+            result = run_loop(spec, data, location, ranks, Callbacks(report), checks_export=True)
         best = fitted(spec, data, location, ranks, result)
     if "val" in data.sets and best.history[0]["epoch"] != result.best_epoch:
         with torch_flags(spec.train, ranks.device):
@@ -183,17 +185,9 @@ def fit(
     return best
 
 
-def _claim(folder: Location, description: str) -> None:
-    """Keep one call from resuming the run of another."""
-    file = folder / "run.txt"
-    if not file.exists():
-        file.write(description)
-    elif file.read().decode() != description:
-        raise SettingError(f"{folder} holds a run with other settings, which {file} shows. Choose another folder.")
-
-
 def load_model(task: Task, path: str | os.PathLike[str]) -> nn.Module:
     """Rebuild the task's model from a checkpoint or a sweep's folder, in eval mode. No data is read."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
-        return rebuild(task, read_weights(Location(str(path))), path)
+        weights = read_weights(Location(str(path)))
+        return rebuild(as_trained(task, weights.facts), weights, path)

@@ -23,7 +23,7 @@ FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "Forecast": {"statistics": "window", "curve_windows": None, "strict": False},
     "Pfn": {"prior": "calendar", "context_channel": False, "strict": False},
     "Tabular": {"strict": False},
-    "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True},
+    "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True, "strict": False},
     "FoldSettings": {"copies": "apart", "check": False},
 }
 """By class: what a stored record means by leaving a field out, where that is not the field's default today.

@@ -51,6 +51,7 @@ def check_loss_settings(
     alternatives: Mapping[str, Task],
     load_fold: Callable[[Task], Fold],
     device: torch.device,
+    pulse: Callable[[], None] = lambda: None,
 ) -> None:
     """Refuse a setting that changes one of `metrics` for the very same model and rows.
 
@@ -59,7 +60,7 @@ def check_loss_settings(
     """
     with torch_flags(spec.train, device):
         for metric in metrics:
-            if key := _loss_setting(spec, fold, metric, alternatives, load_fold, device):
+            if key := _loss_setting(spec, fold, metric, alternatives, load_fold, device, pulse):
                 raise SettingError(
                     f"{key} is searched, but it changes {metric} itself: one model gets two scores under two of its "
                     "values, so the mildest loss would win.",
@@ -75,6 +76,7 @@ def _loss_setting(
     alternatives: Mapping[str, Task],
     load_fold: Callable[[Task], Fold],
     device: torch.device,
+    pulse: Callable[[], None],
 ) -> str | None:
     """Return the first key that belongs to the loss behind this metric. A score of the task's has no such loss."""
     set_name, _, term = metric.partition("/")
@@ -88,6 +90,7 @@ def _loss_setting(
     if baseline is None or term not in baseline.losses:
         return None
     for key, task in alternatives.items():
+        pulse()
         other = _try_scoring(dataclasses.replace(spec, task=task), fold, prepared, set_name, device)
         if other is None or not _differs(baseline.losses[term], other.losses.get(term, math.nan)):
             continue

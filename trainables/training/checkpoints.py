@@ -31,9 +31,6 @@ LONG_HISTORY = 100
 TIME_SHARE = 0.1
 """The share of the training time that such checkpoints may take."""
 
-FIRST_RULES = {"fp32_weights": False, "frozen_eval": True}
-"""Settings whose defaults have changed, with the values of a checkpoint that does not record them."""
-
 NUMPY_TYPES = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
 NUMPY_TYPES += [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
 """What loading numpy's numbers and arrays calls. They hold no code, and optimisers often keep them."""
@@ -82,7 +79,7 @@ class Checkpoints:
         self._named = json.loads(latest["loop"])[0]["weights"]
         if self._named and not is_whole(self.folder / self._named):
             raise UnusableCheckpoint(f"needs {self._named}, which is missing or damaged")
-        return {"rules": FIRST_RULES} | latest
+        return latest
 
     def agree_on_latest(self, ranks: Ranks) -> dict[str, Any] | None:
         """Return the checkpoint that every rank goes on from, or None if all start afresh."""

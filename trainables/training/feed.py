@@ -134,7 +134,7 @@ class Feed(Dataset):
         """Refuse data with a generator of its own, if several processes are seen to draw the same from their copies."""
         source = self.source
         workers = self.settings.loader_workers
-        if isinstance(source, RowPart) and source.plain_tensors:
+        if not self.settings.strict or (isinstance(source, RowPart) and source.plain_tensors):
             return
         # Ranks that each keep a part of one draw are meant to draw alike.
         ranks_should_differ = ranks.size > 1 and (isinstance(source, RowPart) or source.split_draws)

@@ -6,7 +6,6 @@ validate, and what follows from each validation.
 
 import contextlib
 import copy
-import dataclasses
 import json
 import math
 import time
@@ -27,7 +26,7 @@ from trainables.storage import Location
 from trainables.task import Progress, overrides
 from trainables.training import diagnostics
 from trainables.training.adapting import Adapted
-from trainables.training.checkpoints import FIRST_RULES, Checkpoints
+from trainables.training.checkpoints import Checkpoints
 from trainables.training.diagnostics import EnergyMeter, find_counters
 from trainables.training.evaluation import Evaluator
 from trainables.training.feed import Share
@@ -69,10 +68,7 @@ def train(
         return result
     with torch_flags(spec.train, ranks.device):
         latest = checkpoints.agree_on_latest(ranks)
-        task_state = None
-        if latest:
-            spec = dataclasses.replace(spec, train=spec.train.model_copy(update=latest["rules"]))
-            task_state = json.loads(latest["state"])
+        task_state = json.loads(latest["state"]) if latest else None
         training = Training(set_up(spec, fold, ranks, pruner, task_state), ranks, callbacks)
         if latest:
             training.restore(latest, folder)
@@ -230,7 +226,6 @@ class Training:
         return {
             "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.metric_totals.totals)]),
             "state": json.dumps(setup.state),
-            "rules": setup.spec.train.model_dump(include=set(FIRST_RULES)),
             "base": setup.adapted.base,
             "model": setup.adapted.trained_state(),
             "masks": setup.masks.kept,

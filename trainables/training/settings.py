@@ -96,6 +96,9 @@ class TrainSettings(Settings):
     lora_rank: Int = Field(8, ge=1, description="The adapters' rank.")
     lora_alpha: Float | None = Field(None, gt=0, description="Adapters are scaled by alpha / rank; 1 if unset.")
 
+    strict: bool = Field(
+        True, description="Refuse a searched setting that changes the ranking loss, and draws that processes repeat."
+    )
     diagnostics: Literal["stats", "histograms"] | None = Field(
         None, description="Log each parameter's weight and gradient statistics; `histograms` also saves those."
     )

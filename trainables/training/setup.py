@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainables.data.parts import DRAW_SIZE, DrawnPart, Fold
 from trainables.errors import SettingError
+from trainables.identity import task_facts
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
 from trainables.models.weights import Weights, decode_state
@@ -59,6 +60,7 @@ class Setup:
         """Return the present weights, not copied: those that train, but all in a level, whose successor needs them."""
         model = self.adapted.as_built()
         facts = {
+            "task": task_facts(self.spec.task),
             "state": self.state,
             "pruned": list(self.masks.kept),
             "precision": self.spec.train.precision,

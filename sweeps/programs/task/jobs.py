@@ -21,7 +21,8 @@ class CheckJob(TaskJob):
     """Try the baseline on a few batches and, if the sweep will prune, its last `level`.
 
     The slot must find `sweep_id` in the file `manifest`, which shows that it sees the sweep's folder. `alternatives`
-    has, for each searched `task.*` key, the baseline's task settings with another value of that key.
+    has, for each searched `task.*` key, the baseline's task settings with another value of that key. `metrics` are
+    those that rank trials, `starts` the values of `train.init_from`, and `checkpoint` is `pruning.checkpoint`.
     """
 
     kind: ClassVar[str] = "check"
@@ -30,10 +31,19 @@ class CheckJob(TaskJob):
     sweep_id: str
     level: Level | None
     alternatives: dict[str, dict[str, Any]]
+    metrics: tuple[str, ...] = ()
+    starts: tuple[str, ...] = ()
+    checkpoint: str | None = None
 
     def relocated(self, code: str | None, move: Move) -> Self:
         moved = super().relocated(code, move)
-        return replace(moved, level=self.level and _moved(self.level, move), alternatives=move(self.alternatives))
+        return replace(
+            moved,
+            level=self.level and _moved(self.level, move),
+            alternatives=move(self.alternatives),
+            starts=tuple(map(move, self.starts)),
+            checkpoint=move(self.checkpoint),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,12 @@
 """Models that arrive in bf16 or fp16: whatever trains is kept in fp32."""
 
-import shutil
 from dataclasses import dataclass
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.trainables.small import Net, Small, Trailed, assert_same, last_weights, rows, run
+from tests.trainables.small import Net, Small, Trailed, assert_same, rows, run
 from trainables import SettingError, fit, load_model
 from trainables.models.weights import read_weights
 from trainables.pruning.single import prune
@@ -95,19 +94,13 @@ def test_a_task_that_casts_its_inputs_to_bf16_is_pointed_to_autocast():
     assert fit(Casting(), {"epochs": 1, "precision": "bf16"}).model.head.weight.dtype == torch.float32
 
 
-def test_files_that_do_not_record_the_rules_load_and_go_on_under_the_first_ones(tmp_path):
-    task = Rounded(dropout=0.5)
-    settings = {"epochs": 3, "lr": 0.01, "lora": "body", "unfreeze": "head"}
-    first_rules = {"fp32_weights": False, "frozen_eval": True}
-    paused = run(task, settings | first_rules, tmp_path / "paused", pauses=[37], go_on=lambda: False)
-    latest = torch.load(tmp_path / "paused" / "latest.pt")
-    del latest["rules"]
-    torch.save(latest, tmp_path / "paused" / "latest.pt")
-    file = Location(shutil.copy(tmp_path / "paused" / paused.weights, tmp_path / "best.safetensors").as_posix())
+def test_a_checkpoint_from_before_fp32_weights_loads_in_the_half_precision_that_it_trained_in(tmp_path):
+    result = run(
+        Rounded(), {"epochs": 2, "lr": 0.01, "lora": "body", "unfreeze": "head", "fp32_weights": False}, tmp_path
+    )
+    file = Location(str(tmp_path / result.weights))
     weights = read_weights(file)
     del weights.facts["adapting"]["fp32_weights"]
     weights.write(file)
-
-    assert validation_loss(task, file.uri) == pytest.approx(paused.score, rel=1e-6)
-    straight = last_weights(task, settings | first_rules, tmp_path / "straight")[0]
-    assert_same(last_weights(task, settings, tmp_path / "paused")[0], straight)
+    assert load_model(Rounded(), file.uri).head.weight.dtype == torch.bfloat16
+    assert validation_loss(Rounded(), file.uri) == pytest.approx(result.score, rel=1e-6)

@@ -125,7 +125,7 @@ def test_foreign_weights_start_a_run_on_other_data_or_with_the_users_own_held_ou
     assert start(task, foreign).score > 0.5  # nothing beats a coin on rows that are new
 
 
-def prune_checkpoint(folder, checkpoint, *words, task=Coins(), pool=None):  # noqa: B008
+def prune_checkpoint(folder, checkpoint, *words, task=Coins(), pool=None):
     space = write_space(folder, task=COINS | dataclasses.asdict(task), train={"epochs": 2}, search={})
     return sweep_inline(space, *PRUNE, f"pruning.checkpoint={checkpoint}", *words, pool=pool or InlinePool())
 
