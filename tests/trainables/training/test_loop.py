@@ -416,7 +416,7 @@ class Jittered(torch.utils.data.Dataset):
 @dataclass(frozen=True)
 class Parcels(Task):
     def data(self):
-        return Rows(Jittered(), collate=lambda items: Bundle(**torch.utils.data.default_collate(items)))
+        return Rows(Jittered(), collate=lambda items: Bundle(**torch.utils.data.default_collate(items)), noisy=True)
 
     def model(self, state):
         return Net(dropout=0.2)
