@@ -110,3 +110,12 @@ def test_a_sweep_refuses_it_before_its_first_trial_and_runs_on_a_term_without_it
     assert [job.kind for job in pool.jobs] == ["check"]
     folder = sweep_inline(space, "objective.metric=val/fit", "objective.mode=min")
     assert read_json(folder / "summary.json")["best"]["score"] > 0
+
+
+def test_a_loss_that_is_the_second_objective_is_checked_too(tmp_path):
+    task = {"_target_": f"{__name__}.Knobs"}
+    space = write_space(
+        tmp_path, task=task, objective=["val/recall", "val/loss"], search={"task.smoothing": [0.0, 0.1]}
+    )
+    with pytest.raises(SettingError, match="task.smoothing is searched, but it changes val/loss"):
+        sweep_inline(space)

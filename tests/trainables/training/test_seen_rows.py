@@ -158,3 +158,10 @@ def test_a_sweep_checks_its_starting_weights_against_every_fold(swept, tmp_path)
     space = write_space(tmp_path, task=COINS, train={"epochs": 2, "init_from": str(swept)}, search={})
     with pytest.raises(SettingError, match=f"train.init_from=.*{SEEN}"):
         sweep_inline(space, "folds.count=2")
+
+
+def test_each_searched_start_is_checked(swept, foreign, tmp_path):
+    search = {"train.init_from": [str(swept), foreign]}
+    space = write_space(tmp_path, task=COINS, train={"epochs": 2, "init_from": str(swept)}, search=search)
+    with pytest.raises(SettingError, match="mine.pt already fits"):
+        sweep_inline(space)
