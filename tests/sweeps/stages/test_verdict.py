@@ -58,3 +58,14 @@ def test_two_seeds_on_request_leave_it_undecided_and_say_how_many_it_takes(tmp_p
     summary = read_json(sweep_inline(space, pool=(pool := InlinePool())) / "summary.json")
     assert (summary["against_baseline"]["outcome"], seeds_run(pool)) == ("undecided", {1: 2, 2: 2})
     assert search_verdict(summary)[1].endswith(f"finalist_seeds={summary['against_baseline']['seeds_needed']}")
+
+
+@pytest.mark.parametrize("has_test_set", [True, False])
+def test_the_verdict_says_so_if_there_is_no_test_set(tmp_path, capsys, has_test_set):
+    space = write_space(tmp_path, trials=1, train={"epochs": 1})
+    if not has_test_set:
+        (tmp_path / "toy.py").write_text((tmp_path / "toy.py").read_text().replace(", test=0.2", ""))
+    folder = sweep_inline(space)
+    for text in (capsys.readouterr().out, (folder / "report.html").read_text()):
+        assert ("has no test set" in text) is not has_test_set
+        assert ("On the test set" in text) is has_test_set
