@@ -15,13 +15,13 @@ sweep: install
 	$(BIN)/python -m sweeps.run space=pfn
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/gpu
 
 quick: install
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
 lint: install
 	$(BIN)/ruff check .

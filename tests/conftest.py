@@ -15,15 +15,12 @@ if not os.environ.get("TEST_GPU"):  # `make test-gpu` sets it. All other tests e
 
 import pytest
 
-ON_RAY = ("test_example.py", "test_installed.py", "test_on_ray.py")
+SLOWEST = ("tests/sweeps/cluster/", "tests/zoo/", "tests/stored/", "tests/docs/")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two lanes of about the same length. Most tests that start Ray share one, and take turns."""
-    for item in items:
-        on_ray = item.path.parent.name == "cluster" or item.path.name in ON_RAY
-        item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "others"))
+    """`make test` hands out whole files. With the slowest first, its workers end at about the same time."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 @pytest.fixture(scope="module")
