@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 import sweeps
-from sweeps.programs.task.deploying import time_files
+from trainables.export.candidates import time_files
 from trainables.storage import Location
 
 GOALS = ("smallest", "fastest")

@@ -1,4 +1,4 @@
-"""An exported model as an MLflow pyfunc folder. The model is not loaded, so this needs neither torch nor the task."""
+"""An exported model as an MLflow pyfunc folder. The model is not built, so this does not need the task."""
 
 import functools
 import importlib.util
@@ -25,7 +25,8 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     from mlflow import pyfunc
     from mlflow.models import Model
 
-    data, code = Location(path) / "data", Path(path, "code")
+    data = Location(path) / "data"
+    code = Path(path, "code")
     stage(source / WEIGHTS[part], Path(data.uri, "model.safetensors"))
     checksum = exported.get("files", {}).get(WEIGHTS[part], [])
     (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")} | {"checksum": checksum})
@@ -45,18 +46,71 @@ def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
     from mlflow import pyfunc
     from mlflow.models import Model
 
-    model, packages = Model(run_id=run, model_id=model_id), ["mlflow"]
+    content = file.read()
     if file.name.endswith(".onnx"):
-        (Location(path) / file.name).write(file.read(), durable=False)
+        model = Model(run_id=run, model_id=model_id, signature=_onnx_signature(content))
+        (Location(path) / file.name).write(content, durable=False)
         model.add_flavor("onnx", data=file.name, providers=["CPUExecutionProvider"])
         pyfunc.add_to_model(model, "mlflow.onnx", data=file.name, python_env="python_env.yaml")
-        packages += ["onnx", "onnxruntime"]
+        packages = ["mlflow", "numpy", "onnx", "onnxruntime"]
     else:
-        (Location(path) / "data" / file.name).write(file.read(), durable=False)
+        model = Model(run_id=run, model_id=model_id, signature=_program_signature(content))
+        (Location(path) / "data" / file.name).write(content, durable=False)
         model.add_flavor("pytorch", model_data="data", pytorch_version=metadata.version("torch"))
         pyfunc.add_to_model(model, "mlflow.pytorch", data="data", python_env="python_env.yaml")
-        packages += ["torch"]
-    _save_model(model, path, packages)
+        packages = ["mlflow", "numpy", "torch"]
+    _save_model(model, path, [_pinned(package) for package in packages])
+
+
+def _pinned(module: str) -> str:
+    """Return the requirement for a module as it is installed here, without a build's suffix such as `+cpu`."""
+    try:
+        version = metadata.version(module)
+    except metadata.PackageNotFoundError:  # it came under another name, such as onnxruntime-gpu or mlflow-skinny
+        version = metadata.version(metadata.packages_distributions()[module][0])
+    return f"{module}=={version.partition('+')[0]}"
+
+
+def _onnx_signature(content: bytes) -> Any:
+    """Return the signature that an ONNX file declares."""
+    import onnx
+    from mlflow.models import ModelSignature
+
+    def spec(value: Any) -> dict[str, Any]:
+        tensor = value.type.tensor_type
+        shape = [axis.dim_value if axis.HasField("dim_value") else -1 for axis in tensor.shape.dim]
+        return {"name": value.name, "dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), "shape": shape}
+
+    graph = onnx.load_from_string(content).graph
+    outputs = _tensor_schema([spec(value) for value in graph.output], always_named=True)
+    return ModelSignature(_tensor_schema([spec(value) for value in graph.input]), outputs)
+
+
+def _program_signature(content: bytes) -> Any:
+    """Return the signature that a `torch.export` program declares."""
+    import torch
+    from mlflow.models import ModelSignature
+
+    program = torch.export.load(io.BytesIO(content))
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def spec(name: Any) -> dict[str, Any]:
+        tensor: Any = traced[name]
+        shape = [int(size) if str(size).isdigit() else -1 for size in tensor.shape]  # a free size is a symbol
+        return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}
+
+    inputs = [spec(name) for name in program.graph_signature.user_inputs]
+    outputs = [spec(name) for name in program.graph_signature.user_outputs]
+    return ModelSignature(_tensor_schema(inputs), _tensor_schema(outputs))
+
+
+def _tensor_schema(specs: list[dict[str, Any]], always_named: bool = False) -> Any:
+    """Return MLflow's schema for these tensors. A single one has no name, so that a bare array is accepted."""
+    import numpy as np
+    from mlflow.types import Schema, TensorSpec
+
+    named = always_named or len(specs) > 1
+    return Schema([TensorSpec(np.dtype(one["dtype"]), one["shape"], one["name"] if named else None) for one in specs])
 
 
 def _save_model(model: Any, path: str, requirements: list[str]) -> None:
@@ -68,7 +122,7 @@ def _save_model(model: Any, path: str, requirements: list[str]) -> None:
 
 @functools.cache
 def platform_zip() -> bytes:
-    """This project's modules, for where it is not installed."""
+    """Zip this project's modules, for where it is not installed."""
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for package in ("trainables", "search_spaces", "sweeps"):
@@ -81,19 +135,15 @@ def platform_zip() -> bytes:
 
 
 def _signature(interface: dict[str, Any]) -> Any:
-    import numpy as np
+    """Return the signature of a model that the task serves."""
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema, TensorSpec
+    from mlflow.types import ColSpec, Schema
     from mlflow.types.schema import AnyType
-
-    def tensors(specs: list[dict[str, Any]]) -> Any:
-        named = len(specs) > 1
-        return Schema([TensorSpec(np.dtype(s["dtype"]), s["shape"], s["name"] if named else None) for s in specs])
 
     if interface.get("forecasts"):
         return None  # The model takes a DataFrame of series as well as tensors, and a signature describes only one.
     if interface["kind"] == "tensors":
-        return ModelSignature(tensors(interface["inputs"]), tensors(interface["outputs"]))
+        return ModelSignature(_tensor_schema(interface["inputs"]), _tensor_schema(interface["outputs"]))
     # MLflow would refuse whole numbers for `double`, and numeric codes for `string`. The task checks its own cells.
     inputs: list[Any] = [ColSpec(AnyType(), name) for names in interface["columns"].values() for name in names]
     outputs: list[Any] = [ColSpec(kind or AnyType(), name) for name, kind in interface["outputs"].items()]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import ROOT, read_csv, read_json, sweep_inline
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 
 EXAMPLE = ROOT / "docs" / "examples" / "encoder"
 
@@ -34,6 +35,7 @@ def example(tmp_path_factory):
     return folder, lambda *words: sweep_inline(folder / "encoder.yaml", *fixed, *words)
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_lora_changes_only_its_layers_and_one_cut_gives_the_sparsity_asked_for(example):
     folder, sweep = example
     result = sweep("pruning=oneshot", "pruning.sparsity=0.3", "pruning.exclude=head")

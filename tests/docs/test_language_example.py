@@ -1,6 +1,5 @@
+import runpy
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import peft
@@ -10,6 +9,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support import ROOT, read_json, sweep_inline
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 
 EXAMPLE = ROOT / "docs" / "examples" / "language"
 
@@ -19,9 +19,10 @@ def test_the_page_shows_the_files_as_they_are():
     assert (EXAMPLE / "language.py").read_text() in page and (EXAMPLE / "language.yaml").read_text() in page
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_the_folders_give_the_reported_loss_on_text_tokenized_by_their_own_tokenizer(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "language")
-    subprocess.run([sys.executable, folder / "make_text.py"], check=True)
+    runpy.run_path(str(folder / "make_text.py"), run_name="__main__")
     letters = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / "gpt2")
     sizes = {"vocab_size": len(letters), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}

@@ -19,10 +19,11 @@ from transformers.pytorch_utils import Conv1D
 
 import sweeps
 from tests.support import ROOT, read_json, sweep_inline
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
-from trainables.export.checking import FileChecks
-from trainables.export.folders import export_pretrained
+from trainables.checks.files import FileChecks
+from trainables.export.hf import export_pretrained
 from trainables.export.pt2 import exported_bytes
 from trainables.pruning.single import prune
 from trainables.storage import Location
@@ -183,7 +184,7 @@ def runs_without_the_platform(task, level, folder):
         export_pretrained(checks, level.fitted._weights, Location(str(folder)))
     note = " ".join(str(note.message) for note in notes)
     if not (folder / "hf").exists():
-        assert "pruned/hf" in note
+        assert "There is no pruned/hf/: its config cannot describe what was cut" in note
         return "no `hf/`: its config cannot describe the cut"
     torch.testing.assert_close(logits_of(task, type(cut).from_pretrained(folder / "hf")), logits_of(task, cut))
     return "`hf/`, partly padded with zeros" if "hold zeros" in note else "`hf/`"
@@ -235,6 +236,11 @@ def test_one_command_leaves_files_that_give_its_scores(tmp_path):
     for part, model, score in (("best", loaded.model, "dense_score"), ("pruned", loaded.pruned_model, "score")):
         stock = type(model).from_pretrained(result / part / "hf")
         assert [loss_of(task, model), loss_of(task, stock)] == pytest.approx([chosen[score]] * 2, rel=1e-5)
+    checks = {part: read_json(result / part / "export.json")["checks"] for part in ("best", "pruned")}
+    assert {part: {name: one["outcome"] for name, one in found.items()} for part, found in checks.items()} == {
+        "best": dict.fromkeys(["model.safetensors", "hf"], "same"),
+        "pruned": dict.fromkeys(["model.sparse.safetensors", "hf", "model.pt2"], "same"),
+    }
     assert (stock.config.num_attention_heads, stock.config.num_key_value_heads) == (2, 1)
     program = torch.export.load(result / "pruned/model.pt2").module()
     found = program(input_ids=validation_batch(task)["input_ids"])["logits"]

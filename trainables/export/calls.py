@@ -3,29 +3,38 @@
 import contextlib
 import dataclasses
 import inspect
+import io
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from trainables.calling import without_caches
+from trainables.calling import call_model, without_caches
 from trainables.data.batches import map_leaves, tensors_in
+from trainables.models.huggingface import is_cache, is_model_output, is_transformers_model
+from trainables.seeds import Purpose, derive, seed_all
 from trainables.task import Task
 from trainables.training.evaluation import predict_pair
+from trainables.training.terms import without_gradients
 
-Covers = Literal["forward", "predict"]
-"""A file holds the model's `forward`, or the task's whole `predict`."""
-Run = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+Covers = Literal["forward", "predict", "forward_on_batch", "forward_in_loss"]
+"""What a file holds: the model's `forward` as the task's `predict` calls it, or all of `predict`. Where `predict`
+generates, it holds `forward` as it is called on a batch's own entries, or as the task's loss calls it."""
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Inputs = Mapping[str, Tensor]
+Run = Callable[[Inputs], Sequence[Tensor]]
 
 
 class NotCalled(Exception):
-    """The task's `predict` does not call the model's `forward`."""
+    """The task makes no call of the model's `forward` that a file could stand for."""
 
 
 def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
-    """The tensors in the order of `tensors_in`, each named by its path."""
+    """Return the tensors in the order of `tensors_in`, each named by its path."""
     if isinstance(value, Tensor):
         return {name: value}
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, Mapping):
@@ -33,61 +42,121 @@ def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
     if isinstance(value, tuple | list):
         value = dict(enumerate(value))
     found: dict[str, Tensor] = {}
-    for key, item in value.items() if isinstance(value, Mapping) else ():
-        found |= named_tensors(item, f"{name}_{key}" if name else str(key))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            found |= named_tensors(item, f"{name}_{key}" if name else str(key))
     return found
 
 
-def _filled(example: Any, tensors: Sequence[Tensor]) -> Any:
+def filled(example: Any, tensors: Sequence[Tensor]) -> Any:
+    """Return the example's structure around these tensors."""
     remaining = iter(tensors)
     return map_leaves(example, lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf)
 
 
 def copied(value: Any) -> Any:
-    return map_leaves(value, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+    """Copy the tensors, so that no change in place reaches them, and one that is given twice becomes two."""
+    return map_leaves(value, lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf)
+
+
+def plain(output: Any) -> Any:
+    """Put dicts in place of transformers' output classes, which a file could not be loaded without."""
+    if is_model_output(output):
+        return {key: plain(item) for key, item in without_caches(output).items()}
+    return output
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Silence exporters and loaders. They log at length, also about attempts that are then dropped."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@torch.no_grad()
+def seeded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function on copies of its arguments, with the same random numbers every time."""
+    seed_all(derive(Purpose.EVALUATE))
+    return function(*copied(args), **copied(kwargs))
+
+
+def first_call(module: nn.Module, run: Callable[[], Any]) -> Arguments:
+    """Call `run`, and return the arguments of the first call of the module that succeeds in it.
+
+    The steps of a generation do not count: their arguments are of no use without the loop around them.
+    """
+    begun: list[Arguments] = []
+    ended: list[Arguments] = []
+    with (
+        module.register_forward_pre_hook(lambda _, *given: begun.append(copied(given)), with_kwargs=True),
+        module.register_forward_hook(lambda *_: ended.append(begun.pop())),
+    ):
+        without_gradients(run)
+    if not ended:
+        raise NotCalled
+    args, kwargs = ended[0]
+    is_step = is_transformers_model(module) and "use_cache" in kwargs and len(ended) > 1
+    if is_step or any(map(is_cache, [*args, *kwargs.values()])):
+        raise NotCalled
+    return args, kwargs
 
 
 class ModelCall(nn.Module):
-    """The call as it is made for `batch`, with a flat list of tensors for its arguments. This is what is exported."""
+    """The call as it is made for `batch`. As a module, it takes and returns flat tensors."""
 
     def __init__(self, task: Task, model: nn.Module, batch: Any, covers: Covers) -> None:
         super().__init__()
-        self.task, self.model, self.covers = task, model, covers
+        self.task = task
+        self.model = model
+        self.covers = covers
+        self.eval()
         self.signature = inspect.signature(model.forward)
         self.args, self.kwargs = self._arguments(batch)
         self.example = self._named(self.args, self.kwargs)
-        with torch.no_grad():
-            self.output = self._call(*copied((self.args, self.kwargs)))
+        self.output = seeded(self.call, *self.args, **self.kwargs)
         named = named_tensors(self.output, "" if isinstance(self.output, Mapping) else "output")
         self.output_names = [f"output_{name}" if name in self.example else name for name in named]
-        self.eval()
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = tensors_in(self._call(*_filled((self.args, self.kwargs), tensors)))
+        args, kwargs = filled((self.args, self.kwargs), tensors)
+        outputs = tensors_in(self.call(*args, **kwargs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Make the call with arguments in their own structure."""
+        if self.covers == "predict":
+            return predict_pair(self.task, self.model, *args)[0]
+        return without_caches(self.model(*args, **kwargs))
+
     def inputs(self, batch: Any) -> dict[str, Tensor]:
-        """What the file takes for this batch."""
+        """Return what the file takes for this batch."""
         return self._named(*self._arguments(batch))
 
     def predict_through(self, run: Run) -> Callable[[Any], tuple[Any, Any]]:
-        """A function that gives a batch's predictions, by way of the file, and its targets.
+        """Return a function that gives a batch's predictions, by way of the file, and its targets.
 
         If the file covers `forward`, the model itself calls the file from now on, also for the task's loss. Its own
         weights become NaN, so that no score can come from them unnoticed.
         """
-        task, model = self.task, self.model
+        task = self.task
+        model = self.model
         if self.covers == "predict":
-            return lambda batch: (_filled(self.output, run(self.inputs(batch))), predict_pair(task, model, batch)[1])
-        last_layer, own_forward = self._last_layer(), model.forward
-        for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
-            weight.data = torch.full_like(weight, math.nan)  # not in place: the task may keep a pretrained model
+            return lambda batch: (filled(self.output, run(self.inputs(batch))), predict_pair(task, model, batch)[1])
+        last_layer = self._last_layer()
+        own_forward = model.forward
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.data = torch.full_like(weight, math.nan)  # not in place: the task may keep a pretrained model
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             given = self._named(args, kwargs)
             outputs = run(given)
             if given.keys() == self.example.keys():
-                return _filled(self.output, outputs)
+                return filled(self.output, outputs)
             # Given labels too, a model works out its own loss. The file's output then replaces the last layer's.
             with last_layer.register_forward_hook(lambda *_: outputs[0]):
                 return own_forward(*args, **kwargs)
@@ -97,33 +166,19 @@ class ModelCall(nn.Module):
         return lambda batch: predict_pair(task, model, batch)
 
     def _last_layer(self) -> nn.Module:
-        """The layer whose output is the model's first one."""
+        """Find the layer whose output is the model's first one."""
         layers: list[tuple[nn.Module, Any]] = []
-        with contextlib.ExitStack() as hooks, torch.no_grad():
+        with contextlib.ExitStack() as hooks:
             for layer in list(self.model.modules())[1:]:
                 hooks.enter_context(layer.register_forward_hook(lambda one, _, output: layers.append((one, output))))
-            first = tensors_in(self._call(*copied((self.args, self.kwargs))))[0]
+            first = tensors_in(seeded(self.call, *self.args, **self.kwargs))[0]
         return next((layer for layer, output in layers if output is first), nn.Identity())
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.covers == "predict":
-            return predict_pair(self.task, self.model, *args)[0]
-        return without_caches(self.model(*args, **kwargs))
-
-    def _arguments(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Those of the first call that succeeds. They are copies, which a change in place cannot reach."""
+    def _arguments(self, batch: Any) -> Arguments:
         if self.covers == "predict":
             return (copied(batch),), {}
-        begun, ended = [], []
-        with (
-            self.model.register_forward_pre_hook(lambda _, *given: begun.append(copied(given)), with_kwargs=True),
-            self.model.register_forward_hook(lambda *_: ended.append(begun.pop())),
-            torch.no_grad(),
-        ):
-            predict_pair(self.task, self.model, copied(batch))
-        if not ended:
-            raise NotCalled
-        return ended[0]
+        callers = {"forward": self.task.predict, "forward_on_batch": call_model, "forward_in_loss": self.task.loss}
+        return first_call(self.model, lambda: callers[self.covers](self.model, copied(batch)))
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         if self.covers == "predict":

@@ -1,34 +1,75 @@
-"""One checkpoint as files to deploy. Each is loaded afresh, checked against the model, and scored."""
+"""One checkpoint as files to deploy. Each is loaded afresh, checked against the model, scored and timed."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.export import ExportedProgram
 
+from trainables.checks.files import LeftOut, brief
 from trainables.data.batches import join_rows, to_host
-from trainables.data.parts import Fold, Part, RowPart, some_rows
+from trainables.data.parts import Fold, Part, some_rows
 from trainables.errors import SettingError
-from trainables.export.calls import Covers, ModelCall, NotCalled, copied
-from trainables.export.checking import brief, output_gap
-from trainables.export.onnx import export_program, int8_bytes, onnx_bytes, program_bytes
-from trainables.export.running import open_file
-from trainables.models.weights import Weights
-from trainables.seeds import Purpose, derive, generator, seed_all
+from trainables.export.calls import Covers, Inputs, ModelCall, NotCalled, Run, seeded
+from trainables.export.onnx import OnnxFile, int8_bytes
+from trainables.export.pt2 import ProgramFile, trace
+from trainables.export.sizes import (
+    TRIED_ROWS,
+    Axis,
+    Graph,
+    export_for_tried_sizes,
+    free_axes,
+    in_batches_of,
+    row_axes,
+)
+from trainables.export.timing import Call, batch_of, time_in_turns
+from trainables.models.weights import Weights, read_weights
+from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location, StorageError
-from trainables.task import Stream, overrides
+from trainables.task import overrides
+from trainables.training.comparison import LOSS, compare_scores, output_gap, tolerance_of
 from trainables.training.evaluation import Evaluator, predict_pair
 from trainables.training.precision import HALF
 
 INPUTS = "inputs.safetensors"
+"""The inputs on which the files beside it are timed."""
 CHECKED_ROWS = 64
-CALIBRATION_ROWS, CALIBRATION_BATCH = 256, 16
-ROUNDING = 1e-3
+CALIBRATION_ROWS = 256
+CALIBRATION_BATCH = 16
+TIMING_SECONDS = 30
+HELD_BYTES = 2**30
+"""Files that are larger than this together are opened anew for each turn of the timing."""
+
+
+class GraphFile(Protocol):
+    """A format to deploy in. An instance is a loaded file, which takes the inputs of these `names`."""
+
+    checks_sizes: ClassVar[bool]
+    """Whether a file holds the conditions of its trace, and refuses inputs that break them."""
+    shapes: dict[str, list[int | None]]
+    """The shape that the file declares for each input, with None for a free axis."""
+
+    def __init__(self, content: bytes, names: Sequence[str], threads: int) -> None: ...
+
+    @staticmethod
+    def content_of(call: ModelCall, program: ExportedProgram) -> bytes:
+        """Convert the traced call to a file."""
+
+    def bound(self, inputs: Inputs) -> Call:
+        """Return the bare call on these inputs, which is what is timed."""
+
+    def __call__(self, inputs: Inputs) -> list[Tensor]: ...
+
+
+FORMATS: dict[str, type[GraphFile]] = {"onnx": OnnxFile, "pt2": ProgramFile}
+"""By their files' suffix, in the order in which they are tried."""
 
 
 class Form(NamedTuple):
@@ -36,23 +77,37 @@ class Form(NamedTuple):
     covers: Covers
 
 
-FORMS = (Form("onnx", "forward"), Form("onnx", "predict"), Form("pt2", "forward"), Form("pt2", "predict"))
-"""In the order in which they are tried."""
+FORMS = tuple(Form(suffix, covers) for suffix in FORMATS for covers in ("forward", "predict"))
+"""A sweep's folder stores indices into this, so a new format goes at the end."""
 
 
-def timed_batch(fold: Fold, rows: int) -> Any:
-    """Exactly this many rows. Those of a small set are repeated."""
-    seed_all(derive(Purpose.EVALUATE))
-    if isinstance(fold.train, Stream):
-        return fold.train.sample(rows, generator(Purpose.EVALUATE))
-    part = fold.sets.get("val", fold.train)
-    assert isinstance(part, RowPart)
-    return dataclasses.replace(part, indices=np.resize(part.indices, rows)).batch(0, rows)
+def open_file(file: Location, names: Sequence[str], threads: int) -> GraphFile:
+    return FORMATS[file.name.rpartition(".")[2]](file.read(), names, threads)
+
+
+@torch.no_grad()
+def time_files(
+    files: Sequence[tuple[Location, str]], threads: int, pulse: Callable[[], None] = lambda: None
+) -> list[float]:
+    """Return the milliseconds of each file's median call in its quietest turn. `files` holds folders and names."""
+    torch.set_num_threads(threads)
+
+    def warm_call(folder: Location, name: str) -> Call:
+        saved = read_weights(folder / INPUTS)
+        call = open_file(folder / name, saved.facts["names"], threads).bound(saved.tensors)
+        call()
+        return call
+
+    fit_together = sum(folder.files()[name] for folder, name in files) <= HELD_BYTES
+    openers: list[Callable[[], Call]] = [partial(warm_call, folder, name) for folder, name in files]
+    if fit_together:
+        openers = [functools.cache(opener) for opener in openers]
+    return [min(turns) for turns in time_in_turns(openers, TIMING_SECONDS, fewest_turns=5, pulse=pulse)]
 
 
 @dataclass(frozen=True)
 class Exporter:
-    """`evaluator` is on the CPU. Scoring a file spoils the model, so `build` makes a new one for each use."""
+    """Writes and scores a checkpoint's files on the CPU. Scoring a file spoils the model, so `build` makes new ones."""
 
     evaluator: Evaluator
     build: Callable[[], nn.Module]
@@ -66,77 +121,114 @@ class Exporter:
         name = self.metric.partition("/")[0]
         return self.fold.sets["val" if name == self.fold.val_alias else name]
 
-    def write(self, folder: Location, batch_size: int, first_form: int = 0) -> tuple[int, str | None]:
-        """Write the model in the first form that works. Returns its index and, if it is no ONNX, the reason."""
+    def write(
+        self, folder: Location, batch_size: int, first_form: int = 0, checked: Part | None = None
+    ) -> tuple[int, str | None]:
+        """Write the model in the first form that has its score on the `checked` rows, by default on a few.
+
+        Returns that form's index and, if it is no ONNX, the reason.
+        """
         faults: dict[str, str] = {}  # the first of each format
         for index, form in list(enumerate(FORMS))[first_form:]:
             try:
-                self._write_checked(folder, form, batch_size)
+                self._write_checked(folder, form, batch_size, checked or some_rows(self.rows, CHECKED_ROWS))
                 return index, None if form.suffix == "onnx" else faults.get("onnx")
             except StorageError:
                 raise
             except NotCalled:
                 continue
             except Exception as error:
-                (folder / f"model.{form.suffix}").delete()
-                faults.setdefault(form.suffix, _cause(error))
+                faults.setdefault(form.suffix, brief(error))
         raise SettingError(
-            f"deploy cannot export this model: {faults['pt2']}. A file holds the model's forward or the task's "
-            "predict, so the objective must follow from that call alone. See docs/deploy.md, or set deploy=none."
+            f"deploy cannot export this model: {faults['pt2']}.",
+            "deploy",
+            "A file holds the model's forward or the task's predict, so the objective must follow from that call "
+            "alone. See docs/deploy.md, or set deploy=none.",
         )
 
     def write_int8(self, folder: Location, form: Form) -> None:
-        """The ranges of the activations come from training rows."""
+        """Quantise the folder's ONNX file. The ranges of the activations come from training rows."""
         call = self._call(form)
+        content = (folder / "model.onnx").read()
+        fixed_rows = _fixed_rows(call, OnnxFile(content, list(call.example), self.threads))
+        size = fixed_rows or min(CALIBRATION_BATCH, self.evaluator.settings.validation_rows)
         seed_all(derive(Purpose.EVALUATE))
-        rows = some_rows(self.fold.sample(CALIBRATION_ROWS), CALIBRATION_ROWS)
-        calibration = []
-        for batch in rows.batches(min(CALIBRATION_BATCH, self.evaluator.settings.validation_rows)):
-            calibration.append(call.inputs(self.evaluator.place(batch)))
+        calibration: list[Inputs] = []
+
+        def collect(inputs: Inputs) -> list[Tensor]:
+            calibration.append(inputs)
+            return []
+
+        feed = in_batches_of(fixed_rows, row_axes(call.example), collect) if fixed_rows else collect
+        for batch in some_rows(self.fold.sample(CALIBRATION_ROWS), CALIBRATION_ROWS).batches(size):
+            feed(call.inputs(self.evaluator.place(batch)))
             self.evaluator.pulse()
-        (folder / "int8.onnx").write(int8_bytes((folder / "model.onnx").read(), calibration))
+        (folder / "int8.onnx").write(int8_bytes(content, calibration))
 
     def score(self, file: Location, form: Form, rows: Part) -> float:
+        """Return the objective on these rows, with the file in the model's place."""
         call = self._call(form)
-        return self._score(call, rows, call.predict_through(open_file(file, list(call.example), self.threads)))
+        run = _for_any_rows(call, open_file(file, list(call.example), self.threads))
+        return self._score(call, rows, call.predict_through(run))
 
-    def _call(self, form: Form) -> ModelCall:
+    def _call(self, form: Form, rows: int = TRIED_ROWS) -> ModelCall:
+        """Capture the call of a new model. With a single row, the tracer would fix the number of rows."""
         model = self.build()
         if any(weight.dtype in HALF.values() for weight in model.parameters()):
             model.float()
-        # With a single row, the exporter would fix the number of rows.
-        example = self.evaluator.place(next(self.rows.batches(3)))
-        return ModelCall(self.evaluator.task, model, example, form.covers)
+        return ModelCall(self.evaluator.task, model, self.evaluator.place(batch_of(self.fold, rows)), form.covers)
 
-    def _write_checked(self, folder: Location, form: Form, batch_size: int) -> None:
-        file = folder / f"model.{form.suffix}"
-        call, place, rows = self._call(form), self.evaluator.place, some_rows(self.rows, CHECKED_ROWS)
-        timed = call.inputs(place(timed_batch(self.fold, batch_size)))
-        others = [timed, *(call.inputs(place(batch)) for batch in list(rows.batches(2))[:8])]
-        program = export_program(call, others)
-        self.evaluator.pulse()
-        file.write(onnx_bytes(call, program) if form.suffix == "onnx" else program_bytes(program))
-        run = open_file(file, list(timed), self.threads)
-        for inputs in others:
-            if (gap := output_gap(_seeded(call, *copied(inputs).values()), _seeded(run, copied(inputs)))) > ROUNDING:
-                raise ValueError(f"the file's outputs differ from the model's by {gap:.2g} of their size")
-        batch, own = place(next(rows.batches(3))), partial(predict_pair, call.task, call.model)
-        predictions, expected = _seeded(own, copied(batch))[0], self._score(call, rows, own)
-        predict = call.predict_through(run)
-        if output_gap(predictions, _seeded(predict, batch)[0]) > 10 * ROUNDING:
-            raise ValueError("the task's predict uses the model's weights outside of its forward")
-        found = self._score(call, rows, predict)
-        if math.isnan(found) and not math.isnan(expected):
-            raise ValueError(f"{self.metric} comes from the task's loss, which uses weights outside of the forward")
-        # Rounding can tip a row of a metric that counts, such as accuracy.
-        slack = 1e-6 if self.metric.endswith("loss") else 2 / len(rows)
-        if abs(found - expected) > max(slack, 10 * ROUNDING * abs(expected)):
-            raise ValueError(f"the file gives {self.metric} {found:.6g}, and the model {expected:.6g}")
+    def _write_checked(self, folder: Location, form: Form, batch_size: int, rows: Part) -> None:
+        place = self.evaluator.place
+        call = self._call(form)
+        timed = call.inputs(place(batch_of(self.fold, batch_size)))
+        batches = [timed, *(call.inputs(place(batch)) for batch in some_rows(rows, 16).batches(2))]
+        wanted = _wanted_axes(call.example, batches)
+        graph = self._export(call, form, wanted, batches)
+        if not row_axes(call.example) <= free_axes(call, graph.program).keys():
+            call = self._call(form, batch_size)
+            graph = self._export(call, form, wanted - row_axes(call.example), batches)
+        file = FORMATS[form.suffix](graph.content, list(call.example), self.threads)
+        self._require_the_score(call, _for_any_rows(call, file), rows)
+        (folder / f"model.{form.suffix}").write(graph.content)
         Weights(timed, {"names": list(timed)}).write(folder / INPUTS)
+        _say_what_is_fixed(file, wanted)
+
+    def _export(self, call: ModelCall, form: Form, wanted: set[Axis], batches: Sequence[Inputs]) -> Graph:
+        kind = FORMATS[form.suffix]
+
+        def export(free: set[Axis]) -> Graph:
+            self.evaluator.pulse()
+            program = trace(call, (tuple(call.example.values()), {}), call.example, free)
+            content = kind.content_of(call, program)
+            return Graph(program, content, kind(content, list(call.example), self.threads), kind.checks_sizes)
+
+        return export_for_tried_sizes(call, wanted, lambda: batches, export)
+
+    def _require_the_score(self, call: ModelCall, run: Run, rows: Part) -> None:
+        """Raise `LeftOut` unless the task gets the model's predictions and score from the file. Spoils the model."""
+        tolerance = tolerance_of(call.model)
+        batch = self.evaluator.place(next(rows.batches(TRIED_ROWS)))
+        through_model = partial(predict_pair, call.task, call.model)
+        predictions = seeded(through_model, batch)[0]
+        expected = self._score(call, rows, through_model)
+        through_file = call.predict_through(run)
+        if output_gap(predictions, seeded(through_file, batch)[0]) > tolerance.outputs:
+            raise LeftOut("the task's predict uses the model's weights outside of its forward")
+        metric = f"val/{self.metric.partition('/')[2]}"
+        finding = compare_scores(
+            lambda: {metric: self._score(call, rows, through_file)}, {metric: expected}, tolerance, len(rows)
+        )
+        if finding.agrees:
+            return
+        if finding.score is not None and math.isnan(finding.score):
+            raise LeftOut(f"{self.metric} comes from the task's loss, which uses weights outside of the forward")
+        raise LeftOut(f"the file gives {self.metric} {finding.score:.6g}, and the model {expected:.6g}")
 
     def _score(self, call: ModelCall, rows: Part, predict: Callable[[Any], tuple[Any, Any]]) -> float:
-        """The objective, from the task's `score` if that gives it, and otherwise from its loss."""
-        evaluator, name = dataclasses.replace(self.evaluator, model=call.model), self.metric.partition("/")[2]
+        """Return the objective, from the task's `score` if that gives it, and otherwise from its loss."""
+        evaluator = dataclasses.replace(self.evaluator, model=call.model)
+        name = self.metric.partition("/")[2]
         if overrides(call.task, "score") and name != "loss":
             pairs = []
             for start, stop in rows.spans(evaluator.settings.validation_rows):
@@ -147,20 +239,39 @@ class Exporter:
             if name in (scores := evaluator.scores(*join_rows(pairs))):
                 return scores[name]
         if call.covers == "predict":
-            raise ValueError(f"{self.metric} comes from the task's loss, which needs more than the model's forward")
+            raise LeftOut(f"{self.metric} comes from the task's loss, which needs more than the model's forward")
         metrics = evaluator.metrics("val", rows)
-        return metrics[f"val/{name}"] if math.isfinite(metrics["val/loss"]) else math.nan  # a count would hide it
+        return metrics[f"val/{name}"] if math.isfinite(metrics[LOSS]) else math.nan  # a count would hide it
 
 
-@torch.no_grad()
-def _seeded(function: Callable[..., Any], *arguments: Any) -> Any:
-    seed_all(derive(Purpose.EVALUATE))
-    return function(*arguments)
+def _wanted_axes(example: Inputs, batches: Sequence[Inputs]) -> set[Axis]:
+    """Return the axes worth leaving free: the rows, those of tokens and masks, and those that differ among batches."""
+    return {
+        (name, index)
+        for name, tensor in example.items()
+        for index, size in enumerate(tensor.shape)
+        if index == 0 or not tensor.is_floating_point() or any(one[name].size(index) != size for one in batches)
+    }
 
 
-def _cause(error: BaseException) -> str:
-    """The exporters wrap the error that names the operator in several of their own."""
-    while error.__cause__ and type(error).__module__.startswith("torch.onnx"):
-        error = error.__cause__
-    assert isinstance(error, Exception)
-    return (str(error).splitlines()[0][:200] if type(error) is ValueError else brief(error)).rstrip(".")
+def _fixed_rows(call: ModelCall, file: GraphFile) -> int | None:
+    """Return the number of rows that the file takes, or None if it takes any."""
+    return next((file.shapes[name][0] for name, _ in sorted(row_axes(call.example)) if name in file.shapes), None)
+
+
+def _for_any_rows(call: ModelCall, file: GraphFile) -> Run:
+    rows = _fixed_rows(call, file)
+    return in_batches_of(rows, row_axes(call.example), file) if rows else file
+
+
+def _say_what_is_fixed(file: GraphFile, wanted: set[Axis]) -> None:
+    shapes = file.shapes
+    fixed = [
+        f"length {shapes[name][index]} on axis {index} of {name}"
+        for name, index in sorted(wanted)
+        if name in shapes and shapes[name][index] is not None
+    ]
+    if fixed:
+        warnings.warn(
+            f"The deployed file takes only {', '.join(fixed)}, since the model depends on that size.", stacklevel=1
+        )

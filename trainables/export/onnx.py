@@ -1,71 +1,88 @@
-"""Writing a model's call as ONNX, in int8 too, or as a `torch.export` program."""
+"""A model's call as an ONNX file, in int8 too."""
 
-import contextlib
-import io
-import logging
+import os
 import tempfile
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.export import Dim
+from torch.export import ExportedProgram
 
-from trainables.export.calls import ModelCall
-from trainables.export.running import onnx_runtime
+from trainables.checks.files import LeftOut, brief
+from trainables.errors import import_extra
+from trainables.export.calls import Inputs, ModelCall, quietly
+from trainables.export.sizes import is_free, traced_inputs
 
 QUANTISED = ["Conv", "Gemm", "MatMul", "Gather", "MaxPool", "Relu", "Reshape"]
 """The operators that hold weights, and those that pass int8 on unchanged. Norms, sums and softmax stay in fp32."""
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters log what they skip, and print the whole graph when they fail."""
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+def onnx_runtime() -> ModuleType:
+    """Import ONNX Runtime. It reports its use to its makers, unless this variable is set before it starts."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return import_extra("onnxruntime", "deploy", "deploy")
 
 
-def export_program(call: ModelCall, others: Sequence[Mapping[str, Tensor]]) -> Any:
-    """The rows are free, as are the sizes of tokens and masks, and those that differ in the `others` inputs."""
-    shapes = []
-    for name, example in call.example.items():
-        varying = [
-            axis for axis in range(example.ndim) if any(o[name].size(axis) != example.size(axis) for o in others)
-        ]
-        free = {0, *varying} if example.is_floating_point() and example.ndim else range(example.ndim)
-        shapes.append(dict.fromkeys(free, Dim.AUTO))
-    with _quietly():
-        return torch.export.export(call, tuple(call.example.values()), dynamic_shapes=(tuple(shapes),))
+class OnnxFile:
+    """An ONNX file on the CPU. It has no inputs for the `names` that it does not use, such as the labels."""
+
+    checks_sizes: ClassVar[bool] = False
+
+    def __init__(self, content: bytes, names: Sequence[str], threads: int) -> None:
+        runtime = onnx_runtime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        # Threads that spin after a call would take the cores from the file whose turn is next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        self.shapes = {
+            one.name: [size if isinstance(size, int) else None for size in one.shape]
+            for one in self.session.get_inputs()
+        }
+
+    @staticmethod
+    def content_of(call: ModelCall, program: ExportedProgram) -> bytes:
+        from onnxscript import ir
+
+        try:
+            with quietly():
+                exported = torch.onnx.export(
+                    program, input_names=list(call.example), output_names=call.output_names, verbose=False
+                )
+        except torch.onnx.OnnxExporterError as error:
+            raise LeftOut(brief(_root_cause(error))) from error
+        assert exported is not None
+        graph = exported.model.graph
+        # The exporter declares an axis as free even where the tracer has fixed it.
+        for value, traced in zip(graph.inputs, traced_inputs(program), strict=True):
+            declared = zip(value.shape or (), traced.shape, strict=True)
+            value.shape = ir.Shape([own if is_free(size) else int(size) for own, size in declared])
+        for unused in [value for value in graph.inputs if not value.uses() and not value.is_graph_output()]:
+            graph.inputs.remove(unused)
+        return _stripped(exported.model_proto)
+
+    def bound(self, inputs: Inputs) -> Callable[[], Any]:
+        return partial(self.session.run, None, {name: inputs[name].contiguous().numpy() for name in self.shapes})
+
+    def __call__(self, inputs: Inputs) -> list[Tensor]:
+        return [torch.from_numpy(output) for output in self.bound(inputs)()]
 
 
-def program_bytes(program: Any) -> bytes:
-    content = io.BytesIO()
-    with _quietly():
-        torch.export.save(program, content)
-    return content.getvalue()
-
-
-def onnx_bytes(call: ModelCall, program: Any) -> bytes:
-    with _quietly():
-        exported = torch.onnx.export(
-            program, input_names=list(call.example), output_names=call.output_names, verbose=False
-        )
-    assert exported is not None
-    graph = exported.model.graph
-    for unused in [value for value in graph.inputs if not value.uses() and not value.is_graph_output()]:
-        graph.inputs.remove(unused)  # such as the labels
-    return _stripped(exported.model_proto)
+def _root_cause(error: BaseException) -> BaseException:
+    """Unwrap the error that names the operator, which the exporter wraps in several of its own."""
+    while error.__cause__ and type(error).__module__.startswith("torch.onnx"):
+        error = error.__cause__
+    return error
 
 
 def _stripped(model: Any) -> bytes:
-    """Without the exporter's notes, which hold paths and source lines, and can outweigh a small model."""
+    """Serialise without the exporter's notes, which hold paths and source lines, and can outweigh a small model."""
     graph = model.graph
     for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
@@ -74,9 +91,10 @@ def _stripped(model: Any) -> bytes:
 
 
 def _unfusable_relus(graph: Any) -> list[str]:
-    """The quantiser drops each ReLU, and trusts the range of the layer before it to cut off negative values.
+    """Name the ReLUs that the quantiser must leave alone.
 
-    That fails if something lies between the two, such as a pooling, or if the layer's output is also used elsewhere.
+    It drops each ReLU, and trusts the range of the layer before it to cut off negative values. That fails if something
+    lies between the two, such as a pooling, or if the layer's output is also used elsewhere.
     """
     uses = Counter([name for node in graph.node for name in node.input] + [value.name for value in graph.output])
     fusable = {node.output[0] for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")}
@@ -84,8 +102,8 @@ def _unfusable_relus(graph: Any) -> list[str]:
     return [node.name for node in relus if node.input[0] not in fusable or uses[node.input[0]] > 1]
 
 
-def int8_bytes(content: bytes, calibration: Sequence[Mapping[str, Tensor]]) -> bytes:
-    """The ONNX model with int8 weights, and activations in the ranges that these inputs give."""
+def int8_bytes(content: bytes, calibration: Sequence[Inputs]) -> bytes:
+    """Return the ONNX model with int8 weights, and activations in the ranges that these inputs give."""
     onnx_runtime()
     import onnx
     from onnxruntime import quantization
@@ -99,8 +117,9 @@ def int8_bytes(content: bytes, calibration: Sequence[Mapping[str, Tensor]]) -> b
         def get_next(self) -> Any:
             return next(self.feeds, None)
 
-    with tempfile.TemporaryDirectory() as folder, _quietly():
-        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        source = Path(folder, "fp32.onnx")
+        target = Path(folder, "int8.onnx")
         source.write_bytes(content)
         quantization.quantize_static(
             source,
@@ -115,5 +134,5 @@ def int8_bytes(content: bytes, calibration: Sequence[Mapping[str, Tensor]]) -> b
         )
         quantised = onnx.load(target)
     if not any(tensor.data_type == onnx.TensorProto.INT8 for tensor in quantised.graph.initializer):
-        raise ValueError("ONNX Runtime quantises none of its weights")
+        raise LeftOut("ONNX Runtime quantises none of its weights")
     return _stripped(quantised)

@@ -1,88 +1,113 @@
-"""A model as a `torch.export` program, which loads without its class."""
+"""A model as a `torch.export` program, which loads without its class. ONNX files are made from such a program too."""
 
 import io
-import logging
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ShapesCollection
+from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from trainables.calling import without_caches
-from trainables.data.batches import map_leaves
-from trainables.models.huggingface import is_model_output
+from trainables.checks.files import LeftOut, brief
+from trainables.data.batches import map_leaves, tensors_in
+from trainables.export.calls import Arguments, Covers, Inputs, ModelCall, NotCalled, filled, plain, quietly
+from trainables.export.sizes import Axis, Graph, export_for_tried_sizes, is_free, traced_inputs
 from trainables.task import Task
-from trainables.training.evaluation import predict_pair
+
+
+class ProgramFile:
+    """A program that takes and returns flat tensors. It runs on torch's own threads."""
+
+    checks_sizes: ClassVar[bool] = True
+
+    def __init__(self, content: bytes, names: Sequence[str], threads: int) -> None:
+        program = torch.export.load(io.BytesIO(content))
+        self.module = program.module()
+        self.shapes = {
+            name: [None if is_free(size) else int(size) for size in traced.shape]
+            for name, traced in zip(names, traced_inputs(program), strict=True)
+        }
+
+    @staticmethod
+    def content_of(call: ModelCall, program: ExportedProgram) -> bytes:
+        """Save the program. Its checks of sizes need example inputs, but zeros serve, and give no rows away."""
+        program.example_inputs = map_leaves(
+            program.example_inputs, lambda leaf: torch.zeros_like(leaf) if isinstance(leaf, Tensor) else leaf
+        )
+        content = io.BytesIO()
+        with quietly():
+            torch.export.save(program, content)
+        return content.getvalue()
+
+    def bound(self, inputs: Inputs) -> Callable[[], Any]:
+        return partial(self.module, *(inputs[name] for name in self.shapes))
+
+    def __call__(self, inputs: Inputs) -> list[Tensor]:
+        return tensors_in(self.bound(inputs)())
+
+
+def trace(module: nn.Module, arguments: Arguments, inputs: Inputs, free: Collection[Axis]) -> ExportedProgram:
+    """Trace the module on these arguments, whose tensors `inputs` names. The tracer may fix axes that are `free`."""
+    shapes: Any = ShapesCollection()
+    for name, tensor in inputs.items():
+        shapes[tensor] = {index: Dim.AUTO for owner, index in free if owner == name}
+    with quietly():
+        return torch.export.export(module, *arguments, dynamic_shapes=shapes)
 
 
 class _Predictor(nn.Module):
-    def __init__(self, task: Task, model: nn.Module) -> None:
+    def __init__(self, call: ModelCall) -> None:
         super().__init__()
-        self.task, self.model = task, model
+        self.model = call.model
+        self.predict = call.call
 
     def forward(self, batch: Any) -> Any:
-        return predict_pair(self.task, self.model, batch)[0]
+        return self.predict(batch)
 
 
-class Call(NamedTuple):
-    """What a program stands for, with what it takes and gives for one batch."""
+def exported_bytes(task: Task, model: nn.Module, batch: Any, others: Callable[[], Iterable[Any]] = tuple) -> bytes:
+    """Return a program that takes what the model's `forward` takes, and gives its outputs on `batch` and `others()`.
 
-    module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
-
-
-def _plain(value: Any) -> Any:
-    """Dicts in place of transformers' classes, which a program could not be loaded without."""
-    if is_model_output(value):
-        return {key: _plain(item) for key, item in without_caches(value).items()}
-    return value
-
-
-def _copied(value: Any) -> Any:
-    return map_leaves(value, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
-
-
-def program_call(task: Task, model: nn.Module, batch: Any) -> Call:
-    """The first call of the model in the task's `predict`; if there is none, the call of `predict` itself."""
-    # The copies are safe from changes in place, and keep two arguments that are one tensor from becoming one input.
-    arguments: list[Any] = []
-    calls: list[Call] = []
-
-    def note_output(_module: nn.Module, _args: Any, output: Any) -> None:
-        args, kwargs = arguments.pop()
-        calls.append(Call(model, args, kwargs, _copied(_plain(output))))
-
-    with (
-        model.register_forward_pre_hook(lambda _, *given: arguments.append(_copied(given)), with_kwargs=True),
-        model.register_forward_hook(note_output),
-        torch.no_grad(),
-    ):
-        predictions = predict_pair(task, model.eval(), _copied(batch))[0]
-    if calls:
-        return calls[0]
-    return Call(_Predictor(task, model).eval(), (_copied(batch),), {}, _plain(predictions))
-
-
-def exported_bytes(task: Task, model: nn.Module, batch: Any) -> bytes:
-    """The program takes what the model's `forward` takes, with any number of rows.
-
-    If the task's `predict` never calls that, the program takes a batch and returns its predictions.
+    If the task's `predict` never calls `forward`, the program takes a batch and returns its predictions. If `predict`
+    generates, the program holds one whole pass of `forward`. Raises `LeftOut` where no program can be made.
     """
-    module, args, kwargs, _ = program_call(task, model, batch)
-    shapes: Any = ShapesCollection()
-
-    def free(leaf: Any) -> None:
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            shapes[leaf] = dict.fromkeys(range(leaf.ndim), Dim.AUTO)
-
-    map_leaves((args, kwargs), free)
-    content = io.BytesIO()
-    logging.disable(logging.WARNING)
     try:
-        with module.register_forward_hook(lambda _, __, output: _plain(output)):
-            torch.export.save(torch.export.export(module, args, kwargs, dynamic_shapes=shapes), content)
-    finally:
-        logging.disable(logging.NOTSET)
-    return content.getvalue()
+        return _program_of(task, model, batch, others, "forward")
+    except NotCalled:
+        pass
+    except Exception as error:
+        raise LeftOut(brief(error)) from error
+    fallbacks: list[Covers] = ["forward_on_batch", "forward_in_loss"]
+    if not any(hasattr(module, "generate") for module in model.modules()):
+        fallbacks.insert(0, "predict")
+    faults = []
+    for covers in fallbacks:
+        try:
+            return _program_of(task, model, batch, others, covers)
+        except NotCalled:
+            continue
+        except Exception as error:
+            faults.append(brief(error))
+    raise LeftOut(faults[0] if faults else "the task never calls the model's forward")
+
+
+def _program_of(task: Task, model: nn.Module, batch: Any, others: Callable[[], Iterable[Any]], covers: Covers) -> bytes:
+    call = ModelCall(task, model, batch, covers)
+    module = _Predictor(call) if covers == "predict" else model
+    arguments = (call.args, call.kwargs)
+
+    def export(free: set[Axis]) -> Graph:
+        with module.register_forward_hook(lambda _module, _args, output: plain(output)):
+            program = trace(module, arguments, call.example, free)
+        content = ProgramFile.content_of(call, program)
+        loaded = torch.export.load(io.BytesIO(content)).module()
+
+        def run(inputs: Inputs) -> list[Tensor]:
+            args, kwargs = filled(arguments, list(inputs.values()))
+            return tensors_in(loaded(*args, **kwargs))
+
+        return Graph(program, content, run, ProgramFile.checks_sizes)
+
+    every_axis = [(name, index) for name, tensor in call.example.items() for index in range(tensor.ndim)]
+    return export_for_tried_sizes(call, every_axis, lambda: map(call.inputs, others()), export).content

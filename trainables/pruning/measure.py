@@ -3,15 +3,16 @@
 import dataclasses
 import math
 import statistics
-import time
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainables.data.parts import Fold
+from trainables.export.timing import Call, time_in_turns
 from trainables.models.layers import layer_name, name_layers
 from trainables.models.masks import sparsity
 from trainables.models.patterns import inside
@@ -27,41 +28,40 @@ NOISE = 0.1
 
 
 def example_batch(evaluator: Evaluator, fold: Fold) -> Any:
-    """A validation batch of the training batch's size."""
+    """Return a validation batch of the training batch's size."""
     part = dataclasses.replace(fold.sets["val"], place=evaluator.place)
     return next(part.batches(max(2, evaluator.settings.batch_size // evaluator.settings.accumulation)))
 
 
 def latencies_ms(evaluator: Evaluator, models: Sequence[nn.Module], batch: Any, seconds: float) -> list[float]:
-    """The fastest call of each model."""
-    return [min(times) for times in _timings_ms(evaluator, models, batch, seconds, turns=5)]
+    """Return the milliseconds of each model's median call in its quietest turn."""
+    return [min(turns) for turns in _time_models(evaluator, models, batch, seconds, fewest_turns=5)]
 
 
-def _timings_ms(
-    evaluator: Evaluator, models: Sequence[nn.Module], batch: Any, seconds: float, turns: int
+def _time_models(
+    evaluator: Evaluator, models: Sequence[nn.Module], batch: Any, seconds: float, fewest_turns: int
 ) -> list[list[float]]:
-    """Each model's calls, taken in at least this many turns, so that other load on the machine hits them alike."""
-    task, device = evaluator.task, evaluator.ranks.device
-    call = task.predict
+    """Time the task's `predict` on each model in turns. Its loss stands in where `predict` does not fit the task."""
+    task = evaluator.task
+    device = evaluator.ranks.device
+    step = task.predict
     with torch.no_grad(), autocast(evaluator.settings, device):
         try:
-            call(models[0].eval(), batch)
-        except Exception:  # the default `predict` does not fit every task
-            call = task.loss
-    times: list[list[float]] = [[] for _ in models]
-    rounds, started = 0, time.perf_counter()
-    while rounds < turns or (rounds < 2000 and time.perf_counter() - started < seconds):
-        for index, model in enumerate(models):
-            with torch.set_grad_enabled(call == task.loss), autocast(evaluator.settings, device):
-                model.eval()
-                before = time.perf_counter()
-                call(model, batch)
-                if device.type == "cuda":
-                    torch.cuda.synchronize(device)
-                times[index].append(1000 * (time.perf_counter() - before))
-        rounds += 1
-        evaluator.pulse()
-    return times
+            step(models[0].eval(), batch)
+        except Exception:
+            step = task.loss
+
+    def call(model: nn.Module) -> None:
+        step(model, batch)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    def open_model(model: nn.Module) -> Call:
+        return partial(call, model.eval())
+
+    openers = [partial(open_model, model) for model in models]
+    with torch.set_grad_enabled(step == task.loss), autocast(evaluator.settings, device):
+        return time_in_turns(openers, seconds, fewest_turns, evaluator.pulse)
 
 
 def speed_up(dense_ms: float, pruned_ms: float) -> float:
@@ -70,8 +70,9 @@ def speed_up(dense_ms: float, pruned_ms: float) -> float:
 
 
 def speed_up_beyond_noise(dense_ms: Sequence[float], pruned_ms: Sequence[float]) -> float:
-    """From calls taken in turns. 1.0 unless the same model wins far more turns than chance gives it."""
-    wins, turns = sum(pruned < dense for dense, pruned in zip(dense_ms, pruned_ms, strict=True)), len(dense_ms)
+    """Return the speed-up that timings in turns show: 1.0 unless one model wins far more turns than by chance."""
+    wins = sum(pruned < dense for dense, pruned in zip(dense_ms, pruned_ms, strict=True))
+    turns = len(dense_ms)
     if abs(wins - turns / 2) < 1.25 * math.sqrt(turns):  # a sign test, at 2.5 standard deviations
         return 1.0
     # One lucky call can set the ratio of the fastest, and steady load that of the medians. The smaller claim is made.
@@ -80,15 +81,15 @@ def speed_up_beyond_noise(dense_ms: Sequence[float], pruned_ms: Sequence[float])
 
 
 def compare_latency(evaluator: Evaluator, dense: nn.Module, batch: Any, seconds: float) -> dict[str, float]:
-    """`evaluator` holds the pruned model. With the dense one's shapes it runs the same kernels, and is no faster."""
-    dense_ms, pruned_ms = _timings_ms(evaluator, [dense, evaluator.model], batch, seconds, turns=12)
+    """Time the evaluator's pruned model against the dense one. With the same shapes, it is never called faster."""
+    dense_ms, pruned_ms = _time_models(evaluator, [dense, evaluator.model], batch, seconds, fewest_turns=12)
     shapes = [[weight.shape for weight in model.parameters()] for model in (dense, evaluator.model)]
     claimed = 1.0 if shapes[0] == shapes[1] else speed_up_beyond_noise(dense_ms, pruned_ms)
     return {"latency_ms": min(pruned_ms), "dense_latency_ms": min(dense_ms), "speed_up": claimed}
 
 
 def _true_sparsity(model: nn.Module, example: Example, masks: Mapping[str, Tensor]) -> float:
-    """The masks' share of zeros, less those that are missing from the tensors that the layers multiply by."""
+    """Return the masks' share of zeros, less those missing from the tensors that the layers multiply by."""
     missing = {}
     for name, uses in operands(model, example, {}).items():
         if name in masks:
@@ -101,8 +102,9 @@ def _true_sparsity(model: nn.Module, example: Example, masks: Mapping[str, Tenso
 
 
 def measure_level(evaluator: Evaluator, fold: Fold, weights: Weights) -> dict[str, Any]:
-    """`evaluator` holds the level's plain model. Trailing copies are not counted: prediction needs none."""
-    model, batch = evaluator.model, example_batch(evaluator, fold)
+    """Count and time the level's plain model, which `evaluator` holds. Trailing copies are not counted."""
+    model = evaluator.model
+    batch = example_batch(evaluator, fold)
     copies = evaluator.task.copies(model)
     own = {name: weight for name, weight in model.named_parameters() if not inside(name, copies)}
     share = weights.facts.get("sparsity", 0.0)

@@ -74,7 +74,8 @@ def compare_model(
     evaluator: Evaluator, rows: Part, reported: Mapping[str, float], objective: str = LOSS, same_state: bool = True
 ) -> Finding:
     """Score the evaluator's model on these validation rows, and compare its objective and loss with the reported."""
-    expected = {metric: reported[metric] for metric in (objective, LOSS) if metric in reported}
+    metrics = [metric for metric in (objective, LOSS) if metric.startswith("val/") and metric in reported]
+    expected = {metric: reported[metric] for metric in metrics}
     tolerance = tolerance_of(evaluator.model, evaluator.settings.precision)
     return compare_scores(lambda: evaluator.metrics("val", rows), expected, tolerance, len(rows), same_state)
 

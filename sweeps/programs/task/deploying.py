@@ -9,10 +9,10 @@ from torch import nn
 
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import CandidatesJob, DeployCheckJob, DeployJob, ScoreFileJob, TimeFilesJob
+from trainables.checks.files import brief
 from trainables.errors import SettingError, import_extra
-from trainables.export.candidates import FORMS, INPUTS, Exporter
-from trainables.export.checking import brief
-from trainables.export.running import latencies_ms, onnx_runtime
+from trainables.export.candidates import FORMS, Exporter, time_files
+from trainables.export.onnx import onnx_runtime
 from trainables.models.weights import decode_state, read_weights
 from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.storage import Location, StorageError
@@ -28,6 +28,7 @@ CPU = torch.device("cpu")
 
 
 def deploy_step(inputs: JobInputs, job: DeployJob) -> Any:
+    """Run one of the stage's jobs in full precision."""
     if not inputs.ranks.leads:
         return None
     settings = inputs.spec(job.setup.train).train
@@ -53,9 +54,11 @@ def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> A
     onnx_runtime()
     for module in ("onnx", "onnxscript"):
         import_extra(module, "deploy", "deploy")
-    fold, metric = inputs.data.fold(job.fold), inputs.objective.metric
+    fold = inputs.data.fold(job.fold)
+    metric = inputs.objective.metric
     if "val" not in fold.sets or metric.partition("/")[0] not in {*fold.sets, fold.val_alias} - {"test"}:
-        raise SettingError(f"deploy scores its files on validation rows, which objective.metric={metric} does not use.")
+        problem = f"deploy scores its files on validation rows, which objective.metric={metric} does not use."
+        raise SettingError(problem, "objective.metric", "Rank on a val/ metric, or set deploy=none.")
     state = decode_state(fit_state(inputs.task, fold))
     exporter = _exporter(inputs, settings, job, lambda: starting_model(inputs.task, state, settings, 0)[0].eval())
     with tempfile.TemporaryDirectory() as folder:
@@ -70,9 +73,10 @@ def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> A
 
 
 def _export(inputs: JobInputs, settings: TrainSettings, job: CandidatesJob) -> Any:
-    """Write a checkpoint's files and score them."""
-    exporter, target = _exporter(inputs, settings, job, _trained(inputs, job.weights)), Location(job.folder)
-    form, no_onnx = exporter.write(target, job.deploy.batch_size, job.form)
+    """Write a checkpoint's files and score them. The one in full precision must have the checkpoint's score."""
+    exporter = _exporter(inputs, settings, job, _trained(inputs, job.weights))
+    target = Location(job.folder)
+    form, no_onnx = exporter.write(target, job.deploy.batch_size, job.form, checked=exporter.rows)
 
     def measured(name: str) -> dict[str, Any]:
         return {"name": name, "score": exporter.score(target / name, FORMS[form], exporter.rows)}
@@ -86,6 +90,7 @@ def _export(inputs: JobInputs, settings: TrainSettings, job: CandidatesJob) -> A
         except StorageError:
             raise
         except Exception as error:
+            (target / "int8.onnx").delete()
             no_int8 = brief(error)
     found = {"form": form, "precisions": files, "no_onnx": no_onnx, "no_int8": no_int8}
     return found | {"data_fields": getattr(inputs.task, "data_fields", None)}
@@ -94,17 +99,6 @@ def _export(inputs: JobInputs, settings: TrainSettings, job: CandidatesJob) -> A
 def _time(inputs: JobInputs, settings: TrainSettings, job: TimeFilesJob) -> Any:
     files = [(Location(folder), name) for folder, name in job.files]
     return time_files(files, job.deploy.threads, inputs.callbacks.pulse)
-
-
-def time_files(
-    files: list[tuple[Location, str]], threads: int, pulse: Callable[[], None] = lambda: None
-) -> list[float]:
-    torch.set_num_threads(threads)
-    timed = []
-    for folder, name in files:
-        saved = read_weights(folder / INPUTS)
-        timed.append((folder / name, {key: saved.tensors[key] for key in saved.facts["names"]}))
-    return latencies_ms(timed, threads, pulse)
 
 
 def _test(inputs: JobInputs, settings: TrainSettings, job: ScoreFileJob) -> float | None:

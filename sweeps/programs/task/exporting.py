@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,34 @@ from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import ExportJob, ExportPrunedJob, ScoreOnTestJob
 from sweeps.programs.task.scoring import scoring_signature
 from sweeps.serving.model_interface import describe
+from trainables.checks.files import FileChecks, LeftOut, checked_rows
 from trainables.csv_text import table_csv
-from trainables.data.batches import map_leaves, tensors_in
+from trainables.data.batches import Placement, map_leaves, tensors_in
 from trainables.data.parts import Part
-from trainables.export.checking import FileChecks, Finding, brief, checked_rows
-from trainables.export.folders import export_adapter, export_pretrained
-from trainables.export.pretrained import outermost
+from trainables.export.adapters import export_adapter
+from trainables.export.hf import export_pretrained, outermost
 from trainables.export.pt2 import exported_bytes
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning.measure import compare_latency, example_batch
+from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location, StorageError
 from trainables.task import overrides
 from trainables.training.checkpoints import Checkpoints
+from trainables.training.comparison import Finding
 from trainables.training.evaluation import Evaluator, predict_pair
 from trainables.training.precision import torch_flags
 from trainables.training.ranks import Ranks
 from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.reports import make_level_report, make_report, save_report
 
-MODEL, SPARSE_MODEL, PROGRAM = "model.safetensors", "model.sparse.safetensors", "model.pt2"
+MODEL = "model.safetensors"
+SPARSE_MODEL = "model.sparse.safetensors"
+PROGRAM = "model.pt2"
 MOST_COLUMNS = 100_000
 
 
 def _open(inputs: JobInputs, train: dict[str, Any], file: str) -> tuple[Weights, Evaluator]:
+    """Read a checkpoint as a whole model's weights, and build that model on this rank's device."""
     weights = dataclasses.replace(whole_weights(inputs.task, read_weights(Location(file)), file), masks={})
     alone = Ranks(device=inputs.ranks.device)
     model = rebuild(inputs.task, weights, file).to(alone.device)
@@ -49,7 +54,7 @@ def _test_and_report(
     folder: Location,
     more: Callable[[], Mapping[str, Any]] = dict,
 ) -> dict[str, Any]:
-    """`more` makes further items for the report. A fault in the task's own report must not cost the user the model."""
+    """Score the test set, and save the task's report with the items of `more`. A faulty report costs only itself."""
     data = inputs.data.fold(fold)
     found: dict[str, Any] = {"test": evaluator.metrics("test", data.sets["test"]) if "test" in data.sets else {}}
     try:
@@ -66,7 +71,7 @@ def _interface(inputs: JobInputs, folder: Location, weights: str) -> dict[str, A
 
 
 def _reported(file: str) -> dict[str, float]:
-    """What the run measured for this checkpoint. Its result lies beside it."""
+    """Return what the run measured for this checkpoint. Its result lies beside it."""
     name = Location(file).name
     before, _, after = file.rpartition(name)  # a store's options may follow the name
     result = Checkpoints(Location(before + after)).read_result()
@@ -74,7 +79,7 @@ def _reported(file: str) -> dict[str, float]:
 
 
 def _checks(inputs: JobInputs, weights: Weights, evaluator: Evaluator, file: str, fold: int, title: str) -> FileChecks:
-    # A pruning level may have been scored with other settings than its trial.
+    """Prepare the checks of a checkpoint's files, with the settings that scored it. A level may have its own."""
     own = {"precision": weights.facts.get("precision"), "val_batch_size": weights.facts.get("validation_rows")}
     settings = evaluator.settings.model_copy(update={name: value for name, value in own.items() if value})
     rows = checked_rows(inputs.data.fold(fold))
@@ -93,7 +98,7 @@ def export_best(inputs: JobInputs, job: ExportJob) -> Any:
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
         weights, evaluator = _open(inputs, train, file)
         weights.write(best / MODEL)
-        checks = _checks(inputs, weights, evaluator, file, 0, best.name)
+        checks = _checks(inputs, weights, evaluator, file, 0, Location(job.destination).name)
         checks.check_weights(best, MODEL)
         export_pretrained(checks, weights, best)
         export_adapter(checks, read_weights(Location(file)), best)
@@ -114,7 +119,7 @@ def export_best(inputs: JobInputs, job: ExportJob) -> Any:
 
 
 def score_on_test(inputs: JobInputs, job: ScoreOnTestJob) -> Any:
-    """The test metrics of a checkpoint that is not exported."""
+    """Return the test metrics of a checkpoint that is not exported."""
     if not inputs.ranks.leads:
         return None
     with torch_flags(inputs.spec(job.setup.train).train, inputs.ranks.device):
@@ -123,6 +128,7 @@ def score_on_test(inputs: JobInputs, job: ScoreOnTestJob) -> Any:
 
 
 def _export_fold(inputs: JobInputs, train: dict[str, Any], file: str, index: int, best: Location) -> dict[str, Any]:
+    """Write one fold's weights, and return their check."""
     weights, evaluator = _open(inputs, train, file)
     name = f"fold-{index}/{MODEL}"
     weights.write(best / name)
@@ -139,9 +145,11 @@ def _columns(inputs: JobInputs, part: Part, predictions: Any, weights: Weights) 
 def _export_fold_predictions(
     inputs: JobInputs, train: dict[str, Any], files: list[str], best: Location
 ) -> dict[str, Any]:
+    """Write the out-of-fold predictions, and the folds' average on the test set, whose scores are returned."""
     import pandas as pd
 
-    out_of_fold, tests = [], []
+    out_of_fold = []
+    tests = []
     try:
         for index, file in enumerate(files):
             weights, evaluator = _open(inputs, train, file)
@@ -149,7 +157,8 @@ def _export_fold_predictions(
             _refuse_token_logits(evaluator, sets["val"])
             columns = _columns(inputs, sets["val"], evaluator.predictions(sets["val"])[0], weights)
             out_of_fold.append(pd.DataFrame(columns).assign(fold=index))
-            tests += [evaluator.predictions(sets["test"])] if "test" in sets else []
+            if "test" in sets:
+                tests.append(evaluator.predictions(sets["test"]))
         (best / "out_of_fold.csv").write(table_csv(pd.concat(out_of_fold).sort_values("row").reset_index(drop=True)))
         if not tests:
             return {}
@@ -164,7 +173,7 @@ def _export_fold_predictions(
 
 
 def _refuse_token_logits(evaluator: Evaluator, rows: Part) -> None:
-    """A language model's logits would take a column for each position and each word."""
+    """Raise for a language model's logits, which would take a column for each position and each word."""
     if outermost(evaluator.model) and not overrides(evaluator.task, "outputs"):
         with torch.no_grad():
             predictions = predict_pair(evaluator.task, evaluator.model, evaluator.place(rows.batch(0, 1)))[0]
@@ -173,7 +182,7 @@ def _refuse_token_logits(evaluator: Evaluator, rows: Part) -> None:
 
 
 def _average(predictions: list[Any]) -> Any:
-    """The mean of numbers, and the majority of class indices."""
+    """Return the mean of numbers, and the majority of class indices."""
     if isinstance(predictions[0], dict):
         return {name: _average([one[name] for one in predictions]) for name in predictions[0]}
     stacked = torch.stack(predictions)
@@ -214,14 +223,24 @@ def export_pruned(inputs: JobInputs, job: ExportPrunedJob) -> Any:
 
 
 def _export_program(checks: FileChecks, batch: Any, target: Location) -> None:
-    """This moves the model to the CPU."""
+    """Write `model.pt2` if it gives the model's outputs on the validation batches. This moves the model to the CPU."""
     evaluator = checks.evaluator
+    rows = dataclasses.replace(checks.rows, place=Placement(double=evaluator.place.double))
+    spans = rows.spans(evaluator.settings.validation_rows)
+    if evaluator.ranks.device.type != "cpu":  # the CPU could take as long as a hundred validations
+        spans = sorted({spans[0], spans[-1]})
+
+    def batches() -> Iterator[Any]:
+        for start, stop in spans:
+            evaluator.pulse()
+            seed_all(derive(Purpose.EVALUATE, start))
+            yield rows.batch(start, stop)
+
+    on_cpu = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
     try:
-        on_cpu = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
-        program = exported_bytes(evaluator.task, evaluator.model.cpu(), on_cpu)
-    except Exception as error:
-        note = f"There is no model.pt2, as torch.export failed ({brief(error)}). Use sweeps.load."
-        checks.record(PROGRAM, Finding("left_out"), note)
+        program = exported_bytes(evaluator.task, evaluator.model.cpu(), on_cpu, batches)
+    except LeftOut as error:
+        checks.leave_out(PROGRAM, PROGRAM, error)
         return
     (target / PROGRAM).write(program)
-    checks.check_program(target, PROGRAM)
+    checks.record(PROGRAM, Finding("same"))

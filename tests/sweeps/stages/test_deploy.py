@@ -14,10 +14,11 @@ from tests import toy
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
 from tests.sweeps.tracking.test_registry import holders, load
 from tests.tracking import mirror_inline, new_store
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
-from trainables.export.running import onnx_runtime
+from trainables.export.onnx import onnx_runtime
 
 SPACE = {"trials": 2, "search": {"train.lr": [0.003, 0.03]}, "task": {"width": 512}, "train": {"epochs": 3}}
 ONE_LEVEL = ("pruning=channels", "pruning.schedule=oneshot", "deploy.leaders=1")
@@ -57,6 +58,11 @@ STEPS = {
     jobs.TimeFilesJob: "time",
     jobs.ScoreFileJob: "test",
 }
+
+
+def declared(model):
+    signature = model.metadata.signature
+    return [(spec.type.name, spec.shape) for spec in [*signature.inputs, *signature.outputs]]
 
 
 def steps(pool):
@@ -139,8 +145,12 @@ def test_mlflow_serves_the_file_under_the_alias_deployed(finished, tmp_path):
     (folder,), uri, x = finished.parent.glob("results/toy-*"), new_store(tmp_path), torch.randn(5, 8)
     mirror_inline(folder, uri)
     assert holders(uri)["deployed"] == folder.name
-    served = load(uri, "models:/toy@deployed").predict(x.numpy())
-    np.testing.assert_array_equal(served["output"], outputs(folder / "deploy/model.onnx", x))
+    model = load(uri, "models:/toy@deployed")
+    np.testing.assert_array_equal(model.predict(x.numpy())["output"], outputs(folder / "deploy/model.onnx", x))
+    assert declared(model) == [("float32", (-1, 8)), ("float32", (-1, 2))]
+    (requirements,) = [file for file in tmp_path.rglob("requirements.txt") if (file.parent / "model.onnx").exists()]
+    pins = dict(line.split("==") for line in requirements.read_text().split())
+    assert pins["onnxruntime"] == onnx_runtime().__version__ and pins["numpy"] == np.__version__
 
 
 @pytest.mark.parametrize(("goal", "lost"), [("smallest", 10 / 32), ("fastest", 8 / 32)])
@@ -178,7 +188,9 @@ def test_a_model_that_onnx_cannot_hold_is_named_before_the_search_and_ships_as_a
     logits = torch.export.load(folder / "deploy/model.pt2").module()(x)
     assert float(chosen_row(folder)["score"]) == pytest.approx(torch.nn.functional.cross_entropy(logits, y).item())
     mirror_inline(folder, uri)
-    np.testing.assert_array_equal(load(uri, "models:/toy@deployed").predict(x.numpy()), logits.detach())
+    model = load(uri, "models:/toy@deployed")
+    np.testing.assert_array_equal(model.predict(x.numpy()), logits.detach())
+    assert declared(model) == [("float32", (-1, 8)), ("float32", (-1, 2))]
 
 
 def test_an_objective_that_no_file_can_give_is_refused_before_the_search(tmp_path):

@@ -1,14 +1,24 @@
 """Every exported file is loaded again and scored. These tasks hide something from the file."""
 
+import runpy
+
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
-import sweeps
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
+from trainables import SettingError, load_model
+from trainables.checks.files import FileChecks
+from trainables.fitting import read_arguments
 from trainables.models.weights import pack
+from trainables.storage import Location
+from trainables.task import Progress
+from trainables.training.evaluation import Evaluator
+from trainables.training.ranks import Ranks
+from trainables.training.setup import set_up
 
 TASKS = """
 import random
@@ -82,26 +92,39 @@ def test_every_file_of_an_honest_model_has_exactly_the_reported_score(tmp_path):
     assert found["pruned/model.sparse.safetensors"]["score"] == summary["pruning"]["score"]
 
 
+def test_a_model_that_draws_unsaved_values_is_refused_before_the_search(tmp_path):
+    with pytest.raises(SettingError, match="not saved: shift.*register_buffer"):
+        sweep(tmp_path, "drawn")
+    assert not list(tmp_path.glob("results/*/trials/*"))
+
+
 @pytest.mark.parametrize(
     ("oddity", "cause"), [("drawn", "draws shift at random"), ("moved", "state_dict() does not hold, such as shift")]
 )
-def test_a_file_that_misses_its_score_is_kept_and_the_cause_is_named(tmp_path, oddity, cause):
-    result, found, notes = sweep(tmp_path, oddity, "task.fault_step=6")
-    finding = found["best/model.safetensors"]
-    assert (
-        finding["outcome"] == "differs" and finding["expected"] == read_json(result / "summary.json")["best"]["score"]
-    )
-    assert cause in notes and "register_buffer" in notes
-    assert "head.weight" in load_file(result / "best" / "model.safetensors")
+def test_a_weight_file_that_misses_its_score_differs_and_the_cause_is_named(tmp_path, oddity, cause):
+    (tmp_path / "hiding.py").write_text(TASKS.replace("from toy", "from tests.toy"))
+    task = runpy.run_path(str(tmp_path / "hiding.py"))["Hiding"](label=oddity)
+    spec, fold = read_arguments(task, {"epochs": 1}, None, None, 0, 0)
+    setup = set_up(spec, fold, Ranks())
+    task.after_update(setup.model, Progress(task.fault_step, task.fault_step, 1.0))
+    reported = Evaluator(task, setup.model, spec.train, Ranks()).metrics("val", fold.sets["val"])
+    setup.weights().write(Location(str(tmp_path / "model.safetensors")))
+    evaluator = Evaluator(task, load_model(task, tmp_path / "model.safetensors"), spec.train, Ranks())
+    checks = FileChecks(evaluator, fold.sets["val"], reported, "val/loss", "best")
+    with pytest.warns(UserWarning, match="register_buffer"):
+        checks.check_weights(Location(str(tmp_path)), "model.safetensors")
+    finding = checks.as_json()["model.safetensors"]
+    assert (finding["outcome"], finding["expected"]) == ("differs", reported["val/loss"]) and cause in finding["note"]
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_a_file_that_was_written_wrongly_is_named(tmp_path, monkeypatch):
     def lossy(tensors, names):
         return pack({name: tensor.round() if name in names else tensor for name, tensor in tensors.items()}, names)
 
     monkeypatch.setattr("trainables.models.weights.pack", lossy)
     _, found, notes = sweep(tmp_path, "", *PRUNE)
-    assert [name for name, one in found.items() if one["outcome"] != "same"] == ["pruned/model.sparse.safetensors"]
+    assert [name for name, one in found.items() if one["outcome"] == "differs"] == ["pruned/model.sparse.safetensors"]
     assert "does not hold the checkpoint's hidden.weight" in notes
 
 
@@ -110,10 +133,11 @@ def test_a_score_that_is_random_raises_no_alarm(tmp_path):
     assert found["best/model.safetensors"]["outcome"] == "within_noise" and "safetensors" not in notes
 
 
-def test_a_program_that_computes_something_else_is_named(tmp_path):
-    _, found, notes = sweep(tmp_path, "baked", *PRUNE)
+def test_a_program_that_computes_something_else_is_left_out(tmp_path):
+    result, found, notes = sweep(tmp_path, "baked", *PRUNE)
     assert [name for name, finding in found.items() if finding["outcome"] != "same"] == ["pruned/model.pt2"]
-    assert "pruned/model.pt2 does not give the model's outputs" in notes
+    assert found["pruned/model.pt2"]["outcome"] == "left_out" and not (result / "pruned" / "model.pt2").exists()
+    assert "There is no pruned/model.pt2: the file does not give the model's outputs" in notes
 
 
 def test_the_adapter_of_a_plain_model_loads_with_peft_onto_its_starting_weights(tmp_path):
@@ -127,10 +151,10 @@ def test_the_adapter_of_a_plain_model_loads_with_peft_onto_its_starting_weights(
     torch.testing.assert_close(peft.PeftModel.from_pretrained(start, best / "adapter")(x), merged(x))
 
 
-def test_an_adapter_in_torchs_fused_encoder_layer_comes_with_its_base_and_the_advice_to_merge(tmp_path):
-    result, _, notes = sweep(tmp_path, "encoder", "train.lora=self_attn", "train.lr=0.05")
-    base, merged = (sweeps.load(result).model for _ in range(2))
-    base.load_state_dict(load_file(result / "best" / "adapter" / "base" / "model.safetensors"))
-    tuned, x = peft.PeftModel.from_pretrained(base, result / "best" / "adapter").merge_and_unload(), torch.randn(5, 8)
-    torch.testing.assert_close(tuned(x), merged(x))
-    assert "only after merge_and_unload()" in notes
+def test_an_adapter_that_torchs_fused_encoder_layer_would_bypass_is_left_out(tmp_path):
+    result, found, notes = sweep(tmp_path, "encoder", "train.lora=self_attn", "train.lr=0.05")
+    assert {name: one["outcome"] for name, one in found.items()} == {
+        "best/model.safetensors": "same",
+        "best/adapter": "left_out",
+    }
+    assert "There is no best/adapter/" in notes and not (result / "best" / "adapter").exists()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from sweeps.serving.predictor import Predictor, Served
 from tests.support import read_json, sweep_inline
 from tests.sweeps.results.test_lease import results, server  # noqa: F401
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 from tests.trainables.huggingface import tiny
 from trainables.storage import Location
 
@@ -85,10 +86,12 @@ def test_a_language_model_with_lora_loads_merged_as_an_adapter_and_pruned(tmp_pa
 
 
 @pytest.mark.parametrize(("own", "train"), [(False, {"lora": ["c_fc"]}), (True, {})])
-def test_the_adapter_of_a_model_with_random_weights_brings_its_base(tmp_path, own, train):
+def test_the_adapter_of_a_model_with_random_weights_brings_its_base(tmp_path, own, train, monkeypatch):
     result = sweep(tmp_path, "Language", train, own_adapter=own)
     assert "best/" not in notes(result)
-    assert_scores(result, peft.AutoPeftModelForCausalLM.from_pretrained(result / "best" / "adapter"))
+    assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "adapter"))
+    monkeypatch.chdir(result / "best" / "adapter")
+    assert_scores(result, peft.AutoPeftModelForCausalLM.from_pretrained("."))
     assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "hf"))
 
 
@@ -125,10 +128,11 @@ def test_a_head_that_no_config_describes_leaves_only_an_adapter_for_the_tasks_ow
     base.num_labels = 3  # for the model's own loss, which the task does not use
     tuned = peft.PeftModel.from_pretrained(base, result / "best" / "adapter")
     assert_scores(result, tuned, collate=tiny.labelled)
-    assert "only on the model as the task builds it" in notes(result)
+    assert "on the model as the task builds it" in notes(result)
     assert "There is no best/hf/" in notes(result) and not (result / "best" / "hf").exists()
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_pruning_keeps_a_users_own_adapter_and_says_what_merging_it_does(tmp_path, bases):
     words = "pruning=oneshot", "pruning.sparsity=0.5"
     result = sweep(tmp_path, "Language", {}, *words, pretrained=bases["gpt2"], own_adapter=True)
@@ -147,6 +151,7 @@ def test_pruning_keeps_a_users_own_adapter_and_says_what_merging_it_does(tmp_pat
         ("Llama", {"intermediate_size": 16, "num_attention_heads": 2}, False),
     ],
 )
+@pytest.mark.usefixtures("without_pt2")
 def test_removed_channels_go_into_the_config_as_far_as_it_can_say_them(tmp_path, kind, sizes, zeros):
     result = sweep(tmp_path, kind, {}, "pruning=oneshot", "pruning.structure=channels", "pruning.sparsity=0.5")
     assert sizes.items() <= read_json(result / "pruned" / "hf" / "config.json").items()

@@ -12,8 +12,7 @@ from tests.trainables.huggingface import tiny
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.export.candidates import FORMS, Exporter
-from trainables.export.onnx import int8_bytes
-from trainables.export.running import onnx_runtime
+from trainables.export.onnx import int8_bytes, onnx_runtime
 from trainables.storage import Location
 from trainables.training.adapting import fresh_model
 from trainables.training.evaluation import Evaluator
