@@ -28,8 +28,8 @@ NOISE = 0.1
 
 
 def example_batch(evaluator: Evaluator, fold: Fold) -> Any:
-    """Return a validation batch of the training batch's size."""
-    part = dataclasses.replace(fold.sets["val"], place=evaluator.place)
+    """Return a validation batch of the training batch's size. A run on all rows has only training rows to give."""
+    part = dataclasses.replace(fold.sets.get("val") or fold.sample(evaluator.settings.batch_size), place=evaluator.place)
     return next(part.batches(max(2, evaluator.settings.batch_size // evaluator.settings.accumulation)))
 
 

@@ -1,5 +1,6 @@
 """Every exported file is loaded again and scored. These tasks hide something from the file."""
 
+import re
 import runpy
 
 import peft
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sweeps.errors import SweepError
 from tests.support import read_json, sweep_inline, write_space
 from tests.toy import Net
 from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
@@ -82,14 +84,19 @@ def sweep(folder, oddity, *words):
 
 
 def test_every_file_of_an_honest_model_has_exactly_the_reported_score(tmp_path):
-    result, found, _ = sweep(tmp_path, "dropout", *PRUNE, "folds.count=2", "pruning.train.batch_size=7")
+    result, found, _ = sweep(tmp_path, "dropout", *PRUNE, "folds.count=2")
     files = ["model.safetensors", "fold-0/model.safetensors", "fold-1/model.safetensors"]
     pruned = ["model.safetensors", "model.sparse.safetensors", "model.pt2"]
     assert found.keys() == {f"best/{name}" for name in files} | {f"pruned/{name}" for name in pruned}
     assert {finding["outcome"] for finding in found.values()} == {"same"}
     summary = read_json(result / "summary.json")
     assert sum(found[f"best/{name}"]["score"] for name in files[1:]) / 2 == pytest.approx(summary["best"]["score"])
-    assert found["pruned/model.sparse.safetensors"]["score"] == summary["pruning"]["score"]
+
+
+@pytest.mark.usefixtures("without_pt2")
+def test_a_pruned_file_is_scored_in_the_batches_of_its_own_level(tmp_path):
+    result, found, _ = sweep(tmp_path, "dropout", *PRUNE, "pruning.train.batch_size=7")
+    assert found["pruned/model.sparse.safetensors"]["score"] == read_json(result / "summary.json")["pruning"]["score"]
 
 
 def test_a_model_that_draws_unsaved_values_is_refused_before_the_search(tmp_path):
@@ -118,14 +125,14 @@ def test_a_weight_file_that_misses_its_score_differs_and_the_cause_is_named(tmp_
 
 
 @pytest.mark.usefixtures("without_pt2")
-def test_a_file_that_was_written_wrongly_is_named(tmp_path, monkeypatch):
+def test_a_file_that_was_written_wrongly_fails_the_command_and_is_named(tmp_path, monkeypatch):
     def lossy(tensors, names):
         return pack({name: tensor.round() if name in names else tensor for name, tensor in tensors.items()}, names)
 
     monkeypatch.setattr("trainables.models.weights.pack", lossy)
-    _, found, notes = sweep(tmp_path, "", *PRUNE)
-    assert [name for name, one in found.items() if one["outcome"] == "differs"] == ["pruned/model.sparse.safetensors"]
-    assert "does not hold the checkpoint's hidden.weight" in notes
+    with pytest.raises(SweepError, match="does not hold the checkpoint's hidden.weight") as failure:
+        sweep(tmp_path, "", *PRUNE)
+    assert re.findall(r"\S+\.safetensors", str(failure.value)) == ["pruned/model.sparse.safetensors"]
 
 
 def test_a_score_that_is_random_raises_no_alarm(tmp_path):
