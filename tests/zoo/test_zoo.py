@@ -31,6 +31,8 @@ from trainables.storage import Location
 TRAIN = {"epochs": 2, "batch_size": 4, "optimizer": "sgd", "momentum": 0.9, "lr": 0.02, "weight_decay": 0.0}
 TRAIN |= {"schedule": "constant"}
 ONE_CUT = {"schedule": "oneshot", "sparsity": 0.5, "after": "none"}
+UNDESCRIBED = ("Swin", "RegNet", "ConvNeXt")
+"""Their configs cannot describe a cut. Every other transformers model must get its folder."""
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd, Conv1D, nn.MultiheadAttention, nn.RNNBase)
 
 
@@ -184,7 +186,7 @@ def runs_without_the_platform(task, level, folder):
         export_pretrained(checks, level.fitted._weights, Location(str(folder)))
     note = " ".join(str(note.message) for note in notes)
     if not (folder / "hf").exists():
-        assert "There is no pruned/hf/: its config cannot describe what was cut" in note
+        assert task.name in UNDESCRIBED and "There is no pruned/hf/: its config" in note
         return "no `hf/`: its config cannot describe the cut"
     torch.testing.assert_close(logits_of(task, type(cut).from_pretrained(folder / "hf")), logits_of(task, cut))
     return "`hf/`, partly padded with zeros" if "hold zeros" in note else "`hf/`"

@@ -34,6 +34,7 @@ Shapes = dict[str, tuple[int, ...]]
 Kept = Mapping[str, Mapping[int, Tensor]]
 """For each tensor that was cut, and each of its cut dimensions, the original indices that remain."""
 
+UNDESCRIBED = "its config cannot describe what was cut"
 MLP_WIDTH = re.compile(r"intermediate_size|n_inner|ffn_dim|ffn_hidden|^d_ff$|^hidden_dim$|^mlp_dim$")
 SCALED_TOGETHER = (
     ("num_attention_heads", "num_key_value_heads"),
@@ -55,7 +56,12 @@ def export_pretrained(checks: FileChecks, weights: Weights, target: Location) ->
         name = "hf" if len(parts) == 1 else f"hf/{path}"
         with staged(checks, target, name) as folder:
             restored = save_pretrained(part, str(folder), kept_indices(weights.facts.get("cuts", []), path))
-            finding = check_loading(checks, path, type(base_of(part)), str(folder))
+            try:
+                finding = check_loading(checks, path, type(base_of(part)), str(folder))
+            except LeftOut as error:
+                if restored:
+                    raise LeftOut(f"{UNDESCRIBED}, and zeros do not stand in for it: {error}") from error
+                raise
             notes = [finding.note, add_tokenizer(checks, part, folder, is_alone=len(parts) == 1)]
             if restored:
                 notes.append(
@@ -275,7 +281,7 @@ def save_pretrained(model: Any, folder: str, kept: Kept) -> list[str]:
     restored = restore_channels(state, shapes, kept)
     if restored and _size(shapes) >= _size(described_shapes(type(model), model.config)):
         name = min(restored)
-        raise LeftOut(f"its config cannot describe what was cut, such as {name} of {tuple(state[name].shape)}")
+        raise LeftOut(f"{UNDESCRIBED}, such as {name} of {tuple(state[name].shape)}")
     inputs, outputs = _embeddings(model)
     if inputs is not None and outputs is not None and inputs is not outputs:
         config.tie_word_embeddings = False
@@ -375,7 +381,7 @@ def restore_channels(state: Mapping[str, Tensor], shapes: Shapes, kept: Kept) ->
     for name, dimension in _misfits(shapes, {name: tuple(tensor.shape) for name, tensor in state.items()}):
         tensor = restored.get(name, state[name])
         if dimension not in kept.get(name, {}):
-            raise LeftOut(f"{name} has the shape {tuple(tensor.shape)}, and its config gives {shapes[name]}")
+            raise LeftOut(f"its config gives {name} the shape {shapes[name]}, not {tuple(tensor.shape)}")
         shape = [*tensor.shape[:dimension], shapes[name][dimension], *tensor.shape[dimension + 1 :]]
         restored[name] = tensor.new_zeros(shape).index_copy_(dimension, kept[name][dimension].to(tensor.device), tensor)
     return restored

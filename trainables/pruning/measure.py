@@ -29,8 +29,9 @@ NOISE = 0.1
 
 def example_batch(evaluator: Evaluator, fold: Fold) -> Any:
     """Return a validation batch of the training batch's size. A run on all rows has only training rows to give."""
-    part = dataclasses.replace(fold.sets.get("val") or fold.sample(evaluator.settings.batch_size), place=evaluator.place)
-    return next(part.batches(max(2, evaluator.settings.batch_size // evaluator.settings.accumulation)))
+    rows = max(2, evaluator.settings.batch_size // evaluator.settings.accumulation)
+    part = fold.sets.get("val") or fold.sample(rows)
+    return next(dataclasses.replace(part, place=evaluator.place).batches(rows))
 
 
 def latencies_ms(evaluator: Evaluator, models: Sequence[nn.Module], batch: Any, seconds: float) -> list[float]:
