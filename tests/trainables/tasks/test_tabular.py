@@ -254,7 +254,7 @@ def test_the_kind_is_inferred_and_can_be_set(table, task_on):
         ({"group": "code", "time": "x"}, "Set one"),
         ({"split": "code"}, "line 2.*Write train, val or test"),
         ({"time": "code"}, "dates or numbers"),
-        ({"depth": 0}, "at least 1"),
+        ({"depth": 0}, "task.depth=0 is refused.*equal to 1"),
     ],
 )
 def test_bad_settings_are_refused(table, task_on, settings, message):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from trainables.tasks.forecast.decoder import Decoder
 from trainables.tasks.forecast.report import BATCH_SIZE, MESSAGE_LOSSES
-from trainables.tasks.forecast.windows import forecast_variable
+from trainables.tasks.forecast.windows import horizon_errors
 
 REPEATS = 10
 
@@ -35,9 +35,9 @@ def _error(model: Decoder, part: Any, context: int, stride: int, message_loss: f
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         for batch in part.batches(BATCH_SIZE * stride):
-            values = batch[0][::stride]
-            forecasts = model.every_token(values[..., :context], message_loss)[:, -1]
-            errors.append((forecasts - forecast_variable(values)[:, context:]).square().mean(1))
+            spaced = [item[::stride] for item in batch]
+            forecasts = model.every_token(spaced[0][..., :context], message_loss)[:, -1]
+            errors.append(horizon_errors(forecasts, spaced))
     return torch.cat(errors).double().mean().item()
 
 

@@ -14,7 +14,7 @@ from trainables.tasks.forecast.decoder import Decoder
 from trainables.tasks.forecast.series import load_parts
 from trainables.tasks.forecast.settings import ForecastSettings
 from trainables.tasks.forecast.trunk import SplitTask
-from trainables.tasks.forecast.windows import forecast_variable
+from trainables.tasks.forecast.windows import forecast_variable, horizon_errors
 from trainables.tasks.ridge import MOST_VALUES, fit_ridge
 
 BATCH_SIZE = 64
@@ -67,7 +67,7 @@ def forecast_baselines(task: ForecastSettings) -> dict[str, RowScores]:
     def errors(forecaster: Callable[[Tensor], Tensor]) -> RowScores:
         def score(batch: Any, _message_loss: float) -> Tensor:
             history, actual = history_and_future(batch[0].cpu())
-            return (forecaster(history) - actual).square().mean(1)
+            return horizon_errors(forecaster(history).expand_as(actual), batch)
 
         return score
 

@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from trainables import SettingError, find_column, read_series
+from trainables import SettingError, find_column
+from trainables.data.series import task_series
 from trainables.tasks.forecast.settings import ForecastSettings
 from trainables.tasks.forecast.windows import Windows
 from trainables.tasks.table_folders import table_files
@@ -27,9 +28,10 @@ def load_parts(task: ForecastSettings) -> dict[str, Windows]:
     """The windows of "train", "val" and, unless its fraction is 0, "test". Each file is cut by its own length."""
     is_folder = task.path is not None and task.path.is_dir()
     spans: dict[str, list[tuple[Tensor, range]]] = {}
+    measured: list[Tensor] = []
     too_short = []
     for file in table_files(task.path) if task.path and is_folder else [task.path]:
-        table = _read(task, file)
+        table, is_measured = _read(task, file)
         parts = _spans(task, len(table))
         if shortfall := _shortfall(task, parts):
             if not is_folder:
@@ -38,6 +40,7 @@ def load_parts(task: ForecastSettings) -> dict[str, Windows]:
             continue
         targets, covariates = column_roles(task, table, file)
         values = _z_scored(table[targets + covariates], parts["train"].stop, file)
+        measured += [torch.tensor(is_measured[name].to_numpy()) for name in targets]
         for series in with_covariates(values, len(covariates)):
             for name, span in parts.items():
                 spans.setdefault(name, []).append((series, span))
@@ -46,10 +49,16 @@ def load_parts(task: ForecastSettings) -> dict[str, Windows]:
         raise SettingError(f"task.path={task.path} holds no series to train on. {reason}")
     if too_short:
         warnings.warn(f"{len(too_short)} file(s) are too short and are left out, such as {too_short[0]}", stacklevel=2)
-    return {
-        name: Windows(pairs, task.context, task.horizon, task.val_windows if name == "val" else None)
-        for name, pairs in spans.items()
-    }
+    windows = {"train": Windows(spans.pop("train"), task.context, task.horizon)}
+    for name, pairs in spans.items():
+        limit = task.val_windows if name == "val" else None
+        windows[name] = Windows(pairs, task.context, task.horizon, limit, measured if task.strict else ())
+        if not len(windows[name]):
+            raise SettingError(
+                f"The {name} part of task.path={task.path} has only gaps, so there is nothing to score. "
+                "End the series earlier with task.rows, or change task.val_fraction and task.test_fraction."
+            )
+    return windows
 
 
 def column_roles(task: ForecastSettings, table: pd.DataFrame, where: object) -> tuple[list[str], list[str]]:
@@ -69,17 +78,22 @@ def with_covariates(values: Tensor, covariates: int) -> Tensor:
     return torch.cat([targets[:, None], shared.expand(len(targets), -1, -1)], dim=1)
 
 
-def _read(task: ForecastSettings, file: Path | None) -> pd.DataFrame:
+def _read(task: ForecastSettings, file: Path | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The series with their gaps filled, and which of their values were measured."""
     if file is None:
         table = pd.DataFrame(synthetic_series().T.numpy(), columns=["a", "b", "c"])
+        measured = table.notna()
     else:
-        table = read_series(file, task.forecast_columns({}))
+        series = task_series(file, task.forecast_columns({}), task.gaps, task.strict)
+        table = series.values
+        measured = series.measured
     if task.rows is not None and task.rows > len(table) and file == task.path:
         raise SettingError(f"task.rows={task.rows} is more than the {len(table)} rows there are. Lower or unset it.")
-    return table.iloc[: task.rows]
+    return table.iloc[: task.rows], measured.iloc[: task.rows]
 
 
 def _spans(task: ForecastSettings, length: int) -> dict[str, range]:
+    """The points of each part of a series of this length."""
     val_end = length - round(length * task.test_fraction)
     train_end = val_end - round(length * task.val_fraction)
     spans = {"train": range(train_end), "val": range(train_end, val_end)}

@@ -11,7 +11,7 @@ from trainables import Mean, Metric, SettingError, Stream
 from trainables.tasks.forecast.decoder import Decoder
 from trainables.tasks.forecast.devices import traffic
 from trainables.tasks.forecast.settings import ForecastSettings
-from trainables.tasks.forecast.windows import Windows, forecast_variable
+from trainables.tasks.forecast.windows import Windows, forecast_variable, mean_square, measured_points
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,19 +39,31 @@ class Forecast(ForecastSettings):
 
     def token_errors(self, model: Decoder, batch: Any, message_loss: float) -> Tensor:
         """Each token's mean squared error, as (batch, tokens)."""
-        values, blank = batch[0], batch[2] if model.training and len(batch) > 2 else None
-        targets = forecast_variable(values)[:, self.patch :].unfold(1, self.horizon, self.patch)
+        values = batch[0]
+        measured = self._measured_targets(batch)
+        blank = batch[2] if model.training and len(batch) > 2 and measured is None else None
+        targets = self._by_token(forecast_variable(values))
         errors = [
-            (model.every_token(values[..., : self.context], message_loss, blank) - targets).square().mean(-1)
+            mean_square(model.every_token(values[..., : self.context], message_loss, blank) - targets, measured)
             for _ in range(self.draws(message_loss, model.training))
         ]
         return torch.stack(errors).mean(0)
+
+    def _by_token(self, points: Tensor) -> Tensor:
+        """(batch, points) -> (batch, tokens, horizon): the points that each token forecasts."""
+        return points[:, self.patch :].unfold(1, self.horizon, self.patch)
+
+    def _measured_targets(self, batch: Any) -> Tensor | None:
+        measured = measured_points(batch)
+        return None if measured is None else self._by_token(measured)
 
     def loss(self, model: Decoder, batch: Any) -> dict[str, Any]:
         errors = self.token_errors(model, batch, self.message_loss)
         # The early tokens of a part's first windows forecast points of the part before, which are not theirs to score.
         origins = torch.arange(self.patch, self.context + 1, self.patch, device=errors.device)
         inside = origins >= batch[1][:, None]
+        if (measured := self._measured_targets(batch)) is not None:
+            inside &= measured.any(-1)
         return {
             "mse": Mean((errors * inside).sum(), inside.sum()),
             "mse_last": Metric(errors[:, -1].detach().mean()),

@@ -1,12 +1,14 @@
-"""Real series as zero-shot examples, in the layout of the prior's."""
+"""Real series in the layout of the prior's examples: to score the model on, and to forecast what follows them."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from trainables import SettingError
+from trainables.tasks.pfn.model import Forecaster, bin_mean, bin_quantile, units
 
 MAX_ROWS_FOR_PERIOD = 20_000
 
@@ -95,7 +97,8 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
             if not len(origins):
                 raise SettingError(
                     f"task.series={path} has no {horizon} points in a row without a gap in column {name!r}, and a "
-                    "filled gap cannot score a forecast. Lower task.horizon, or use other columns."
+                    "filled gap cannot score a forecast. Lower task.horizon, or use other columns. With "
+                    "task.strict=false, filled points are scored too."
                 )
             places = torch.linspace(last, last + 1 - len(origins), windows, dtype=torch.float64).round().long()
             values = self.values[column]
@@ -120,3 +123,43 @@ class SeriesWindows(Dataset[dict[str, Tensor]]):
             "column": torch.tensor(column),
             "period": torch.tensor(self.period),
         }
+
+
+QUANTILES = (0.1, 0.5, 0.9)
+
+
+def next_points(
+    model: Forecaster,
+    table: Any,
+    *,
+    history: int,
+    context: int,
+    stride: int,
+    period: int | None,
+    align: bool,
+    related: bool,
+) -> dict[str, Any]:
+    """Each column's mean forecast and quantiles. The context is chosen as `SeriesWindows` chooses it."""
+    # As in `SeriesWindows`, the level is taken out before the values are rounded to the model's precision.
+    levels = torch.tensor(table.median().to_numpy())[:, None]
+    values = torch.tensor(table.to_numpy().T) - levels
+    if align and len(table) > history:
+        stride += -stride % (period or find_period(values.float(), history))
+    shifts, lags = context_places(context, len(values) if related else 1, stride)
+    if len(table) < (needed := history + int(lags.max())):
+        raise SettingError(
+            f"The series have {len(table)} points, and the model reads the last {needed}: its history, and "
+            f"{context} earlier windows as context. Give it longer series."
+        )
+    values = values.to(model.ema_decay)
+    times = len(table) + torch.arange(-history, model.horizon) - lags[:-1, None]
+    columns: dict[str, Any] = {}
+    for column, name in enumerate(table.columns):
+        past = values[None, None, column, -history:]
+        logits = model.logits(values[(column + shifts[:-1, None]) % len(values), times][None], past)
+        centre, spread = units(past)
+        scaled = {name: bin_mean(logits)} | {
+            f"{name}_q{level * 100:.0f}": bin_quantile(logits, level) for level in QUANTILES
+        }
+        columns |= {key: ((centre + spread * one)[0, 0].cpu() + levels[column]).numpy() for key, one in scaled.items()}
+    return columns

@@ -17,9 +17,8 @@ from trainables.tasks.bounds import Count, CountOrZero, Positive, Share, check_b
 from trainables.tasks.pfn import step_prior
 from trainables.tasks.pfn.metrics import errors_by_method, seasonal_naive
 from trainables.tasks.pfn.model import LIMIT, Forecaster, bin_of, units
-from trainables.tasks.pfn.next_points import next_points
 from trainables.tasks.pfn.prior import RANGES, sample_prior
-from trainables.tasks.pfn.series import SeriesWindows
+from trainables.tasks.pfn.series import SeriesWindows, next_points
 
 Batch = Mapping[str, Tensor]
 RESERVED_NAMES = ("train", "val", "test", "series")
@@ -124,7 +123,10 @@ class Pfn(Task):
 
     def _windows(self, path: Path, columns: tuple[str, ...], period: int | None) -> SeriesWindows:
         count = self.series_windows or 32
-        return SeriesWindows(path, columns, horizon=self.horizon, windows=count, period=period, **self._layout())
+        reading: dict[str, Any] = {"gaps": self.gaps, "strict": self.strict}
+        return SeriesWindows(
+            path, columns, horizon=self.horizon, windows=count, period=period, **reading, **self._layout()
+        )
 
     def _layout(self) -> dict[str, Any]:
         """Where a real series' history and context lie."""

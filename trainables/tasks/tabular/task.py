@@ -13,6 +13,7 @@ from trainables.data.files import Source
 from trainables.data.tables import column_key, find_column, open_table, read_columns
 from trainables.data.tables.columns import Cells, ColumnFormat
 from trainables.data.tables.gap_codes import without_codes
+from trainables.tasks.bounds import Count, CountOrZero, Share, check_bounds
 from trainables.tasks.parts import part_names
 from trainables.tasks.scores import plain_scores
 from trainables.tasks.tabular.columns import (
@@ -52,24 +53,18 @@ class Tabular(Task):
     gaps: tuple[float | str, ...] = ()
     strict: bool = True
 
-    width: int = 64
-    depth: int = 2
-    dropout: float = 0.1
+    width: Count = 64
+    depth: Count = 2
+    dropout: Share = 0.1
     scaling: Literal["standard", "robust"] = "standard"
-    max_categories: int = 100
+    max_categories: Count = 100
     class_weights: Literal["balanced"] | None = None
-    frequencies: int = 0
+    frequencies: CountOrZero = 0
 
     data_fields = ("path", "target", "kind", "features", "ignore", "strict", *SPLITTERS, *READER_OPTIONS)
 
     def __post_init__(self) -> None:
-        for name in ("width", "depth", "max_categories"):
-            if (value := getattr(self, name)) < 1:
-                raise SettingError(f"task.{name}={value} must be at least 1.")
-        if self.frequencies < 0:
-            raise SettingError(f"task.frequencies={self.frequencies} must be at least 0.")
-        if not 0 <= self.dropout < 1:
-            raise SettingError(f"task.dropout={self.dropout} must be at least 0 and below 1.")
+        check_bounds(self)
         if self.features and self.ignore:
             raise SettingError("task.ignore has no effect beside task.features, which lists all that is used. Set one.")
         if len(given := [f"task.{name}" for name in SPLITTERS if getattr(self, name)]) > 1:

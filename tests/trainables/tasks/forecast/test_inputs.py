@@ -38,6 +38,32 @@ def test_a_covariate_that_runs_ahead_of_the_series_is_learnt_and_is_not_seen_pas
     assert error("lead") < 0.4 and error("later") > 0.8
 
 
+@pytest.mark.filterwarnings("ignore:.*misses")
+def test_a_code_for_gaps_is_refused_until_it_is_named_and_filled_points_are_not_scored(tmp_path):
+    true = np.random.default_rng(0).normal(20, 3, size=200).round(2)
+    is_gap = (np.arange(200) % 6 == 1) | (np.arange(200) // 10 == 18)
+    task = replace(TINY, path=written(tmp_path / "t.csv", y=np.where(is_gap, -200, true)))
+    with pytest.raises(SettingError, match=r"-200 in column 'y'.*task\.gaps=\[-200\]"):
+        task.data()
+    task = replace(task, gaps=(-200,), curve_windows=99)
+    run = fit(task, {"steps": 2})
+    filled = pd.Series(true).mask(is_gap).ffill().to_numpy()
+    scaled = torch.tensor((filled - filled[:120].mean()) / filled[:120].std()).float()
+    errors = {"model": [], "last value": []}
+    with torch.no_grad():
+        for origin in range(160, 197):
+            counts = torch.tensor(~is_gap[origin : origin + 4])
+            forecasts = {"model": run.model(scaled[None, origin - 16 : origin])[0], "last value": scaled[origin - 1]}
+            for name, forecast in forecasts.items():
+                errors[name].append((forecast - scaled[origin : origin + 4])[counts].square().mean().item())
+        table = task.report(run.model, run.data)["baselines"].set_index(["set", "forecast"])["mse_last"]
+        curves = task.report_levels([(0.0, run.model)], run.data)["message loss by level"]
+    # The sums are in 32 bits.
+    expected = {name: pytest.approx(np.nanmean(found), rel=1e-4) for name, found in errors.items()}
+    assert run.test()["test/mse_last"] == expected["model"] == curves["test/mse_last"][0]
+    assert table["test", "last value"] == expected["last value"]
+
+
 def test_covariates_keep_the_contract(tmp_path):
     path = written(tmp_path / "t.csv", **dict(zip("abc", np.random.default_rng(0).normal(size=(3, 100)), strict=True)))
     check_task(task := replace(TINY, path=path, covariates=("b",)))

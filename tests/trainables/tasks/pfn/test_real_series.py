@@ -32,6 +32,17 @@ def test_the_next_points_are_those_that_were_scored_on_the_last_window(task, set
         task.forecast(model, TABLE[:20], {})
 
 
+@pytest.mark.filterwarnings("ignore:.*misses")
+def test_no_scored_horizon_holds_a_gap(task):
+    TABLE.assign(a=TABLE.a.mask(TABLE.index % 6 == 0, -200)).to_csv(task.series, index=False)
+    with pytest.raises(SettingError, match=r"task\.gaps=\[-200\]"):
+        task.real_windows()
+    cases = replace(task, gaps=(-200,), series_windows=9).real_windows().cases
+    assert {origin % 6 for column, origin in cases if column == 0} == {1, 2}
+    with pytest.raises(SettingError, match="no 6 points in a row without a gap"):
+        replace(task, gaps=(-200,), horizon=6).real_windows()
+
+
 def test_related_columns_give_the_context_and_end_before_the_forecast(task):
     context = replace(task, related_columns=True).real_windows()[1]["context"]  # of a, from row 76 on
     centred = TABLE - TABLE.median()
