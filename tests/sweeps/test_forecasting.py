@@ -8,7 +8,7 @@ from sweeps.commands.predict import main
 from tests.support import read_json, sweep_inline
 from trainables import SettingError
 
-TINY = "context=16 horizon=4 patch=4 width=20 heads=2 devices=2 blocks=1 steps_per_epoch=2 curve_windows=32"
+TINY = "context=16 horizon=4 patch=4 width=20 heads=2 devices=2 blocks=1 repeats=1 steps_per_epoch=2 curve_windows=32"
 HOURS = pd.date_range("2024-02-27", periods=100, freq="h")
 SERIES = pd.DataFrame({"date": HOURS, "load": 500 + 20 * np.sin(np.arange(100) / 3), "other": np.arange(100.0) % 7})
 

@@ -17,6 +17,8 @@ from trainables.data.copies import find_copies
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.data.splits import split_rows
+from trainables.training.feed import Feed
+from trainables.training.settings import TrainSettings
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
@@ -141,6 +143,14 @@ def test_a_transform_reaches_the_training_batches_and_nothing_else(fold_index):
     assert torch.equal(fold.for_prepare().tensors[0], X[rows])
     for part in (fold.sample(8), *fold.for_report(lambda batch: batch).values()):
         assert torch.equal(part.batch(0, len(part))[0], X[part.indices])
+
+
+def test_each_worker_transforms_its_own_rows_with_its_own_repeatable_draws():
+    fold = load(Rows(TensorDataset(torch.zeros(40, 4), Y[:40]), transform=shifted_in_place)).fold(0)
+    feeds = [Feed(fold, TrainSettings(batch_size=8), seed=0, rank=rank, ranks=2, min_rows=1) for rank in (0, 1, 0)]
+    first, second, again = (feed[3].batches[0][0] for feed in feeds)
+    assert torch.equal(first, again) and not torch.equal(first, second)
+    assert min(first.min(), second.min()) >= 100
 
 
 def test_a_transformed_run_resumes_exactly_and_is_scored_on_clean_rows():
