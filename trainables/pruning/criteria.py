@@ -1,7 +1,8 @@
 """Which weights go. Counts are exact, masks only ever shrink, and ties go by position."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
@@ -37,26 +38,49 @@ def ranks_per_output(scores: Tensor, inputs_first: bool) -> Tensor:
     return ranks.transpose(0, 1) if inputs_first else ranks
 
 
+@dataclass(frozen=True)
+class Criterion:
+    """How single weights are ranked.
+
+    `rescale` turns a layer's flat magnitudes into scores. With `per_layer`, each layer loses the same share; otherwise
+    all layers compete. With `by_inputs`, each weight is first multiplied by the norm of its input, and then competes
+    only with the weights of the same output.
+    """
+
+    rescale: Callable[[Tensor], Tensor] = lambda magnitudes: magnitudes
+    per_layer: bool = False
+    by_inputs: bool = False
+
+
+CRITERIA = {
+    "global": Criterion(),
+    "layer": Criterion(per_layer=True),
+    "lamp": Criterion(rescale=lambda magnitudes: lamp_scores(magnitudes.double().square())),
+    "wanda": Criterion(per_layer=True, by_inputs=True),
+}
+"""By the name in `pruning.criterion`."""
+
+
 def _scores(weight: Tensor, kept: Tensor | None, cut: Cut, generator: Generator) -> Tensor:
-    """Higher stays. What is already pruned scores below everything."""
+    """Score a layer's weights, as a flat tensor. Higher stays, and what is already pruned scores below everything."""
     scores = weight.detach().abs().flatten()
     if cut.random:
         scores = torch.rand(len(scores), generator=generator).to(scores)
-    elif cut.criterion == "lamp":
-        scores = lamp_scores(scores.double().square())
+    else:
+        scores = CRITERIA[cut.criterion].rescale(scores)
     return scores if kept is None else scores.masked_fill(~kept.to(scores.device).flatten(), -1)
 
 
 def magnitude_masks(
     weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator, needed: Tensors | None = None
 ) -> dict[str, Tensor]:
-    """`needed` marks weights that stay whatever their size."""
+    """Mask the lowest-scoring single weights. `needed` marks those that stay whatever their size."""
     scores = {name: _scores(weight, kept.get(name), cut, generator) for name, weight in weights.items()}
     floors = {name: max(1, math.ceil(cut.floor * len(flat) - 1e-9)) for name, flat in scores.items()}
     for name, mask in (needed or {}).items():
         scores[name] = scores[name].masked_fill(mask.flatten(), math.inf)
         floors[name] = max(floors[name], int(mask.sum()))
-    if cut.criterion in ("layer", "wanda"):
+    if CRITERIA[cut.criterion].per_layer:
         masks = [keep_highest(flat, max(floors[name], _left(len(flat), sparsity))) for name, flat in scores.items()]
     else:
         count = _left(sum(map(len, scores.values())), sparsity)
@@ -80,7 +104,10 @@ def _left(size: int, sparsity: float) -> int:
 def block_masks(
     weights: Tensors, kept: Tensors, sparsity: float, cut: Cut, generator: Generator, inputs_first: Collection[str] = ()
 ) -> dict[str, Tensor]:
-    """Blocks run along the input dimension, as sparse tensor cores expect. It is the second, or else the first."""
+    """Mask the lowest-scoring weights of each block.
+
+    Blocks run along the input dimension, as sparse tensor cores expect. It is the second, or else the first.
+    """
     size = int(cut.block.split(":")[1])
     masks = {}
     for name, weight in weights.items():
@@ -106,6 +133,7 @@ def share_of_units(groups: Sequence[PruneGroup], sparsity: float) -> float:
 def group_masks(
     weights: Tensors, kept: Tensors, sparsity: float, groups: Sequence[PruneGroup], cut: Cut, generator: Generator
 ) -> dict[str, Tensor]:
+    """Mask the units of each of the task's groups whose weights have the smallest sum of magnitudes."""
     masks: dict[str, Tensor] = {}
     for group in groups:
         size = _units(group)

@@ -22,12 +22,11 @@ from trainables.models.masks import Masks, masks_of
 from trainables.models.surgery import Surgery, replay_cuts
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning import criteria
-from trainables.pruning.activations import input_norms
 from trainables.pruning.channels.cutter import ChannelCutter
-from trainables.pruning.distillation import distance
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Level
 from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
+from trainables.pruning.operands import input_norms
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
@@ -162,7 +161,7 @@ class LevelPruner:
     def _input_norms(self, model: nn.Module, names: Sequence[str]) -> dict[str, Tensor] | None:
         """None unless the criterion needs them. The model comes and goes on the CPU."""
         cut = self.level.cut
-        if cut is None or cut.criterion != "wanda" or cut.random:
+        if cut is None or not criteria.CRITERIA[cut.criterion].by_inputs or cut.random:
             return None
         norms = input_norms(model.to(self.device), self._examples(cut.calibration_rows, self.rows, self.device), names)
         model.cpu()
@@ -203,7 +202,7 @@ class LevelPruner:
             chosen[name] = chosen[name] * norm
         if cut.structure == "blocks":
             return {**kept, **criteria.block_masks(chosen, kept, sparsity, cut, random, self.inputs_first)}
-        if cut.criterion == "wanda":
+        if criteria.CRITERIA[cut.criterion].by_inputs:
             chosen = {name: criteria.ranks_per_output(own, name in self.inputs_first) for name, own in chosen.items()}
         return {**kept, **criteria.magnitude_masks(chosen, kept, sparsity, cut, random, needed)}
 
@@ -247,3 +246,22 @@ class Rehearsal(LevelPruner):
     def weights_of(self, level: Level) -> Weights:
         state = fit_state(self.task, self.fold)
         return Weights(fresh_model(self.task, decode_state(state), self.settings, 0).state_dict(), {"state": state})
+
+
+def distance(own: Any, taught: Any, temperature: float | None) -> Tensor:
+    """The mean squared error; or, with a temperature, the scaled KL divergence of Hinton et al. (2015)."""
+    if not (isinstance(own, Tensor) and own.is_floating_point()) or (torch.is_grad_enabled() and not own.requires_grad):
+        raise SettingError("pruning.distill needs the task's predict to return one differentiable tensor.")
+    if temperature is None:
+        return nn.functional.mse_loss(own, taught)
+    if own.ndim > 2:
+        raise SettingError(
+            f"pruning.distill_temperature needs logits of shape (rows, classes), not {tuple(own.shape)}. Unset it."
+        )
+    own, taught = (_log_probabilities(logits.reshape(len(logits), -1) / temperature) for logits in (own, taught))
+    return temperature**2 * (taught.exp() * (taught - own)).sum(dim=1).mean()
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    # A single logit is that of one class against another.
+    return (nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits).log_softmax(dim=1)

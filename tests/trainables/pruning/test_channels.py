@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from trainables import SettingError, Task
-from trainables.pruning.activations import input_norms
 from trainables.pruning.channels.cutter import ChannelCutter
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Cut
+from trainables.pruning.operands import input_norms
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch import nn
 from tests.trainables.small import Crash, Small, Trailed, assert_same, last_weights, rows
 from trainables import SettingError, fit, load_model, load_sparse
 from trainables.export.pt2 import exported_bytes
-from trainables.pruning.distillation import distance
 from trainables.pruning.levels import Level, plan_chains
 from trainables.pruning.measure import compare_latency, speed_up, speed_up_beyond_noise
+from trainables.pruning.pruner import distance
 from trainables.pruning.settings import PruningSettings
 from trainables.pruning.single import prune
 

@@ -9,8 +9,8 @@ from torch.nn.utils import parametrizations, parametrize
 
 from tests.trainables.small import Small, rows
 from trainables import SettingError
-from trainables.pruning.activations import input_norms
 from trainables.pruning.example import Example
+from trainables.pruning.operands import input_norms
 from trainables.pruning.single import prune
 
 TRAIN = {"epochs": 1, "batch_size": 16, "lr": 0.02}
