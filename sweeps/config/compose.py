@@ -1,6 +1,5 @@
 """A space, the spaces that it builds on and the overrides, merged into one unchecked tree."""
 
-import contextlib
 import copy
 import itertools
 import os
@@ -10,10 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -142,7 +137,7 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
         if value is not None or key not in ("task", "train", *SHORTHANDS):
             keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
     composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
-    # Hydra merges mappings but replaces lists. Wrapped in a list, a range or an objective replaces an inherited one.
+    # Mappings merge, but lists do not. So a range or an objective that is wrapped in one replaces what it inherits.
     for key in ("objective", "also"):
         if isinstance(layer.get(key), dict):
             layer[key] = [layer[key]]
@@ -162,19 +157,14 @@ def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    store, names = ConfigStore.instance(), [f"sweeps_layer_{index}" for index in range(len(layers))]
+    """Merge the layers into one tree. Later ones win."""
     for index, layer in enumerate(layers):
-        for earlier, section in itertools.product(layers[:index], CLASS_SECTIONS):
-            if _chooses_anew(earlier.get(section), layer.get(section)):
-                del earlier[section]
+        for below, section in itertools.product(layers[:index], CLASS_SECTIONS):
+            if _chooses_anew(below.get(section), layer.get(section)):
+                del below[section]
     try:
-        for name, layer in zip(names, layers, strict=True):
-            store.store(name, layer)
-        store.store("sweeps_space", {"defaults": [*names, "_self_"]})
-        inside_app = GlobalHydra.instance().is_initialized()
-        with contextlib.nullcontext() if inside_app else hydra.initialize(version_base="1.3"):
-            return OmegaConf.to_container(hydra.compose("sweeps_space"))  # type: ignore[return-value]
-    except (HydraException, OmegaConfBaseException) as error:
+        return OmegaConf.to_container(OmegaConf.merge(*layers))  # type: ignore[return-value]
+    except (OmegaConfBaseException, TypeError) as error:
         raise SettingError(f"The space cannot be composed: {' '.join(str(error).split()[:40])}") from None
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -47,9 +48,15 @@ def requirements(imported: set[str]) -> list[str]:
     """Pinned as installed here, without a build's suffix such as `+cpu`, which no index has."""
     names = list(REQUIRED)
     if unusual := imported - {*REQUIRED, "sklearn"}:
-        owners = metadata.packages_distributions()  # slow
+        owners = _distributions()
         names += sorted({name for module in unusual for name in owners.get(module, ())} - set(names))
     return [f"{name}=={re.sub(r'[+].*', '', metadata.version(name))}" for name in names]
+
+
+@functools.cache
+def _distributions() -> Mapping[str, list[str]]:
+    """The distributions that provide each installed package. Finding them takes a second or two."""
+    return metadata.packages_distributions()
 
 
 def code_folder(saved: Location, original: str | None) -> str:

@@ -29,7 +29,7 @@ def test_the_time_is_the_same_for_all_trials_and_for_a_resume(tmp_path):
 def test_a_name_with_the_time_in_it_is_a_new_sweep_each_time(tmp_path):
     space = write_space(tmp_path, name="${now:%f}", task={"label": "${now:%f}"})
     first, second = configure(space), configure(space)
-    assert sweep_name(first) == first.recipe({}).task["label"] != sweep_name(second)
+    assert sweep_name(first) == first.recipe({}).program["label"] != sweep_name(second)
 
 
 def test_the_working_directory_is_that_of_the_first_command_while_it_exists(tmp_path, monkeypatch):
@@ -42,7 +42,7 @@ def test_the_working_directory_is_that_of_the_first_command_while_it_exists(tmp_
     assert os.listdir(tmp_path / "results") == [folder.name]
     (tmp_path / "first").rmdir()
     config = configure(space, "train.epochs=1", f"results={folder.parent}")
-    assert (sweep_name(config), config.recipe({}).task["label"]) == (folder.name, f"{tmp_path}/second/toy")
+    assert (sweep_name(config), config.recipe({}).program["label"]) == (folder.name, f"{tmp_path}/second/toy")
     with pytest.raises(SettingError, match="hydra:job.num. has no value.*runtime.cwd"):
         configure(space, "task.label=${hydra:job.num}")
 
