@@ -176,8 +176,8 @@ class Sequences(Small):
 
 
 def test_gradients_pass_through_a_frozen_rnn_with_dropout():
-    frozen = fit(Sequences(), {"epochs": 1, "freeze": "rnn"}).model
-    expected = fit(Sequences(), {"epochs": 1, "freeze": "rnn"}, device="cpu").model
+    frozen = fit(Sequences(), {"epochs": 1, "freeze": "rnn", "frozen_eval": True}).model
+    expected = fit(Sequences(), {"epochs": 1, "freeze": "rnn", "frozen_eval": True}, device="cpu").model
     assert_same(frozen.cpu().state_dict(), expected.state_dict(), tolerance=1e-4)
 
 

@@ -20,10 +20,12 @@ from trainables.errors import SettingError
 from trainables.models.state import magnitude
 from trainables.models.weights import decode_state
 from trainables.seeds import Purpose, derive, generator, generator_states, seed_all
-from trainables.task import Task, overrides
+from trainables.task import Progress, Task, overrides
 from trainables.training.adapting import fit_state, fresh_model
 from trainables.training.evaluation import predict_pair
+from trainables.training.feed import Feed
 from trainables.training.precision import autocast, torch_flags
+from trainables.training.schedules import total_steps
 from trainables.training.spec import RunSpec
 from trainables.training.terms import means, read_terms, without_gradients
 
@@ -91,15 +93,33 @@ def _loss_setting(
         return None
     for key, task in alternatives.items():
         pulse()
-        other = _try_scoring(dataclasses.replace(spec, task=task), fold, prepared, set_name, device)
-        if other is None or not _differs(baseline.losses[term], other.losses.get(term, math.nan)):
+        other_spec = dataclasses.replace(spec, task=task)
+        first = baseline
+        second = _try_scoring(other_spec, fold, prepared, set_name, device)
+        if second and second.weights == first.weights and _after_update_names(task, key):
+            # The setting may reach the loss through a weight that is ramped up, as a KL term's often is.
+            first = _try_scoring(spec, fold, prepared, set_name, device, at_end=True) or first
+            second = _try_scoring(other_spec, fold, prepared, set_name, device, at_end=True)
+        if second is None or not _differs(first.losses[term], second.losses.get(term, math.nan)):
             continue
-        if not _is_one_model(baseline, other, task):
+        if not _is_one_model(first, second, task):
             continue
         own_rows, other_rows = (_batch(spec, one, set_name, device) for one in (fold, load_fold(task)))
         if _magnitudes(own_rows) == _magnitudes(other_rows):
             return key
     return None
+
+
+def _after_update_names(task: Task, key: str) -> bool:
+    """Tell whether `after_update` names this key's field. It may have effects elsewhere, so it is not called idly."""
+    code = getattr(task.after_update, "__code__", None)
+    return code is not None and key.split(".")[1] in code.co_names
+
+
+def _end_of_run(spec: RunSpec, fold: Fold) -> Progress:
+    steps_per_epoch = Feed(fold, spec.train, spec.seed, rank=0, ranks=1, min_rows=1).steps_per_epoch
+    total = total_steps(spec.train, steps_per_epoch)
+    return Progress(total, total, total / steps_per_epoch)
 
 
 def _differs(first: float, second: float) -> bool:
@@ -136,12 +156,20 @@ def _batch(spec: RunSpec, fold: Fold, set_name: str, device: torch.device) -> An
     return dataclasses.replace(part, place=Placement(device, spec.train.precision == "fp64")).batch(0, len(part))
 
 
-def _try_scoring(spec: RunSpec, fold: Fold, prepared: Fold, set_name: str, device: torch.device) -> _Scored | None:
-    """Build the task's model and score one batch. Returns None if that fails, as it may on another value's rows."""
+def _try_scoring(
+    spec: RunSpec, fold: Fold, prepared: Fold, set_name: str, device: torch.device, at_end: bool = False
+) -> _Scored | None:
+    """Build the task's model and score one batch. Returns None if that fails, as it may on another value's rows.
+
+    With `at_end`, the task's `after_update` first sets what it would at the end of a run.
+    """
     try:
         model = fresh_model(spec.task, decode_state(fit_state(spec.task, prepared)), spec.train, spec.seed)
         _fill_zeros(model)
         model.to(device).train(set_name == "train")
+        if at_end:
+            with torch.no_grad():
+                spec.task.after_update(model, _end_of_run(spec, fold))
         return without_gradients(lambda: _score(spec, model, lambda: _batch(spec, fold, set_name, device), device))
     except Exception:
         return None
@@ -153,6 +181,9 @@ def _fill_zeros(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.is_floating_point() and not parameter.any():
             parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator(Purpose.MODEL)))
+    for buffer in model.buffers():
+        if buffer.is_floating_point() and buffer.numel() == 1 and not buffer.any():
+            buffer.fill_(0.5)  # a ramp that has not begun
 
 
 def _score(spec: RunSpec, model: nn.Module, read_batch: Callable[[], Any], device: torch.device) -> _Scored:

@@ -134,6 +134,8 @@ def observe(folder, accumulation=2):
     run(Lopsided(), PLATEAU, folder / "plateau", pauses=[37 * 6], go_on=lambda: False)
     seen["rates"] = series(run(Lopsided(), PLATEAU, folder / "plateau"), "train/lr")
 
+    if Ranks.current("cpu").size != 2:  # the rest is asserted of two ranks alone
+        return seen
     noisy, settings = Small(dropout=0.3, norm=True), {"epochs": 3, "batch_size": 12}
     run(noisy, settings | {"keep_every": 1}, folder / "resumed", pauses=[50], go_on=lambda: False)
     seen["resume"] = [last_weights(noisy, settings, folder / name)[0] for name in ("resumed", "straight")]

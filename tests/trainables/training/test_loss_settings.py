@@ -24,6 +24,9 @@ class Knobs(Task):
     noise: float = 0.0
     consistency: float = 0.0
     training_penalty: float = 0.0
+    ramped: float = 0.0
+    gated: float = 0.0
+    decay: float = 0.0
     width: int = 8
     dropout: float = 0.0
     activation: str = "ReLU"
@@ -54,13 +57,20 @@ class Knobs(Task):
         nn.init.zeros_(model[3].bias)
         model[0].bias.data -= model[0].weight.data @ state["shift"]
         model.register_buffer("class_weights", state["weights"])
+        model.register_buffer("ramp", torch.zeros(()))
+        model.register_buffer("gate", torch.zeros(()))
         return model
+
+    def after_update(self, model, progress):
+        model.ramp.fill_(self.ramped * max(0, progress.epoch - 2))
+        model.gate.fill_(progress.epoch > 1)
+        model[0].weight *= 1 - self.decay
 
     def loss(self, model, batch):
         x = batch[0] * self.input_gain
         logits = model(x + self.noise * torch.randn_like(x) if self.noise else x)
         fit = F.cross_entropy(logits, batch[1], model.class_weights, label_smoothing=self.smoothing)
-        weight = self.penalty + self.training_penalty * model.training
+        weight = self.penalty + self.training_penalty * model.training + model.ramp + self.gated * model.gate
         extra = weight * model[3].weight.abs().sum()
         if self.consistency:
             extra = extra + self.consistency * (model(x.flip(1)) - logits).square().mean()
@@ -80,7 +90,16 @@ def check(change, metric="val/loss"):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("penalty", 1e-4), ("smoothing", 0.1), ("balanced", True), ("noise", 0.3), ("consistency", 1.0)]
+    ("name", "value"),
+    [
+        ("penalty", 1e-4),
+        ("smoothing", 0.1),
+        ("balanced", True),
+        ("noise", 0.3),
+        ("consistency", 1.0),
+        ("ramped", 0.1),
+        ("gated", 0.1),
+    ],
 )
 def test_a_setting_of_the_loss_is_refused_by_name(name, value):
     with pytest.raises(SettingError, match=f"task.{name} is searched, but it changes val/loss"):
@@ -89,7 +108,7 @@ def test_a_setting_of_the_loss_is_refused_by_name(name, value):
 
 def test_settings_of_the_model_the_data_or_the_training_alone_raise_no_alarm():
     model = {"width": 4, "dropout": 0.5, "activation": "GELU", "squashed": True, "input_gain": 2.0}
-    assert check(model | {"standardised": True, "unit": 10.0, "training_penalty": 1.0}) is None
+    assert check(model | {"standardised": True, "unit": 10.0, "training_penalty": 1.0, "decay": 0.1}) is None
 
 
 def test_only_the_metric_that_ranks_counts():
