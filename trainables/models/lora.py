@@ -134,7 +134,7 @@ def adapters(model: nn.Module) -> dict[str, Adapter]:
 
 
 def conv1d_factors(model: nn.Module) -> dict[str, Tensor]:
-    """What a checkpoint of the first release lacks, whose patterns passed over `Conv1D`. Fresh, they change nothing."""
+    """Return fresh factors for `Conv1D` layers, which change nothing. The first release's checkpoints lack them."""
     return {
         name: factor.detach()
         for path, module in model.named_modules(remove_duplicate=False)
@@ -144,7 +144,7 @@ def conv1d_factors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def plain_name(name: str) -> str:
-    """`fc.weight` for an adapted layer's base weight, and `fc.weight.lora_a` for its adapter."""
+    """Drop the parametrization from a name: `fc.weight` for a base weight, and `fc.weight.lora_a` for its adapter."""
     return _PARAMETRIZED.sub(lambda found: ".".join(filter(None, found.groups())), name)
 
 

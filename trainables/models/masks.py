@@ -9,7 +9,7 @@ from trainables.models.lora import adapters, plain_name
 
 
 def masks_of(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
-    """The masks of saved weights, which are zero exactly where they were pruned."""
+    """Return the masks of saved weights, which are zero exactly where they were pruned."""
     return {name: tensors[name] != 0 for name in names}
 
 
@@ -28,6 +28,7 @@ class Masks:
         self.set(kept)
 
     def set(self, kept: Mapping[str, Tensor]) -> None:
+        """Take these masks in place of the present ones, and apply them."""
         self.kept = dict(kept)
         self._weights: list[Tensor] = []
         self._factors: list[Tensor] = []
@@ -48,7 +49,7 @@ class Masks:
         self.apply()
 
     def apply(self) -> None:
-        """Momentum and weight decay would revive a zeroed weight, so this follows every update."""
+        """Zero the pruned weights. Momentum and weight decay would revive them, so this follows every update."""
         if self._weights:
             torch._foreach_mul_(self._values, self._factors)
 

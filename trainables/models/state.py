@@ -12,11 +12,12 @@ Modes = list[tuple[nn.Module, bool]]
 
 
 def read_modes(model: nn.Module) -> Modes:
+    """Return each module with whether it is in training mode."""
     return [(module, module.training) for module in model.modules()]
 
 
 def restore_modes(modes: Modes) -> None:
-    """Parents come first, since `train` also switches their children."""
+    """Put each module back in its mode. Parents come first, since `train` also switches their children."""
     for module, training in modes:
         if module.training != training:
             module.train(training)
@@ -126,4 +127,5 @@ def magnitude(tensor: Tensor) -> float:
 
 
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Return the names whose values differ, or that only one of the two has."""
     return sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))

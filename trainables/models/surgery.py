@@ -28,6 +28,7 @@ def _selected(tensor: Tensor, selections: Iterable[Any]) -> Tensor:
 
 
 def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
+    """Remove the recorded channels from a model of the uncut size, in place."""
     for surgery in cuts:
         # Tied weights stay tied. Holding the old tensor keeps its id from being used again.
         replaced: dict[int, tuple[Any, Any]] = {}

@@ -42,7 +42,7 @@ class Weights:
     masks: dict[str, Tensor] = field(default_factory=dict)
 
     def to_bytes(self, compact: bool = False) -> bytes:
-        """`compact` stores each pruned tensor as a bitmap and its non-zero values."""
+        """Return the file's content. `compact` stores each pruned tensor as a bitmap and its non-zero values."""
         return safetensors.torch.save(*self._content(compact))
 
     def write(self, location: Location, compact: bool = False) -> None:
@@ -70,7 +70,7 @@ class Weights:
 
 
 def _sort_metadata(path: str) -> None:
-    """safetensors writes it in a random order. Sorted, the same weights give the same file and the same checksum."""
+    """Sort the metadata, which safetensors writes in a random order, so that equal weights give equal files."""
     with open(path, "r+b") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
@@ -110,6 +110,7 @@ def _encode_extra(name: str, value: Any) -> Any:
 
 
 def _decode_entries(tensors: dict[str, Any], encoded: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `_encode_entries`, in place."""
     for name, how in encoded.items():
         if "sparse" in how:
             indices = tensors.pop(f"{name}:indices")
@@ -220,6 +221,7 @@ def load_sparse(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 
 def _state_dict(loaded: Any) -> dict[str, Tensor]:
+    """Find the state dict in what `torch.load` returned."""
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
             loaded = loaded[key]
@@ -231,6 +233,7 @@ def _state_dict(loaded: Any) -> dict[str, Tensor]:
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Return a short hash of the tensors' names, shapes and bytes."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
@@ -239,7 +242,7 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def encode_state(value: Any) -> Any:
-    """What `Task.prepare` returned, as JSON."""
+    """Turn what `Task.prepare` returned into JSON."""
     if isinstance(value, Tensor | np.ndarray) and not (isinstance(value, np.ndarray) and value.dtype.kind in "OUS"):
         content = safetensors.torch.save(snapshot({"value": torch.as_tensor(value)}))
         return {"__tensor__" if isinstance(value, Tensor) else "__array__": base64.b64encode(content).decode()}
@@ -262,6 +265,7 @@ def encode_state(value: Any) -> Any:
 
 
 def decode_state(value: Any) -> Any:
+    """Undo `encode_state`."""
     match value:
         case {"__tensor__": text}:
             return safetensors.torch.load(base64.b64decode(text))["value"]
@@ -292,6 +296,7 @@ def pack(tensors: Mapping[str, Tensor], names: Iterable[str]) -> tuple[dict[str,
 
 
 def unpack(packed: Mapping[str, Tensor], shapes: Mapping[str, list[int]]) -> dict[str, Tensor]:
+    """Undo `pack`."""
     tensors = dict(packed)
     for name, shape in shapes.items():
         bits = tensors.pop(f"{name}:bits")
