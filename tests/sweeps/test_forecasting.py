@@ -6,11 +6,17 @@ import torch
 import sweeps
 from sweeps.commands.predict import main
 from tests.support import read_json, sweep_inline
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
+from trainables.checks.files import LeftOut
 
 TINY = "context=16 horizon=4 patch=4 width=20 heads=2 devices=2 blocks=1 repeats=1 steps_per_epoch=2 curve_windows=32"
 HOURS = pd.date_range("2024-02-27", periods=100, freq="h")
 SERIES = pd.DataFrame({"date": HOURS, "load": 500 + 20 * np.sin(np.arange(100) / 3), "other": np.arange(100.0) % 7})
+
+
+def leave_out(*_):
+    raise LeftOut("these tests need none")
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +25,9 @@ def swept(tmp_path_factory):
     SERIES.to_csv(home / "t.csv", index=False)
     words = [f"task.{word}" for word in (*TINY.split(), f"path={home / 't.csv'}", "columns=[load]")]
     pruning = ["pruning=links", "pruning.rate=0.4", "pruning.sparsity=0.8"]
-    return sweep_inline("forecast", *words, *pruning, "trials=1", "finalists=0", "train.epochs=2", results=home)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainables.export.pt2.trace", leave_out)  # most of the time, and no test here reads the file
+        return sweep_inline("forecast", *words, *pruning, "trials=1", "finalists=0", "train.epochs=2", results=home)
 
 
 def expected(folder):

@@ -9,6 +9,7 @@ import torch
 import sweeps
 from sweeps.commands.predict import main
 from tests.support import read_csv, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 from trainables import SettingError
 
 NEW = 'Note;Size;shop;when\n=1+1;97,5;007;01/02/2020\n"a;b";-1,5;7;03/04/2020\n00123;;007;\n'
@@ -114,6 +115,7 @@ def test_bad_input_is_named_and_nothing_is_written(tabular, new, words, message)
     assert new.read_text("utf-16") == NEW and not new.with_name("out.csv").exists()
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_a_users_model_predicts_in_batches_with_the_code_it_was_trained_with(tmp_path, new):
     space = write_space(tmp_path / "user", trials=1)
     code = (space.parent / "toy.py").read_text()
