@@ -1,16 +1,17 @@
 """Checking a composed space as a whole. Our own settings come first, since importing the task takes seconds."""
 
 import contextlib
+import copy
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
 from sweeps.config.compose import Composed, compose, overridden
-from sweeps.config.identity import DATA_SUFFIXES, differences, problem, sweep_name
+from sweeps.config.identity import sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
 from sweeps.config.picks import check_picks
@@ -18,47 +19,71 @@ from sweeps.config.program import Program
 from sweeps.config.settings import SweepSettings
 from sweeps.programs import open_program
 from sweeps.redaction import HIDDEN, is_redacted
+from sweeps.results import resuming
+from sweeps.results.folder import SweepFolder
 from sweeps.uploads import located
 from trainables.errors import SettingError
 from trainables.settings import idle_message, parse, refuse_idle
 from trainables.storage import Location
 
 FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tolerance_abs", "stop_early"}
+DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
 
 
 def load_config(overrides: Sequence[Override]) -> Config:
-    config = _load(compose(overrides))
-    return _as_first_composed(config, overrides) if config.settings.name else config
-
-
-def _as_first_composed(config: Config, overrides: Sequence[Override]) -> Config:
-    """A named sweep goes on with the built-in space that it began with, also if a later release has changed that."""
-    # Any other difference, and a damaged manifest, are reported when the folder is opened.
-    with contextlib.suppress(ValueError, OSError):
-        composed, now = compose(overrides, earlier=True), config.program.composed
-        if (composed.tree, composed.search) == (now.tree, now.search):
-            return config
-        manifest = (Location(config.settings.results) / str(config.settings.name) / "sweep.json").read_json()
-        stored = manifest.get("problem") if isinstance(manifest, dict) else None
-        if stored and differences(stored, problem(config)):
-            earlier = _load(composed)
-            if not differences(stored, problem(earlier)):
-                return earlier
-    return config
-
-
-def _load(composed: Composed) -> Config:
+    """Compose and check a command's settings. If it names a stored sweep, they follow that sweep's rules."""
+    composed = compose(overrides)
+    space_defaults = resuming.take_default_values(composed)
     program = open_program(composed)
     check_platform_keys(program)
     launch = launch_values(composed)
-    code = located(program.code_folder())
-    config = _configure(composed, code, launch, fresh=True)
+    config = _configure(composed, located(program.code_folder()), launch, fresh=True)
+    config = _in_its_own_folder(config)
     if launch:
         config = _as_first_launched(config)
+    if stored := resuming.find_sweep(config):
+        config = _going_on(config, stored, overrides)
+    elif space_defaults is not None:
+        config = _under_defaults(config, config.program.composed, space_defaults)
     _check(config)
     for key in launch.keys() & set(OUTPUT_KEYS):
         os.makedirs(config.program.launch[key], exist_ok=True)  # as Hydra does
     return config
+
+
+def _in_its_own_folder(config: Config) -> Config:
+    """A sweep's own `config.yaml` carries that sweep on. If it has no name, a changed problem starts a new one."""
+    if (stored := resuming.sweep_of_space(config.program.composed)) is None:
+        return config
+    moved = _configure(resuming.as_its_first_space(config, stored), config.code, config.program.launch)
+    moved = dataclasses.replace(moved, default_name=stored.folder.root.name)
+    first = _as_first_launched(moved) if moved.program.launch else moved
+    first = _under_defaults(first, first.program.composed, stored.manifest["default_values"])
+    return moved if moved.settings.name or not resuming.differs(stored, first) else config
+
+
+def _going_on(config: Config, stored: resuming.Stored, overrides: Sequence[Override]) -> Config:
+    """The config of a command that carries on a stored sweep: with its defaults, and with its built-in space."""
+    composed = config.program.composed
+    defaults = stored.manifest["default_values"]
+    config = dataclasses.replace(config, default_name=stored.folder.root.name)
+    kept = _under_defaults(config, composed, defaults)
+    if resuming.differs(stored, kept) and (first := resuming.with_its_built_in_space(composed, stored, overrides)):
+        return _under_defaults(config, first, defaults)
+    return kept
+
+
+def _under_defaults(config: Config, composed: Composed, defaults: Mapping[str, Any]) -> Config:
+    changed = resuming.under_default_values(config, composed, defaults)
+    return config if changed == config.program.composed else _in_same_place(config, changed, config.program.launch)
+
+
+def _in_same_place(config: Config, composed: Composed, launch: dict[str, Any]) -> Config:
+    """A config of other settings or launch values, for the same code and the same folder."""
+    other = _configure(composed, config.code, launch)
+    place = {"results": config.settings.results, "name": config.settings.name}
+    settings = other.settings.model_copy(update={key: value for key, value in place.items() if value})
+    return dataclasses.replace(other, settings=settings, default_name=config.default_name)
 
 
 def with_overrides(config: Config, overrides: Sequence[Override]) -> Config:
@@ -98,16 +123,16 @@ def _configure(composed: Composed, code: str, launch: dict[str, Any], fresh: boo
 
 def _as_first_launched(config: Config) -> Config:
     """The config with the time and directory of the command that started this sweep, if an earlier one did."""
-    composed, launch, results = config.program.composed, config.program.launch, Location(config.settings.results)
+    composed = config.program.composed
+    launch = config.program.launch
+    results = Location(config.settings.results)
     name = sweep_name(config)
-    if not (results / name).exists():  # if it does, an earlier release has named it after the values themselves
+    if not (results / name).exists():  # if it does, it was named after the values themselves
         name = config.settings.name or sweep_name(_configure(composed, config.code, constant_values(launch)))
-    with contextlib.suppress(ValueError):  # a damaged manifest is reported when the folder is opened
-        launch = kept_values(launch, ((results / name / "sweep.json").read_json() or {}).get("launch", {}))
-    kept = _configure(composed, config.code, launch)
-    place = {"results": config.settings.results, "name": config.settings.name}
-    settings = kept.settings.model_copy(update={key: value for key, value in place.items() if value})
-    return dataclasses.replace(kept, settings=settings, default_name=name)
+    with contextlib.suppress(SettingError):  # a damaged manifest is reported when the folder is opened
+        if manifest := SweepFolder(results / name).read_manifest():
+            launch = kept_values(launch, manifest["launch"])
+    return _in_same_place(dataclasses.replace(config, default_name=name), composed, launch)
 
 
 def _settings(program: Program, tree: dict[str, Any]) -> SweepSettings:
@@ -122,7 +147,9 @@ def _settings(program: Program, tree: dict[str, Any]) -> SweepSettings:
 
 
 def check_platform_keys(program: Program) -> None:
-    composed = program.composed
+    """Check the sweep's own settings, before the program's code is loaded."""
+    composed = copy.deepcopy(program.composed)
+    resuming.take_default_values(composed)
     program.refuse_foreign_keys()
     plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
     tree: dict[str, Any] = {}

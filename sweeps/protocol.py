@@ -19,7 +19,7 @@ class Setup:
 
     code: str
     code_marks: dict[str, str]
-    data_marks: dict[str, str]
+    data_marks: list[dict[str, Any]]
     program: dict[str, Any]
     train: dict[str, Any]
     objective: "Objective"
@@ -59,7 +59,7 @@ class Job:
         """The job for another node, where the code lies in `code`, and `move` finds the paths within any value."""
         setup = self.setup
         moved = replace(setup, code=code or setup.code, program=move(setup.program), train=move(setup.train))
-        return replace(self, setup=moved)
+        return replace(self, setup=replace(moved, data_marks=move(setup.data_marks)))
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ class Failure:
     traceback: str = ""
 
 
+WRITING_JOBS = ("check", "export", "export_pruned")
+"""The kinds of job in which a task first writes its logs and figures. A named file that changes then is an output."""
 SLOT_FAULTS = ("memory", "device")
 """Failures that a full GPU, a leak or an earlier CUDA error can cause. The worker's process is replaced after one."""
 

@@ -37,7 +37,7 @@ def search_summary(
         "metrics": winner.metrics(),
         "test_of_fold_average": exported.get("test_of_fold_average"),
     }
-    if scorings := writer.manifest.get("test_scorings"):
+    if scorings := writer.manifest["test_scorings"]:
         best["test_scorings"] = scorings
     baseline = trials.standings.baseline
     if winner is not baseline and winner.values not in config.picks:

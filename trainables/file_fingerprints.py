@@ -24,15 +24,16 @@ PROJECT_SUFFIXES = (".py", ".pyc", ".yaml", ".yml", ".log", ".out", ".err")
 class Content(NamedTuple):
     """`sample` covers the files' names and sizes, and evenly spaced chunks: all of them, unless the data is large.
 
-    `rest` is set for large data, and covers what the sample leaves out.
+    For large data, `rest` covers what the sample leaves out. For huge data, `times` does, by modification times.
     """
 
     sample: str
     rest: str | None = None
+    times: str | None = None
 
     def matches(self, other: "Content") -> bool:
         """Whether they agree in all that both have."""
-        return self.sample == other.sample and (not self.rest or not other.rest or self.rest == other.rest)
+        return all(own == its for own, its in zip(self, other, strict=True) if own and its)
 
 
 def content_of(location: Location, outputs: Sequence[str] = (), only: Collection[str] | None = None) -> Content:
@@ -55,10 +56,13 @@ def content_of(location: Location, outputs: Sequence[str] = (), only: Collection
     if stride == 1:
         return Content(sample.hexdigest()[:16])
     if total_bytes > READ_BYTES or len(sizes) > READ_FILES:
-        rest = [int(os.path.getmtime(path)) for path in paths.values()]
-    else:
-        rest = _checksums([chunk for index, chunk in enumerate(chunks) if index % stride])
-    return Content(sample.hexdigest()[:16], hashlib.sha256(json.dumps(rest).encode()).hexdigest()[:16])
+        return Content(sample.hexdigest()[:16], times=_hash([int(os.path.getmtime(path)) for path in paths.values()]))
+    rest = _checksums([chunk for index, chunk in enumerate(chunks) if index % stride])
+    return Content(sample.hexdigest()[:16], rest=_hash(rest))
+
+
+def _hash(numbers: list[int]) -> str:
+    return hashlib.sha256(json.dumps(numbers).encode()).hexdigest()[:16]
 
 
 def data_files(location: Location, outputs: Sequence[str] = ()) -> dict[str, int]:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import inspect
+import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 RowHashes = dict[str, list[str] | float]
 """By the name of a set: hashes of ever more of its rows or, for a stream's draws, their weighted sum."""
+WHOLE = "whole"
+"""Ends the hashes of a set whose rows were all read."""
 SPLIT = "<split>"
 """The entry among those for the rows' assignment to folds."""
 
@@ -23,6 +26,7 @@ FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "Forecast": {"statistics": "window", "curve_windows": None, "strict": False},
     "Pfn": {"prior": "calendar", "context_channel": False, "strict": False},
     "Tabular": {"strict": False},
+    "Variants": {"strict": False},
     "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True, "strict": False},
     "FoldSettings": {"copies": "apart", "check": False},
 }
@@ -149,11 +153,42 @@ def as_trained(task: Any, facts: Mapping[str, Any]) -> Any:
     return dataclasses.replace(task, **changes) if changes else task
 
 
+def stored_defaults(kind: type) -> dict[str, Any]:
+    """The defaults of a task's fields that are saved with its model, as JSON.
+
+    Of a user's own fields, these are the numbers, switches and choices. Other text could be a secret, and other
+    objects might not come back as they were. The saved code keeps those.
+    """
+    ours = platform_fields(kind)
+    defaults = field_defaults(kind)
+    found = {}
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        value = defaults[field.name]
+        is_number = type(value) in (bool, int, float) and field.type in (type(value), type(value).__name__)
+        is_choice = get_origin(field.type) is Literal and type(value) is str and value in get_args(field.type)
+        if field.init and (field.name in ours or is_choice or (is_number and math.isfinite(value))):
+            found[field.name] = value
+    return json.loads(json.dumps(found))
+
+
+def is_whole_reading(hashes: list[str]) -> bool:
+    return hashes[-1] == WHOLE
+
+
 def changed_sets(before: RowHashes, now: RowHashes) -> list[str]:
     """A sentence for each set that differs, as far as both have read it."""
     names = sorted(name for name in before if name not in now or not _agree(before[name], now[name]))
     found = [f"the rows that the task's data() returns for {name} have changed" for name in names if name != SPLIT]
     return found or ["the rows are split in another way" for _ in names]
+
+
+def longest_readings(before: RowHashes, now: RowHashes) -> RowHashes:
+    """For each set, whichever of two agreeing readings got further."""
+    found = dict(now)
+    for name, hashes in before.items():
+        if isinstance(hashes, list) and isinstance(own := now[name], list) and len(hashes) > len(own):
+            found[name] = hashes
+    return found
 
 
 def _agree(before: list[str] | float, now: list[str] | float) -> bool:

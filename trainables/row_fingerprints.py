@@ -12,7 +12,7 @@ import torch
 
 from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Data, Fold, Part, RowPart
-from trainables.identity import SPLIT, RowHashes
+from trainables.identity import SPLIT, WHOLE, RowHashes
 from trainables.models.weights import fingerprint
 from trainables.seeds import seed_all
 
@@ -68,9 +68,9 @@ def _hashes(part: RowPart, seconds: float) -> list[str]:
         if stop >= min(next_hash, len(part)):
             hashes.append(hasher.hexdigest()[:16])
             next_hash = 1.5 * stop
-        if time.process_time() > processor_end or time.monotonic() > clock_end:
-            break
-    return hashes
+        if stop < len(part) and (time.process_time() > processor_end or time.monotonic() > clock_end):
+            return hashes
+    return [*hashes, WHOLE]
 
 
 def _tensors_hash(part: RowPart, batch_rows: int) -> str:

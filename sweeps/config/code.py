@@ -9,7 +9,7 @@ from pathlib import Path
 from trainables.identity import TASK_VERSIONS
 
 PLATFORM = ("trainables", "sweeps", "search_spaces")
-VERSION_OF = "version of "
+BUILT_IN = "trainables.tasks."
 
 
 def import_root(kind: type) -> Path | None:
@@ -87,7 +87,7 @@ def code_fingerprints(kind: type) -> dict[str, str]:
         return {}
     files, others = walk_imports(root, kind.__module__, with_packages=False)
     found = file_marks(files)
-    for task in {name.split(".")[2] for name in others if name.startswith("trainables.tasks.")}:
+    for task in {name.split(".")[2] for name in others if name.startswith(BUILT_IN)}:
         if (version := TASK_VERSIONS.get(task, 1)) != 1:
-            found[f"{VERSION_OF}trainables.tasks.{task}"] = str(version)
+            found[BUILT_IN + task] = str(version)
     return found

@@ -53,37 +53,36 @@ class Composed:
     typed: dict[str, str] = field(default_factory=dict)
     preset_keys: set[str] = field(default_factory=set)
     overridden: set[str] = field(default_factory=set)
-    earlier: bool = False
 
 
 def absolute_path(path: str, origin: Path) -> str:
     return os.path.normpath(origin / os.path.expanduser(path))
 
 
-def find_space(name: str, folder: Path, besides: Path | None = None, earlier: bool = False) -> Path:
+def find_space(name: str, folder: Path, besides: Path | None = None) -> Path:
     """The file of this name, with or without its suffix, or else a built-in space. Never the file `besides`."""
     given = folder / os.path.expanduser(name)
     for path in (given, *(Path(f"{given}{suffix}") for suffix in SUFFIXES)):
         if os.path.isfile(path) and path.resolve() != besides and (path.suffix or os.sep in name):
             return path.resolve()
-    known = built_in_spaces() | (built_in_spaces("earlier") if earlier else {})
+    known = built_in_spaces()
     if name in known:
         return known[name]
     beside = [str(Path(name).with_name(path.name)) for suffix in SUFFIXES for path in given.parent.glob(f"*{suffix}")]
     raise SettingError(f"space={name} is neither a file nor a built-in space. {nearest(name, [*known, *beside])}")
 
 
-def compose(overrides: Sequence[Override], earlier: bool = False) -> Composed:
-    """With `earlier`, a built-in space that has changed since the first release is taken as it was then."""
+def compose(overrides: Sequence[Override]) -> Composed:
+    """Merge the space that the overrides name with those that it builds on, and apply the other overrides."""
     names = [override for override in overrides if override.key == "space"]
     if not names or names[-1].value is None or names[-1].is_range:
         raise SettingError(f"Name a space: space=FILE.yaml, or one of {', '.join(built_in_spaces())}.")
     if isinstance(names[-1].value, GivenSpace):
-        composed = Composed(Path.cwd() / names[-1].value.name, earlier=earlier)
+        composed = Composed(Path.cwd() / names[-1].value.name)
         composed.tree = _merge(_layers(composed.path, composed, (), copy.deepcopy(names[-1].value.content)))
     else:
-        path = find_space(names[-1].text or str(names[-1].value), Path.cwd(), earlier=earlier)
-        composed = Composed(path, earlier=earlier)
+        path = find_space(names[-1].text or str(names[-1].value), Path.cwd())
+        composed = Composed(path)
         composed.tree = _merge(_layers(composed.path, composed, ()))
     composed.search = {key: boxed[0] for key, boxed in composed.tree.pop("search", {}).items() if boxed[0] is not None}
     rest = [override for override in overrides if override.key != "space"]
@@ -120,7 +119,7 @@ def _layers(
         if name == "_self_":
             layers.append(_own_layer(content, path, composed))
         else:
-            base = find_space(name, path.parent, besides=path, earlier=composed.earlier)
+            base = find_space(name, path.parent, besides=path)
             layers += _layers(base, composed, (*within, path))
     return layers
 

@@ -20,13 +20,19 @@ from trainables.storage import Location
 
 @dataclass(frozen=True)
 class CheckPlan:
-    """What to try before the search. `alternatives` has, by searched key, the baseline with another value of it."""
+    """What to try before the search. `alternatives` has, by searched key, the baseline with another value of it.
+
+    `metrics` rank the trials. `starts` are the searched values of `train.init_from`, and `checkpoint` is pruned.
+    """
 
     seed: int
     manifest: str
     sweep_id: str
     level: Level | None
     alternatives: dict[str, Recipe]
+    metrics: tuple[str, ...]
+    starts: tuple[str, ...]
+    checkpoint: str | None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
 from sweeps.results.folder import SweepFolder, readable_record
+from sweeps.results.migrations import FORMAT, upgrade_export
 from sweeps.results.records import DeployRecord
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -41,6 +42,7 @@ class FileCheck(TypedDict, total=False):
 class ModelRecord(TypedDict, total=False):
     """The record of `best/`, `refit/` or `pruned/`. A program that holds no model has `own_loop` in place of `task`."""
 
+    format: int
     trial: int
     problem: str
     key: str
@@ -97,7 +99,11 @@ class ExportFolder(Generic[Record]):
 
     def record(self) -> Record | None:
         """None if the folder holds no export, or its record is damaged."""
-        return cast(Record | None, readable_record(self / RECORD))
+        return cast(Record | None, self._read(RECORD))
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        stored = readable_record(self / name)
+        return stored and upgrade_export(stored, self / name, self.location)
 
     def require(self) -> Record:
         if (record := self.record()) is None:
@@ -109,7 +115,7 @@ class ExportFolder(Generic[Record]):
         if (record := self.record()) is None:
             return RECORD if (self / RECORD).exists() else None
         sizes = self._sizes()
-        for name, known in record.get("files", {}).items():
+        for name, known in record["files"].items():
             if name not in EDITABLE and (name not in sizes or not _is_same(self / name, sizes[name], known)):
                 return name
         return None
@@ -133,7 +139,7 @@ class ExportFolder(Generic[Record]):
             self._clear(files, note)
             for name in files:
                 (building / name).move_to(self / name)
-            record = cast(Record, {**described, "files": files})
+            record = cast(Record, {**described, "format": FORMAT, "files": files})
             self.amend(record)
             (self / WITHDRAWN_RECORD).delete()
             return record
@@ -172,7 +178,7 @@ class ExportFolder(Generic[Record]):
         """Delete the old export's files, and set aside those that are not ours but cannot stay."""
         self.invalidate()
         sizes = self._sizes()
-        ours = (readable_record(self / WITHDRAWN_RECORD) or {}).get("files")
+        ours = (self._read(WITHDRAWN_RECORD) or {}).get("files")
         # If the list of an earlier export is lost, any file could be a stale one.
         is_list_lost = ours is None and bool((self / WITHDRAWN_RECORD).exists() or sizes.keys() & coming.keys())
         aside = self.sweep / SET_ASIDE / time.strftime("%Y-%m-%d-%H%M%S") / self.path

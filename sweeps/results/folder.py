@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeps.results.background import THREADS
+from sweeps.results.migrations import upgrade_manifest, upgrade_summary
 from sweeps.results.records import ExperimentRecord, LevelRecord, Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.errors import SettingError
 from trainables.storage import Location
 
-FORMAT = 1
 SPARE_MANIFEST, SPARE_VALUES = "sweep.spare.json", "values.json"
 
 
@@ -36,9 +36,7 @@ class SweepFolder:
 
     def read_manifest(self) -> Manifest | None:
         manifest = read_record(self.root / "sweep.json")
-        if manifest is not None and manifest["format"] > FORMAT:
-            raise SettingError(f"{self.root} was written by a newer release (format {manifest['format']}). Upgrade.")
-        return manifest
+        return manifest and upgrade_manifest(manifest, self.root)
 
     def require_manifest(self) -> Manifest:
         if (manifest := self.read_manifest()) is None:
@@ -48,7 +46,8 @@ class SweepFolder:
         return manifest
 
     def read_summary(self) -> Summary | None:
-        return read_record(self.root / "summary.json")
+        summary = read_record(self.root / "summary.json")
+        return summary and upgrade_summary(summary, self.root)
 
     def read_trial(self, number: int) -> Trial | None:
         stored = read_record(self.trial(number) / "trial.json")

@@ -6,35 +6,43 @@ import subprocess
 import time
 import uuid
 from importlib import metadata
-from typing import Any
+from typing import Any, Final
 
-from sweeps.config import identity, keys
+from sweeps.config import keys
 from sweeps.config.checked import Config
+from sweeps.config.identity.inputs import Fingerprints, changed_fingerprints, fingerprints, merged
+from sweeps.config.identity.settings import SCORE_KEYS, Difference, default_values, differences, problem
 from sweeps.config.range_limits import range_limits
 from sweeps.redaction import redact
-from sweeps.results.folder import FORMAT, SweepFolder
+from sweeps.results.folder import SweepFolder
+from sweeps.results.migrations import FORMAT, stored_default_values
 from sweeps.results.records import Manifest
 from trainables.errors import SettingError
 
 PACKAGES = ("sweep-and-prune", "torch", "ray", "optuna", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn")
+LASTING_FIELDS: Final = ("id", "created", "seconds", "changes", "rows", "test_scorings", "commanded")
 
 
 def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> Manifest:
-    """The stored manifest brought up to date, or a new one. A sweep with results refuses a change."""
-    stored, manifest = folder.read_manifest(), _new_manifest(config, name)
-    if stored is None:
+    """Return the stored manifest brought up to date, or a new one. A sweep with results refuses a change."""
+    if (stored := folder.read_manifest()) is None:
         if foreign := [file for file in folder.root.names() if not file.endswith((".lock", ".partial"))]:
-            raise SettingError(f"{folder.root} holds other files, such as {foreign[0]}. Choose another name=.")
-        return manifest
-    manifest = stored | manifest
-    manifest["format"], manifest["id"], manifest["changes"] = stored["format"], stored["id"], stored["changes"]
-    manifest["created"], manifest["seconds"] = stored["created"], stored["seconds"]
+            raise SettingError(
+                f"{folder.root} holds other files, such as {foreign[0]}.", "name", "Choose another name=."
+            )
+        return _new_manifest(config, name, None)
+
+    manifest = stored | _new_manifest(config, name, stored["fingerprints"] if has_results else None)
+    for field in LASTING_FIELDS:
+        manifest[field] = stored[field]
     if has_results:
-        before, now = stored["fingerprints"], manifest["fingerprints"]
-        found = identity.differences(stored["problem"], manifest["problem"])
-        found += [f"{key} has changed" for key in identity.changed_fingerprints(before, now)]
+        first_defaults = stored_default_values(stored["default_values"], config.program)
+        found = differences(stored["problem"], first_defaults, config)
+        found += changed_fingerprints(stored["fingerprints"], manifest["fingerprints"])
         accept(manifest, found, config, folder)
-        manifest["fingerprints"] = before | {key: value for key, value in now.items() if before.get(key) != "absent"}
+        manifest["fingerprints"] = merged(stored["fingerprints"], manifest["fingerprints"])
+        # These may be given for one experiment, and must hold again for the next.
+        manifest["default_values"] |= {key: one for key, one in first_defaults.items() if key.startswith("pruning.")}
     return manifest
 
 
@@ -51,8 +59,9 @@ def search_fields(config: Config) -> dict[str, Any]:
     }
 
 
-def _new_manifest(config: Config, name: str) -> Manifest:
-    settings, search = config.settings, search_fields(config)
+def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Manifest:
+    settings = config.settings
+    search = search_fields(config)
     return {
         "format": FORMAT,
         "id": uuid.uuid4().hex,
@@ -63,8 +72,12 @@ def _new_manifest(config: Config, name: str) -> Manifest:
         "space": config.space_name,
         "experiment": settings.tracking.experiment or config.space_name,
         "state": "running",
-        "problem": redact(identity.problem(config)),
-        "fingerprints": identity.fingerprints(config),
+        "problem": redact(problem(config)),
+        "default_values": default_values(config),
+        "fingerprints": fingerprints(config, known),
+        "rows": {},
+        "test_scorings": 0,
+        "commanded": {},
         "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],
         "folds": settings.folds.count,
         "search": search["search"],
@@ -76,20 +89,25 @@ def _new_manifest(config: Config, name: str) -> Manifest:
     }
 
 
-def accept(manifest: Manifest, found: list[str], config: Config, folder: SweepFolder) -> None:
+def accept(manifest: Manifest, found: list[Difference], config: Config, folder: SweepFolder) -> None:
     """Note the differences if the user has accepted them, and refuse otherwise."""
     if not found:
         return
+    texts = [difference.text for difference in found]
     if not config.settings.accept_changes:
-        raise SettingError(
-            f"{redact(folder.root.uri)} holds results for a different problem:\n  "
-            + "\n  ".join(found)
-            + "\nStart afresh with name=NEW (add warm_start=FOLDER to learn from the old trials), "
+        place = redact(folder.root.uri)
+        way_out = (
+            "Start afresh with name=NEW (add warm_start=FOLDER to learn from the old trials), "
             "or mix old and new results deliberately with accept_changes=true."
         )
-    if undone := [text for text in found if text.startswith(("objective ", "folds.count "))]:
-        raise SettingError(f"The old scores cannot be carried on, since {undone[0]}. Start afresh with name=NEW.")
-    manifest["changes"].append({"time": time.time(), "differences": found})
+        if all(difference.key for difference in found):
+            way_out += f" To go on with the old settings, use space={place}/config.yaml."
+        raise SettingError(f"{place} holds results for a different problem:\n  " + "\n  ".join(texts) + f"\n{way_out}")
+    for difference in found:
+        if difference.key in SCORE_KEYS:
+            reason = f"The old scores cannot be carried on, since {difference.text}."
+            raise SettingError(reason, difference.key, "Start afresh with name=NEW.")
+    manifest["changes"].append({"time": time.time(), "differences": texts})
 
 
 def _version(package: str) -> str | None:

@@ -5,6 +5,8 @@ They are typed dicts, so that a field which a later release adds is carried alon
 
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
+from sweeps.config.identity.inputs import Fingerprints
+from trainables.identity import RowHashes
 from trainables.training.history import Report
 
 
@@ -48,7 +50,8 @@ class Manifest(TypedDict):
     experiment: str
     state: Literal["running", "finished", "interrupted", "failed"]
     problem: dict[str, Any]
-    fingerprints: dict[str, str]
+    default_values: dict[str, Any]
+    fingerprints: Fingerprints
     objective: list[ObjectiveRecord]
     folds: int
     search: dict[str, Any]
@@ -56,11 +59,11 @@ class Manifest(TypedDict):
     settings: dict[str, Any]
     versions: dict[str, str | None]
     git_commit: str | None
-    launch: NotRequired[dict[str, Any]]
-    commanded: NotRequired[dict[str, str]]
-    rows: NotRequired[dict[str, str | None]]
+    launch: dict[str, Any]
+    commanded: dict[str, str]
+    rows: dict[str, RowHashes]
+    test_scorings: int
     facts: NotRequired[Facts]
-    test_scorings: NotRequired[int]
 
 
 class RunRecord(TypedDict):

@@ -1,5 +1,6 @@
 """Writing settings back as spaces that can be run."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,10 @@ import yaml
 
 from sweeps.config import keys
 from sweeps.config.checked import Config
+from sweeps.config.identity.settings import with_default_values
 from sweeps.config.launch_values import LAUNCH_CALL
 from sweeps.redaction import redact
+from sweeps.results.migrations import FORMAT
 
 
 class _Dumper(yaml.SafeDumper):
@@ -28,7 +31,7 @@ def _text(tree: Mapping[str, Any]) -> str:
 def _shared(config: Config) -> dict[str, Any]:
     settings = config.settings
     return {
-        "format": 1,
+        "format": FORMAT,
         "code": config.code,
         "objective": [objective.model_dump() for objective in settings.objective],
         "seed": settings.seed,
@@ -52,7 +55,7 @@ def sweep_space(config: Config) -> str:
         if choices := config.space.choices(key):
             found = [keys.get(config.program.resolve({key: choice}, paths=True), key) for choice in choices]
             search[key] = (search[key] if isinstance(search[key], dict) else {}) | {"choices": found}
-    return _text(tree | {"search": search})
+    return _text(with_default_values(config, tree | {"search": search}))
 
 
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
@@ -60,4 +63,5 @@ def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     recipe = config.recipe(values)
     tree: dict[str, Any] = _shared(config) | config.program.stored(recipe) | {"trials": 1}
     tree["objective"] = tree["objective"][:1]
-    return _text(tree | {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {}))
+    tree |= {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {})
+    return _text(with_default_values(config, copy.deepcopy(tree)))

@@ -28,7 +28,7 @@ def settings_text(values: dict[str, Any]) -> str:
 
 
 def search_verdict(summary: Summary) -> list[str]:
-    """A summary that the first release wrote has no `against_baseline`, and no test score for the baseline."""
+    """The lines that say who won the search, and how sure that is."""
     if (best := summary["best"]) is None:
         return []
     lines = [_headline(summary, best)]
@@ -135,7 +135,7 @@ def _test_scores(best: Winner, baseline: Contender | None) -> str:
     if count:
         text += ", scored once" if count == 1 else f", scored {count} times as the sweep went on"
     text += f": {best['test_score']:.5g}"
-    if baseline and baseline["trial"] != best["trial"] and baseline.get("test_score") is not None:
+    if baseline and baseline["trial"] != best["trial"] and baseline["test_score"] is not None:
         text += f", against {baseline['test_score']:.5g} for the baseline"
     return f"{text}."
 

@@ -1,13 +1,12 @@
 """Handing work to the slots."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import data_marks
+from sweeps.config.identity.inputs import Fingerprints, mark_as_output, stamp, watched_files
 from sweeps.config.recipes import Recipe
-from sweeps.protocol import Event, Job, Outcome, Setup
+from sweeps.protocol import WRITING_JOBS, Event, Job, Outcome, Setup
 from sweeps.scheduling.stage import Pool, raise_if_fatal, result_of
 from sweeps.scheduling.status import Status
 
@@ -15,7 +14,7 @@ from sweeps.scheduling.status import Status
 class Dispatcher:
     """Sets up the jobs of one command, and runs those that involve no decision. Stages run the rest on `pool`."""
 
-    def __init__(self, config: Config, fingerprints: Mapping[str, str], pool: Pool, status: Status) -> None:
+    def __init__(self, config: Config, fingerprints: Fingerprints, pool: Pool, status: Status) -> None:
         self.pool = pool
         self._config = config
         self._fingerprints = fingerprints
@@ -26,7 +25,7 @@ class Dispatcher:
         return Setup(
             code=config.code,
             code_marks=config.code_marks,
-            data_marks=data_marks(config, recipe, self._fingerprints),
+            data_marks=[{**record, "path": path} for path, record in watched_files(config, recipe, self._fingerprints)],
             program=recipe.program,
             train=recipe.train,
             objective=config.settings.objective[0],
@@ -40,12 +39,18 @@ class Dispatcher:
     def attempt(self, job: Job) -> Outcome:
         """The outcome of a job that the sweep can do without."""
         outcomes = []
+        recipe = Recipe(job.setup.program, job.setup.train)
+        watched = watched_files(self._config, recipe, self._fingerprints) if job.kind in WRITING_JOBS else []
+        stamps = [stamp(path, record) for path, record in watched]
 
         def on_event(event: Event) -> None:
             if event.kind == "note":
                 self._status.note(event.content)
             elif event.kind == "end":
                 outcomes.append(event.content)
+                for (path, record), before in zip(watched, stamps, strict=True):
+                    if stamp(path, record) != before:
+                        mark_as_output(record)
 
         self.pool.run(job, on_event)
         raise_if_fatal(outcomes[0])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest, file_fingerprint, portable
+from sweeps.config.identity.settings import digest, model_settings
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
 from sweeps.programs.task.jobs import LevelJob
@@ -24,6 +24,7 @@ from sweeps.scheduling.dispatch import Dispatcher, has_passed
 from sweeps.scheduling.runs import refit_plan
 from sweeps.scheduling.stage import Decision, StageTrial
 from sweeps.scheduling.status import Status
+from trainables.file_fingerprints import content_of, weight_file
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
 from trainables.training.history import Report
@@ -34,13 +35,9 @@ def dense_level(config: Config, manifest: Manifest, recipe: Recipe, source: str 
 
     Levels are validated on the last fold, which under a split by time has the most rows to train on, and the latest.
     """
-    program = config.program
-    home = program.composed.path.parent
-    named = {key: value for key, value in recipe.flat().items() if key.startswith(("task.", "train.init_from"))}
-    named = {key: portable(value, home) if program.holds_paths(key) else value for key, value in named.items()}
     checkpoint = config.settings.pruning.checkpoint
-    start = checkpoint and file_fingerprint(checkpoint, weights=True)
-    identity = digest([named, start, manifest["changes"]])
+    start = checkpoint and content_of(weight_file(checkpoint)).sample
+    identity = digest([model_settings(config, recipe), start, manifest["changes"]])
     return Level(identity, config.settings.seed, recipe.train, source=source, fold=config.settings.folds.count - 1)
 
 

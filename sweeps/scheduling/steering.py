@@ -113,7 +113,7 @@ def request_names(folder: SweepFolder) -> list[str]:
 
 
 def write_request(folder: SweepFolder, words: list[str]) -> Location:
-    count, commanded = len(request_names(folder)), folder.require_manifest().get("commanded", {})
+    count, commanded = len(request_names(folder)), folder.require_manifest()["commanded"]
     file = folder / "steering" / f"{count:04d}-{uuid.uuid4().hex[:8]}.json"
     file.write_json(Request(time=time.time(), words=words, commanded=commanded, state="waiting", answer=""), indent=2)
     return file

@@ -5,7 +5,7 @@ Each stage skips what the folder already holds, so a resume runs the same code a
 
 from sweeps.config.checked import Config
 from sweeps.results.exports import deploy_folder, model_folder
-from sweeps.results.folder import FORMAT
+from sweeps.results.migrations import FORMAT
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.costs import CostLimits

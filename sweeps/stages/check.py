@@ -1,11 +1,14 @@
 """The check stage: a few updates of the baseline, so that a mistake shows before the search begins."""
 
 import io
+import json
 
 import numpy as np
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
+from sweeps.config.identity import Difference
+from sweeps.config.identity.inputs import data_settings_key
+from sweeps.config.identity.settings import kept_values
 from sweeps.config.program import CheckPlan
 from sweeps.config.recipes import Recipe
 from sweeps.results.manifest import accept
@@ -14,6 +17,7 @@ from sweeps.scheduling.dispatch import Dispatcher
 from sweeps.scheduling.status import Status
 from sweeps.stages.prune import planned_chains
 from trainables.errors import SettingError, nearest
+from trainables.identity import RowHashes, changed_sets, longest_readings
 
 PRUNING_METRICS = ("sparsity", "nonzeros", "bytes", "latency_ms")
 
@@ -24,7 +28,16 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
     settings = config.settings
     recipe = config.recipe(config.baseline)
     level = planned_chains(config, manifest, recipe)[0].levels[-1] if settings.pruning.on else None
-    plan = CheckPlan(settings.seed, (writer.folder / "sweep.json").uri, manifest["id"], level, _alternatives(config))
+    plan = CheckPlan(
+        seed=settings.seed,
+        manifest=(writer.folder / "sweep.json").uri,
+        sweep_id=manifest["id"],
+        level=level,
+        alternatives=_alternatives(config),
+        metrics=tuple(one.metric for one in settings.objective),
+        starts=_searched_starts(config),
+        checkpoint=settings.pruning.checkpoint,
+    )
     if (job := config.program.check_job(dispatcher.setup(recipe), plan)) is None:
         return False
 
@@ -32,7 +45,8 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
     status.begin(f"checking one batch in the first slot of {pool.slots}, on the {pool.device}")
     facts = dispatcher.run(job)
     _check_metrics(config, facts["metrics"])
-    _check_rows(config, writer, facts.pop("rows"))
+    rows = facts.pop("rows")
+    _check_rows(config, writer, rows if isinstance(rows, dict) else {"train": [rows]} if rows else {})
     splits = facts.pop("splits")
     manifest["facts"] = facts
     writer.save_manifest()
@@ -46,12 +60,21 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
 
     for text in facts["notes"]:
         status.note(text)
+    if kept := kept_values(config):
+        words = " ".join(f"{key}={json.dumps(value)}" for key, value in kept.items())
+        status.say(f"This sweep keeps earlier defaults: {words}.")
     counts = facts["counts"]
     status.say(
         f"The baseline has {counts['parameters']:,} parameters, of which {counts['trainable_parameters']:,} train, "
         f"and {facts['epoch_examples']:,} examples an epoch."
     )
     return True
+
+
+def _searched_starts(config: Config) -> tuple[str, ...]:
+    """Return each file that the search may give `train.init_from`."""
+    examples = [example for example in config.space.examples() if example.get("train.init_from")]
+    return tuple(sorted({config.recipe(example).train["init_from"] for example in examples}))
 
 
 def _alternatives(config: Config) -> dict[str, Recipe]:
@@ -68,16 +91,15 @@ def _alternatives(config: Config) -> dict[str, Recipe]:
     return dict(sorted(found.items()))
 
 
-def _check_rows(config: Config, writer: ResultsWriter, fingerprint: str | None) -> None:
+def _check_rows(config: Config, writer: ResultsWriter, rows: RowHashes) -> None:
     """Refuse rows that have changed. They may depend on searched settings, so they are compared for equal values."""
     manifest = writer.manifest
-    fields = config.program.data_fields
-    read = {key: value for key, value in config.baseline.items() if key.startswith("task.")}
-    loaded = digest({key: value for key, value in read.items() if fields is None or key.split(".")[1] in fields})
-    known = manifest.get("rows", {})
-    if known.get(loaded, fingerprint) != fingerprint and any(trial.scores for trial in writer.trials.values()):
-        accept(manifest, ["the rows that the task's data() returns have changed"], config, writer.folder)
-    manifest["rows"] = known | {loaded: fingerprint}
+    key = data_settings_key(config)
+    known = manifest["rows"].get(key, {})
+    found = changed_sets(known, rows)
+    if any(trial.scores for trial in writer.trials.values()) or writer.folder.experiment_names():
+        accept(manifest, [Difference(text) for text in found], config, writer.folder)
+    manifest["rows"][key] = rows if found else longest_readings(known, rows)
 
 
 def _check_metrics(config: Config, reported: list[str]) -> None:

@@ -122,7 +122,7 @@ class WinnerExport:
             (building / "space.yaml").write(trial_space(self._config, winner.values))
             manifest = self._writer.manifest
             if record["test"]:
-                manifest["test_scorings"] = manifest.get("test_scorings", 0) + 1
+                manifest["test_scorings"] += 1
                 self._writer.save_manifest()
             (self._writer.folder / "summary.json").delete()  # it must not outlast the model that it describes
             return record

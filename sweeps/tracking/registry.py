@@ -12,6 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from sweeps.config.identity.inputs import comparable_data
 from sweeps.results.exports import deploy_folder, holds_model, missed_checks, model_folder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest
@@ -45,18 +46,19 @@ def warm_registry(mirror: Mirror) -> None:
 
 def scoring_basis(folder: SweepFolder, manifest: Manifest, data_fields: list[str] | None) -> str:
     """A hash that is equal for sweeps with comparable scores: the same task class, objective, data and split."""
-    problem, objective, prints = manifest["problem"], manifest["objective"][0], manifest["fingerprints"]
+    problem = manifest["problem"]
+    objective = manifest["objective"][0]
+    prints = manifest["fingerprints"]
     prefixes: tuple[str, ...] = ("task._target_", "folds.")
     if objective["metric"].endswith("/loss"):
         prefixes += ("train.loss_weights",)
     basis = {key: value for key, value in problem.items() if key.startswith(prefixes)}
-    basis |= {"objective": objective, "rows": manifest.get("rows")}
-    basis["files"] = sorted(value for key, value in prints.items() if key.startswith("data task."))
+    basis |= {"objective": objective} | comparable_data(prints, manifest["rows"])
     if (folder / "splits.npz").exists():
         basis["splits"] = [entry.CRC for entry in zipfile.ZipFile(BytesIO((folder / "splits.npz").read())).infolist()]
-    if manifest.get("rows") is None:
+    if manifest["facts"]["stream"]:
         # A Stream has no rows, so its code and the settings that it reads stand for its data.
-        basis |= {key: value for key, value in prints.items() if key.startswith("code ")}
+        basis["code"] = [prints["code"], prints["cells"], prints["versions"]]
         fields = {key.split(".")[1]: key for key in problem if key.startswith("task.")}
         read = tuple(f"task.{name}." for name in fields if data_fields is None or name in data_fields)
         basis |= {key: value for key, value in problem.items() if f"{key}.".startswith(read)}
@@ -70,7 +72,8 @@ def scoring_method(manifest: Manifest, signature: str | None) -> str:
     """
     if signature is not None:
         return _digest(signature)
-    code = {key: value for key, value in manifest["fingerprints"].items() if key.startswith("code ")}
+    prints = manifest["fingerprints"]
+    code = prints["code"] | prints["cells"] | prints["versions"]
     return _digest(code | {key: value for key, value in manifest["problem"].items() if key.startswith("task.")})
 
 
@@ -99,7 +102,7 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
             _link_again(mirror, part)
             continue
-        interface = exported.get("interface") or {"error": "an earlier release saved it"}
+        interface = exported["interface"]
         if "error" in interface:
             note(f"{part}/{WEIGHTS[part]} is not in MLflow's registry: {interface['error']}")
             mirror.set_tags("sweep", {f"sweep.model.{part}": mark})

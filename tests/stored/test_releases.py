@@ -1,8 +1,10 @@
 """What earlier releases stored opens, predicts and goes on as it did under them. README.md describes the archives."""
 
 import linecache
+import os
 import shutil
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -10,12 +12,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 import sweeps
 from sweeps import api
 from sweeps.commands.predict import main as predict
+from sweeps.config.overrides import parse_overrides
+from sweeps.loading import load_config
 from tests.stored.archives import HERE, archives, unpack
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline
+from trainables import SettingError
 from trainables.storage import Location
 
 ALL = archives()
@@ -116,7 +122,7 @@ def assert_extended_as_by_its_release(stored, result):
             pd.testing.assert_frame_equal(pd.read_csv(stored.folder / name)[columns], expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("stored", [name for name in ALL if name != "4f92b1c/pfn"], indirect=True)
+@pytest.mark.parametrize("stored", ALL, indirect=True)
 def test_its_command_extends_a_stored_sweep_to_the_scores_that_its_release_got(stored, monkeypatch):
     before = read_csv(stored.folder / "trials.csv")
     finished = {file: file.stat().st_mtime_ns for file in stored.folder.glob("**/result.json")}
@@ -131,6 +137,60 @@ def test_its_command_extends_a_stored_sweep_to_the_scores_that_its_release_got(s
         pytest.skip("A notebook's code counts as changed under another minor version of Python.")
     assert_extended_as_by_its_release(stored, result)
     assert {file: file.stat().st_mtime_ns for file in finished} == finished
+
+
+OWN_SPACES = ["4f92b1c/pfn", "4f92b1c/pruned", "c02f0c3/forecast_defaults", "c02f0c3/frozen", "c02f0c3/script"]
+
+
+@pytest.mark.parametrize("stored", OWN_SPACES, indirect=True)
+def test_its_own_config_extends_a_stored_sweep_and_then_means_the_same_in_format_2(stored):
+    space = stored.folder / "config.yaml"
+    assert_extended_as_by_its_release(stored, sweeps.sweep(space, *stored.more, {"also": stored.added}))
+    assert read_json(stored.folder / "sweep.json")["format"] == yaml.safe_load(space.read_text())["format"] == 2
+    finished = sorted(stored.folder.glob("**/result.json"))
+    assert_extended_as_by_its_release(stored, sweeps.sweep(space))
+    assert_extended_as_by_its_release(stored, run(stored.words, *stored.more, {"also": stored.added}))
+    assert sorted(stored.folder.glob("**/result.json")) == finished
+    assert not (stored.folder / "set-aside").exists()
+
+
+@pytest.mark.parametrize("stored", ["4f92b1c/forecast", "c02f0c3/pfn_defaults", "c02f0c3/frozen"], indirect=True)
+def test_a_stored_winners_space_trains_it_to_its_score_again(stored):
+    again = sweeps.sweep(stored.folder / "best/space.yaml", "tracking.uri=none")
+    assert again.folder != str(stored.folder)
+    score = read_json(stored.folder / "summary.json")["best"]["score"]
+    assert again.summary["best"]["score"] == pytest.approx(score, rel=1e-3)
+
+
+@pytest.mark.parametrize("stored", ["4f92b1c/tabular"], indirect=True)
+@pytest.mark.parametrize("own_file", [False, True])
+def test_a_named_sweep_goes_on_with_the_built_in_space_that_it_began_with(stored, own_file):
+    if own_file:
+        Path("tabular.yaml").write_text("defaults: [tabular, _self_]\ntrials: 7")
+    words = [word for word in stored.words if word != "trials=1"]
+
+    def loaded(*more):
+        return load_config(parse_overrides([*words, *more]))
+
+    assert "task.frequencies" not in loaded().space.keys
+    assert loaded().settings.trials == (7 if own_file else 1)
+    assert "task.frequencies" in loaded("name=new").space.keys
+    with pytest.raises(SettingError, match="different problem:\n  seed was 0 and is now 1\n"):
+        run(words, "seed=1")
+
+
+@pytest.mark.parametrize("stored", ["4f92b1c/pruned"], indirect=True)
+def test_an_export_without_checksums_is_mended_and_keeps_the_users_files(stored):
+    weights = stored.folder / "best/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-20])
+    own = stored.folder / "best/report/mine.csv"
+    own.parent.mkdir()
+    own.write_text("1")
+    os.utime(own, (time.time() + 3600,) * 2)
+    run(stored.words)
+    assert own.read_text() == "1"
+    assert read_json(stored.folder / "sweep.json")["test_scorings"] == 2
+    assert_predicts_as_before(stored)
 
 
 def test_a_sweep_that_was_cut_off_opens_and_goes_on(tmp_path):

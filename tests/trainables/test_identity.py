@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
-from sweeps.config.identity import changed_fingerprints, fingerprints, problem
+from sweeps.config.identity import fingerprints, problem
+from sweeps.config.identity.inputs import changed_fingerprints
 from sweeps.config.tasks import import_task
+from sweeps.results.migrations import upgrade_manifest
 from tests.support import configure, write_space
 from trainables import SettingError, fit, identity
 from trainables.identity import describe
@@ -16,11 +18,13 @@ from trainables.pruning.levels import Cut, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.pruning.single import prune
 from trainables.settings import parse
+from trainables.storage import Location
 from trainables.tasks import lenet
 from trainables.tasks.lenet import LeNet
 from trainables.training.settings import TrainSettings
 
 STORED = json.loads(Path(__file__).with_name("stored_identities.json").read_text())
+OLD_TRAINING = identity.format_1_defaults(TrainSettings)
 
 
 def with_new_field(kind):
@@ -52,9 +56,9 @@ def test_every_field_of_a_users_task_counts_even_at_its_default():
 
 def test_levels_keep_their_stored_keys():
     settings = parse(PruningSettings, STORED["levels"]["pruning"])
-    chains = plan_chains(Level("task", 0, {"epochs": 2}), settings)
+    chains = plan_chains(Level("task", 0, {"epochs": 2} | OLD_TRAINING), settings)
     assert [[level.key for level in chain.levels] for chain in chains] == STORED["levels"]["keys"]
-    pruned = prune(LeNet(size=60), {"steps": 1}, {"schedule": "oneshot"})
+    pruned = prune(LeNet(size=60), {"steps": 1} | OLD_TRAINING, {"schedule": "oneshot"})
     assert [one.level.key for one in pruned] == STORED["pruned"]
 
 
@@ -72,14 +76,17 @@ def test_fit_accepts_a_stored_folder_for_the_same_call_only(tmp_path):
         fit(LeNet(size=60), {"steps": 2}, folder=tmp_path)
 
 
-def test_a_built_in_task_changes_with_its_version_and_not_with_its_code(monkeypatch):
+def test_a_built_in_task_changes_with_its_version_and_not_with_its_code(monkeypatch, tmp_path):
+    manifest = {"format": 1, "fingerprints": STORED["tabular fingerprints"]}
+    stored = upgrade_manifest(manifest, Location(str(tmp_path)))["fingerprints"]
     first = fingerprints(configure("tabular"))
-    assert first == {}
-    assert changed_fingerprints(STORED["tabular fingerprints"], first) == []
+    assert not any(first.values())
+    assert changed_fingerprints(stored, first) == []
     monkeypatch.setitem(identity.TASK_VERSIONS, "tabular", 2)
     second = fingerprints(configure("tabular"))
-    for before in (STORED["tabular fingerprints"], first):
-        assert changed_fingerprints(before, second) == ["code version of trainables.tasks.tabular"]
+    for before in (stored, first):
+        (found,) = changed_fingerprints(before, second)
+        assert found.text == "the version of trainables.tasks.tabular has changed"
     assert changed_fingerprints(second, second) == []
 
 
@@ -87,7 +94,8 @@ def test_a_task_that_extends_a_built_in_one_has_its_own_code_and_that_version(tm
     monkeypatch.setitem(identity.TASK_VERSIONS, "lenet", 2)
     (tmp_path / "mine.py").write_text("from trainables.tasks import lenet\nclass Mine(lenet.LeNet): ...\n")
     config = configure(write_space(tmp_path, task={"_target_": "mine.Mine"}, search={"train.lr": [0.1, 0.003]}))
-    assert fingerprints(config).keys() == {"code mine", "code version of trainables.tasks.lenet"}
+    found = fingerprints(config)
+    assert (list(found["code"]), found["versions"]) == (["mine"], {"trainables.tasks.lenet": "2"})
 
 
 def test_a_new_field_of_a_built_in_task_renames_no_sweep(monkeypatch):

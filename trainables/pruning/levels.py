@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from trainables.errors import SettingError
-from trainables.identity import identifying_fields
+from trainables.identity import identifying_fields, identifying_values
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
@@ -60,7 +60,8 @@ class Level:
     @cached_property
     def key(self) -> str:
         described = identifying_fields(self) | {"cut": self.cut and identifying_fields(self.cut)}
-        described["train"] = {**self.train, "init_from": None}  # `identity` holds its content; its path may move
+        # `identity` holds the content of `init_from`, whose path may move.
+        described["train"] = identifying_values(TrainSettings, self.train) | {"init_from": None}
         described |= {"parent": self.parent and self.parent.key, "source": self.source is not None}
         return f"{self.number:02d}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]}"
 

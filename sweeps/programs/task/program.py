@@ -16,6 +16,7 @@ from sweeps.config.tasks import build_task, import_task, task_fields
 from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob
 from sweeps.protocol import Job, Setup
 from trainables.errors import SettingError
+from trainables.identity import stored_defaults
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
@@ -128,7 +129,9 @@ class TaskProgram(Program):
         }
 
     def stored(self, recipe: Recipe) -> dict[str, Any]:
-        return {"task": without_secrets(recipe.program, self.composed.tree["task"]), "train": recipe.train}
+        task = without_secrets(recipe.program, self.composed.tree["task"])
+        unset = {name: value for name, value in stored_defaults(self.task_class).items() if name not in task}
+        return {"task": task | unset, "train": recipe.train}
 
     def unread_keys(self, searched: Sequence[str]) -> list[str]:
         """The searched fields that the task's code never names."""
@@ -171,6 +174,9 @@ class TaskProgram(Program):
             sweep_id=plan.sweep_id,
             level=plan.level,
             alternatives=alternatives,
+            metrics=plan.metrics,
+            starts=plan.starts,
+            checkpoint=plan.checkpoint,
         )
 
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:

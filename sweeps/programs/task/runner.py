@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from sweeps.config.code import code_fingerprints
-from sweeps.config.identity import file_fingerprint
+from sweeps.config.identity.inputs import FileWatch
 from sweeps.config.tasks import build_task, import_task
 from sweeps.programs.failures import Edited
 from sweeps.programs.task import checking, costs, deploying, exporting, jobs, training
 from sweeps.programs.task.inputs import JobInputs
-from sweeps.protocol import Setup
+from sweeps.protocol import WRITING_JOBS, Setup
 from trainables.checks.check_task import data_key
 from trainables.data.parts import Data, load_data
 from trainables.task import Task
@@ -39,6 +39,7 @@ class TaskRunner:
         self.ranks = ranks
         self._data: dict[str, Data] = {}
         self._checked_code = False
+        self._files = FileWatch()
 
     def run(self, job: jobs.TaskJob, callbacks: Callbacks) -> Any:
         setup = job.setup
@@ -48,11 +49,20 @@ class TaskRunner:
             if not self._checked_code and code_fingerprints(kind) != setup.code_marks:
                 raise Edited("The task's code was edited during the sweep, and a slot has just read the new version.")
             self._checked_code = True
+            if not isinstance(job, jobs.CheckJob):  # the command has just hashed them
+                self._refuse_changed_files(setup)
             task = build_task(kind, setup.program)
             data = self._load(task, setup)
             callbacks.pulse()
             inputs = JobInputs(task, data, setup.objective, self.ranks, callbacks)
-            return BODIES[type(job)](inputs, job)
+            result = BODIES[type(job)](inputs, job)
+            if job.kind not in WRITING_JOBS:
+                self._refuse_changed_files(setup)
+            return result
+
+    def _refuse_changed_files(self, setup: Setup) -> None:
+        if path := self._files.changed(setup.data_marks):
+            raise Edited(f"{path} was changed during the sweep, so trials would have read different data.")
 
     def _load(self, task: Task, setup: Setup) -> Data:
         """The task's data, from this slot's cache if it is there."""
@@ -60,10 +70,6 @@ class TaskRunner:
         if key not in self._data:
             while len(self._data) >= CACHED_DATA:
                 del self._data[next(iter(self._data))]
-            for name, mark in setup.data_marks.items():
-                path = setup.program[name]
-                if file_fingerprint(path) != mark:
-                    raise Edited(f"{path} was changed during the sweep, and a slot was about to read it.")
             self._data[key] = load_data(task, setup.folds)
         self._data[key] = self._data.pop(key)  # the least recently used comes first
         return self._data[key]

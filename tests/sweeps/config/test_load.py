@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -11,7 +10,6 @@ from search_spaces import SpaceError
 from sweeps.config.compose import built_in_spaces
 from sweeps.config.identity import fingerprints, sweep_name
 from sweeps.config.overrides import as_word, parse_overrides
-from sweeps.loading import load_config
 from sweeps.manual import settings_page
 from sweeps.results.spaces import sweep_space
 from tests.support import ROOT, command, configure, write_space
@@ -312,24 +310,3 @@ def test_debug_trains_in_the_same_process_without_ray_and_lets_exceptions_out(sp
     assert {line.split()[1] for line in (space.parent / "trace").read_text().splitlines()} == {str(process.pid)}
     assert not (space.parent / "results").exists()
     assert "IndexError: the user's own bug" in command("run", f"space={space}", "debug=true", "task.fault=bug").stderr
-
-
-@pytest.mark.parametrize("own_file", [False, True])
-def test_a_named_sweep_goes_on_with_the_built_in_space_that_it_began_with(tmp_path, own_file):
-    # What 4f92b1c stored for `space=tabular train.epochs=4 name=old`.
-    stored = {"task._target_": "trainables.tasks.tabular.Tabular", "objective": [["val/loss", "min"]], "seed": 0}
-    stored |= {"train.epochs": 4, "train.batch_size": 64, "train.schedule": "cosine", "train.val_batch_size": 4096}
-    stored |= dict.fromkeys(["task.width", "task.depth", "task.dropout", "task.scaling"], "<searched>")
-    stored |= dict.fromkeys(["train.lr", "train.weight_decay"], "<searched>")
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old" / "sweep.json").write_text(json.dumps({"problem": stored}))
-    (tmp_path / "mine.yaml").write_text("defaults: [tabular, _self_]")
-    space = tmp_path / "mine.yaml" if own_file else "tabular"
-
-    def searched(*words):
-        words = [f"space={space}", f"results={tmp_path}", "train.epochs=4", *words]
-        return load_config(parse_overrides(words)).space.keys
-
-    assert "task.frequencies" not in searched("name=old", "trials=50")
-    assert "task.frequencies" in searched("name=new")
-    assert "task.frequencies" in searched("name=old", "seed=1")

@@ -96,7 +96,7 @@ def test_a_split_column_is_followed(on_files):
 def test_rows_of_weight_zero_change_nothing(on_files):
     def run(junk):
         columns = {"w": lambda t: t.index % 2, "score": lambda t: t.score.where(t.index % 2 == 1, junk)}
-        return fit(on_files(columns, weight="w"), {"steps": 5}, folds={"split": "random"}).metrics
+        return fit(on_files(columns, weight="w", strict=False), {"steps": 5}, folds={"split": "random"}).metrics
 
     first, second = run(0), run(50)
     assert (first["val/loss"], first["val/rmse"]) == (second["val/loss"], second["val/rmse"])

@@ -20,6 +20,8 @@ def read_variants(
     columns: Sequence[str],
     only: Sequence[Protein] = (),
     variant: str | None = None,
+    gaps: Sequence[float] = (),
+    strict: bool = True,
 ) -> tuple[pd.DataFrame, list[tuple[Protein, Mutations]]]:
     """The rows of a table, or of a folder of tables, and each one's protein and mutations.
 
@@ -31,7 +33,7 @@ def read_variants(
         files = [file for file in table_files(path) if _stem(file).casefold() not in unwanted]
     tables, variants = [], list[tuple[Protein, Mutations]]()
     for file in files:
-        table = read_table(file, by_line=True)
+        table = read_table(file, by_line=True, gaps=gaps, strict=strict)
         table = table.rename(columns={find_column(table, name, file): name for name in columns})
         owners = proteins_of(table, proteins, file, _stem(file))
         kept = [not only or owner in only for owner in owners]

@@ -78,7 +78,7 @@ def load_scans(task: VariantSettings) -> Scans:
     if task.split == "column":
         columns.append("split")
     if task.path:
-        table, variants = read_variants(task.path, wild_types, columns, only, task.variant)
+        table, variants = read_variants(task.path, wild_types, columns, only, task.variant, task.gaps, task.strict)
     else:
         table = table.rename(columns={find_column(table, name, "The synthetic table"): name for name in columns})
         table = table[table["protein"].isin([protein.name for protein in only or wild_types])]

@@ -46,11 +46,13 @@ class VariantSettings(Task):
     radius: Annotated[float, Field(ge=1)] = 10.0
     esm: str | None = None
     esm_use: Literal["log_odds", "features", "trunk"] = "features"
+    gaps: tuple[float, ...] = ()
+    strict: bool = True
 
     data_fields = (
         *LABEL_FIELDS,
         *("wild_types", "proteins", "masked", "contacts", "features", "split", "window"),
-        *("structures", "esm", "esm_use"),
+        *("structures", "esm", "esm_use", "gaps", "strict"),
     )
 
     def __post_init__(self) -> None:
