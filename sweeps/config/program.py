@@ -158,6 +158,11 @@ class Program(Template, ABC):
         return None
 
     @property
+    def settings_classes(self) -> dict[str, type]:
+        """By section: the classes whose defaults decide what it trains, once the code is loaded."""
+        return {}
+
+    @property
     def reports_on_levels(self) -> bool:
         """Whether its report reads the weights of every pruning level."""
         return False

@@ -48,7 +48,9 @@ class Cluster(Settings):
 class SweepSettings(Settings):
     """One sweep. `train` and `pruning` hold the baseline's values."""
 
-    format: Literal[1] = Field(1, description="The version of the space's format.")
+    format: Literal[1, 2] = Field(
+        2, description="The version of the space's format. With 1, unset keys have the defaults of that format."
+    )
     description: str = Field("", description="One line about the space, for `--help`.")
     code: str | None = Field(None, description="The folder that holds the task's module; the space's own if unset.")
     script: Several[str] = Field((), description="A Python script with your own training loop, in place of a task.")

@@ -45,6 +45,7 @@ def sweep_space(config: Config) -> str:
     """`config.yaml`: the whole sweep, with overrides applied, paths absolute and the baseline's values filled in."""
     composed, recipe = config.program.composed, config.recipe(config.baseline)
     tree = config.program.resolve(config.baseline, paths=True) | _shared(config)
+    tree.pop("accept_changes", None)  # that was said of one change, not of all to come
     for key in recipe.idle.keys() & composed.preset_keys:
         keys.drop(tree, key)
     for key, value in keys.flatten(composed.tree).items():

@@ -19,6 +19,7 @@ from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
 from sweeps.config.secrets import restore_secrets
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
 from sweeps.results.exports import holds_model
+from sweeps.results.migrations import upgrade_task
 from trainables.errors import SettingError
 from trainables.storage import Location
 from trainables.task import Task
@@ -95,7 +96,8 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     packages = outdated_packages(target, code) | ({PACKAGE} if target.startswith(f"{PACKAGE}.") else set())
     before = forget_modules(packages)
     try:
-        yield build_task(import_task(target, code), *restore_secrets(exported["task"]))
+        kind = import_task(target, code)
+        yield build_task(kind, *restore_secrets(upgrade_task(kind, exported["task"])))
     finally:
         elsewhere = {name for name in packages if code not in path and PathFinder.find_spec(name, path)}
         forget_modules(elsewhere | (packages & before.keys()))

@@ -17,10 +17,7 @@ from sweeps.config.program import Program
 from sweeps.config.recipes import Recipe
 from sweeps.redaction import may_equal
 from sweeps.uploads import JOB_FOLDER, as_submitted
-from trainables.data.settings import FoldSettings
 from trainables.identity import format_1_defaults, platform_fields
-from trainables.pruning.settings import PruningSettings
-from trainables.training.settings import TrainSettings
 
 SEARCHED = "<searched>"
 SCORE_KEYS = ("objective", "folds.count")
@@ -51,7 +48,7 @@ def problem(config: Config) -> dict[str, Any]:
     given |= {f"folds.{name}": value for name, value in settings.folds.model_dump(exclude_unset=True).items()}
     first_defaults = first_default_values(program)
     kept = kept_values(config)
-    undeclared = set(program.searchable) - settings_classes(program).keys()  # their defaults are only inferred
+    undeclared = set(program.searchable) - program.settings_classes.keys()  # their defaults are only inferred
 
     found: dict[str, Any] = {}
     for key, value in given.items():
@@ -99,16 +96,9 @@ def name_for(config: Config, chosen: Mapping[str, Any]) -> str:
     return f"{config.space_name}-{digest(chosen, 8)}"
 
 
-def settings_classes(program: Program) -> dict[str, type]:
-    """By section: the classes whose defaults decide what the program trains. They are known once it is loaded."""
-    if (task_class := getattr(program, "task_class", None)) is None:
-        return {}
-    return {"task": task_class, "train": TrainSettings, "folds": FoldSettings, "pruning": PruningSettings}
-
-
 def first_default_values(program: Program) -> dict[str, Any]:
     """By key: the defaults of format 1 that are no longer the defaults."""
-    classes = settings_classes(program).items()
+    classes = program.settings_classes.items()
     return {f"{section}.{name}": value for section, kind in classes for name, value in format_1_defaults(kind).items()}
 
 
@@ -118,7 +108,7 @@ def default_values(config: Config) -> dict[str, Any]:
     The defaults of a user's own fields belong to the user's code, which has a fingerprint.
     """
     program = config.program
-    classes = settings_classes(program).items()
+    classes = program.settings_classes.items()
     found = {f"{section}.{name}": None for section, kind in classes for name in sorted(platform_fields(kind))}
     found = {key: program.default(key) for key in found if program.default(key) is not keys.MISSING}
     return json.loads(json.dumps(found | kept_values(config)))

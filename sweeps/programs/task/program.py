@@ -15,6 +15,7 @@ from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, import_task, task_fields
 from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob
 from sweeps.protocol import Job, Setup
+from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
 from trainables.identity import stored_defaults
 from trainables.pruning.levels import level_training
@@ -51,6 +52,10 @@ class TaskProgram(Program):
     @property
     def data_fields(self) -> Sequence[str] | None:
         return getattr(self.task_class, "data_fields", None)
+
+    @property
+    def settings_classes(self) -> dict[str, type]:
+        return {"task": self.task_class, "train": TrainSettings, "folds": FoldSettings, "pruning": PruningSettings}
 
     @property
     def reports_on_levels(self) -> bool:

@@ -211,7 +211,7 @@ def test_bad_input_is_refused_with_its_cause(space, words, message):
         ("#" * 300_000, "larger than 256 KB"),
         ("defaults: [./toy.yaml]", "neither a file nor"),
         ("task: {_target_: toy.Toy, label: '???'}", "needs a value for task.label"),
-        ("format: 2", "format=2 is refused"),
+        ("format: 0", "format=0 is refused"),
         ("task: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
     ids=lambda value: value[:20],
@@ -274,7 +274,8 @@ def test_a_sweep_keeps_its_name_and_fingerprints_when_its_folder_moves_or_commen
             file.write(f"# {folder.name}\n")
         found.append((sweep_name(configure(space)), fingerprints(configure(space))))
     assert found[0] == found[1]
-    assert set(found[0][1]) == {"code toy", "data train.init_from (w.pt)"}
+    assert list(found[0][1]["code"]) == ["toy"]
+    assert [(file["key"], file["path"]) for file in found[0][1]["files"]] == [("train.init_from", "w.pt")]
 
 
 def test_the_resolved_settings_are_a_space_that_gives_the_same_trials(tmp_path):
