@@ -32,8 +32,26 @@ def is_half(tensor: Tensor) -> bool:
 
 
 def widen(model: nn.Module) -> None:
-    """Turn the model's bf16 and fp16 tensors into fp32, in place. Unlike `model.float()`, this leaves fp64 alone."""
-    model._apply(lambda tensor: tensor.float() if is_half(tensor) else tensor)
+    """Turn the model's bf16 and fp16 tensors into fp32, in place. Unlike `model.float()`, this leaves fp64 alone.
+
+    Its layers still take inputs in half precision, to which the user's code may cast them.
+    """
+    for layer in model.modules():
+        if any(map(is_half, layer.parameters(recurse=False))) and not isinstance(layer, torch.jit.ScriptModule):
+            layer.register_forward_pre_hook(_widen_inputs)
+    model._apply(_widened)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and is_half(value) else value
+
+
+def _widen_inputs(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Cast a layer's half inputs to fp32, unless autocast settles the types or the layer is in half again."""
+    weight = next(layer.parameters())
+    if is_half(weight) or torch.is_autocast_enabled(weight.device.type):
+        return None
+    return tuple(map(_widened, inputs))
 
 
 def resize_buffers(model: nn.Module, saved: Mapping[str, Any], placeholders_only: bool = False) -> None:

@@ -281,7 +281,7 @@ class Training:
             if self._first_batch_passes(dtype):
                 raise SettingError(
                     f"The task mixes tensors in half precision with weights that are kept in fp32 to train: {error}.",
-                    way_out=f"Set train.precision={precision}, or leave the inputs in fp32.",
+                    way_out=f"Leave them in fp32. To compute in half precision, set train.precision={precision}.",
                 ) from error
 
     def _first_batch_passes(self, autocast_dtype: torch.dtype | None) -> bool:

@@ -84,14 +84,28 @@ def test_pruning_levels_of_a_half_model_equal_those_of_its_fp32_copy(structure):
     assert_same(half[-1].fitted.model.state_dict(), full[-1].fitted.model.state_dict())
 
 
-def test_a_task_that_casts_its_inputs_to_bf16_is_pointed_to_autocast():
-    class Casting(Rounded):
-        def predict(self, model, batch):
-            return model(batch[0].bfloat16()).float()
+class Casting(Rounded):
+    def predict(self, model, batch):
+        return model(batch[0].bfloat16()).float()
 
-    with pytest.raises(SettingError, match="train.precision=bf16"):
-        fit(Casting(), {"epochs": 1})
-    assert fit(Casting(), {"epochs": 1, "precision": "bf16"}).model.head.weight.dtype == torch.float32
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_task_that_casts_its_inputs_to_bf16_trains_in_fp32_and_loads(tmp_path, precision):
+    best = fit(Casting(), GENTLE | {"precision": precision})
+    assert best.score < fit(Casting(), GENTLE | {"precision": precision, "fp32_weights": False}).score
+    best.save(tmp_path / "model.safetensors")
+    assert load_model(Casting(), tmp_path / "model.safetensors").head.weight.dtype == torch.float32
+    tolerance = 1e-6 if precision == "fp32" else 1e-2  # here the model runs without autocast
+    assert validation_loss(Casting(), tmp_path / "model.safetensors") == pytest.approx(best.score, rel=tolerance)
+
+
+def test_half_tensors_that_meet_a_weight_outside_its_layer_are_refused_by_name():
+    class Direct(Rounded):
+        def predict(self, model, batch):
+            return F.linear(model.body(batch[0]).bfloat16(), model.head.weight).float()
+
+    with pytest.raises(SettingError, match="mixes tensors in half precision.*train.precision=bf16"):
+        fit(Direct(), {"epochs": 1})
 
 
 def test_a_checkpoint_from_before_fp32_weights_loads_in_the_half_precision_that_it_trained_in(tmp_path):
