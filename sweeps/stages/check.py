@@ -45,8 +45,7 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
     status.begin(f"checking one batch in the first slot of {pool.slots}, on the {pool.device}")
     facts = dispatcher.run(job)
     _check_metrics(config, facts["metrics"])
-    rows = facts.pop("rows")
-    _check_rows(config, writer, rows if isinstance(rows, dict) else {"train": [rows]} if rows else {})
+    _check_rows(config, writer, facts.pop("rows"))
     splits = facts.pop("splits")
     manifest["facts"] = facts
     writer.save_manifest()

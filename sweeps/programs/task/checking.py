@@ -1,7 +1,6 @@
 """The job that every sweep starts with."""
 
 import dataclasses
-import hashlib
 import io
 from typing import Any
 
@@ -13,18 +12,14 @@ from sweeps.programs.task.jobs import CheckJob
 from trainables.checks.check_task import data_key
 from trainables.checks.loss_settings import check_loss_settings
 from trainables.checks.preflight import preflight
-from trainables.data.batches import tensors_in
-from trainables.data.parts import Data, Fold, RowPart, load_data
+from trainables.data.parts import Data, Fold, load_data
 from trainables.errors import SettingError
-from trainables.models.weights import fingerprint
 from trainables.pruning.pruner import Rehearsal, level_spec
-from trainables.seeds import seed_all
+from trainables.row_fingerprints import rows_fingerprint
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.seen_rows import check_checkpoint, check_starting_weights
 from trainables.training.spec import RunSpec
-
-HASHED_ROWS = 64
 
 
 def check(inputs: JobInputs, job: CheckJob) -> Any:
@@ -47,7 +42,7 @@ def check(inputs: JobInputs, job: CheckJob) -> Any:
     if level is not None:
         of_level = level_spec(inputs.task, inputs.objective, level)
         preflight(of_level, fold, inputs.ranks, inputs.callbacks.pulse, Rehearsal(of_level, level, fold, inputs.ranks))
-    return dataclasses.asdict(found) | {"rows": _rows_fingerprint(inputs.data), "splits": _splits_file(inputs.data)}
+    return dataclasses.asdict(found) | {"rows": rows_fingerprint(inputs.data), "splits": _splits_file(inputs.data)}
 
 
 def _check_held_out_rows(inputs: JobInputs, job: CheckJob) -> None:
@@ -74,22 +69,8 @@ def _check_searched_settings(inputs: JobInputs, job: CheckJob, spec: RunSpec) ->
     check_loss_settings(spec, fold, metrics, alternatives, fold_of, inputs.ranks.device, inputs.callbacks.pulse)
 
 
-def _rows_fingerprint(data: Data) -> str | None:
-    """Of the rows as loaded, which also covers data that no setting names. A stream is its code."""
-    part = data.fold(None).train
-    if not isinstance(part, RowPart):
-        return None
-    if not part.plain_tensors:
-        part = dataclasses.replace(part, indices=part.indices[:: len(part) // HASHED_ROWS + 1])
-    hasher = hashlib.sha256(repr((len(part.dataset), len(part))).encode())
-    seed_all(0)
-    for batch in part.batches(4096 if part.plain_tensors else 8):
-        for tensor in tensors_in(batch):
-            hasher.update(fingerprint({"": tensor.to_dense()}).encode())
-    return hasher.hexdigest()[:16]
-
-
 def _splits_file(data: Data) -> bytes | None:
+    """Return the content of `splits.npz`. A stream has none."""
     if data.splits is None:
         return None
     parts: dict[str, Any] = {"test": data.splits.test}

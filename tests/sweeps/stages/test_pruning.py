@@ -100,7 +100,11 @@ def test_a_model_that_lost_channels_comes_as_a_program_instead_of_plain_weights(
 def test_a_users_checkpoint_is_pruned_without_a_search(space):
     torch.save(toy.Net(16).state_dict(), space.with_name("mine.pt"))
     folder = sweep_inline(
-        space, "pruning=gradual", f"pruning.checkpoint={space.with_name('mine.pt')}", pool=(pool := InlinePool())
+        space,
+        "pruning=gradual",
+        f"pruning.checkpoint={space.with_name('mine.pt')}",
+        "train.held_out_unseen=true",
+        pool=(pool := InlinePool()),
     )
     assert [job.kind for job in pool.jobs] == ["check", "level", "level", "export_pruned"]
     assert read_json(folder / "summary.json")["pruning"]["sparsity"] == 0.9
