@@ -140,7 +140,8 @@ class ExportFolder(Generic[Record]):
             for name in files:
                 (building / name).move_to(self / name)
             record = cast(Record, {**described, "format": FORMAT, "files": files})
-            self.amend(record)
+            (self / BUILDING / RECORD).write_json(record, indent=2)
+            (self / BUILDING / RECORD).move_to(self / RECORD)
             (self / WITHDRAWN_RECORD).delete()
             return record
         finally:
