@@ -86,7 +86,7 @@ def mup(seeds: int) -> None:
     for title, base_width in (("with muP", WIDTHS[0]), ("without", None)):
         table = pd.DataFrame()
         for width in WIDTHS:
-            task = Pfn(width=width, mup_base_width=base_width, val_examples=16)
+            task = Pfn(width=width, mup_base_width=base_width, val_examples=16, prior="calendar", context_channel=False)
             table[width] = pd.DataFrame([activation_sizes(task, seed) for seed in range(seeds)]).mean()
         table["widest / narrowest"] = table[WIDTHS[-1]] / table[WIDTHS[0]]
         print(f"{title}\n{table.round(2)}\n")

@@ -27,7 +27,7 @@ def draw_ms(stream, rows, workers):
 
 def main():
     torch.set_num_threads(1)
-    stream = Pfn().data()
+    stream = Pfn(prior="calendar").data()
     for rows in (64, 640):
         print(f"{rows} rows, one worker: {draw_ms(stream, rows, 1):.1f} ms")
         for workers in (2, 8):

@@ -7,6 +7,8 @@ task:
   infill: 15
   context: 12
   held_out: 4
+  prior: calendar
+  context_channel: false
   cap_future: false
   steps_per_epoch: 250
   val_examples: 1024

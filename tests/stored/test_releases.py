@@ -21,8 +21,9 @@ from sweeps.config.overrides import parse_overrides
 from sweeps.loading import load_config
 from tests.stored.archives import HERE, archives, unpack
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline
-from trainables import SettingError
+from trainables import SettingError, load_model
 from trainables.storage import Location
+from trainables.tasks.forecast import Forecast
 
 ALL = archives()
 WITH_MODELS = [name for name in ALL if not name.endswith(("script", "function"))]
@@ -83,6 +84,19 @@ def test_a_stored_mlflow_model_predicts_as_it_did(stored):
         assert found.keys() == expected["served"].keys()
         for name, array in found.items():
             np.testing.assert_allclose(array, expected["served"][name], **CLOSE)
+
+
+@pytest.mark.parametrize("stored", ["4f92b1c/forecast", "c02f0c3/forecast", "c02f0c3/forecast_defaults"], indirect=True)
+def test_a_program_that_loads_a_stored_forecaster_by_hand_gets_the_same_forecasts(stored):
+    values = read_json(stored.folder / "best/export.json")["task"]
+    task = Forecast(**{name: value for name, value in values.items() if name != "_target_"})
+    expected = torch.load("best.pt")
+    for _ in ("as stored", "as exported again"):
+        found = task.predict(load_model(task, stored.folder), expected["batch"])
+        torch.testing.assert_close(found, expected["predict"], **CLOSE)
+        shutil.rmtree(stored.folder / "best")
+        shutil.rmtree(stored.folder / "trials/0000/fold-0")
+        run(stored.words)
 
 
 @pytest.mark.parametrize("stored", ["c02f0c3/deployed"], indirect=True)

@@ -13,6 +13,7 @@ from sweeps.config.tasks import import_task
 from sweeps.results.migrations import upgrade_manifest
 from tests.support import configure, write_space
 from trainables import SettingError, fit, identity
+from trainables.data.settings import FoldSettings
 from trainables.identity import describe
 from trainables.pruning.levels import Cut, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
@@ -20,7 +21,11 @@ from trainables.pruning.single import prune
 from trainables.settings import parse
 from trainables.storage import Location
 from trainables.tasks import lenet
+from trainables.tasks.forecast import Forecast
 from trainables.tasks.lenet import LeNet
+from trainables.tasks.pfn import Pfn
+from trainables.tasks.tabular import Tabular
+from trainables.tasks.variants import Variants
 from trainables.training.settings import TrainSettings
 
 STORED = json.loads(Path(__file__).with_name("stored_identities.json").read_text())
@@ -42,6 +47,14 @@ def test_a_built_in_task_is_described_as_it_was_stored(space):
     assert describe(kind(**old)) == describe(with_new_field(kind)(**old)) == STORED["tasks"][space]
     assert (describe(kind()) == STORED["tasks"][space]) == (not old)
     assert describe(with_new_field(kind)(added=4)).endswith(", added=4)")
+
+
+def test_every_old_default_belongs_to_a_field_whose_default_is_another_today():
+    kinds = [Forecast, Pfn, Tabular, Variants, TrainSettings, FoldSettings, PruningSettings]
+    by_name = {kind.__name__: kind for kind in kinds}
+    for name, old in identity.FORMAT_1_DEFAULTS.items():
+        today = identity.field_defaults(by_name[name])
+        assert all(today[field] != value for field, value in old.items())
 
 
 def test_a_new_setting_counts_only_when_it_is_set():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainables import SettingError
+from trainables.identity import ChangedDefault
 from trainables.tasks.bounds import Count, PositiveShare, Share
 from trainables.tasks.forecast.trunk import SplitTask
 
@@ -22,8 +23,8 @@ class ForecastSettings(SplitTask):
     val_windows: Count | None = 512
     covariates: tuple[str, ...] = ()
     rows: Count | None = None
-    statistics: Literal["window", "causal"] = "window"
-    curve_windows: Count | None = None
+    statistics: Literal["window", "causal"] = ChangedDefault("causal")  # type: ignore[assignment]
+    curve_windows: Count | None = 128
     gaps: tuple[float, ...] = ()
     strict: bool = True
 

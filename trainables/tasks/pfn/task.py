@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from trainables import Metric, Progress, SettingError, Stream, Task, update_ema
 from trainables.errors import nearest
+from trainables.identity import ChangedDefault
 from trainables.tasks.bounds import Count, CountOrZero, Positive, Share, check_bounds
 from trainables.tasks.pfn import step_prior
 from trainables.tasks.pfn.metrics import errors_by_method, seasonal_naive
@@ -54,8 +55,8 @@ class Pfn(Task):
     ema_decay: Annotated[float, Field(ge=0, le=1)] = 0.9952
     ema_warmup_epochs: Positive = 9.0
 
-    prior: Literal["calendar", "steps"] = "calendar"
-    context_channel: bool = False
+    prior: Literal["calendar", "steps"] = ChangedDefault("steps")  # type: ignore[assignment]
+    context_channel: bool = True
     series_period: Count | None = None
 
     prior_ranges: dict[str, tuple[float, float]] = field(default_factory=dict, hash=False)

@@ -8,9 +8,7 @@ import torch
 from trainables import SettingError, check_task, fit
 from trainables.tasks.forecast import Forecast
 
-TINY = Forecast(
-    context=16, horizon=4, patch=4, width=20, heads=2, devices=2, blocks=1, val_windows=None, statistics="causal"
-)
+TINY = Forecast(context=16, horizon=4, patch=4, width=20, heads=2, devices=2, blocks=1, val_windows=None)
 
 
 def written(path, **columns):

@@ -12,7 +12,8 @@ from trainables.tasks.pfn import Pfn
 from trainables.tasks.pfn.layers import Attention, SeparableConv
 from trainables.tasks.pfn.model import bin_mean, bin_of, bin_quantile
 
-TINY = Pfn(width=8, conv_layers=2, context=2, held_out=2, val_examples=4, steps_per_epoch=2)
+PUBLISHED = {"prior": "calendar", "context_channel": False}
+TINY = Pfn(width=8, conv_layers=2, context=2, held_out=2, val_examples=4, steps_per_epoch=2, **PUBLISHED)
 IN_STEPS = dataclasses.replace(TINY, prior="steps", context_channel=True)
 
 
@@ -35,7 +36,7 @@ def test_it_keeps_the_contract(series, task):
 
 
 def test_a_short_training_beats_both_baselines_on_the_prior():
-    task = Pfn(width=16, conv_layers=3, context=1, history=12, horizon=4, infill=1, val_examples=256)
+    task = Pfn(width=16, conv_layers=3, context=1, history=12, horizon=4, infill=1, val_examples=256, **PUBLISHED)
     train = {"steps": 200, "val_steps": 200, "batch_size": 16, "val_batch_size": 64, "lr": 1e-2, "schedule": "cosine"}
     metrics = fit(task, train, objective={"metric": "val/mse"}).metrics
     assert metrics["val/mse"] < 0.95 * min(metrics["val/mse_history_mean"], metrics["val/mse_last_value"])
@@ -128,7 +129,7 @@ def test_scores_match_a_case_worked_by_hand():
 
 def test_only_the_cap_keeps_futures_within_the_bins():
     def largest(cap):
-        values = Pfn(cap_future=cap).sample(64, torch.Generator().manual_seed(0))["held_out"]
+        values = Pfn(cap_future=cap, **PUBLISHED).sample(64, torch.Generator().manual_seed(0))["held_out"]
         history = values[..., :24]
         return float(((values[..., 24:] - history.mean(-1, True)) / (2 * history.std(-1, keepdim=True))).abs().max())
 

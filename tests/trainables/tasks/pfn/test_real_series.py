@@ -8,7 +8,18 @@ import torch
 from trainables import SettingError, fit
 from trainables.tasks.pfn import Pfn
 
-TINY = Pfn(history=8, horizon=4, infill=1, context=3, held_out=2, width=8, conv_layers=1, val_examples=4)
+TINY = Pfn(
+    history=8,
+    horizon=4,
+    infill=1,
+    context=3,
+    held_out=2,
+    width=8,
+    conv_layers=1,
+    val_examples=4,
+    prior="calendar",
+    context_channel=False,
+)
 TABLE = pd.DataFrame({"a": np.sin(np.arange(80.0)), "b": 1000 + np.arange(80.0) ** 1.5})
 
 
