@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 
 from search_spaces import SpaceError
+from sweeps.redaction import redact
 from trainables.errors import SettingError
 from trainables.storage import StorageError
 
@@ -21,10 +22,10 @@ def exit_status(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (SettingError, SpaceError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
         return 2
     except (SweepError, StorageError) as error:
-        print(error, file=sys.stderr)
+        print(redact(str(error)), file=sys.stderr)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
     return 1

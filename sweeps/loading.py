@@ -1,28 +1,33 @@
-"""Checking a composed space as a whole. Our own settings come first, since importing the task takes seconds."""
+"""From a command's words to a checked `Config`.
+
+The sweep's own settings are checked first, since importing the program's code takes seconds. The code is then read
+once. If the command carries on a stored sweep, its settings are built again under that sweep's rules.
+"""
 
 import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from search_spaces import Space
+from search_spaces import Space, SpaceError
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
 from sweeps.config.compose import Composed, compose, overridden
 from sweeps.config.identity import sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
-from sweeps.config.picks import check_picks
 from sweeps.config.program import Program
+from sweeps.config.recipes import PATH_KEYS
 from sweeps.config.settings import SweepSettings
+from sweeps.config.words import as_word
 from sweeps.programs import open_program
-from sweeps.redaction import HIDDEN, is_redacted
+from sweeps.redaction import HIDDEN, holds_secret, is_redacted, redact, use_secrets
 from sweeps.results import resuming
 from sweeps.results.folder import SweepFolder
 from sweeps.uploads import located
-from trainables.errors import SettingError
+from trainables.errors import SettingError, nearest
 from trainables.settings import idle_message, parse, refuse_idle
 from trainables.storage import Location
 
@@ -30,14 +35,30 @@ FIXED_PRUNING = {"preset", "checkpoint", "controls", "seeds", "tolerance", "tole
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".pt", ".h5", ".fasta", ".safetensors")
 
 
+@contextlib.contextmanager
+def _refusals_redacted() -> Iterator[None]:
+    """A refusal quotes the value that it refuses, and a notebook shows it as it is."""
+    try:
+        yield
+    except (SettingError, SpaceError) as error:
+        if (hidden := redact(str(error))) == str(error):
+            raise
+        raise SettingError(hidden, getattr(error, "key", None)) from None
+
+
+@_refusals_redacted()
 def load_config(overrides: Sequence[Override]) -> Config:
     """Compose and check a command's settings. If it names a stored sweep, they follow that sweep's rules."""
     composed = compose(overrides)
     space_defaults = resuming.take_default_values(composed)
-    program = open_program(composed)
-    check_platform_keys(program)
     launch = launch_values(composed)
-    config = _configure(composed, located(program.code_folder()), launch, fresh=True)
+    program = open_program(composed, launch)
+    check_platform_keys(program)
+    code = located(program.code_folder())
+    code_marks = program.load_code(code, fresh=True)
+    use_secrets(program.secrets())  # now with those in the code
+
+    config = _configure(program.with_settings(composed), code, code_marks)
     config = _in_its_own_folder(config)
     if launch:
         config = _as_first_launched(config)
@@ -45,6 +66,7 @@ def load_config(overrides: Sequence[Override]) -> Config:
         config = _going_on(config, stored, overrides)
     elif space_defaults is not None:
         config = _under_defaults(config, config.program.composed, space_defaults)
+    _check_secrets(config, stored)
     _check(config)
     for key in launch.keys() & set(OUTPUT_KEYS):
         os.makedirs(config.program.launch[key], exist_ok=True)  # as Hydra does
@@ -55,7 +77,7 @@ def _in_its_own_folder(config: Config) -> Config:
     """A sweep's own `config.yaml` carries that sweep on. If it has no name, a changed problem starts a new one."""
     if (stored := resuming.sweep_of_space(config.program.composed)) is None:
         return config
-    moved = _configure(resuming.as_its_first_space(config, stored), config.code, config.program.launch)
+    moved = _with_settings(config, resuming.as_its_first_space(config, stored), config.program.launch)
     moved = dataclasses.replace(moved, default_name=stored.folder.root.name)
     first = _as_first_launched(moved) if moved.program.launch else moved
     first = _under_defaults(first, first.program.composed, stored.manifest["default_values"])
@@ -80,45 +102,10 @@ def _under_defaults(config: Config, composed: Composed, defaults: Mapping[str, A
 
 def _in_same_place(config: Config, composed: Composed, launch: dict[str, Any]) -> Config:
     """A config of other settings or launch values, for the same code and the same folder."""
-    other = _configure(composed, config.code, launch)
+    other = _with_settings(config, composed, launch)
     place = {"results": config.settings.results, "name": config.settings.name}
     settings = other.settings.model_copy(update={key: value for key, value in place.items() if value})
     return dataclasses.replace(other, settings=settings, default_name=config.default_name)
-
-
-def with_overrides(config: Config, overrides: Sequence[Override]) -> Config:
-    """The same sweep with other limits, ranges or hand-picked trials. Its code, folder and baseline stay."""
-    program = config.program.changed(overridden(config.program.composed, overrides))
-    space = Space(program.composed.search, config.settings.constraints, program.kind_of, program.value_of)
-    # A baseline without a value of its own is the middle of a range, and must not move with it.
-    for key, value in config.baseline.items():
-        if keys.get(program.composed.tree, key) is None and program.default(key) is keys.MISSING:
-            keys.put(program.composed.tree, key, value)
-    settings = _settings(program, program.resolve(own_values(program, space), paths=True))
-    given = {override.key.partition(".")[0] for override in overrides} & {"trials", "budget", "also"}
-    settings = config.settings.model_copy(update={name: getattr(settings, name) for name in given})
-    changed = dataclasses.replace(config, settings=settings, program=program, space=space)
-    _check(changed)
-    return changed
-
-
-def _check(config: Config) -> None:
-    if broken := config.space.violated(config.baseline):
-        raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
-    _check_recipes(config)
-    _check_paths(config)
-    _check_combination(config)
-    check_picks(config)
-
-
-def _configure(composed: Composed, code: str, launch: dict[str, Any], fresh: bool = False) -> Config:
-    program = open_program(composed, launch)
-    marks = program.load_code(code, fresh)
-    constraints = _settings(program, program.resolve({}, paths=True)).constraints
-    space = Space(composed.search, constraints, program.kind_of, program.value_of)
-    own = own_values(program, space)
-    settings = _settings(program, program.resolve(own, paths=True))
-    return Config(settings, program, space, space.active(own), code, marks)
 
 
 def _as_first_launched(config: Config) -> Config:
@@ -127,12 +114,46 @@ def _as_first_launched(config: Config) -> Config:
     launch = config.program.launch
     results = Location(config.settings.results)
     name = sweep_name(config)
-    if not (results / name).exists():  # if it does, it was named after the values themselves
-        name = config.settings.name or sweep_name(_configure(composed, config.code, constant_values(launch)))
+    if not (config.settings.name or (results / name).exists()):  # if it does, it was named after the values themselves
+        timeless = _with_settings(config, composed, constant_values(launch))
+        stored = resuming.find_sweep(timeless)
+        name = stored.folder.root.name if stored else sweep_name(timeless)
     with contextlib.suppress(SettingError):  # a damaged manifest is reported when the folder is opened
         if manifest := SweepFolder(results / name).read_manifest():
             launch = kept_values(launch, manifest["launch"])
     return _in_same_place(dataclasses.replace(config, default_name=name), composed, launch)
+
+
+@_refusals_redacted()
+def with_overrides(config: Config, overrides: Sequence[Override]) -> Config:
+    """The same sweep with other limits, ranges or hand-picked trials. Its code, folder and baseline stay."""
+    composed = overridden(config.program.composed, overrides)
+    # A baseline without a value of its own is the middle of a range, and must not move with it.
+    for key, value in config.baseline.items():
+        if keys.get(composed.tree, key) is None and config.program.default(key) is keys.MISSING:
+            keys.put(composed.tree, key, value)
+    other = _with_settings(config, composed, config.program.launch)
+    given = {override.key.partition(".")[0] for override in overrides} & {"trials", "budget", "also"}
+    settings = config.settings.model_copy(update={name: getattr(other.settings, name) for name in given})
+    changed = dataclasses.replace(config, settings=settings, program=other.program, space=other.space)
+    _check(changed)
+    return changed
+
+
+def _with_settings(config: Config, composed: Composed, launch: dict[str, Any]) -> Config:
+    return _configure(config.program.with_settings(composed, launch), config.code, config.code_marks)
+
+
+def _configure(program: Program, code: str, code_marks: dict[str, str]) -> Config:
+    """Build the space, the baseline and the sweep's settings, for a program whose code is loaded."""
+    written = program.composed.tree
+    constraints = parse(SweepSettings, {"constraints": program.resolve({}).get("constraints")}).constraints
+    space = Space(program.composed.search, constraints, program.kind_of, program.value_of)
+    own = own_values(program, space)
+    tree = program.resolve(own, paths=True)
+    if "also" in written:
+        tree["also"] = program.references(own).get("also", tree["also"])  # its values go into the trials' records
+    return Config(_settings(program, tree), program, space, space.active(own), code, code_marks)
 
 
 def _settings(program: Program, tree: dict[str, Any]) -> SweepSettings:
@@ -146,33 +167,98 @@ def _settings(program: Program, tree: dict[str, Any]) -> SweepSettings:
     return parse(SweepSettings, values)
 
 
+# The checks
+
+
 def check_platform_keys(program: Program) -> None:
-    """Check the sweep's own settings, before the program's code is loaded."""
+    """Check the sweep's own settings, before the program's code is loaded. Its secrets are hidden from now on."""
+    use_secrets(program.secrets())
     composed = copy.deepcopy(program.composed)
     resuming.take_default_values(composed)
     program.refuse_foreign_keys()
-    plain = {key: value for key, value in keys.flatten(composed.tree).items() if "${" not in repr(value)}
     tree: dict[str, Any] = {}
-    for key, value in plain.items():
+    for key, value in keys.flatten(composed.tree).items():
         if value == "???":  # Hydra's mark for a value that must be given
             raise SettingError(f"This space needs a value for {key}. Add {key}=... to the command.")
-        if key.startswith(("task.", "args.")) and is_redacted(value, key):
+        if key.partition(".")[0] in (*program.sections, "callbacks") and is_redacted(value, key):
             raise SettingError(f"{key} holds {HIDDEN}, which stands for a secret that was not stored. Add {key}=...")
-        keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
+        if "${" not in repr(value):
+            keys.put(tree, key, composed.typed.get(key, value) if key in ("name", "results", "code") else value)
     settings = _settings(program, tree)
     for key in composed.search:
         program.kind_of(key)
         section, _, name = key.partition(".")
         if section not in program.searchable or (section == "pruning" and name in FIXED_PRUNING):
             raise SettingError(f"{key} cannot be searched: it belongs to the whole sweep, not to a trial.")
-    for prefix in ("", "folds", "stopping", "tracking", "deploy"):
-        refuse_idle(getattr(settings, prefix) if prefix else settings, f"{prefix}.".lstrip("."))
+    refuse_idle(settings, "")
+    for section in ("folds", "stopping", "tracking", "deploy"):
+        refuse_idle(getattr(settings, section), f"{section}.")
+
+
+def _check(config: Config) -> None:
+    """Check what needs the program's code."""
+    if broken := config.space.violated(config.baseline):
+        raise SettingError(f"The space's own values, which are trial 0, break the constraint {broken!r}.")
+    _check_recipes(config)
+    _check_paths(config)
+    _check_combination(config)
+    _check_picks(config)
+
+
+def _check_secrets(config: Config, stored: resuming.Stored | None) -> None:
+    """Refuse a secret that would be stored as it stands. A sweep that already holds it goes on."""
+    known_code = stored.manifest["fingerprints"]["code"] if stored else {}
+    if not known_code or not known_code.items() <= config.code_marks.items():
+        config.program.refuse_saved_secrets()
+    for key in config.space.keys:
+        given = [values.get(key) for values in (config.baseline, *config.picks)]
+        written = [value for value in (*given, *(config.space.choices(key) or ())) if holds_secret(value, key)]
+        if written and stored:
+            tried = [trial.values.get(key) for trial in stored.folder.read_trials()]
+            written = [] if any(value in tried for value in written) else written
+        refuse_written_secret(key, written)
+
+
+def refuse_written_secret(key: str, value: Any) -> None:
+    """Refuse a secret that is written out where trials take their values from."""
+    if holds_secret(value, key):
+        raise SettingError(
+            f"{key} has a secret among the values that it searches, and every trial is stored with its values.",
+            way_out="Put the secret in the environment, and write '${oc.env:NAME}' in its place.",
+        )
+
+
+def refuse_unsearched(picks: Sequence[Mapping[str, Any]], searched: Sequence[str]) -> None:
+    """Refuse a hand-picked trial that sets a key which is not searched."""
+    if unsearched := [key for pick in picks for key in pick if key not in searched]:
+        hint = nearest(unsearched[0], searched) if searched else ""
+        raise SettingError(
+            f"also sets {unsearched[0]}, which is not searched.",
+            way_out=f"Trials differ only in the searched settings, so give it a range first. {hint}".rstrip(),
+        )
+
+
+def _check_picks(config: Config) -> None:
+    """Refuse a hand-picked trial that cannot train. Its values may lie outside their ranges, as the baseline's may."""
+    refuse_unsearched(config.settings.also, config.space.keys)
+    for pick, values in zip(config.settings.also, config.picks, strict=True):
+        named = as_word("also", pick)
+        if inactive := [key for key in pick if key not in values]:
+            reason = "the `when` of its range does not hold there"
+            raise SettingError(f"{named}: {inactive[0]} would have no effect, as {reason}.")
+        if broken := config.space.violated(values):
+            raise SettingError(f"{named} breaks the constraint {broken!r}.")
+        try:
+            config.recipe(values)
+        except SettingError as error:
+            raise SettingError(f"In {named}: {error}") from None
 
 
 def _check_recipes(config: Config) -> None:
     """Try the baseline and the corners of the space, so that a bad range or an ignored setting is refused now."""
     baseline = config.recipe(config.baseline)
-    recipes, errors = [baseline], {}
+    recipes = [baseline]
+    errors = {}
     examples = [values for values in config.space.examples() if not config.space.violated(values)]
     for index, values in enumerate(examples):
         try:
@@ -196,18 +282,20 @@ def _check_recipes(config: Config) -> None:
 
 
 def _check_paths(config: Config) -> None:
-    """A task's path may name an output, so it must exist only if it looks like a data file."""
+    """Refuse an input that does not exist. A program's own path may be an output, unless it looks like data."""
     for key, value in config.recipe(config.baseline).flat().items():
         if not config.program.holds_paths(key):
             continue
         for path in filter(None, value if isinstance(value, list) else [value]):
-            is_input = str(path).lower().endswith(DATA_SUFFIXES) or not key.startswith("task.")
+            is_input = str(path).lower().endswith(DATA_SUFFIXES) or key in PATH_KEYS
             if is_input and "://" not in path and not os.path.exists(path):
                 raise SettingError(f"{key}={path} does not exist.")
 
 
 def _check_combination(config: Config) -> None:
-    settings, pruning = config.settings, config.settings.pruning
+    """Refuse each setting that cannot take effect beside the others."""
+    settings = config.settings
+    pruning = settings.pruning
     # Each of these is false, or says what a setting that cannot take effect would need.
     several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
     joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"

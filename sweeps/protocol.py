@@ -1,8 +1,10 @@
 """What the driver and a slot say to each other. It is plain data, so the processes between them import little."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+
+from sweeps.redaction import Secrets
 
 if TYPE_CHECKING:
     from trainables.data.settings import FoldSettings
@@ -24,6 +26,7 @@ class Setup:
     train: dict[str, Any]
     objective: "Objective"
     folds: "FoldSettings"
+    secrets: Secrets = field(default_factory=Secrets)
 
 
 class RefitPlan(NamedTuple):

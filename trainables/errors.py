@@ -5,6 +5,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+OFFERED_NAMES = 3
+
 
 class SettingError(ValueError):
     """Bad input, which commands show without a traceback.
@@ -19,12 +21,19 @@ class SettingError(ValueError):
         self.way_out = way_out
 
 
+def close_name(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` may be a misspelling of."""
+    return next(iter(get_close_matches(name, sorted(known), n=1)), None)
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest known name, or lists the names when none is close."""
-    names = sorted(known)
-    if close := get_close_matches(name, names, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Known: {', '.join(names[:40]) or 'none'}{', ...' if len(names) > 40 else ''}."
+    """A sentence that offers the name that was probably meant, or else the nearest three."""
+    names = sorted(set(known))
+    if close := close_name(name, names):
+        return f"Did you mean {close!r}?"
+    if len(names) <= OFFERED_NAMES:
+        return f"Known: {', '.join(names) or 'none'}."
+    return f"The nearest of {len(names)}: {', '.join(get_close_matches(name, names, n=OFFERED_NAMES, cutoff=0))}."
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,15 +1,19 @@
 """A sweep's settings after they have been checked, from which each trial's recipe is made."""
 
+import contextlib
+import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from search_spaces import Space
-from sweeps.config import keys
+from search_spaces.ranges import is_number
+from sweeps.config import environment, keys
 from sweeps.config.program import Program
 from sweeps.config.recipes import Recipe, Template
 from sweeps.config.settings import SweepSettings
+from sweeps.redaction import Secrets
 from trainables.errors import SettingError
 
 
@@ -32,6 +36,10 @@ class Config:
     def space_name(self) -> str:
         return self.program.composed.path.stem
 
+    @cached_property
+    def secrets(self) -> Secrets:
+        return self.program.secrets()
+
     @property
     def searches_pruning(self) -> bool:
         return any(key.startswith("pruning.") for key in self.space.keys)
@@ -45,7 +53,8 @@ class Config:
 
     def recipe(self, values: Mapping[str, Any]) -> Recipe:
         """The recipe for these searched values. A key that was not yet searched in a trial takes the baseline's."""
-        recipe = self.program.recipe(self.space.active({**self._all_baseline, **values}), self.space.keys)
+        active = self.space.active({**self._all_baseline, **values})
+        recipe = replace(self.program.recipe(active, self.space.keys), references=self.program.references(active))
         if self._shared_val_batch and "val_batch_size" not in recipe.train:
             recipe.train["val_batch_size"] = self._shared_val_batch
         return recipe
@@ -53,12 +62,15 @@ class Config:
     @cached_property
     def picks(self) -> list[dict[str, Any]]:
         """The values of each trial in `also`. What one leaves out is the baseline's."""
-        converted = [{key: self.program.converted(key, one[key]) for key in one} for one in self.settings.also]
-        return [self.space.active(self._all_baseline | self.baseline | pick) for pick in converted]
+        found = []
+        for pick in self.settings.also:
+            values = {key: trial_value(self.program, self.space, key, pick) for key in pick}
+            found.append(self.space.active(self._all_baseline | self.baseline | values))
+        return found
 
     def settings_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A trial's searched values and the space's fixed ones, by dotted key."""
-        return self.recipe(values).flat() | dict(values)
+        """A trial's searched values and the space's fixed ones by dotted key, as records show them."""
+        return self.recipe(values).written() | dict(values)
 
     @property
     def reads_every_level(self) -> bool:
@@ -101,6 +113,24 @@ class Config:
         return True
 
 
+def trial_value(template: Template, space: Space, key: str, values: Mapping[str, Any]) -> Any:
+    """What a trial's record holds for a searched key that was written as `values[key]`.
+
+    Text from the environment stays a reference. A sampler needs a number as it is, and a choice is written out anyway.
+    """
+    written = template.references(values).get(key)
+    if written is None and not environment.variables_in(values[key]):
+        return template.converted(key, values[key])
+    value = template.converted(key, keys.get(template.resolve(values), key))
+    choices = space.choices(key)
+    if written is None or value in (choices or ()):
+        return value
+    if choices is None or all(map(is_number, choices)):
+        with contextlib.suppress(ValueError, TypeError):
+            return value if is_number(value) else json.loads(value)
+    return values[key] if values[key] in (choices or ()) else written
+
+
 def own_values(template: Template, space: Space) -> dict[str, Any]:
     """The space's own value of every searched key. A required field that has none takes the middle of its range."""
     values: dict[str, Any] = {}
@@ -108,8 +138,12 @@ def own_values(template: Template, space: Space) -> dict[str, Any]:
         unset = keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
         if unset and key.startswith(keys.NAMED_ENTRIES):
             values[key] = 1.0
+        elif unset:
+            values[key] = space.middle(key)
+        elif key in template.references(values):
+            values[key] = trial_value(template, space, key, values | {key: keys.get(template.composed.tree, key)})
         else:
-            values[key] = space.middle(key) if unset else template.value_of(key, values)
+            values[key] = template.value_of(key, values)
         if isinstance(values[key], list) and len(values[key]) == 1 and values[key][0] in (space.choices(key) or ()):
             values[key] = values[key][0]
     return values

@@ -13,10 +13,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sweeps.config import keys
+from sweeps.config.environment import with_references
 from sweeps.config.first_attempts import refuse_python_file, refuse_wandb_sweep
 from sweeps.config.overrides import Override
 from sweeps.config.words import as_switch
 from sweeps.config.yaml_text import read_yaml
+from sweeps.redaction import environment_credentials
 from trainables.errors import SettingError, nearest
 
 SHORTHANDS = {"stopping": "rule", "pruning": "preset", "deploy": "goal", "objective": "metric"}
@@ -90,6 +92,7 @@ def compose(overrides: Sequence[Override]) -> Composed:
         _apply(override, composed, [other.key for other in rest])
     _drop_unreachable(composed, {override.key for override in rest})
     _apply_preset(composed)
+    _refer_to_credentials(composed)
     return composed
 
 
@@ -230,6 +233,15 @@ def _drop_unreachable(composed: Composed, changed: set[str]) -> None:
                 del composed.search[key]
                 keys.drop(composed.tree, key)
                 return _drop_unreachable(composed, changed | {key})
+
+
+def _refer_to_credentials(composed: Composed) -> None:
+    """Put a reference in place of each credential of the environment that the shell has filled in, as in `key=$KEY`."""
+    credentials = environment_credentials()
+    for name, section in composed.tree.items():
+        if isinstance(section, dict) or name in ("also", "callbacks"):
+            composed.tree[name] = with_references(section, credentials)
+    composed.search = with_references(composed.search, credentials)
 
 
 def _apply_preset(composed: Composed) -> None:

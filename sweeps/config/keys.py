@@ -1,6 +1,6 @@
 """Nested settings, addressed by dotted key."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainables.errors import SettingError
@@ -11,6 +11,7 @@ MISSING: Any = object()
 
 
 def path_of(key: str) -> list[str]:
+    """Split a dotted key into the names of its levels."""
     for prefix in NAMED_ENTRIES:
         if key.startswith(prefix):
             return [*prefix.split(".")[:-1], key.removeprefix(prefix)]
@@ -26,6 +27,7 @@ def get(tree: Any, key: str, default: Any = None) -> Any:
 
 
 def put(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a value, and make the levels above it."""
     *parents, last = path_of(key)
     for depth, part in enumerate(parents):
         if isinstance(tree.get(part), list):
@@ -44,8 +46,27 @@ def drop(tree: dict[str, Any], key: str) -> None:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The tree's values by dotted key. A list, and an empty mapping, count as one value."""
     flat = {}
     for name, value in tree.items():
         nested = isinstance(value, Mapping) and value
         flat.update(flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value})
     return flat
+
+
+def texts(value: Any) -> Iterator[str]:
+    """Each text within a value."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from texts(item)
+
+
+def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """A copy of a value, with `change` applied to each text within it."""
+    if isinstance(value, Mapping):
+        return {name: map_texts(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

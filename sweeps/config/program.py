@@ -8,14 +8,21 @@ from importlib.machinery import PathFinder
 from typing import Any, ClassVar
 
 from search_spaces import Space
-from sweeps.config import keys
+from sweeps.config import environment, keys
+from sweeps.config.cells import saved_variables
 from sweeps.config.compose import absolute_path
 from sweeps.config.recipes import PATH_KEYS, Recipe, Template
 from sweeps.config.settings import SweepSettings
 from sweeps.protocol import Job, RefitPlan, Setup
+from sweeps.redaction import Secrets
 from trainables.errors import SettingError
 from trainables.pruning.levels import Level
 from trainables.storage import Location
+
+MODEL_KEYS = ("task", "train", "pruning", "folds", "deploy", "refit")
+"""The settings that only mean something if the sweep holds the model."""
+SHOWN_KEYS = ("name", "results", "code", "objective", "tracking.experiment", "description")
+"""The settings that are text, and by which a sweep is found and read."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,8 @@ class Program(Template, ABC):
     """The sections whose keys can be searched."""
     holds_model: ClassVar[bool] = False
     """Whether the sweep has the model and the data, which a test score, pruning and deploying all need."""
+    secrets_in_code: Sequence[str] = ()
+    """The keys that are written out in the code, once that is loaded."""
 
     # Its files
 
@@ -90,6 +99,9 @@ class Program(Template, ABC):
     @abstractmethod
     def load_code(self, code: str, fresh: bool) -> dict[str, str]:
         """Read the code in the folder `code`, and learn its settings. Returns a hash for each of its modules."""
+
+    def refuse_saved_secrets(self) -> None:
+        """Refuse a secret in the loaded code, if that code is saved with the results."""
 
     def code_root(self) -> str | None:
         """The folder that other nodes need, once the code is loaded. None if the code is installed."""
@@ -132,6 +144,25 @@ class Program(Template, ABC):
 
     def refuse_foreign_keys(self) -> None:
         """Refuse the settings of other kinds of program. This comes before the code is loaded."""
+        if self.holds_model:
+            return
+        for key in self.given_keys():
+            if key.partition(".")[0] in MODEL_KEYS and str(keys.get(self.composed.tree, key)) not in ("none", "False"):
+                raise SettingError(
+                    f"{key} is for tasks, whose model, data and loop the sweep holds itself (see docs/tasks.md).",
+                    key,
+                    f"A {self.key} has its own loop, and takes its settings as {self.searchable[0]}.NAME.",
+                )
+
+    def secrets(self) -> Secrets:
+        """What the settings hold, or take from the environment, that must not be shown."""
+        written = keys.flatten(self.composed.tree)
+        for key, searched in self.composed.search.items():
+            written[key] = [written.get(key), searched]
+        in_cells = saved_variables(keys.get(self.composed.tree, self.code_key))
+        written["cells"] = list(map(environment.reference, in_cells))
+        found = environment.secrets_of(written, lambda key: key in SHOWN_KEYS or key.startswith("objective."))
+        return Secrets(found.credentials.union(self.secrets_in_code), found.private)
 
     def refuse_unsupported(self, settings: SweepSettings, space: Space) -> None:
         """Refuse the sweep's settings that this program cannot run under."""
@@ -146,7 +177,25 @@ class Program(Template, ABC):
 
     @abstractmethod
     def stored(self, recipe: Recipe) -> dict[str, Any]:
-        """The part of a space that says what this recipe trains, as it may be written to a file."""
+        """The part of a space that says what this recipe trains. Only `written` may put it into a file."""
+
+    def written(self, recipe: Recipe) -> dict[str, Any]:
+        """`stored`, with references for what comes from the environment, and without secrets."""
+        return environment.storable(self.stored(recipe), recipe.references)
+
+    def model_record(self, recipe: Recipe) -> dict[str, Any]:
+        """What an export's record needs to build the model's task again.
+
+        `marks` show whether the environment still has the values that the model trained with. A path has none, since
+        it differs between machines.
+        """
+        marks = {}
+        for key, written in recipe.references.items():
+            value = keys.get(self.stored(recipe), key)
+            is_path = self.holds_paths(key) or (isinstance(value, str) and os.sep in value and os.path.exists(value))
+            if key.startswith(f"{self.key}.") and not is_path:
+                marks[key] = environment.mark(key, written, value)
+        return {self.key: self.written(recipe)[self.key]} | ({"marks": marks} if marks else {})
 
     def unread_keys(self, searched: Sequence[str]) -> list[str]:
         """The searched keys that are known, without any training, to have no effect."""

@@ -18,7 +18,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from sweeps.config import keys
 from sweeps.config.code import walk_imports
+from sweeps.config.environment import Withheld
 from sweeps.config.first_attempts import refuse_own_loop_as_task
+from sweeps.redaction import redact
 from trainables.errors import SettingError, nearest
 from trainables.settings import Float, Int, listed, refusal
 from trainables.task import Task
@@ -114,8 +116,8 @@ def forget_modules(packages: set[str]) -> dict[str, types.ModuleType]:
 
 
 @lru_cache(maxsize=32)
-def task_schema(kind: Any) -> type[BaseModel]:
-    """A pydantic model of the task's fields."""
+def task_schema(kind: Any, untyped: frozenset[str] = frozenset()) -> type[BaseModel]:
+    """A pydantic model of the task's fields. Those that are `untyped` take any value."""
     try:
         hints = typing.get_type_hints(kind)
     except NameError as error:
@@ -125,7 +127,9 @@ def task_schema(kind: Any) -> type[BaseModel]:
         if field.init:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             hint = {int: Int, float: Float}.get(hints[field.name], hints[field.name])
-            if plain_types(hint) in ({tuple}, {list}):
+            if field.name in untyped:
+                hint = Any
+            elif plain_types(hint) in ({tuple}, {list}):
                 hint = Annotated[hint, BeforeValidator(listed)]
             # An alias leaves users free to name a field `copy`, `json` or `model_config`.
             fields[f"field_{field.name}"] = (
@@ -141,21 +145,28 @@ def task_fields(kind: type) -> dict[str, Any]:
     return {f"task.{field.alias}": field for field in task_schema(kind).model_fields.values()}
 
 
-def build_task(kind: type, values: Mapping[str, Any], unchecked: Mapping[str, Any] | None = None) -> Task:
-    """Check the values against the fields' types. `unchecked` then replaces some of them, by dotted key."""
-    schema = task_schema(kind)
+def build_task(kind: type, values: Mapping[str, Any], withheld: Mapping[str, Withheld] | None = None) -> Task:
+    """Check the values against the fields' types, and make the task. `withheld` replaces some, by dotted name."""
+    withheld = withheld or {}
+    schema = task_schema(kind, frozenset(withheld))
     try:
         checked = schema.model_validate({name: value for name, value in values.items() if name != "_target_"})
     except ValidationError as error:
         raise refusal(error, task_fields(kind), "task.") from None
     fields = {name.removeprefix("field_"): getattr(checked, name) for name in checked.model_fields_set}
-    for key, value in (unchecked or {}).items():
-        field = key.partition(".")[0]
-        keys.put(fields, key if isinstance(fields[field], dict) else field, value)
+    for key, stand_in in withheld.items():
+        name = key.partition(".")[0]
+        is_text = not plain_types(task_fields(kind)[f"task.{name}"].annotation, items=True) & {bool, int, float}
+        place = key if isinstance(fields[name], dict) else name
+        keys.put(fields, place, stand_in if is_text else stand_in.of_other_type())
     try:
         return kind(**fields)
-    except (ValueError, AssertionError) as error:
-        raise SettingError(str(error) or f"{kind.__name__} refuses its settings: {dict(values)}.") from None
+    except (ValueError, AssertionError, TypeError) as error:
+        if withheld:
+            raise SettingError(" ".join(one.refusal for one in withheld.values())) from error
+        if isinstance(error, TypeError):
+            raise
+        raise SettingError(str(error) or f"{kind.__name__} refuses its settings: {redact(values)}.") from None
 
 
 def plain_types(annotation: Any, items: bool = False) -> set[Any]:

@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sweeps.config import keys
 from sweeps.config.cells.marks import importable_name
 from sweeps.config.cells.saving import save_function, save_task
 from sweeps.config.code import PLATFORM, is_installed, module_root
 from sweeps.config.compose import GivenSpace
+from sweeps.config.environment import Origins
 from sweeps.config.tasks import refuse_undecorated
 from trainables.errors import SettingError
 from trainables.task import Task
@@ -52,6 +54,8 @@ def read_mapping(space: Mapping[str, Any]) -> GivenSpace:
         content["function"] = _function_name(function)
     if "task" in live:
         content |= _task_settings(task)
+    for section in content.keys() & {"task", "args", "search", "also", "callbacks"}:
+        content[section] = keys.map_texts(content[section], Origins().written)
     return GivenSpace(_space_name(content), content)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from sweeps.programs.failures import describe, warnings_as_notes
 from sweeps.protocol import Failure, Job, Outcome
+from sweeps.redaction import hide_credentials, use_secrets
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 
@@ -41,6 +42,7 @@ class JobRunner:
 
     def run(self, job: Job, callbacks: Callbacks, note: Callable[[str], None]) -> Outcome:
         """The job's exception travels in its outcome, so that the slot survives."""
+        use_secrets(job.setup.secrets)
         try:
             job = self._localise(job)
         except OSError as error:
@@ -49,7 +51,7 @@ class JobRunner:
         runner = self._runner_of(job)
         with warnings_as_notes(job.setup.code, note):
             try:
-                outcome = Outcome(runner.run(job, callbacks))
+                outcome = Outcome(hide_credentials(runner.run(job, callbacks)))
             except (Exception, SystemExit) as error:
                 outcome = Outcome(failure=describe(error, job))
         if outcome.failure or self.ranks.size > 1 or self.ranks.device.type == "cuda":

@@ -164,6 +164,8 @@ def _unfinished(snapshot: Snapshot) -> Iterator[Advice]:
         return
     settings = best["settings"]
     limits = {key: settings[key] for key in ("train.epochs", "train.steps") if settings.get(key)}
+    if not all(map(is_number, limits.values())):  # the environment gives the length
+        return
     words = [f"{key}={2 * limit}" for key, limit in (limits or {"train.epochs": DEFAULT_EPOCHS}).items()]
     text = (
         f"The winner was still improving at its last epoch: its last quarter gained {statistics.fmean(gains):.2g} in "

@@ -48,6 +48,7 @@ class ModelRecord(TypedDict, total=False):
     key: str
     code: str
     task: dict[str, Any]
+    marks: dict[str, str]
     own_loop: dict[str, Any]
     interface: dict[str, Any]
     scoring: str | None

@@ -8,7 +8,7 @@ import uuid
 from importlib import metadata
 from typing import Any, Final
 
-from sweeps.config import keys
+from sweeps.config import environment, keys
 from sweeps.config.checked import Config
 from sweeps.config.identity.inputs import Fingerprints, changed_fingerprints, fingerprints, merged
 from sweeps.config.identity.settings import SCORE_KEYS, Difference, default_values, differences, problem
@@ -49,14 +49,24 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
 def search_fields(config: Config) -> dict[str, Any]:
     """The fields that steering can change."""
     settings = config.settings
-    fixed = config.recipe(config.baseline).flat() | keys.flatten(
-        settings.model_dump(mode="json", exclude_unset=True, exclude={"train", "pruning", "objective", "description"})
-    )
+    left_out = {"train", "pruning", "objective", "description", *config.program.searchable}
+    own = keys.flatten(settings.model_dump(mode="json", exclude_unset=True, exclude=left_out))
+    fixed = config.recipe(config.baseline).written() | environment.with_written(own, _arguments_of_classes(config))
     return {
         "search": redact({key: config.program.composed.search[key] for key in config.space.keys}),
         "room": range_limits(config),
         "settings": redact({key: value for key, value in fixed.items() if key not in config.space.keys}),
     }
+
+
+def _arguments_of_classes(config: Config) -> dict[str, Any]:
+    """The references among the sweep's own settings that may hold anything. Its limits and places stay values."""
+    references = config.program.references(config.baseline)
+    found = {key: one for key, one in references.items() if key.startswith(("callbacks", "sampler."))}
+    for key, written in references.items():
+        if key.startswith("stopping.") and config.settings.stopping.scheduler:
+            found[f"stopping.scheduler.{key.removeprefix('stopping.').removeprefix('scheduler.')}"] = written
+    return found
 
 
 def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Manifest:

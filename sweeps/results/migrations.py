@@ -58,7 +58,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> dict[str, Any]:
 
 def _typed_fingerprints(stored: Mapping[str, str]) -> Fingerprints:
     """Format 1 had one mapping, whose keys said in words what each hash was of."""
-    found = Fingerprints(code={}, cells={}, versions={}, files=[])
+    found = Fingerprints(code={}, cells={}, versions={}, choices={}, files=[])
     for text, mark in stored.items():
         if file := re.fullmatch(r"data (\S+) \((.*)\)", text, re.DOTALL):
             found["files"].append(FileRecord(key=file[1], path=file[2], sample=mark, rest=None, times=None, names=None))

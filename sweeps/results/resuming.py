@@ -48,17 +48,27 @@ def stored_sweep(root: Location) -> Stored | None:
 def find_sweep(config: Config) -> Stored | None:
     """The stored sweep that this command names."""
     results = Location(config.settings.results)
-    if not (config.settings.name or config.default_name):
-        # A value that has since stopped being the default was no part of the name.
-        first = first_default_values(config.program)
-        chosen = problem(config)
-        implied = {key for key in first.keys() & chosen.keys() if chosen[key] == first[key]}
-        name = name_for(config, {key: value for key, value in chosen.items() if key not in implied})
-        if implied and (stored := stored_sweep(results / name)):
-            defaults = stored_default_values(stored.manifest["default_values"], config.program)
-            if all(defaults[key] == first[key] for key in implied):
-                return stored
+    if not (config.settings.name or config.default_name) and (stored := under_an_earlier_name(config)):
+        return stored
     return stored_sweep(results / sweep_name(config))
+
+
+def under_an_earlier_name(config: Config) -> Stored | None:
+    """The stored sweep with this problem, if format 1 gave it another default name than it would get today.
+
+    That name was made from the environment's values, and without each value that has since stopped being the default.
+    """
+    results = Location(config.settings.results)
+    first = first_default_values(config.program)
+    chosen = problem(config, in_clear=True)
+    implied = {key for key in first.keys() & chosen.keys() if chosen[key] == first[key]}
+    for left_out in (implied, set()):
+        name = name_for(config, {key: value for key, value in chosen.items() if key not in left_out})
+        if stored := stored_sweep(results / name):
+            defaults = stored_default_values(stored.manifest["default_values"], config.program)
+            if all(defaults[key] == first[key] for key in left_out):
+                return stored
+    return None
 
 
 def take_default_values(composed: Composed) -> dict[str, Any] | None:

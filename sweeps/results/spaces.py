@@ -1,16 +1,15 @@
 """Writing settings back as spaces that can be run."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
-from sweeps.config import keys
+from sweeps.config import environment, keys
 from sweeps.config.checked import Config
 from sweeps.config.identity.settings import with_default_values
 from sweeps.config.launch_values import LAUNCH_CALL
-from sweeps.redaction import redact
+from sweeps.config.recipes import OTHER_KEY
 from sweeps.results.migrations import FORMAT
 
 
@@ -25,10 +24,11 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _text(tree: Mapping[str, Any]) -> str:
-    return yaml.dump(redact(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(environment.storable(tree, {}), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _shared(config: Config) -> dict[str, Any]:
+    """The settings without which a trial would not train as it did."""
     settings = config.settings
     return {
         "format": FORMAT,
@@ -43,26 +43,38 @@ def _shared(config: Config) -> dict[str, Any]:
 
 def sweep_space(config: Config) -> str:
     """`config.yaml`: the whole sweep, with overrides applied, paths absolute and the baseline's values filled in."""
-    composed, recipe = config.program.composed, config.recipe(config.baseline)
-    tree = config.program.resolve(config.baseline, paths=True) | _shared(config)
+    program = config.program
+    composed = program.composed
+    recipe = config.recipe(config.baseline)
+    tree = program.resolve(config.baseline, paths=True) | _shared(config)
     tree.pop("accept_changes", None)  # that was said of one change, not of all to come
     for key in recipe.idle.keys() & composed.preset_keys:
         keys.drop(tree, key)
-    for key, value in keys.flatten(composed.tree).items():
-        if isinstance(value, str) and "${" in LAUNCH_CALL.sub("", value):
-            keys.put(tree, key, value)  # an interpolation may differ between trials, or hold a secret
+    for key, written in recipe.references.items():
+        keys.put(tree, key, written)
+    for key, written in keys.flatten(composed.tree).items():
+        text = LAUNCH_CALL.sub("", repr(written))
+        if "${" in text and (key not in recipe.references or OTHER_KEY.search(text)):
+            keys.put(tree, key, written)  # it may differ between trials
     search = dict(composed.search)
-    for key in filter(config.program.holds_paths, search):
+    for key in filter(program.holds_paths, search):
         if choices := config.space.choices(key):
-            found = [keys.get(config.program.resolve({key: choice}, paths=True), key) for choice in choices]
+            found = [_stored_path(config, key, choice) for choice in choices]
             search[key] = (search[key] if isinstance(search[key], dict) else {}) | {"choices": found}
     return _text(with_default_values(config, tree | {"search": search}))
+
+
+def _stored_path(config: Config, key: str, choice: Any) -> Any:
+    """A searched path as an absolute one, or as its reference."""
+    path = keys.get(config.program.resolve({key: choice}, paths=True), key)
+    return config.program.references({key: choice}).get(key, path)
 
 
 def trial_space(config: Config, values: Mapping[str, Any]) -> str:
     """`best/space.yaml`: a space that trains this one trial again."""
     recipe = config.recipe(values)
-    tree: dict[str, Any] = _shared(config) | config.program.stored(recipe) | {"trials": 1}
+    tree: dict[str, Any] = _shared(config) | config.program.written(recipe) | {"trials": 1, "finalists": 0}
     tree["objective"] = tree["objective"][:1]
-    tree |= {"finalists": 0} | ({"pruning": recipe.pruning} if config.searches_pruning else {})
-    return _text(with_default_values(config, copy.deepcopy(tree)))
+    if config.searches_pruning:
+        tree["pruning"] = environment.storable(recipe.pruning, recipe.references, "pruning.")
+    return _text(with_default_values(config, tree))

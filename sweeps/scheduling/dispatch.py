@@ -30,6 +30,7 @@ class Dispatcher:
             train=recipe.train,
             objective=config.settings.objective[0],
             folds=config.settings.folds,
+            secrets=config.secrets,
         )
 
     def run(self, job: Job) -> Any:

@@ -166,7 +166,7 @@ class Levels:
         self.forget_lost_lineage(level.dense)
         levels = list({one.key: one for one in (level.dense, *lineage)}.values())
 
-        settings = {"stage": "prune"} | recipe.flat()
+        settings = {"stage": "prune"} | recipe.written()
         subject = " on all rows" if level.fold is None else ""
         order = ChainOrder(f"level-{level.key}", subject, settings, recipe, Chain("", "none", level.seed, levels))
         self.train([ChainOwner([order], use | LevelUse(keys_of(levels)))])

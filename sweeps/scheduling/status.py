@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from sweeps.redaction import redact
 from sweeps.results.trial import Trial
 
 
@@ -35,10 +36,11 @@ class Status:
         self.lines.append(Line(f"{stage[0].upper()}{stage[1:]} ...", "stage"))
 
     def say(self, text: str) -> None:
-        self.lines.append(Line(text))
+        self.lines.append(Line(redact(text)))
 
     def note(self, text: str) -> None:
         """Show a fact once, and keep it for the summary."""
+        text = redact(text)
         if text not in self.notes:
             self.notes.append(text)
             self.say(f"Note: {text}")

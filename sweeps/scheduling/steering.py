@@ -15,11 +15,10 @@ from sweeps.config import keys
 from sweeps.config.checked import Config
 from sweeps.config.identity import digest
 from sweeps.config.overrides import Override, parse_overrides
-from sweeps.config.picks import refuse_unsearched
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word
-from sweeps.loading import with_overrides
-from sweeps.redaction import redact
+from sweeps.loading import refuse_unsearched, refuse_written_secret, with_overrides
+from sweeps.redaction import redact, use_secrets
 from sweeps.results.folder import SweepFolder
 from sweeps.results.manifest import search_fields
 from sweeps.results.spaces import sweep_space
@@ -57,6 +56,8 @@ def read_changes(words: Sequence[str], search: Mapping[str, Any]) -> Changes:
         elif key == "also":
             picks = parse(SweepSettings, {"also": given.value}).also
             refuse_unsearched(picks, list(search))
+            for name, value in (item for pick in picks for item in pick.items()):
+                refuse_written_secret(name, value)
             changes.also += picks
         elif key in LIMITS:
             tree: dict[str, Any] = {}
@@ -64,6 +65,7 @@ def read_changes(words: Sequence[str], search: Mapping[str, Any]) -> Changes:
             parse(SweepSettings, tree)
             changes.overrides.append(given)
         elif key in search:
+            refuse_written_secret(key, given.value)
             changes.overrides.append(_new_range(key, given))
         else:
             known = [*LIMITS, "stop", "also", *search]
@@ -190,6 +192,7 @@ class Steering:
             self._status.note(f"The steering by {_words(request)} no longer holds: {error}")
             return
         if self.config is not before:
+            use_secrets(self.config.secrets)
             self._status.say(f"Steered earlier: {_words(request)}")
 
     def _answer(self, request: Request, writer: ResultsWriter) -> None:
@@ -204,6 +207,7 @@ class Steering:
             self._status.say(f"Not steered by {_words(request)}: {request['answer']}")
             return
         self.config = config
+        use_secrets(config.secrets)
         self.revision += 1
         for number in changes.stop:
             trial = writer.trials[number]

@@ -16,8 +16,9 @@ from typing import Any
 
 from sweeps.config.cells import PACKAGE, PICKLE
 from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
-from sweeps.config.secrets import restore_secrets
+from sweeps.config.environment import restored
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
+from sweeps.redaction import secrets_in_source
 from sweeps.results.exports import holds_model
 from sweeps.results.migrations import upgrade_task
 from trainables.errors import SettingError
@@ -43,6 +44,18 @@ def task_sources(kind: type) -> tuple[dict[str, Path], set[str]]:
     if top == PACKAGE:
         sources.append(files[kind.__module__].with_suffix(PICKLE))
     return {file.relative_to(root).as_posix(): file for file in sources}, packages
+
+
+def refuse_secrets_in_code(kind: type) -> None:
+    """Refuse a key that is written out in a task's own files, since those are saved with every model."""
+    if import_root(kind) is None or kind.__module__ == "__main__":
+        return
+    for file in task_sources(kind)[0].values():
+        if file.suffix == ".py" and (found := secrets_in_source(file.read_text(errors="replace"))):
+            raise SettingError(
+                f"{file}, line {found[0][0]}, holds a secret, and the task's code is saved with its model.",
+                way_out='Put the secret in the environment, and read it there: os.environ["NAME"].',
+            )
 
 
 def requirements(imported: set[str]) -> list[str]:
@@ -97,7 +110,8 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     before = forget_modules(packages)
     try:
         kind = import_task(target, code)
-        yield build_task(kind, *restore_secrets(upgrade_task(kind, exported["task"])))
+        values, withheld = restored(upgrade_task(kind, exported["task"]), exported.get("marks", {}))
+        yield build_task(kind, values, withheld)
     finally:
         elsewhere = {name for name in packages if code not in path and PathFinder.find_spec(name, path)}
         forget_modules(elsewhere | (packages & before.keys()))

@@ -75,7 +75,7 @@ class TrialChains(ChainOwner):
         super().__init__([self._order(chain, stage) for chain in self.chains])
 
     def _order(self, chain: Chain, stage: str) -> ChainOrder:
-        settings = {"stage": "prune", "trial": self.trial} | self.recipe.flat()
+        settings = {"stage": "prune", "trial": self.trial} | self.recipe.written()
         settings |= {"pruning.schedule": chain.schedule, "control": chain.control, "seed": chain.seed}
         is_control = chain.control != "none"
         name = f"{chain.schedule}-{chain.control}" if is_control else chain.schedule
@@ -314,8 +314,8 @@ class LevelExport:
         exported = self._dispatcher.run(job)
         layers = [[name, left, size, 1 - left / size] for name, (left, size) in self._layers(shipped).items()]
         (building / "layers.csv").write(rows_csv(["layer", "nonzeros", "weights", "sparsity"], layers))
-        task = self._config.program.stored(recipe)["task"]
-        return {"key": level.key, "code": redact(self._config.code), "task": task} | exported
+        model = self._config.program.model_record(recipe)
+        return {"key": level.key, "code": redact(self._config.code)} | model | exported
 
     def _layers(self, level: Level) -> dict[str, list[int]]:
         """Each layer's non-zeros, and its size in the dense model, since a layer that lost channels holds no zeros."""

@@ -11,6 +11,8 @@ from typing import Any
 PACKAGE = "sweep_cells"
 """The folder of those modules, in the working directory. Each is named after its function or class, and its hash."""
 PICKLE = ".pickle"
+VALUE_IN_CELL = "A value of the notebook"
+"""What stands for the key of a text that came from the environment. It salts stored marks, so it must stay."""
 _HASH = re.compile(rf"(?<=^{PACKAGE}\.)(\w+)_[0-9a-f]{{12}}(?=\.)")
 
 
@@ -22,3 +24,9 @@ def without_hash(target: Any) -> Any:
 def saved_marks(target: Any) -> dict[str, str]:
     """If an imported `module.name` is of this kind, the hash of each thing in its pickle."""
     return sys.modules[target.rpartition(".")[0]].MARKS if without_hash(target) != target else {}
+
+
+def saved_variables(target: Any) -> list[str]:
+    """Likewise, the variables of the environment that its pickle refers to."""
+    module = sys.modules.get(target.rpartition(".")[0]) if without_hash(target) != target else None
+    return getattr(module, "VARIABLES", [])

@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import hashlib
+import os
 import pkgutil
 import sys
 import types
@@ -16,10 +17,13 @@ from typing import Any
 
 import cloudpickle
 
+from sweeps.config import environment
+from sweeps.redaction import is_real, is_replaceable, secrets_in
 from trainables.errors import SettingError
 
 HEAP_TYPE = 1 << 9
 """The flag of a class that is not built into the interpreter."""
+LONGEST_SECRET = 8000
 NOT_BEHAVIOUR = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 NOT_BEHAVIOUR |= {"__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"}  # made from the rest
 
@@ -44,6 +48,8 @@ def own_reduction(thing: Any) -> Any:
     """As from `__reduce__`, for what cloudpickle refuses or wrongly copies. None for anything else."""
     if thing is dataclasses.MISSING:
         return pkgutil.resolve_name, ("dataclasses:MISSING",)
+    if thing is os.environ:  # after `from os import environ`, a copy would hold every variable
+        return pkgutil.resolve_name, ("os:environ",)
     if isinstance(thing, functools.cached_property):
         return type(thing), (thing.func,), {"attrname": thing.attrname}
     # After `from random import shuffle`, a copy would have a generator of its own, which no trial's seed reaches.
@@ -58,7 +64,8 @@ def own_reduction(thing: Any) -> Any:
 class Marks:
     """`found` has a hash for each thing that was added, and for each global of `__main__` that those use.
 
-    The other attributes are what was met on the way: imported modules, and the classes and code that have no file.
+    The other attributes are what was met on the way: imported modules, the classes and code that have no file, the
+    texts that came from the environment with their `references`, and the names of the `secrets` that did not.
     """
 
     def __init__(self) -> None:
@@ -66,6 +73,9 @@ class Marks:
         self.modules: set[str] = set()
         self.classes: list[type] = []
         self.codes: list[types.CodeType] = []
+        self.references: dict[str, str] = {}
+        self.secrets: list[str] = []
+        self._origins = environment.Origins()
         self._waiting: dict[str, Any] = {}
         self._known: dict[int, tuple[Any, bytes]] = {}  # it keeps each object alive, so that no id is used twice
 
@@ -74,6 +84,7 @@ class Marks:
         while self._waiting:
             name = next(iter(self._waiting))
             self.found[name] = ""
+            self._look_for_secret(name, self._waiting[name])
             try:
                 self.found[name] = self._hash(self._waiting.pop(name)).hex()[:16]
             except Exception as error:
@@ -82,7 +93,25 @@ class Marks:
                     "Create it inside the function or method that uses it."
                 ) from error
 
+    def _look_for_secret(self, name: Any, value: Any) -> None:
+        """Note the name of a text that is a secret, and that the environment does not have."""
+        if not (isinstance(name, str) and isinstance(value, str) and len(value) <= LONGEST_SECRET):
+            return
+        if any(map(is_real, secrets_in(self._origins.written(value), name))):
+            self.secrets.append(name.removeprefix("__main__."))
+
+    def _text_to_hash(self, text: str) -> str:
+        """A credential counts by its variable's name, so that it can be replaced and cannot be guessed."""
+        written = self._origins.written(text)
+        if written == text:
+            return text
+        self.references[text] = written
+        variables = environment.variables_in(written)
+        return written if all(is_replaceable(name, os.environ[name]) for name in variables) else written + text
+
     def _hash(self, value: Any) -> bytes:
+        if type(value) is str:
+            value = self._text_to_hash(value)
         if type(value) in (int, float, bool, str, complex, type(None)):
             return hashlib.sha256(ascii(value).encode()).digest()
         if isinstance(value, bytes | bytearray | memoryview):
@@ -99,6 +128,9 @@ class Marks:
         if type(value) in (list, tuple):
             return value
         if type(value) is dict:
+            for name, item in value.items():
+                if isinstance(item, str) and isinstance(name, str) and _may_be_secret(name, item):
+                    self._look_for_secret(name, item)
             return (part for pair in value.items() for part in pair)
         if type(value) in (set, frozenset):
             return sorted(map(self._hash, value))
@@ -140,7 +172,14 @@ class Marks:
                 self._waiting[f"__main__.{name}"] = used[name]
             used = dict.fromkeys(used)
         closure = [_content(cell) for cell in function.__closure__ or ()]
+        for name, content in zip(function.__code__.co_freevars, closure, strict=True):
+            self._look_for_secret(name, content)
         return function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure, used
+
+
+def _may_be_secret(name: str, text: str) -> bool:
+    """A quick test, since a dict may be one of a million rows of data. Those often have a `key`, and prose."""
+    return name != "key" and len(text) >= 6 and text.count(" ") <= 1 and not text.isalpha()
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import io
 import linecache
 import os
 import pickle
@@ -11,7 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.cells import PACKAGE, PICKLE
+from sweeps.config import environment
+from sweeps.config.cells import PACKAGE, PICKLE, VALUE_IN_CELL
 from sweeps.config.cells.marks import Marks
 from trainables.errors import SettingError
 
@@ -56,8 +58,16 @@ def _read(file: str, folders: list[str]) -> bytes:
     return Path(file).with_suffix(PICKLE).read_bytes()
 
 
+class _Unpickler(pickle.Unpickler):
+    """Reads each text that came from the environment from there again."""
+
+    def persistent_load(self, stored: tuple[str, str]) -> Any:
+        written, mark = stored
+        return environment.read(VALUE_IN_CELL, written, mark)
+
+
 def _load(pickled: bytes) -> dict[str, Any]:
-    content = pickle.loads(pickled)
+    content = _Unpickler(io.BytesIO(pickled)).load()
     for name, known in content["lines"].items():
         if not linecache.getlines(name):
             lines = [known.get(number) or "\n" for number in range(1, max(known) + 1)]

@@ -9,6 +9,7 @@ import linecache
 import os
 import pkgutil
 import sys
+import textwrap
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -17,12 +18,15 @@ from typing import Any
 
 import cloudpickle
 
-from sweeps.config.cells import PACKAGE, PICKLE
+from sweeps.config import environment
+from sweeps.config.cells import PACKAGE, PICKLE, VALUE_IN_CELL
 from sweeps.config.cells.marks import Marks, importable_name, own_reduction
 from sweeps.config.code import PLATFORM, file_marks, is_installed, walk_imports
+from sweeps.redaction import secret_values, secrets_in_source
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
 
+KEEP_OUT = 'Put the secret in the environment, and read it there: os.environ["NAME"].'
 LARGE_BYTES = 100 * 2**20
 MODULE = '''"""Written by sweeps.sweep. It restores code that had no file, from the pickle beside it."""
 
@@ -34,6 +38,7 @@ if TYPE_CHECKING:  # what the pickle imports
     import {imports}
 
 MARKS = {marks!r}
+VARIABLES = {variables!r}
 {name} = restoring.{restore}(__file__, {folders!r})
 '''
 
@@ -63,18 +68,25 @@ def save_task(kind: type, held: Mapping[str, Any], home: Path) -> str:
 
 
 def _save(name: str, content: dict[str, Any], marks: Marks, restore: str, home: Path) -> str:
+    """Write the pickle and its module, unless they are there. Returns the name by which `name` is imported."""
+    _refuse_secrets(name, marks)
     modules = sorted(one for one in marks.modules - {"__main__"} if all(map(str.isidentifier, one.split("."))))
     folders, found = _modules_elsewhere(modules, home)
     found = dict(sorted((marks.found | found).items()))
     module = f"{name}_{hashlib.sha256(repr(found).encode()).hexdigest()[:12]}"
     text = MODULE.format(
-        imports=", ".join(modules or ["sys"]), marks=found, name=name, restore=restore, folders=folders
+        imports=", ".join(modules or ["sys"]),
+        marks=found,
+        variables=sorted(set(environment.variables_in(marks.references))),
+        name=name,
+        restore=restore,
+        folders=folders,
     )
     folder = Location(str(home / PACKAGE))
     try:
         if not (folder / f"{module}{PICKLE}").exists():
             content |= {"classes": marks.classes, "lines": _source_lines(marks.codes)}
-            (folder / f"{module}{PICKLE}").write(pickled := _pickled(name, content))
+            (folder / f"{module}{PICKLE}").write(pickled := _pickled(name, content, marks.references))
             if len(pickled) > LARGE_BYTES:
                 print(
                     f"Note: {name} and the values that it uses take {len(pickled) / 1e6:.0f} MB in {folder}, and as "
@@ -86,6 +98,17 @@ def _save(name: str, content: dict[str, Any], marks: Marks, restore: str, home: 
     except StorageError as error:
         raise SettingError(f"{error} {name} has no file, so it needs a working directory to be saved in.") from None
     return f"{PACKAGE}.{module}.{name}"
+
+
+def _refuse_secrets(name: str, marks: Marks) -> None:
+    """Refuse a secret in a value or in the code. Only one that is in the environment can be stored as a reference."""
+    if marks.secrets:
+        raise SettingError(f"{marks.secrets[0]} holds a secret, which would be saved with {name}.", way_out=KEEP_OUT)
+    for code in marks.codes:
+        lines = _source_lines([code]).get(code.co_filename, {})
+        if found := secrets_in_source(textwrap.dedent("".join(lines.values()))):
+            place = f"Line {found[0][0]} of {code.co_name}"
+            raise SettingError(f"{place} holds a secret, which would be saved with {name}.", way_out=KEEP_OUT)
 
 
 def _modules_elsewhere(modules: list[str], home: Path) -> tuple[list[str], dict[str, str]]:
@@ -116,13 +139,19 @@ def _source_lines(codes: list[types.CodeType]) -> dict[str, dict[int, str]]:
     return lines
 
 
-def _pickled(name: str, content: dict[str, Any]) -> bytes:
+def _pickled(name: str, content: dict[str, Any], references: Mapping[str, str]) -> bytes:
+    """Pickle the content, with `references` in place of the texts that came from the environment."""
     file = io.BytesIO()
+    pickler = _ReferringPickler(file, references) if references else _Pickler(file)
     try:
-        _Pickler(file).dump(content)
+        pickler.dump(content)
     except Exception as error:
         raise SettingError(f"{name} cannot be sent to the trials ({type(error).__name__}: {error}).") from error
-    return file.getvalue()
+    pickled = file.getvalue()
+    if any(secret.encode(errors="replace") in pickled for secret in secret_values()):
+        problem = f"A value that {name} uses holds a secret of the environment, and would be saved with it."
+        raise SettingError(problem, way_out="Create that value inside the function or method that uses it.")
+    return pickled
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -149,3 +178,17 @@ class _Pickler(cloudpickle.Pickler):
             attributes = attributes | {"__annotations__": {key: hints[key] for key in attributes["__annotations__"]}}
         # With its tracking id, loading the class in this process would replace the methods of the user's own.
         return make, (*arguments[:-2], None, arguments[-1]), (attributes, slots), *rest
+
+
+class _ReferringPickler(_Pickler):
+    """It is asked about every object, and so is slower. `restoring` reads the references."""
+
+    def __init__(self, file: io.BytesIO, references: Mapping[str, str]) -> None:
+        super().__init__(file)
+        self._references = references
+
+    def persistent_id(self, thing: Any) -> tuple[str, str] | None:
+        if type(thing) is not str or thing not in self._references:
+            return None
+        written = self._references[thing]
+        return written, environment.mark(VALUE_IN_CELL, written, thing)

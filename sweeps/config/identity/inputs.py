@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from sweeps.config import keys
+from sweeps.config import environment, keys
 from sweeps.config.cells import saved_marks
 from sweeps.config.checked import Config
 from sweeps.config.code import BUILT_IN
 from sweeps.config.identity.settings import Difference, digest, portable
 from sweeps.config.launch_values import OUTPUT_KEYS
 from sweeps.config.recipes import Recipe
+from sweeps.redaction import redact
 from trainables.file_fingerprints import ABSENT, Content, content_of, data_files, weight_file
 from trainables.identity import RowHashes, is_whole_reading
 from trainables.storage import Location
@@ -32,11 +33,15 @@ class FileRecord(TypedDict):
 
 
 class Fingerprints(TypedDict):
-    """Hashes of the user's modules and of a notebook's `cells`, the `versions` of built-in tasks past 1, and files."""
+    """Hashes of the user's modules and of a notebook's `cells`, the `versions` of built-in tasks past 1, and files.
+
+    `choices` has a mark for each value of a searched key that comes from the environment.
+    """
 
     code: dict[str, str]
     cells: dict[str, str]
     versions: dict[str, str]
+    choices: dict[str, str]
     files: list[FileRecord]
 
 
@@ -55,8 +60,20 @@ def fingerprints(config: Config, known: Fingerprints | None = None) -> Fingerpri
         "code": {name: mark for name, mark in config.code_marks.items() if not name.startswith(BUILT_IN)},
         "cells": saved_marks(keys.get(program.composed.tree, program.code_key)),
         "versions": {name: mark for name, mark in config.code_marks.items() if name.startswith(BUILT_IN)},
+        "choices": _choice_marks(config),
         "files": files,
     }
+
+
+def _choice_marks(config: Config) -> dict[str, str]:
+    """Trials are stored with the reference of such a value, so it must mean the same in every command."""
+    marks = {}
+    for key in config.space.keys:
+        given = [values[key] for values in (config.baseline, *config.picks) if key in values]
+        for written in filter(environment.variables_in, [*given, *(config.space.choices(key) or ())]):
+            value = keys.get(config.program.resolve(config.baseline | {key: written}), key)
+            marks[f"{key}={redact(written, key)}"] = environment.mark(key, written, value)
+    return marks
 
 
 def _files_named_in_text(config: Config) -> Iterator[tuple[str, str]]:
@@ -87,7 +104,8 @@ def _file_record(key: str, path: str, name: str, outputs: Sequence[str]) -> File
     sample, rest, times = content_of(location, outputs)
     files = data_files(location, outputs) if location.local and sample != ABSENT else {}
     names = list(files) if 0 < len(files) <= WATCHED_FILES else None
-    return FileRecord(key=key, path=name, sample=sample, rest=rest, times=times, names=names)
+    shown = name if location.local else redact(name)
+    return FileRecord(key=key, path=shown, sample=sample, rest=rest, times=times, names=names)
 
 
 def _content(record: FileRecord) -> Content:
@@ -102,6 +120,7 @@ def changed_fingerprints(before: Fingerprints, now: Fingerprints) -> list[Differ
     """What has changed since a sweep was stored. A module or file that only some trials use may come or go."""
     names = [f"code {name}" for name, mark in before["code"].items() if now["code"].get(name, mark) != mark]
     names += [name for name, mark in before["cells"].items() if now["cells"].get(name, mark) != mark]
+    names += [name for name, mark in before["choices"].items() if now["choices"].get(name, mark) != mark]
     for task in before["versions"].keys() | now["versions"].keys():
         if before["versions"].get(task) != now["versions"].get(task):
             names.append(f"the version of {task}")
@@ -119,6 +138,7 @@ def merged(before: Fingerprints, now: Fingerprints) -> Fingerprints:
         "code": before["code"] | now["code"],
         "cells": before["cells"] | now["cells"],
         "versions": now["versions"],
+        "choices": before["choices"] | now["choices"],
         "files": list((_by_place(before) | _by_place(now) | outputs).values()),
     }
 

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sweeps.config import keys
+from sweeps.config import environment, keys
 from sweeps.config.cells import without_hash
 from sweeps.config.checked import Config
 from sweeps.config.program import Program
 from sweeps.config.recipes import Recipe
-from sweeps.redaction import may_equal
+from sweeps.redaction import may_equal, without_passwords
 from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.identity import format_1_defaults, platform_fields
 
@@ -35,14 +35,17 @@ def digest(value: Any, length: int = 16) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
-def problem(config: Config) -> dict[str, Any]:
+def problem(config: Config, in_clear: bool = False) -> dict[str, Any]:
     """The program, fixed settings, searched keys, objective, folds and seed.
 
     A value is left out if it always was the default, so that neither a new setting nor a new default renames a sweep.
+    What comes from the environment stands as its reference and mark, and passwords are left out. Only `in_clear` has
+    the values themselves, as format 1 had them: that is for finding and comparing such a sweep, never for storing.
     """
     program = config.program
     settings = config.settings
-    tree = program.resolve({key: f"<{key}>" for key in config.space.keys}, paths=True)
+    placeholders = {key: f"<{key}>" for key in config.space.keys}
+    tree = program.resolve(placeholders, paths=True)
     sections = (*program.sections, "pruning") if config.searches_pruning else program.sections
     given = keys.flatten({name: tree[name] for name in sections if tree.get(name)})
     given |= {f"folds.{name}": value for name, value in settings.folds.model_dump(exclude_unset=True).items()}
@@ -62,9 +65,23 @@ def problem(config: Config) -> dict[str, Any]:
             found[key] = without_hash(value)
         elif not (is_unset or is_default):
             found[key] = _identifying(program, key, value)
+    if not in_clear:
+        marked = _marked(program, program.references(placeholders), tree)
+        found = {key: without_passwords(value, key) for key, value in found.items()}
+        found = environment.with_written(found, marked)
     if "latency_ms" in config.measured_objectives and settings.deploy.batch_size != 1:
         found["deploy.batch_size"] = settings.deploy.batch_size
     return found | {"objective": [[one.metric, one.mode] for one in settings.objective], "seed": settings.seed}
+
+
+def _marked(program: Program, references: Mapping[str, Any], tree: Mapping[str, Any]) -> dict[str, str]:
+    """By key: what identifies each of the program's settings that the environment gives. `tree` has their values."""
+    found = {}
+    for key, written in references.items():
+        if key.partition(".")[0] in program.searchable:
+            value = _identifying(program, key, keys.get(tree, key))
+            found[key] = environment.marked(key, _identifying(program, key, written), value)
+    return found
 
 
 def _identifying(program: Program, key: str, value: Any) -> Any:
@@ -137,6 +154,7 @@ def differences(before: Mapping[str, Any], before_defaults: Mapping[str, Any], c
     defaults = {key: value for key, value in default_values(config).items() if not key.startswith("pruning.")}
     old = defaults | {key: value for key, value in before_defaults.items() if key in defaults} | dict(before)
     new = defaults | problem(config)
+    in_clear = defaults | problem(config, in_clear=True)
 
     def shown(value: Any) -> str:
         return "its default" if value is None else repr(value)
@@ -144,16 +162,18 @@ def differences(before: Mapping[str, Any], before_defaults: Mapping[str, Any], c
     return [
         Difference(f"{key} was {shown(old.get(key))} and is now {shown(new.get(key))}", key)
         for key in sorted(old.keys() | new.keys())
-        if not may_equal(old.get(key), new.get(key))
+        if not any(may_equal(old.get(key), form.get(key), key) for form in (new, in_clear))
     ]
 
 
 def model_settings(config: Config, recipe: Recipe) -> dict[str, Any]:
     """What tells a recipe's model and data from the sweep's others. Paths are as on any machine."""
     program = config.program
+    home = program.composed.path.parent
     kept = kept_values(config).keys() - set(config.space.keys)
-    return {
-        key: portable(value, program.composed.path.parent) if program.holds_paths(key) else value
+    found = {
+        key: portable(value, home) if program.holds_paths(key) else without_passwords(value, key)
         for key, value in recipe.flat().items()
         if key.startswith((f"{program.key}.", "train.init_from")) and key not in kept
     }
+    return environment.with_written(found, _marked(program, recipe.references, program.stored(recipe)))

@@ -18,7 +18,7 @@ from sweeps.programs.own_loop.printed import (
     without_bar,
 )
 from sweeps.redaction import redact
-from trainables.errors import nearest
+from trainables.errors import close_name, nearest
 
 LAST_LINES = 40
 LOG_BYTES = 5 * 2**20
@@ -80,7 +80,7 @@ class Listener:
 
     @property
     def last_lines(self) -> str:
-        return redact("\n".join(self._last_lines))
+        return "\n".join(self._last_lines)
 
     def unreported(self) -> Unreported:
         metric, names = self._metrics[0], list(self._names)
@@ -89,13 +89,13 @@ class Listener:
             text += "It only appeared in a progress bar, which is not read. "
         if names:
             text += f"The run gave numbers for: {', '.join(names)}. "
-            text += f"{hint} " if (hint := nearest(metric, names)).startswith("Did") else ""
+            text += f"{nearest(metric, names)} " if close_name(metric, names) else ""
         else:
             text += "The run gave no named number. "
         return Unreported(redact(f"{text}Print a line such as `{metric}=0.93`, or call trainables.log."))
 
     def _read(self, stream: object, lines: list[str]) -> None:
-        shown = [line.removeprefix(REDRAWN) for line in lines]
+        shown = [redact(line.removeprefix(REDRAWN)) for line in lines]
         self._last_lines.extend(line[-500:] for line in shown if line.strip())
         self._keep(shown)
         metric = self._metrics[0]
@@ -191,4 +191,4 @@ class Listener:
             with contextlib.suppress(OSError), open(self._log, "a", encoding="utf-8", errors="replace") as file:
                 if file.tell() > LOG_BYTES:
                     file.truncate(0)
-                print(redact("\n".join(lines)), file=file)
+                print("\n".join(lines), file=file)

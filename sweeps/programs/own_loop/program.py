@@ -9,22 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from sweeps.config import keys
+from sweeps.config import environment, keys
 from sweeps.config.code import file_marks
 from sweeps.config.compose import Composed, absolute_path
 from sweeps.config.program import ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
 from sweeps.config.script_options import Option, plain_name
-from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
 from sweeps.protocol import Job, Setup
+from sweeps.redaction import secrets_in_source
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.storage import Location
 
 TRIAL_FOLDER = "<trial_folder>"
 """What `${trial_folder}` stands for until a slot knows the folder."""
-TASK_KEYS = ("task", "train", "pruning", "folds", "deploy", "refit")
 LENGTH_NAME = re.compile(r"(.*\.)?((n|num|max|total)[_-]?)?(train[_-])?(epochs?|steps|iters|iterations)")
 OUTPUT_NAME = re.compile(r"(^|[._-])(out|output|outdir|save|log|logs|logdir|logging|results?|metrics)([._-]|$)")
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".txt", ".jsonl", ".fasta", ".yaml", ".yml")
@@ -62,13 +61,13 @@ class OwnLoopProgram(Program):
 
     sections = ("script", "function", "args", "args_style")
     searchable = ("args",)
+    extra_names: ClassVar[dict[str, Any]] = {"trial_folder": TRIAL_FOLDER}
     job_class: ClassVar[type[OwnLoopJob]]
 
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         super().__init__(composed, launch)
         self.options: dict[str, Option] = {}
         self.takes_any_name = True
-        self._seed_arg: str | None = None
 
     @cached_property
     def code(self) -> str:
@@ -92,28 +91,28 @@ class OwnLoopProgram(Program):
         """Refuse a value that cannot be passed to the code."""
 
     def refuse_foreign_keys(self) -> None:
+        super().refuse_foreign_keys()
         tree = self.composed.tree
-        for key in self.given_keys():
-            if key.partition(".")[0] in TASK_KEYS and str(keys.get(tree, key)) not in ("none", "False"):
-                raise SettingError(
-                    f"{key} is for tasks, whose model, data and loop the sweep holds itself (see docs/tasks.md).",
-                    key,
-                    "A script has its own loop, and takes its settings as args.NAME.",
-                )
         if tree.get("script") and tree.get("function"):
             raise SettingError("A space has a `script` or a `function`, not both. Drop one, as with script=null.")
+        if environment.variables_in(tree.get("script")):
+            raise SettingError("The words of `script` are passed as they stand.", "script", "Use args for ${oc.env}.")
 
     def load_code(self, code: str, fresh: bool) -> dict[str, str]:
         self.read_arguments(fresh)
-        self._share_seed()
-        self._choose_stopping()
-        return file_marks(self.source_files())
+        files = self.source_files()
+        sources = [file.read_text(errors="replace") for file in files.values()]
+        self.secrets_in_code = [secret for source in sources for _, secret in secrets_in_source(source)]
+        return file_marks(files)
 
-    def _choose_stopping(self) -> None:
+    def implied_values(self) -> dict[str, Any]:
+        return self._shared_seed() | self._default_stopping()
+
+    def _default_stopping(self) -> dict[str, Any]:
         """Make ASHA, which never pauses a trial, the default rule of a program that cannot resume."""
         tree = self.composed.tree
         if tree.get("resumable") or keys.get(tree, "stopping._target_"):
-            return
+            return {}
         if keys.get(tree, "stopping.rule") == "halving":
             raise SettingError(
                 "stopping=halving pauses trials, so it needs resumable=true and a script that carries on from its "
@@ -121,30 +120,37 @@ class OwnLoopProgram(Program):
             )
         objectives = tree.get("objective")
         has_several = isinstance(objectives, list) and len(objectives) > 1
-        if not keys.get(tree, "stopping.rule") and not has_several:
-            keys.put(tree, "stopping.rule", "asha")
+        return {} if keys.get(tree, "stopping.rule") or has_several else {"stopping.rule": "asha"}
 
-    def _share_seed(self) -> None:
+    @property
+    def _seed_arg(self) -> str | None:
+        """The argument that gets the seeds, if the code or the space has one."""
+        tree = self.composed.tree
+        name = tree.get("seed_arg") or "seed"
+        is_given = keys.get(tree, f"args.{name}", keys.MISSING) is not keys.MISSING
+        return name if tree.get("seed_arg") or is_given or self._option(name) else None
+
+    def _shared_seed(self) -> dict[str, Any]:
         """`seed` and the script's seed argument are one value, so that the confirmation's seeds are fresh ones."""
-        tree, overridden = self.composed.tree, self.composed.overridden
+        tree = self.composed.tree
+        overridden = self.composed.overridden
         name = tree.get("seed_arg") or "seed"
         key = f"args.{name}"
         if key in self.composed.search:
             raise SettingError(f"{key} cannot be searched: the best seed is luck. The confirmation gives fresh ones.")
+        if self._seed_arg is None:
+            return {}
         own = keys.get(tree, key, keys.MISSING)
-        if own is keys.MISSING and self._option(key) is None:
-            if not tree.get("seed_arg"):
-                return
-            if not self.takes_any_name:
-                raise SettingError(f"seed_arg={name} is no argument of the function. {nearest(name, self.options)}")
-        self._seed_arg, shared = name, tree.get("seed")
-        if isinstance(own, int) and shared not in (None, own) and (key in overridden) == ("seed" in overridden):
-            raise SettingError(f"seed={shared} and {key}={own} are the same setting. Give one of them.")
-        if isinstance(own, int) and (shared is None or key in overridden):
-            tree["seed"] = own
-        elif shared is None and isinstance(default := self.default(key), int) and default >= 0:
-            tree["seed"] = default
-        keys.put(tree, key, tree.get("seed") or 0)
+        if own is keys.MISSING and self._option(key) is None and not self.takes_any_name:
+            raise SettingError(f"seed_arg={name} is no argument of the function. {nearest(name, self.options)}")
+        seed = tree.get("seed")
+        if isinstance(own, int) and seed not in (None, own) and (key in overridden) == ("seed" in overridden):
+            raise SettingError(f"seed={seed} and {key}={own} are the same setting. Give one of them.")
+        if isinstance(own, int) and (seed is None or key in overridden):
+            seed = own
+        elif seed is None and isinstance(default := self.default(key), int) and default >= 0:
+            seed = default
+        return {key: 0} if seed is None else {"seed": seed, key: seed}
 
     def _option(self, key: str) -> Option | None:
         return self.options.get(plain_name(key.removeprefix("args.")))
@@ -168,10 +174,15 @@ class OwnLoopProgram(Program):
             return False  # the name is that of a switch, such as `no_cuda`, and not of the value that it sets
         return option.default if option else keys.MISSING
 
-    def _interpolate(self, tree: dict[str, Any]) -> dict[str, Any]:
-        tree = super()._interpolate(tree | {"trial_folder": TRIAL_FOLDER})
-        del tree["trial_folder"]
-        return tree
+    def origin(self, key: str, values: Mapping[str, Any]) -> Path:
+        is_drawn = key in values and values[key] != keys.get(self.composed.tree, key)
+        is_own_default = key.startswith("args.") and not is_drawn and key not in self.composed.origins
+        return Path(self.code) if is_own_default else super().origin(key, values)
+
+    def is_made_absolute(self, key: str, text: str, values: Mapping[str, Any]) -> bool:
+        if not key.startswith("args."):
+            return super().is_made_absolute(key, text, values)
+        return self._found_from_code(text, self.origin(key, values)) != text
 
     def resolve(self, values: Mapping[str, Any], paths: bool = False) -> dict[str, Any]:
         return super().resolve(values, paths) | self.named
@@ -183,9 +194,7 @@ class OwnLoopProgram(Program):
             if key not in values and not getattr(self._option(key), "required", False):
                 keys.drop(tree, key)
         for key, value in keys.flatten(tree.get("args") or {}, "args.").items():
-            is_searched = key in values and value != keys.get(self.composed.tree, key)
-            origins = self.composed.search_origins if is_searched else self.composed.origins
-            keys.put(tree, key, self._found_from_code(value, origins.get(key, Path(self.code))))
+            keys.put(tree, key, self._found_from_code(value, self.origin(key, values)))
         args = tree.get("args") or {}
         style = tree.get("args_style") or "argparse"
         self.refuse_arguments(args, style)
@@ -225,7 +234,7 @@ class OwnLoopProgram(Program):
     def stored(self, recipe: Recipe) -> dict[str, Any]:
         tree = self.composed.tree
         beside = {key: tree[key] for key in ("args_style", "seed_arg", "resumable") if tree.get(key)}
-        return self.named | {"args": without_secrets(recipe.program["args"], tree.get("args") or {})} | beside
+        return self.named | {"args": recipe.program["args"]} | beside
 
     def can_pause(self, settings: SweepSettings) -> bool:
         return settings.resumable
@@ -266,4 +275,4 @@ class OwnLoopProgram(Program):
     def export(self, setup: Setup, plan: ExportPlan, run_job: Callable[[Job], Any]) -> dict[str, Any]:
         """There is no model or test score, only the run's own files."""
         plan.outputs[0].copy_to(plan.folder / "files")
-        return {"own_loop": self.stored(plan.recipe), "test": {}, "report": {}}
+        return {"own_loop": self.written(plan.recipe), "test": {}, "report": {}}

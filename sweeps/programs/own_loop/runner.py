@@ -14,6 +14,7 @@ from sweeps.programs.failures import Edited
 from sweeps.programs.own_loop.curve import Curve, read_reports
 from sweeps.programs.own_loop.listener import Listener
 from sweeps.programs.own_loop.program import TRIAL_FOLDER, OwnLoopJob
+from sweeps.programs.own_loop.scrubbing import scrub
 from trainables.own_loop import FOLDER_VARIABLE, RESUMABLE_VARIABLE
 from trainables.storage import Location
 from trainables.training.ranks import Ranks
@@ -44,7 +45,11 @@ class OwnLoopRunner(ABC):
                 log = folder / ("output.log" if ranks.leads else f"output-rank-{ranks.rank}.log")
                 listener = Listener(curve, job.metrics, log)
                 (folder / "files").mkdir(parents=True, exist_ok=True)
-                self.start(job, folder / "files", listener, callbacks)
+                try:
+                    self.start(job, folder / "files", listener, callbacks)
+                finally:
+                    if ranks.leads:
+                        scrub(folder / "files")
                 if ranks.leads and not (curve.reports or curve.halted):
                     raise listener.unreported()
             return curve.result() if ranks.leads else None

@@ -10,11 +10,11 @@ from sweeps.config.code import code_fingerprints, import_root, is_installed, wal
 from sweeps.config.compose import Composed
 from sweeps.config.program import CheckPlan, ExportPlan, Program, RunPlan
 from sweeps.config.recipes import SECTIONS, Recipe
-from sweeps.config.secrets import without_secrets
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, import_task, task_fields
 from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob
 from sweeps.protocol import Job, Setup
+from sweeps.serving.model_code import refuse_secrets_in_code
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
 from trainables.identity import stored_defaults
@@ -79,6 +79,9 @@ class TaskProgram(Program):
         self.learn_fields(task_fields(self._task_class))
         return code_fingerprints(self._task_class)
 
+    def refuse_saved_secrets(self) -> None:
+        refuse_secrets_in_code(self.task_class)
+
     def code_root(self) -> str | None:
         root = import_root(self.task_class)
         if root is None or is_installed(root) or self.task_class.__module__.startswith("trainables."):
@@ -134,9 +137,8 @@ class TaskProgram(Program):
         }
 
     def stored(self, recipe: Recipe) -> dict[str, Any]:
-        task = without_secrets(recipe.program, self.composed.tree["task"])
-        unset = {name: value for name, value in stored_defaults(self.task_class).items() if name not in task}
-        return {"task": task | unset, "train": recipe.train}
+        unset = {name: value for name, value in stored_defaults(self.task_class).items() if name not in recipe.program}
+        return {"task": recipe.program | unset, "train": recipe.train}
 
     def unread_keys(self, searched: Sequence[str]) -> list[str]:
         """The searched fields that the task's code never names."""
@@ -213,7 +215,7 @@ class TaskProgram(Program):
             folder=plan.folder.uri,
             destination=plan.destination.uri,
         )
-        return run_job(job) | {"task": self.stored(plan.recipe)["task"]}
+        return run_job(job) | self.model_record(plan.recipe)
 
     def debug(self, settings: SweepSettings, recipe: Recipe) -> None:
         from sweeps.programs.task.debugging import debug  # it imports torch

@@ -58,7 +58,7 @@ def test_a_number_in_quotes_is_a_number_to_constraints_conditions_and_ranges(tmp
     assert config.baseline == {"task.width": 16, "task.heads": 1}
     assert config.space.point([1, 1]) == {"task.width": 24, "task.heads": 64}
     assert config.space.violated({"task.width": 24})
-    assert problem(config)["task.rows"] == "64", "a stored sweep keeps its name"
+    assert problem(config, in_clear=True)["task.rows"] == "64", "a stored sweep keeps its name"
 
 
 def test_a_data_folder_that_holds_the_results_resumes_and_its_data_still_counts(tmp_path):
