@@ -14,7 +14,7 @@ from tests import toy
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
 from tests.sweeps.tracking.test_registry import holders, load
 from tests.tracking import mirror_inline, new_store
-from tests.trainables.export.quick import short_timings  # noqa: F401
+from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from tests import toy
+from tests.trainables.export.quick import one_onnx_registry  # noqa: F401
 from tests.trainables.huggingface import tiny
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings

@@ -118,6 +118,19 @@ def test_an_unchanged_base_stays_at_home_and_is_found_from_any_directory(tmp_pat
     assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), trained)
 
 
+def test_the_folders_of_a_base_in_half_precision_give_its_outputs(tmp_path, base):
+    half = tmp_path / "half"
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(half)
+    trained, findings = export(tmp_path, str(half), with_options(), unfreeze=["norm"])
+    trained_too, findings_too = export(tmp_path / "frozen", str(half), with_options())
+    assert {one.outcome for one in [*findings.values(), *findings_too.values()]} == {"same"}
+    assert not (tmp_path / "frozen" / "best" / "adapter" / "base").exists()
+    for model, best in ((trained, tmp_path / "best"), (trained_too, tmp_path / "frozen" / "best")):
+        for loaded in (as_the_manual_shows(best / "adapter", half), AutoModelForCausalLM.from_pretrained(best / "hf")):
+            expected = model(LONG_TEXT).logits.float()
+            assert (loaded(LONG_TEXT).logits - expected).norm() < 0.03 * expected.norm()  # bf16 has 8 bits
+
+
 def with_a_hook(base):
     model = AutoModelForCausalLM.from_pretrained(base)
     model.model.norm.register_forward_hook(lambda _module, _args, output: 1.01 * output)

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from tests.trainables.export.quick import one_onnx_registry  # noqa: F401
 from tests.trainables.export.test_deployed_files import exporter_of
 from tests.trainables.huggingface import tiny
 from trainables import Rows, Task
