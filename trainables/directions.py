@@ -55,7 +55,7 @@ def respelled(metric: str) -> str | None:
     """Return the name with a known measure for its last word, if that looks like a slip of the pen."""
     last = re.split(r"[\W_]", metric)[-1]
     close = get_close_matches(last.lower(), HIGHER | LOWER, n=1, cutoff=0.85)
-    if not close or close[0] == last.lower():
+    if not close or last.lower() in HIGHER | LOWER | QUALIFIERS:
         return None
     return metric.removesuffix(last) + close[0]
 

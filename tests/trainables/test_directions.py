@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from tests.support import InlinePool, sweep_inline, write_space
 from tests.trainables.small import Small, series
 from trainables import SettingError, fit
-from trainables.directions import known_mode
+from trainables.directions import known_mode, respelled
 from trainables.settings import Objective
 
 HIGHER = """mcc mAP mAP50 map_50 mAP50-95 mIoU meanIoU ndcg@10 kappa top1 Top5 acc1 AP50 rougeL rouge2 corr f1_macro
@@ -28,6 +28,10 @@ def test_the_usual_names_get_their_direction(mode, names):
 def test_a_name_that_leaves_doubt_has_no_direction():
     for form in ("val/{}", "val_{}", "{}"):
         assert [name for name in DOUBTFUL.split() if known_mode(form.format(name))] == []
+
+
+def test_only_a_slip_of_the_pen_gets_another_spelling():
+    assert [respelled(name) for name in ("val/acuracy", "val_score", "neg_loss")] == ["val/accuracy", None, None]
 
 
 class Named(Small):
