@@ -17,16 +17,22 @@ SHORT = {
     "train.warmup_start": None,
     "train.score_before": False,
 }
-SMALL = {
-    "forecast": {"task.context": 64, "task.horizon": 16, "task.val_windows": 64, "task.blocks": 1},
-    "vit": {"task.blocks": 1},
+SPLIT = {"blocks": 1, "devices": 2, "heads": 2, "width": 16, "repeats": 1}
+SMALL_TASKS = {
+    "forecast": SPLIT | {"context": 64, "horizon": 16, "val_windows": 16, "curve_windows": 4, "rows": 2000},
+    "vit": SPLIT,
+    "operator": {"fourier_width": 8, "width": 16, "modes": 3},
+    "reconstruct": {"width": 16, "depth": 1},
+    "variants": {"width": 16, "depth": 1},
+    "pfn": {"history": 24, "horizon": 8, "val_examples": 16, "conv_layers": 1},
 }
 
 
-@pytest.mark.parametrize("space", ["forecast", "vit", "operator", "reconstruct", "variants", "pfn"])
+@pytest.mark.parametrize("space", SMALL_TASKS)
 def test_a_built_in_space_runs_on_two_workers_and_is_pruned(space, tmp_path):
+    small = {f"task.{name}": value for name, value in SMALL_TASKS[space].items()}
     pruning = {"pruning": "oneshot", "pruning.sparsity": 0.5}
-    result = sweeps.sweep(space, SHORT, SMALL.get(space, {}), pruning, {"tracking.uri": "none"}, results=tmp_path)
+    result = sweeps.sweep(space, SHORT, small, pruning, {"tracking.uri": "none"}, results=tmp_path)
     dense, pruned = result.pruning.itertuples()
     assert dense.score == pytest.approx(result.summary["best"]["score"], rel=1e-5)
     assert pruned.nonzeros < 0.7 * dense.nonzeros
