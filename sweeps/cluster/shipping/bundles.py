@@ -10,20 +10,22 @@ import io
 import itertools
 import json
 import os
-import re
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import yaml
 
 from sweeps.cluster.shipping.ignores import RAYIGNORE, Ignores
 from sweeps.config import keys
-from sweeps.config.program import Program
-from sweeps.redaction import HIDDEN, redact
-from sweeps.uploads import UPLOADED, as_submitted
+from sweeps.redaction import holds_secret, secret_values, secrets_in_source
+from sweeps.uploads import UPLOADED
 from trainables.errors import SettingError
+
+if TYPE_CHECKING:
+    from sweeps.config.program import Program
 
 MOST_FILES = 20_000
 NEVER_NAMES = ("__pycache__", "node_modules", "mlruns", "mlflow-artifacts", "mlflow.db", "mlflow.db.lock")
@@ -114,7 +116,7 @@ def _by_folder(paths: Iterable[str]) -> list[str]:
 # Choosing
 
 
-def entry_files(program: Program, code: str | None) -> list[str]:
+def entry_files(program: "Program", code: str | None) -> list[str]:
     """Find the files in the code's folder that the space names as its code: a script, or a module and its packages."""
     named = next(texts_in(keys.get(program.composed.tree, program.code_key)), None)
     if code is None or named is None:
@@ -331,27 +333,6 @@ def _fits(files: dict[str, int], taken: dict[str, int], limit_bytes: int) -> boo
     return len(files) <= MOST_FILES and sum((taken | files).values()) <= limit_bytes
 
 
-# Secrets
-
-
-def holds_secret(value: object, key: str = "") -> bool:
-    """Whether a setting, or some text, has a secret written out. A reference to the environment is none."""
-    if isinstance(value, Mapping):
-        return any(holds_secret(item, str(name)) for name, item in value.items())
-    if isinstance(value, list):
-        return any(holds_secret(item, key) for item in value)
-    if not isinstance(value, str):
-        return False
-    literal = re.sub(r"\$\{oc\.env:\w+,\s*(?!null\})([^${}]+)\}", r"\1", value)  # a default is written out
-    literal = re.sub(r"\$\{[^{}]*\}", HIDDEN, literal)
-    return redact(literal, key) != as_submitted(literal)
-
-
-def secret_values() -> list[str]:
-    """List the values of this process's environment that are secret."""
-    return [value for value in os.environ.values() if HIDDEN not in value and HIDDEN in redact(value)]
-
-
 # Packing
 
 
@@ -362,6 +343,7 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
     dates, so Ray knows an upload that it already has. Raises `SecretInFile` rather than pack a secret.
     """
     secrets = [os.fsencode(secret) for secret in secret_values()]
+    ignores = Ignores()
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for path in sorted(cargo.files):
@@ -370,15 +352,27 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
                     data = file.read()
             except OSError as error:
                 raise SettingError(f"Cannot send {path}: {error.strerror}. A .rayignore can leave it out.") from None
-            if any(secret in data for secret in secrets):
-                raise SecretInFile(
-                    f"{path} holds the value of a secret, and would be sent to the cluster. Read that from an "
-                    "environment variable that the nodes have, or leave the file out with a .rayignore."
-                )
+            _refuse_secret(path, data, secrets, ignores)
             _add(archive, UPLOADED + path, data, os.stat(path).st_mode)
         for name, text in (extra or {}).items():
             _add(archive, name, text.encode(), 0o600)
     return content.getvalue()
+
+
+def _refuse_secret(path: str, data: bytes, secrets: Sequence[bytes], ignores: Ignores) -> None:
+    """Refuse a file that holds one of the known `secrets`, or a module that spells out a key."""
+    way_out = "Read it from an environment variable that the nodes have, or leave the file out with a .rayignore."
+    if any(secret in data for secret in secrets):
+        raise SecretInFile(f"{path} holds the value of a secret, and would be sent to the cluster.", way_out=way_out)
+    if not path.endswith(".py") or ignores.is_wanted(path):
+        return
+    found = secrets_in_source(data.decode(errors="replace").replace("\0", ""))
+    if found:
+        line, _ = found[0]
+        raise SecretInFile(
+            f"Line {line} of {path} holds a secret, and would be sent to the cluster.",
+            way_out=f"{way_out} If it is no secret, put the line !/{os.path.basename(path)} in a .rayignore beside it.",
+        )
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes, mode: int) -> None:

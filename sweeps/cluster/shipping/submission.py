@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweeps.cluster.shipping.bundles import Cargo, entry_files, holds_secret, pack, plan_cargo, texts_in
+from sweeps.cluster.shipping.bundles import Cargo, entry_files, pack, plan_cargo, texts_in
 from sweeps.config import keys
 from sweeps.config.compose import Composed, absolute_path, built_in_spaces, compose, find_space
 from sweeps.config.overrides import Override, parse_overrides
@@ -17,7 +17,7 @@ from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
 from sweeps.loading import check_platform_keys
 from sweeps.programs import open_program
-from sweeps.redaction import HIDDEN
+from sweeps.redaction import HIDDEN, holds_secret
 from sweeps.uploads import SUBMISSION, UPLOADED, refuse_temporary
 from trainables.errors import SettingError
 from trainables.storage import Location

@@ -38,5 +38,6 @@ def test_a_built_in_space_runs_on_two_workers_and_is_pruned(space, tmp_path):
     assert pruned.nonzeros < 0.7 * dense.nonzeros
     for part in ("best", "pruned"):
         checks = read_json(f"{result.folder}/{part}/export.json")["checks"]
-        assert checks and {check["outcome"] for check in checks.values()} <= {"same", "left_out"}, checks
+        assert {check["outcome"] for check in checks.values()} == {"same"}, checks
+    assert "model.pt2" in checks
     assert not [note for note in result.summary["notes"] if "failed" in note]

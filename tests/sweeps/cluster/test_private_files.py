@@ -160,6 +160,18 @@ def test_a_file_that_holds_a_secret_of_the_environment_is_refused_by_name(code, 
     assert KEY not in str(refusal.value)
 
 
+def test_a_module_that_spells_out_a_key_is_refused_until_the_user_says_that_it_is_none(code, send):
+    write(code, {"client.py": f"import os\npassword = os.environ['PASSWORD']\nlogin(api_key={KEY!r})"})
+    write_space(code)
+    with pytest.raises(
+        SettingError, match="Line 3 of .*client.py holds a secret.* put the line !/client.py"
+    ) as refusal:
+        send()
+    assert KEY not in str(refusal.value)
+    write(code, {".rayignore": "!/client.py"})
+    assert "client.py" in contents(send()[0], code)
+
+
 @pytest.mark.parametrize(
     ("word", "line"),
     [
