@@ -68,7 +68,8 @@ def claimed(folder: Location, spec: RunSpec, folds: Section, index: int, fold: F
         raise SettingError(f"{folder} holds a run with other settings, which {file} shows. Choose another folder.")
 
     file = folder / FINGERPRINTS_FILE
-    now = {"code": _code_hashes(spec.task), "files": _file_hashes(spec, folder), "rows": fold_fingerprint(fold)}
+    before = _file_hashes(spec, folder)
+    now = {"code": _code_hashes(spec.task), "files": before, "rows": fold_fingerprint(fold)}
     stored = file.read_json()
     has_trained = (folder / "latest.pt").exists() or (folder / "result.json").exists()
     if stored and has_trained:
@@ -85,7 +86,7 @@ def claimed(folder: Location, spec: RunSpec, folds: Section, index: int, fold: F
     finally:
         # What the run itself has changed is an output, such as a log.
         after = _file_hashes(spec, folder)
-        files = {key: one if one == after.get(key) else Content(ABSENT) for key, one in now["files"].items()}
+        files = {key: one if one == after.get(key) else Content(ABSENT) for key, one in before.items()}
         file.write_json(now | {"files": files})
 
 

@@ -106,6 +106,8 @@ class Task:
 
     data_fields: ClassVar[Sequence[str] | None] = None
     """The fields that `data` reads. Trials that agree on them share one loaded copy. None stands for all fields."""
+    scoring_fields: ClassVar[Sequence[str]] = ()
+    """The fields that decide how hard the validation is. They cannot be searched, since the easiest value would win."""
 
     def data(self) -> Rows | Stream:
         """Load the data."""

@@ -40,7 +40,7 @@ def format_of(record: Mapping[str, Any], origin: object) -> int:
     return number
 
 
-def upgrade_manifest(stored: dict[str, Any], root: Location) -> dict[str, Any]:
+def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     """`sweep.json`. Its `default_values` stay empty until `stored_default_values` has seen the program."""
     if format_of(stored, root) == FORMAT:
         return stored
@@ -91,7 +91,7 @@ def upgrade_task(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     return format_1_defaults(kind) | dict(stored)
 
 
-def upgrade_summary(stored: dict[str, Any], root: Location) -> dict[str, Any]:
+def upgrade_summary(stored: dict[str, Any], root: Location) -> Any:
     """`summary.json`. The first release did not compare the winner with the baseline."""
     if format_of(stored, root) == FORMAT or "best" not in stored:
         return stored

@@ -41,7 +41,7 @@ def stored_sweep(root: Location) -> Stored | None:
     with contextlib.suppress(OSError):
         record = readable_record(root / "sweep.json") or readable_record(root / SPARE_MANIFEST)
         if record and (folder.trial_numbers() or folder.experiment_names()):
-            return Stored(folder, upgrade_manifest(record, root))  # type: ignore[arg-type]
+            return Stored(folder, upgrade_manifest(record, root))
     return None
 
 

@@ -50,8 +50,8 @@ class DiskEstimate:
         facts = facts if facts and self.is_known else Facts(total_examples=0)
         parameters = facts.get("counts", {}).get("parameters", 0)
         trained = facts.get("counts", {}).get("trainable_parameters", 0)
-        weights = facts.get("weights_bytes") or 4 * trained
-        self.trial = RunSize(weights, facts.get("checkpoint_bytes") or 3 * weights)
+        weights = facts.get("weights_bytes", 0)
+        self.trial = RunSize(weights, facts.get("checkpoint_bytes", 0))
         # A frozen or LoRA run saves only what trains, but is exported whole.
         self._model = weights if trained == parameters else max(weights, 4 * parameters)
         self.level = RunSize(WITH_MASKS * self._model, self.trial.checkpoint + self._model * (WITH_MASKS - 1))

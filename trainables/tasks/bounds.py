@@ -18,20 +18,22 @@ PositiveShare = Annotated[float, Field(gt=0, lt=1)]
 
 def check_bounds(task: Any) -> None:
     """Refuse a field that is outside its declared bounds or choices. A task calls this in `__post_init__`."""
-    for name, adapter in _adapters(type(task)).items():
+    kind: type = type(task)
+    for name, adapter in _adapters(kind).items():
         value = getattr(task, name)
         try:
             adapter.validate_python(value)
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
-            raise SettingError(f"task.{name}={value!r} is refused: {reason[0].lower()}{reason[1:]}.") from None
+            problem = f"task.{name}={value!r} is refused: {reason[0].lower()}{reason[1:]}."
+            raise SettingError(problem, f"task.{name}") from None
 
 
 @functools.lru_cache(maxsize=32)
 def _adapters(kind: Any) -> dict[str, TypeAdapter[Any]]:
     """A validator for each bounded field. One that a user's subclass declares anew is the user's to check."""
     own = platform_fields(kind)
-    fields = [field for field in dataclasses.fields(kind) if field.name in own and _is_bounded(field.type)]
+    fields: list[Any] = [field for field in dataclasses.fields(kind) if field.name in own and _is_bounded(field.type)]
     return {field.name: TypeAdapter(field.type) for field in fields}
 
 

@@ -8,6 +8,8 @@ import torch
 from scipy.stats import spearmanr
 
 from trainables import SettingError, check_task, fit
+from trainables.data.parts import load_data
+from trainables.data.settings import FoldSettings
 from trainables.tasks.variants import Variants
 from trainables.tasks.variants.losses import contrastive_term
 from trainables.tasks.variants.scans import SECOND, TARGET
@@ -91,6 +93,21 @@ def test_no_position_or_protein_is_on_two_sides():
 def test_a_split_column_is_followed(on_files):
     task = on_files({"Split": lambda t: np.where(t.score > -0.2, "test", "train")}, split="column")
     assert next(fit(task, {"steps": 1}).data["test"].batches(999))[1][:, TARGET].min() > -0.2
+
+
+@pytest.mark.parametrize("labels", [None, 60])
+def test_replicates_of_a_variant_stay_on_one_side_of_a_random_split(on_files, labels):
+    task = on_files(labels=labels)
+    table = pd.read_csv(task.path)
+    pd.concat([table, table.assign(score=table.score + 0.01)]).to_csv(task.path, index=False)
+
+    def shared_variants(task):
+        fold = load_data(task, FoldSettings(copies="apart")).fold(0)
+        parts = [fold.train, fold.sets["val"], fold.sets["test"]]
+        found = [{row.numpy().tobytes() for row in part.batch(0, len(part))[0]} for part in parts]
+        return sum(map(len, found)) - len(set.union(*found))
+
+    assert shared_variants(task) == 0 < shared_variants(replace(task, strict=False))
 
 
 def test_rows_of_weight_zero_change_nothing(on_files):

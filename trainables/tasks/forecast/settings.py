@@ -28,6 +28,7 @@ class ForecastSettings(SplitTask):
     gaps: tuple[float, ...] = ()
     strict: bool = True
 
+    scoring_fields = ("message_loss", "horizon", "columns", "val_fraction", "test_fraction", "val_windows")
     data_fields = (
         *("path", "columns", "covariates", "rows", "context", "horizon", "patch"),
         *("val_fraction", "test_fraction", "steps_per_epoch", "val_windows", "gaps", "strict"),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +90,8 @@ class SplitTask(Task):
     message_loss: Share = 0.0
     repeats: Count = 3
     control_sparsity: Share | None = None
+
+    scoring_fields: ClassVar[tuple[str, ...]] = ("message_loss",)
 
     def __post_init__(self) -> None:
         check_bounds(self)

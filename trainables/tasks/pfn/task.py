@@ -66,6 +66,7 @@ class Pfn(Task):
     gaps: tuple[float, ...] = ()
     strict: bool = True
 
+    scoring_fields = ("horizon", "cap_future", "val_examples")
     data_fields = (
         *("history", "horizon", "infill", "context", "held_out", "cap_future", "steps_per_epoch", "val_examples"),
         *("series", "series_columns", "series_windows", "series_stride", "series_period", "prior", "context_channel"),

@@ -85,12 +85,6 @@ def load_scans(task: VariantSettings) -> Scans:
         owners = proteins_of(table, wild_types, "The synthetic table")
         variants = list(zip(owners, mutations_of(table, owners, "The synthetic table", task.variant), strict=True))
     scans = Scans(table, variants, wild_types).keep(table[task.target].notna(), f"have no {task.target!r}")
-    if task.split == "random" and (repeats := len(scans.variants) - len(set(scans.variants))):
-        warnings.warn(
-            f"{repeats} row(s) repeat a variant, which can then be both trained and scored on. Average replicates, "
-            "or set task.split=position.",
-            stacklevel=2,
-        )
     if task.split == "position":
         scans = scans.keep(_position_groups(scans.variants) >= 0, "join positions that task.split=position keeps apart")
     return scans
@@ -206,13 +200,23 @@ def _split(task: VariantSettings, scans: Scans, dataset: Tokens) -> Rows:
         return Rows(dataset, groups=owners, test=0.2)
     # Proteins are named as groups for train.batch_groups, and do not choose the split.
     kind = "random" if task.masked else "stratified"
+    groups = owners
+    variants = np.arange(len(labels))
+    if task.strict and len(set(scans.variants)) < len(labels):
+        # A replicate on the other side of a split would be scored from memory.
+        numbers = {variant: number for number, variant in enumerate(dict.fromkeys(scans.variants))}
+        variants = np.array([numbers[variant] for variant in scans.variants])
+        groups = variants
+        kind = "grouped"
     if task.labels is None:
-        return Rows(dataset, labels=strata, groups=owners, split=kind, test=0.2)
-    if task.labels >= len(labels):
+        return Rows(dataset, labels=strata, groups=groups, split=kind, test=0.2)
+
+    count = variants.max() + 1
+    if task.labels >= count:
         raise SettingError(
-            f"task.labels={task.labels} leaves none of the {len(labels)} variants to test on. Lower or unset it."
+            f"task.labels={task.labels} leaves none of the {count} variants to test on. Lower or unset it."
         )
-    order = np.random.default_rng(task.labels_seed).permutation(len(labels))
-    known, rest = np.sort(order[: task.labels]), np.sort(order[task.labels :])
-    few, test = (Tokens(tokens[rows], labels[rows], dataset.layout) for rows in (known, rest))
-    return Rows(few, labels=strata[known], groups=owners[known], split=kind, test=test)
+    is_known = np.isin(variants, np.random.default_rng(task.labels_seed).permutation(count)[: task.labels])
+    known = np.flatnonzero(is_known)
+    few, test = (Tokens(tokens[rows], labels[rows], dataset.layout) for rows in (known, np.flatnonzero(~is_known)))
+    return Rows(few, labels=strata[known], groups=groups[known], split=kind, test=test)
