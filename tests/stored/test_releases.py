@@ -17,10 +17,12 @@ import yaml
 import sweeps
 from sweeps import api
 from sweeps.commands.predict import main as predict
+from sweeps.commands.report import main as report
 from sweeps.config.overrides import parse_overrides
 from sweeps.loading import load_config
 from tests.stored.archives import HERE, archives, unpack
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline
+from tests.tracking import client
 from trainables import SettingError, load_model
 from trainables.storage import Location
 from trainables.tasks.forecast import Forecast
@@ -136,6 +138,7 @@ def assert_extended_as_by_its_release(stored, result):
             pd.testing.assert_frame_equal(pd.read_csv(stored.folder / name)[columns], expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ALL, indirect=True)
 def test_its_command_extends_a_stored_sweep_to_the_scores_that_its_release_got(stored, monkeypatch):
     before = read_csv(stored.folder / "trials.csv")
@@ -156,6 +159,7 @@ def test_its_command_extends_a_stored_sweep_to_the_scores_that_its_release_got(s
 OWN_SPACES = ["4f92b1c/pfn", "4f92b1c/pruned", "c02f0c3/forecast_defaults", "c02f0c3/frozen", "c02f0c3/script"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", OWN_SPACES, indirect=True)
 def test_its_own_config_extends_a_stored_sweep_and_then_means_the_same_in_format_2(stored):
     space = stored.folder / "config.yaml"
@@ -205,6 +209,21 @@ def test_an_export_without_checksums_is_mended_and_keeps_the_users_files(stored)
     assert own.read_text() == "1"
     assert read_json(stored.folder / "sweep.json")["test_scorings"] == 2
     assert_predicts_as_before(stored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["4f92b1c/pruned"], indirect=True)
+def test_a_stored_sweep_gets_a_report_and_registered_models_without_training(stored):
+    from mlflow import pyfunc
+
+    uri = f"sqlite:///{Path('mlflow.db').absolute()}"
+    assert report([str(stored.folder), f"tracking.uri={uri}"]) == 0
+    assert "trial" in (stored.folder / "report.html").read_text()
+    for part in ("best", "pruned"):
+        version = client(uri).get_model_version_by_alias("space", part)
+        expected = torch.load(f"{part}.pt")
+        found = pyfunc.load_model(version.source).predict(expected["arrays"]["input_0"].numpy())
+        np.testing.assert_allclose(found, expected["served"]["output"], **CLOSE)
 
 
 def test_a_sweep_that_was_cut_off_opens_and_goes_on(tmp_path):
