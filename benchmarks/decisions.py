@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from search_spaces import Space
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings
 from sweeps.search.confirmation import Rounds
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler

@@ -20,7 +20,7 @@ import numpy as np
 import optuna
 
 from search_spaces import Space
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule

@@ -16,6 +16,7 @@ from sweeps.config import keys
 from sweeps.config.environment import with_references
 from sweeps.config.first_attempts import refuse_python_file, refuse_wandb_sweep
 from sweeps.config.overrides import Override
+from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_switch
 from sweeps.config.yaml_text import read_yaml
 from sweeps.redaction import environment_credentials
@@ -28,6 +29,7 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def built_in_spaces(folder: str = "") -> dict[str, Path]:
+    """The files of the built-in spaces by name, or with `pruning` those of the presets."""
     return {path.stem: path for path in sorted((Path(str(files("search_spaces"))) / folder).glob("*.yaml"))}
 
 
@@ -128,6 +130,7 @@ def _layers(
 
 
 def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[str, Any]:
+    """One file's own settings as a layer to merge. The folder that each of them came from is noted in `composed`."""
     search = content.pop("search", None) or {}
     layer: dict[str, Any] = {}
     if not isinstance(search, dict):
@@ -136,8 +139,10 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
         raise SettingError("hydra is not a setting. `results` and `name` decide where a sweep goes.")
     # Dotted keys go last, so that a section written after one does not replace it.
     for key, value in sorted(content.items(), key=lambda item: item[0].count(".")):
-        if value is not None or key not in ("task", "train", *SHORTHANDS):
-            keys.put(layer, key, {SHORTHANDS[key]: value} if key in SHORTHANDS and isinstance(value, str) else value)
+        if key in SHORTHANDS and isinstance(value, str):
+            keys.put(layer, key, {SHORTHANDS[key]: value})
+        elif value is not None or not _is_section(key):  # an empty `train:` changes nothing
+            keys.put(layer, key, value)
     composed.origins |= dict.fromkeys(keys.flatten(layer), path.parent)
     # Mappings merge, but lists do not. So a range or an objective that is wrapped in one replaces what it inherits.
     for key in ("objective", "also"):
@@ -148,14 +153,26 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
     return layer
 
 
+def _is_section(key: str) -> bool:
+    """Whether a key heads a group of settings that a layer adds to. One that the sweep lacks is a program's."""
+    return key in ("train", *SHORTHANDS) or ("." not in key and key not in SweepSettings.model_fields)
+
+
 def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Ranges by dotted key, also if they were written nested, as `train: {lr: [...]}`."""
     found = {}
     for name, value in search.items():
         key = prefix + name
-        is_group = key in ("task", "args", "train", "pruning", "pruning.train") or f"{key}." in keys.NAMED_ENTRIES
-        found.update(_ranges(value, f"{key}.") if is_group and isinstance(value, dict) else {key: value})
+        is_group = "." not in key or key == "pruning.train" or f"{key}." in keys.NAMED_ENTRIES
+        if is_group and isinstance(value, dict) and not _has_bounds(value):
+            found |= _ranges(value, f"{key}.")
+        else:
+            found[key] = value
     return found
+
+
+def _has_bounds(written: dict[str, Any]) -> bool:
+    return all(isinstance(written.get(end), int | float) for end in ("low", "high"))
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -178,7 +195,10 @@ def _chooses_anew(before: Any, after: Any) -> bool:
 
 
 def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
-    key, value, tree = override.key, override.value, composed.tree
+    """Apply one override. `all_keys` are those of the whole command, which a new class or metric does not drop."""
+    key = override.key
+    value = override.value
+    tree = composed.tree
     if key in SHORTHANDS and isinstance(value, str):
         key = f"{key}.{SHORTHANDS[key]}"
         if value == "none":
@@ -207,8 +227,9 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
 
 
 def _apply_range(override: Override, composed: Composed) -> None:
-    """A new range keeps the condition of the one that it replaces."""
-    key, value = override.key.removeprefix("search."), override.value
+    """Set or remove a key's range. A new one keeps the condition of the one that it replaces."""
+    key = override.key.removeprefix("search.")
+    value = override.value
     if not isinstance(value, list | dict | None):
         raise SettingError(f"{override.key} needs a whole range, such as 'KEY=interval(0,1)' or 'KEY=choice(a,b)'.")
     before = composed.search.pop(key, None)
@@ -245,9 +266,11 @@ def _refer_to_credentials(composed: Composed) -> None:
 
 
 def _apply_preset(composed: Composed) -> None:
+    """Give each unset `pruning.*` key the value of the chosen preset."""
     if any(key.startswith("pruning.") for key in composed.search) and not keys.get(composed.tree, "pruning.preset"):
         keys.put(composed.tree, "pruning.preset", "imp")
-    preset, known = keys.get(composed.tree, "pruning.preset") or "none", built_in_spaces("pruning")
+    preset = keys.get(composed.tree, "pruning.preset") or "none"
+    known = built_in_spaces("pruning")
     if preset == "none":
         return
     if not isinstance(preset, str) or preset not in known:

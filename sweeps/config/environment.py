@@ -167,15 +167,17 @@ def marked(key: str, written: Any, value: Any) -> str:
 # Reading it again
 
 
-def restored(stored: Mapping[str, Any], marks: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, "Withheld"]]:
-    """Fill in a stored task's settings from the environment.
+def restored(
+    section: str, stored: Mapping[str, Any], marks: Mapping[str, str]
+) -> tuple[dict[str, Any], dict[str, "Withheld"]]:
+    """Fill in a stored section of settings from the environment.
 
     Returns the values, and by key a stand-in for each one that is missing there, or is not what its mark says.
     """
     values = copy.deepcopy(dict(stored))
     withheld = {}
     for name, written in keys.flatten(stored).items():
-        key = f"task.{name}"
+        key = f"{section}.{name}"
         own_variable = stand_in_variable(key)
         if is_redacted(written, key) or (variables_in(written) and own_variable in os.environ):
             value = read(key, reference(own_variable), None)

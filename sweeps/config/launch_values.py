@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+from sweeps.config import keys
 from sweeps.config.compose import Composed
 from sweeps.uploads import located
 from trainables.errors import SettingError
@@ -20,7 +21,9 @@ OUTPUT_KEYS = ("runtime.output_dir", "run.dir")
 
 def launch_values(composed: Composed) -> dict[str, Any]:
     """This command's values of those that the space uses: `now`, and Hydra's keys such as `runtime.cwd`."""
-    now, cwd, name = datetime.now().astimezone(), os.getcwd(), composed.path.stem
+    now = datetime.now().astimezone()
+    cwd = os.getcwd()
+    name = composed.path.stem
     known: dict[str, Any] = {"now": now.isoformat(), "runtime.cwd": cwd, "job.name": name, "job.config_name": name}
     known |= dict.fromkeys(OUTPUT_KEYS, os.path.join(cwd, f"outputs/{now:%Y-%m-%d/%H-%M-%S}"))
     values = {}
@@ -36,7 +39,7 @@ def launch_values(composed: Composed) -> dict[str, Any]:
 
 
 def constant_values(values: dict[str, Any]) -> dict[str, Any]:
-    """The same for every command, so that a sweep's name does not depend on when and where it is started."""
+    """Replace the time and the directories with constants, so that a sweep's name does not depend on them."""
     constants = {"now": "2001-01-01T01:01:01+00:00", "runtime.cwd": "/"} | dict.fromkeys(OUTPUT_KEYS, "/outputs")
     return {key: constants.get(key, value) for key, value in values.items()}
 
@@ -56,14 +59,8 @@ def pinned(tree: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     def reference(call: re.Match[str]) -> str:
         return f"${{{NODE}.{call[1].replace('.', '_')}}}" if call[1] else f"${{sweeps.now:${{{NODE}.now}},"
 
-    def redirect(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: redirect(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [redirect(item) for item in value]
-        return LAUNCH_CALL.sub(reference, value) if isinstance(value, str) else value
-
-    return redirect(tree) | {NODE: {key.replace(".", "_"): value for key, value in values.items()}}
+    redirected = keys.map_texts(tree, lambda text: LAUNCH_CALL.sub(reference, text))
+    return redirected | {NODE: {key.replace(".", "_"): value for key, value in values.items()}}
 
 
 def _format_time(time: str, pattern: str) -> str:

@@ -9,10 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from sweeps.config.words import as_word
 from trainables.errors import SettingError
-
-__all__ = ["Override", "as_word", "parse_overrides"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Override:
 
 
 def parse_overrides(words: Sequence[str]) -> list[Override]:
+    """Read a command's words. A range such as `choice(a,b)` becomes what `search:` would hold."""
     parser = OverridesParser.create()
     return [_parse(parser, word) for word in words]
 

@@ -13,7 +13,8 @@ def range_limits(config: Config) -> dict[str, dict[str, Any]]:
 
     Keys whose range an override cannot simply replace are left out: paths, and ranges tied by a named bound.
     """
-    space, template = config.space, config.program
+    space = config.space
+    template = config.program
     dimensions = {key: read_dimension(key, template.composed.search[key], template.kind_of) for key in space.keys}
     bounds = {key: one.range for key, one in dimensions.items() if isinstance(one.range, Bounds)}
     tied = {*bounds, *(name for one in bounds.values() for name in one.names)}
@@ -25,8 +26,9 @@ def range_limits(config: Config) -> dict[str, dict[str, Any]]:
             continue
         found[key] = {"kind": template.kind_of(key), "condition": key in conditions}
         point = next((point for point in points if key in point), None)
+        is_programs_own = key.startswith(f"{template.key}.")
         for side in ("low", "high"):
-            beyond = _beyond(key, dimension.range, side == "high") if point else []
+            beyond = _beyond(dimension.range, side == "high", is_programs_own) if point else []
             legal = (value for value in beyond if _legal(config, {**(point or {}), key: value}))
             found[key][side] = next(legal, None)
     return found
@@ -36,31 +38,54 @@ def _legal(config: Config, values: dict[str, Any]) -> bool:
     return config.feasible(values) and not config.space.violated(values)
 
 
-def _beyond(key: str, written: Choices | Interval, upwards: bool) -> list[float]:
-    """Candidates past one end of a range, the farthest first. They keep its sign, and a fraction stays below 1."""
+def _beyond(written: Choices | Interval, upwards: bool, may_be_unchecked: bool) -> list[float]:
+    """Candidates past one end of a range, the farthest first. They keep its sign.
+
+    A program seldom checks its own dropout rate, so a bad one would only fail inside a trial. For such a key, which
+    `may_be_unchecked`, a fraction stays below 1.
+    """
     if isinstance(written, Choices):
         if not written.ordered:
             return []
         items = sorted(written.items)
-        low, high, whole = items[0], items[-1], all(isinstance(item, int) for item in items)
-        end, inner = (high, items[-2]) if upwards else (low, items[1])
-        geometric = low > 0 and items[-1] - items[-2] > 1.5 * (items[1] - items[0])
-        values = [end * end / inner if geometric else 2 * end - inner]
+        low = items[0]
+        high = items[-1]
+        is_whole = all(isinstance(item, int) for item in items)
+        values = [_next_choice(items, upwards)]
     else:
-        low, high, whole = written.low, written.high, written.integer
-        end, sign = (high, 1) if upwards else (low, -1)
-        if written.log:
-            values = [end * factor**sign for factor in ((2,) if whole else (10, 3))]
-        elif written.step:
-            counts = (max(1, (written.count or 0) // 2), 1)
-            values = [float(Decimal(str(end)) + sign * count * Decimal(str(written.step))) for count in counts]
-        else:
-            values = [end + sign * (high - low) / 2, (end + 1) / 2 if upwards else 0.0]
-    exact = isinstance(written, Interval) and written.step is not None
-    values = [round(value) if whole else value if exact else float(f"{value:.3g}") for value in values]
-    # Tasks seldom check a dropout rate or a layer count, so a bad one would only fail inside a trial.
-    fraction = not whole and low >= 0 and high <= 1 and key.startswith("task.")
-    floor = 1 if whole and low >= 1 else 0 if low >= 0 else -float("inf")
+        low = written.low
+        high = written.high
+        is_whole = written.integer
+        values = _past_interval(written, upwards)
+
+    if is_whole:
+        values = [round(value) for value in values]
+    elif isinstance(written, Choices) or written.step is None:
+        values = [float(f"{value:.3g}") for value in values]
     if upwards:
-        return [value for value in values if value > high and not (fraction and value >= 1) and not high <= 0 < value]
+        is_fraction = may_be_unchecked and not is_whole and low >= 0 and high <= 1
+        above = [value for value in values if value > high and not high <= 0 < value]
+        return [value for value in above if value < 1 or not is_fraction]
+    floor = -float("inf")
+    if low >= 0:
+        floor = 1 if is_whole and low >= 1 else 0
     return [value for value in values if floor <= value < low]
+
+
+def _next_choice(items: list[Any], upwards: bool) -> float:
+    """Carry sorted choices on by one, by their last ratio if their gaps grow, and else by their last gap."""
+    end = items[-1] if upwards else items[0]
+    inner = items[-2] if upwards else items[1]
+    is_geometric = items[0] > 0 and items[-1] - items[-2] > 1.5 * (items[1] - items[0])
+    return end * end / inner if is_geometric else 2 * end - inner
+
+
+def _past_interval(written: Interval, upwards: bool) -> list[float]:
+    end = written.high if upwards else written.low
+    sign = 1 if upwards else -1
+    if written.log:
+        return [end * factor**sign for factor in ((2,) if written.integer else (10, 3))]
+    if written.step:
+        counts = (max(1, (written.count or 0) // 2), 1)
+        return [float(Decimal(str(end)) + sign * count * Decimal(str(written.step))) for count in counts]
+    return [end + sign * (written.high - written.low) / 2, (end + 1) / 2 if upwards else 0.0]

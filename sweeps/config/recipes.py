@@ -25,7 +25,6 @@ from trainables.errors import SettingError, nearest
 from trainables.settings import dotted_fields
 from trainables.training.settings import TrainSettings
 
-SECTIONS = ("task", "train", "pruning")
 PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
 RANGE_FIELDS = ("choices", "low", "high", "step")
 OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
@@ -38,8 +37,8 @@ OTHER_KEY = re.compile(r"(?<!\\)\$\{([A-Za-z_][\w.]*)\}")
 class Recipe:
     """A trial's settings as plain JSON.
 
-    `program` holds the program's own, such as a task's fields. `idle` maps each given key that has no effect to what
-    it would need. `references` has, for each key whose value comes from the environment, the form that may be stored.
+    `program` holds the program's own, whose keys begin with `section`. `idle` maps each given key that has no effect to
+    what it would need. `references` has the form that may be stored of each value that comes from the environment.
     """
 
     program: dict[str, Any]
@@ -47,11 +46,12 @@ class Recipe:
     pruning: dict[str, Any] = field(default_factory=dict)
     idle: dict[str, str] = field(default_factory=dict)
     references: dict[str, Any] = field(default_factory=dict)
+    section: str = "program"
 
     def flat(self) -> dict[str, Any]:
         """The settings by dotted key."""
-        sections = zip(SECTIONS, (self.program, self.train, self.pruning), strict=True)
-        return keys.flatten({name: section for name, section in sections if section})
+        sections = {self.section: self.program, "train": self.train, "pruning": self.pruning}
+        return keys.flatten({name: values for name, values in sections.items() if values})
 
     def written(self) -> dict[str, Any]:
         """The settings by dotted key, as records and reports show them."""
@@ -116,6 +116,7 @@ class Template:
                 when |= {name: self.converted(name, wanted) for name, wanted in when.items()}
 
     def _types(self, key: str, items: bool = False) -> set[Any]:
+        """The types that a key's field declares."""
         return plain_types(self.fields[key].annotation, items) if key in self.fields else set()
 
     def converted(self, key: str, value: Any) -> Any:
@@ -132,6 +133,7 @@ class Template:
         return value
 
     def kind_of(self, key: str) -> Literal["int", "float", "other"] | None:
+        """What kind of value a range of this key holds. None if it may hold any. An unknown key is refused."""
         if key.startswith(keys.NAMED_ENTRIES):
             return "float"
         if key not in self.fields:
@@ -149,9 +151,11 @@ class Template:
         return key in PATH_KEYS or Path in self._types(key, items=True)
 
     def default(self, key: str) -> Any:
+        """A key's default as JSON, or `keys.MISSING`."""
         return _as_json(self._defaults.get(key, keys.MISSING))
 
     def value_of(self, key: str, values: Mapping[str, Any]) -> Any:
+        """The value of any setting in a trial with these searched values."""
         if key in values:
             return values[key]
         value = keys.get(self.composed.tree, key)
@@ -290,6 +294,7 @@ def _interpolates(value: Any) -> bool:
 
 
 def _absolute(value: Any, origin: Path, is_input: bool = True) -> Any:
+    """Make a path, or a list of them, absolute. An input is looked for where this process finds it."""
     if isinstance(value, list):
         return [_absolute(item, origin) for item in value]
     if isinstance(value, dict | bool) or "://" in str(value):

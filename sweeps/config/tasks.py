@@ -46,6 +46,7 @@ def import_task(target: Any, code: str, fresh: bool = False) -> type[Task]:
 
 
 def refuse_undecorated(kind: type) -> None:
+    """Refuse a task that declares fields but is no dataclass, since they would be no settings."""
     if vars(kind).get("__annotations__") and "__dataclass_fields__" not in vars(kind):
         raise SettingError(
             f"Put @dataclass(frozen=True) above class {kind.__name__}, so that its fields become settings."
@@ -66,7 +67,8 @@ def import_named(key: str, target: str, code: str, fresh: bool) -> tuple[types.M
             forget_modules({top, *outdated_packages(target, code)})
         elif getattr(loaded, "origin", None) != spec.origin:
             forget_modules({top})
-    known, started = set(sys.modules), time.time()
+    known = set(sys.modules)
+    started = time.time()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
@@ -171,7 +173,8 @@ def build_task(kind: type, values: Mapping[str, Any], withheld: Mapping[str, Wit
 
 def plain_types(annotation: Any, items: bool = False) -> set[Any]:
     """The types that an annotation allows, without `None`. With `items`, a list or tuple gives its items' types."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is Annotated:
         return plain_types(arguments[0], items)
     if origin in (typing.Union, types.UnionType) or (items and origin in (list, tuple)):

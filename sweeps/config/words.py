@@ -10,6 +10,7 @@ SWITCH_WORDS = dict.fromkeys(("yes", "on", "true"), True) | dict.fromkeys(("no",
 
 
 def read_words(words: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+    """Read `key=value` words as plain text, for a command that takes only these `keys`."""
     given = {}
     for word in words:
         key, equals, value = word.partition("=")

@@ -43,7 +43,9 @@ def plain(value: Any, key: str) -> Any:
 
 
 def read_mapping(space: Mapping[str, Any]) -> GivenSpace:
-    task, function = space.get("task"), space.get("function")
+    """Turn a mapping into a space's content. A live task or function is saved, and named."""
+    task = space.get("task")
+    function = space.get("function")
     live = {"function": function} if callable(function) else {}
     if not isinstance(task, Mapping | str | None):
         live["task"] = task

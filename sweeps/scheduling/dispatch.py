@@ -40,7 +40,7 @@ class Dispatcher:
     def attempt(self, job: Job) -> Outcome:
         """The outcome of a job that the sweep can do without."""
         outcomes = []
-        recipe = Recipe(job.setup.program, job.setup.train)
+        recipe = Recipe(job.setup.program, job.setup.train, section=self._config.program.key)
         watched = watched_files(self._config, recipe, self._fingerprints) if job.kind in WRITING_JOBS else []
         stamps = [stamp(path, record) for path, record in watched]
 

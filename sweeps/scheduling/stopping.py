@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from sweeps.config.settings import SweepSettings
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings, SweepSettings
 from sweeps.results.trial import Trial
 from sweeps.scheduling.progress import ProgressScale
 from sweeps.search.curves import TrialSummary

@@ -30,7 +30,8 @@ REQUIRED = ("mlflow", "torch", "numpy", "pandas", "pydantic", "safetensors", "sc
 
 def task_sources(kind: type) -> tuple[dict[str, Path], set[str]]:
     """The task's own files by relative path, and the other packages that they import."""
-    root, top = import_root(kind), kind.__module__.partition(".")[0]
+    root = import_root(kind)
+    top = kind.__module__.partition(".")[0]
     if top in PLATFORM:
         return {}, set()
     if root is None or top == "__main__":
@@ -59,7 +60,7 @@ def refuse_secrets_in_code(kind: type) -> None:
 
 
 def requirements(imported: set[str]) -> list[str]:
-    """Pinned as installed here, without a build's suffix such as `+cpu`, which no index has."""
+    """What a model needs installed, pinned as it is here but without a suffix such as `+cpu`, which no index has."""
     names = list(REQUIRED)
     if unusual := imported - {*REQUIRED, "sklearn"}:
         owners = _distributions()
@@ -103,14 +104,15 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     `model.py`, and the user's may have been edited since.
     """
     refuse_own_loop(folder, exported)
-    target, path = exported["task"]["_target_"], list(sys.path)
+    target = exported["task"]["_target_"]
+    path = list(sys.path)
     code = os.path.abspath(os.path.expanduser(code)) if code else code_folder(folder / "code", exported.get("code"))
     # A module of cells is always read again, since it gives the user's own class only while that is unchanged.
     packages = outdated_packages(target, code) | ({PACKAGE} if target.startswith(f"{PACKAGE}.") else set())
     before = forget_modules(packages)
     try:
         kind = import_task(target, code)
-        values, withheld = restored(upgrade_task(kind, exported["task"]), exported.get("marks", {}))
+        values, withheld = restored("task", upgrade_task(kind, exported["task"]), exported.get("marks", {}))
         yield build_task(kind, values, withheld)
     finally:
         elsewhere = {name for name in packages if code not in path and PathFinder.find_spec(name, path)}

@@ -22,6 +22,7 @@ from sweeps.programs.own_loop.scrubbing import scrub
 from sweeps.redaction import redact
 from tests.support import configure, read_csv, read_json, sweep_inline, write_space
 from tests.sweeps.test_notebooks import QUICK, kernel  # noqa: F401
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 
 ENVIRONMENT = {

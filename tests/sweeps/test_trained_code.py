@@ -9,6 +9,7 @@ import pytest
 
 import sweeps
 from tests.support import sweep_inline, write_space
+from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 
 TASK = """
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ def test_unchanged_code_gives_the_users_own_class(tmp_path):
     assert pickle.loads(pickle.dumps(model)).factor == 1
 
 
+@pytest.mark.usefixtures("without_pt2")
 def test_an_edit_or_a_deletion_changes_no_model_and_the_user_still_imports_the_edit(tmp_path):
     result = swept(tmp_path / "a", 1, "pruning=oneshot")
     (tmp_path / "a/layers.py").write_text(LAYERS.format(22))

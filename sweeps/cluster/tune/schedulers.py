@@ -13,7 +13,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from sweeps.cluster.tune.live import LiveTrial, LiveTrials, Stateless
 from sweeps.config.checked import Config
-from sweeps.config.targets import instantiate
+from sweeps.config.settings import instantiate
 from sweeps.protocol import Event
 from sweeps.scheduling.stage import Decision, Stage, StageTrial
 from trainables.errors import SettingError

@@ -15,7 +15,7 @@ from sweeps.cluster.tune.live import LiveTrials, Stateless
 from sweeps.cluster.tune.schedulers import StageScheduler
 from sweeps.cluster.tune.trainable import SlotTrainable
 from sweeps.config.checked import Config
-from sweeps.config.targets import instantiate
+from sweeps.config.settings import instantiate
 from sweeps.redaction import redact
 from trainables.errors import SettingError
 

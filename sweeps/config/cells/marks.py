@@ -30,7 +30,8 @@ NOT_BEHAVIOUR |= {"__pydantic_core_schema__", "__pydantic_validator__", "__pydan
 
 def importable_name(thing: Any) -> str | None:
     """`module:name`, if another process gets this class or function by importing it."""
-    module, name = thing.__module__, f"{thing.__module__}:{thing.__qualname__}"
+    module = thing.__module__
+    name = f"{module}:{thing.__qualname__}"
     if module in (None, "__main__"):
         return None
     try:
@@ -80,6 +81,7 @@ class Marks:
         self._known: dict[int, tuple[Any, bytes]] = {}  # it keeps each object alive, so that no id is used twice
 
     def add(self, name: str, value: Any) -> None:
+        """Hash a value, and each global that it uses."""
         self._waiting[name] = value
         while self._waiting:
             name = next(iter(self._waiting))

@@ -19,7 +19,7 @@ from trainables.errors import SettingError
 
 
 def function(file: str, folders: list[str]) -> Callable[..., Any]:
-    """Every call gets its own copy of the values that the function uses, so a global model never trains twice."""
+    """Restore a saved function. Each call gets its own copy of its values, so a global model never trains twice."""
     pickled = _read(file, folders)
 
     def call(**args: Any) -> Any:
@@ -32,9 +32,11 @@ def function(file: str, folders: list[str]) -> Callable[..., Any]:
 
 
 def task_class(file: str, folders: list[str]) -> type:
+    """Restore a saved task as a class whose instances all have the values that were saved with it."""
     module = f"{PACKAGE}.{Path(file).stem}"
     content = _load(_read(file, folders))
-    kind, held = _own_class(content) or content["class"], content["held"]
+    kind = _own_class(content) or content["class"]
+    held = content["held"]
     if not dataclasses.is_dataclass(kind) or set(held) - {field.name for field in dataclasses.fields(kind)}:
         # Its own `__init__` has already run, and left these attributes.
         def restore(self: Any) -> None:
@@ -77,7 +79,8 @@ def _load(pickled: bytes) -> dict[str, Any]:
 
 def _own_class(content: dict[str, Any]) -> type | None:
     """This process's own class while it is unchanged, so that a model is an instance of the user's own classes."""
-    name, marks = content["class"].__name__, Marks()
+    name = content["class"].__name__
+    marks = Marks()
     if not isinstance(own := getattr(sys.modules["__main__"], name, None), type):
         return None
     with contextlib.suppress(SettingError):

@@ -51,7 +51,7 @@ def label_of(thing: Any) -> str:
 
 
 def save_function(function: Any, home: Path) -> str:
-    """Returns the name by which it is imported from `home`."""
+    """Save a function, and return the name by which it is imported from `home`."""
     marks = Marks()
     marks.add(label_of(function), function)
     return _save(label_of(function), {"function": function}, marks, "function", home)
@@ -130,7 +130,7 @@ def _roots_with(module: str, home: Path) -> Iterator[tuple[Path, dict[str, Path]
 
 
 def _source_lines(codes: list[types.CodeType]) -> dict[str, dict[int, str]]:
-    """For tracebacks. The other lines of a cell stay behind, since they may hold a secret."""
+    """The lines of this code by file and number, for tracebacks. A cell's other lines may hold a secret."""
     lines: dict[str, dict[int, str]] = {}
     for code in codes:
         last = max((number or 0 for _, _, number in code.co_lines()), default=0)

@@ -9,7 +9,7 @@ from sweeps.config import keys
 from sweeps.config.code import code_fingerprints, import_root, is_installed, walk_imports
 from sweeps.config.compose import Composed
 from sweeps.config.program import CheckPlan, ExportPlan, Program, RunPlan
-from sweeps.config.recipes import SECTIONS, Recipe
+from sweeps.config.recipes import Recipe
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, import_task, task_fields
 from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob
@@ -108,7 +108,9 @@ class TaskProgram(Program):
         for key in searched:
             if key not in values and self.default(key) is not keys.MISSING:
                 keys.drop(tree, key)
-        task, train, pruning = (self._without_nulls(name, tree.get(name) or {}) for name in SECTIONS)
+        task = self._without_nulls("task", tree.get("task") or {})
+        train = self._without_nulls("train", tree.get("train") or {})
+        pruning = self._without_nulls("pruning", tree.get("pruning") or {})
         build_task(self.task_class, task)
 
         idle = {f"train.{name}": need for name, need in parse(TrainSettings, train, "train.").idle().items()}
@@ -122,7 +124,7 @@ class TaskProgram(Program):
         for key, need in idle.items():
             if key in values and values[key] != self.default(key):
                 raise SettingError(f"{key} would have no effect: it needs {need}.", key, "Give its range a `when`.")
-        return Recipe(task, train, pruning, idle)
+        return Recipe(task, train, pruning, idle, section=self.key)
 
     def _without_nulls(self, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Drop each `null`, which restores a default, unless it is the value of a task's field that can be None."""

@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import ROUNDING, TrialSummary
 from sweeps.search.stopping.halving import Halving
 from sweeps.search.stopping.rungs import Limits, RungTable, choose_rungs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import BROKEN, HALTED, ROUNDING, TrialSummary, cost_at
 
 SHORT_RUN = 20

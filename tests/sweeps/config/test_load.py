@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import SpaceError
-from sweeps.config.compose import built_in_spaces
+from sweeps.commands import run
+from sweeps.config.compose import built_in_spaces, compose
 from sweeps.config.identity import fingerprints, sweep_name
-from sweeps.config.overrides import as_word, parse_overrides
+from sweeps.config.overrides import parse_overrides
+from sweeps.config.words import as_word
+from sweeps.errors import exit_status
 from sweeps.manual import settings_page
 from sweeps.results.spaces import sweep_space
-from tests.support import ROOT, command, configure, write_space
+from tests.support import ROOT, configure, write_space
 from trainables import SettingError
 
 MOMENTUM = {
@@ -38,6 +41,23 @@ def test_every_built_in_space_loads(name):
 def test_every_pruning_preset_loads_and_yields_to_overrides(space, name):
     pruning = configure(space, f"pruning={name}", "pruning.schedule=oneshot").settings.pruning
     assert (pruning.on, pruning.schedule) == (True, ("oneshot",))
+
+
+def test_loading_leaves_what_was_composed_as_it_was(space):
+    config = configure(space)
+    composed = compose(parse_overrides([f"space={space}", "train.compile=yes"]))
+    program = config.program.with_settings(composed)
+    assert (program.composed.tree["train"]["compile"], composed.tree["train"]["compile"]) == (True, "yes")
+
+
+def test_nested_ranges_and_empty_sections_are_read_for_any_section(space):
+    later = space.with_name("later.yaml")
+    later.write_text("defaults: [toy]\ntask:\ntrain:\nsearch: {task: {heads: [1, 2]}}")
+    config = configure(later)
+    assert (config.space.choices("task.heads"), config.settings.train.epochs) == ([1, 2], 9)
+    later.write_text("defaults: [toy]\nsearch: {seed: {low: 1, high: 5}}")
+    with pytest.raises(SettingError, match="seed cannot be searched"):
+        configure(later)
 
 
 def test_trial_zero_has_the_spaces_own_values_and_the_tasks_defaults(space):
@@ -162,6 +182,7 @@ def test_the_direction_follows_the_metric_unless_it_is_given(tmp_path):
         (["task.widht=3"], "Did you mean 'task.width'"),
         (["task.widht=choice(1,2)"], "Did you mean 'task.width'"),
         (["objective.mod=max"], "Did you mean 'objective.mode'"),
+        (["zzz=3"], r"zzz is not a setting. The nearest of \d+: [\w.]+, [\w.]+, [\w.]+\.$"),
         (["trials=many"], "trials='many' is refused"),
         (["task.rows=1.5"], "task.rows=1.5 is refused"),
         (["train.lr=interval(-1,1)"], "In the search: train.lr=.* is refused"),
@@ -294,9 +315,9 @@ def test_the_manual_lists_every_setting_as_the_code_has_it():
     assert (ROOT / "docs" / "settings.md").read_text() == settings_page(), "Run `make docs`."
 
 
-@pytest.mark.slow
-def test_help_lists_spaces_settings_and_the_tasks_own(space):
-    text = command("run", "--help", f"space={space}").stdout
+def test_help_lists_spaces_settings_and_the_tasks_own(space, capsys):
+    run.main(["--help", f"space={space}"])
+    text = capsys.readouterr().out
     assert all(word in text for word in ("pfn", "train.plateau_factor=0.5", "task.rows=200"))
 
 
@@ -310,4 +331,5 @@ def test_debug_trains_in_the_same_process_without_ray_and_lets_exceptions_out(sp
     assert process.returncode == 0
     assert {line.split()[1] for line in (space.parent / "trace").read_text().splitlines()} == {str(process.pid)}
     assert not (space.parent / "results").exists()
-    assert "IndexError: the user's own bug" in command("run", f"space={space}", "debug=true", "task.fault=bug").stderr
+    with pytest.raises(IndexError, match="the user's own bug"):
+        exit_status(lambda: run.main([f"space={space}", "debug=true", "task.fault=bug"]))

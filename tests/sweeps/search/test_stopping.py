@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeps.config.stopping import StoppingSettings
+from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import TrialSummary, starts_flat
 from sweeps.search.stopping.rule import StoppingRule
 
