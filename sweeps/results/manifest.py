@@ -20,7 +20,16 @@ from sweeps.results.records import Manifest
 from trainables.errors import SettingError
 
 PACKAGES = ("sweep-and-prune", "torch", "ray", "optuna", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn")
-LASTING_FIELDS: Final = ("id", "created", "seconds", "changes", "rows", "test_scorings", "commanded")
+LASTING_FIELDS: Final = (
+    "id",
+    "created",
+    "seconds",
+    "changes",
+    "rows",
+    "test_scorings",
+    "commanded",
+    "levels_by_reference",
+)
 
 
 def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: bool) -> Manifest:
@@ -85,6 +94,7 @@ def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Mani
         "problem": redact(problem(config)),
         "default_values": default_values(config),
         "fingerprints": fingerprints(config, known),
+        "levels_by_reference": True,
         "rows": {},
         "test_scorings": 0,
         "commanded": {},

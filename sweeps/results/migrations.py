@@ -15,6 +15,7 @@ from sweeps.config.code import BUILT_IN
 from sweeps.config.identity.inputs import FileRecord, Fingerprints
 from sweeps.config.identity.settings import first_default_values
 from sweeps.config.program import Program
+from trainables.directions import known_mode
 from trainables.errors import SettingError
 from trainables.identity import format_1_defaults
 from trainables.storage import Location
@@ -48,6 +49,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     manifest = {"launch": {}, "commanded": {}, "test_scorings": int(has_scored_test)} | stored
     manifest["format"] = FORMAT
     manifest["default_values"] = {}
+    manifest["levels_by_reference"] = not (root / "pruning" / "levels").exists()  # stored levels keep their keys
     manifest["fingerprints"] = _typed_fingerprints(stored["fingerprints"])
     manifest["rows"] = {key: {"train": [one]} if one else {} for key, one in stored.get("rows", {}).items()}
     if facts := stored.get("facts"):
@@ -75,7 +77,8 @@ def stored_default_values(stored: Mapping[str, Any], program: Program) -> dict[s
     """By key: what a stored sweep or space means by each setting that it leaves out, given its `default_values`."""
     values = first_default_values(program)
     watched = keys.get(program.composed.tree, "train.plateau_metric")
-    if not stored and watched and "loss" in watched and watched != _objective_metric(program):
+    is_doubtful = bool(watched) and known_mode(watched) is None and watched != _objective_metric(program)
+    if not stored and is_doubtful and "loss" in watched:
         values["train.plateau_mode"] = "min"  # format 1 took any name with "loss" in it for a loss
     return values | dict(stored)
 

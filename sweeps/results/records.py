@@ -51,6 +51,7 @@ class Manifest(TypedDict):
     state: Literal["running", "finished", "interrupted", "failed"]
     problem: dict[str, Any]
     default_values: dict[str, Any]
+    levels_by_reference: bool
     fingerprints: Fingerprints
     objective: list[ObjectiveRecord]
     folds: int

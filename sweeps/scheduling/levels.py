@@ -37,7 +37,8 @@ def dense_level(config: Config, manifest: Manifest, recipe: Recipe, source: str 
     """
     checkpoint = config.settings.pruning.checkpoint
     start = checkpoint and content_of(weight_file(checkpoint)).sample
-    identity = digest([model_settings(config, recipe), start, manifest["changes"]])
+    settings = model_settings(config, recipe, manifest["levels_by_reference"])
+    identity = digest([settings, start, manifest["changes"]])
     return Level(identity, config.settings.seed, recipe.train, source=source, fold=config.settings.folds.count - 1)
 
 

@@ -20,6 +20,8 @@ from sweeps.commands.predict import main as predict
 from sweeps.commands.report import main as report
 from sweeps.config.overrides import parse_overrides
 from sweeps.loading import load_config
+from sweeps.results.folder import SweepFolder
+from sweeps.scheduling.levels import dense_level
 from tests.stored.archives import HERE, archives, unpack
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline
 from tests.tracking import client
@@ -195,6 +197,18 @@ def test_a_named_sweep_goes_on_with_the_built_in_space_that_it_began_with(stored
     assert "task.frequencies" in loaded("name=new").space.keys
     with pytest.raises(SettingError, match="different problem:\n  seed was 0 and is now 1\n"):
         run(words, "seed=1")
+
+
+@pytest.mark.parametrize("stored", ["c02f0c3/pruned"], indirect=True)
+def test_stored_levels_keep_their_keys_where_the_environment_gives_a_setting(stored, monkeypatch):
+    monkeypatch.setenv("WIDTH", "8")
+    manifest = SweepFolder(Location(str(stored.folder))).require_manifest()
+
+    def key(width):
+        config = load_config(parse_overrides([*stored.words, f"name={stored.folder.name}", f"task.width={width}"]))
+        return dense_level(config, manifest, config.recipe({})).key
+
+    assert key("'${oc.decode:${oc.env:WIDTH}}'") == key(8) != key(9)
 
 
 @pytest.mark.parametrize("stored", ["4f92b1c/pruned"], indirect=True)

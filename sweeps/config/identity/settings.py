@@ -166,14 +166,20 @@ def differences(before: Mapping[str, Any], before_defaults: Mapping[str, Any], c
     ]
 
 
-def model_settings(config: Config, recipe: Recipe) -> dict[str, Any]:
-    """What tells a recipe's model and data from the sweep's others. Paths are as on any machine."""
+def model_settings(config: Config, recipe: Recipe, by_reference: bool) -> dict[str, Any]:
+    """What tells a recipe's model and data from the sweep's others. Paths are as on any machine.
+
+    With `by_reference`, what comes from the environment stands as its mark, and passwords are left out.
+    """
     program = config.program
     home = program.composed.path.parent
     kept = kept_values(config).keys() - set(config.space.keys)
     found = {
-        key: portable(value, home) if program.holds_paths(key) else without_passwords(value, key)
+        key: portable(value, home) if program.holds_paths(key) else value
         for key, value in recipe.flat().items()
         if key.startswith((f"{program.key}.", "train.init_from")) and key not in kept
     }
+    if not by_reference:
+        return found
+    found = {key: value if program.holds_paths(key) else without_passwords(value, key) for key, value in found.items()}
     return environment.with_written(found, _marked(program, recipe.references, program.stored(recipe)))
