@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from sweeps.config import environment, keys
-from sweeps.config.cells import saved_marks
+from sweeps.config.cells import PACKAGE, saved_marks
 from sweeps.config.checked import Config
 from sweeps.config.code import BUILT_IN
 from sweeps.config.identity.settings import Difference, digest, portable
@@ -17,6 +17,8 @@ from trainables.file_fingerprints import ABSENT, Content, content_of, data_files
 from trainables.identity import RowHashes, is_whole_reading
 from trainables.storage import Location
 
+OUR_MODULES = (BUILT_IN, f"{PACKAGE}.")
+"""Their text changes between releases. A built-in task's version, and the hashes of a notebook's cells, stand in."""
 WATCHED_FILES = 200
 """A folder with more files than this is compared when a command starts, but not again before each job."""
 
@@ -57,7 +59,7 @@ def fingerprints(config: Config, known: Fingerprints | None = None) -> Fingerpri
             paths.append((key, path))
     files = [_file_record(key, path, portable(path, home), outputs) for key, path in dict.fromkeys(paths)]
     return {
-        "code": {name: mark for name, mark in config.code_marks.items() if not name.startswith(BUILT_IN)},
+        "code": {name: mark for name, mark in config.code_marks.items() if not name.startswith(OUR_MODULES)},
         "cells": saved_marks(keys.get(program.composed.tree, program.code_key)),
         "versions": {name: mark for name, mark in config.code_marks.items() if name.startswith(BUILT_IN)},
         "choices": _choice_marks(config),
