@@ -71,6 +71,12 @@ class TaskProgram(Program):
                 )
 
     def refuse_unsupported(self, settings: SweepSettings, space: Space) -> None:
+        for name in self.task_class.scoring_fields:
+            if (key := f"task.{name}") in space.keys and settings.train.strict:
+                problem = (
+                    f"{key} is searched, but it decides how hard the validation is, so its easiest value would win."
+                )
+                raise SettingError(problem, key, "Run a sweep for each value.")
         if "train.batch_size" not in space.keys and settings.workers > settings.train.batch_size:
             raise SettingError(f"workers={settings.workers} exceeds train.batch_size={settings.train.batch_size}.")
 

@@ -150,3 +150,9 @@ def test_a_sweeps_own_config_carries_it_on_after_a_move_but_not_with_another_pro
     config = configure(moved / "config.yaml", "trials=3")
     assert (config.settings.results, config.default_name) == (str(tmp_path), "renamed")
     assert configure(moved / "config.yaml", "train.epochs=2").default_name is None
+
+
+def test_a_field_that_decides_how_hard_the_validation_is_cannot_be_searched():
+    with pytest.raises(SettingError, match="task.message_loss is searched.*Run a sweep for each value"):
+        configure("forecast", "task.message_loss=choice(0,0.1)")
+    assert "task.context" in configure("forecast", "task.message_loss=0.1", "task.context=choice(256,512)").space.keys
