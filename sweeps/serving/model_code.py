@@ -14,8 +14,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.cells import PACKAGE, PICKLE
-from sweeps.config.code import PLATFORM, import_root, is_installed, walk_imports
+from sweeps.config.cells import PACKAGE, PICKLE, saved_marks
+from sweeps.config.code import PLATFORM, file_marks, import_root, is_installed, walk_imports
 from sweeps.config.environment import restored
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
 from sweeps.redaction import secrets_in_source
@@ -96,6 +96,17 @@ def refuse_own_loop(folder: Location, exported: Mapping[str, Any]) -> None:
         )
 
 
+def _refuse_edited_modules(target: str) -> None:
+    """Refuse a notebook's task whose modules outside its folder have changed. Those are not saved with the model."""
+    for name, mark in saved_marks(target).items():
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and not target.endswith(f".{name}") and file_marks({name: Path(file)})[name] != mark:
+            raise SettingError(
+                f"{file} has changed since this model was trained, and was not saved with it.",
+                way_out="Restore that file, or accept it as it is: sweeps.load(FOLDER, code=NOTEBOOKS_FOLDER).",
+            )
+
+
 @contextlib.contextmanager
 def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None = None) -> Iterator[Task]:
     """The task of an exported model, from the code that trained it unless `code` names a folder to use instead.
@@ -106,12 +117,15 @@ def trained_task(folder: Location, exported: Mapping[str, Any], code: str | None
     refuse_own_loop(folder, exported)
     target = exported["task"]["_target_"]
     path = list(sys.path)
+    is_chosen = bool(code)
     code = os.path.abspath(os.path.expanduser(code)) if code else code_folder(folder / "code", exported.get("code"))
     # A module of cells is always read again, since it gives the user's own class only while that is unchanged.
     packages = outdated_packages(target, code) | ({PACKAGE} if target.startswith(f"{PACKAGE}.") else set())
     before = forget_modules(packages)
     try:
         kind = import_task(target, code)
+        if not is_chosen:
+            _refuse_edited_modules(target)
         values, withheld = restored("task", upgrade_task(kind, exported["task"]), exported.get("marks", {}))
         yield build_task(kind, values, withheld)
     finally:

@@ -182,6 +182,23 @@ def test_a_tasks_instance_gives_the_baseline_and_its_model_outlives_the_notebook
     assert "error" not in read_json(f"{result.folder}/best/export.json")["interface"]
 
 
+def test_a_model_is_not_built_from_an_edited_module_that_was_not_saved_with_it(kernel, tmp_path):
+    (tmp_path / "src").mkdir()
+    sys.path.append(str(tmp_path / "src"))
+    (tmp_path / "src/far_scale.py").write_text("FACTOR = 1\n")
+    source = TASK.replace("import torch,", "import far_scale, torch,").replace(
+        ".relu())", ".relu()) * far_scale.FACTOR"
+    )
+    result = sweeps.sweep(kernel(source).space, QUICK, trials=1)
+    (tmp_path / "src/far_scale.py").write_text("FACTOR = 1  # a comment changes nothing\n")
+    assert result.model.hidden.out_features == 6
+    (tmp_path / "src/far_scale.py").write_text("FACTOR = 22\n")
+    with pytest.raises(SettingError, match="far_scale.py has changed since this model was trained"):
+        _ = result.model
+    assert sweeps.load(result.folder, code=tmp_path).model.hidden.out_features == 6
+    del sys.modules["far_scale"]
+
+
 def test_a_task_that_is_no_dataclass_keeps_what_its_init_was_given(kernel):
     plain = TASK.replace("@dataclass(frozen=True)\n", "").replace(
         'y: torch.Tensor\n    width: int = 4\n    rows: int = 60\n    act: Act = "relu"',
