@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,10 +60,10 @@ def row_axes(inputs: Inputs) -> set[Axis]:
 def free_axes(call: ModelCall, program: ExportedProgram) -> dict[Axis, torch.SymInt]:
     """Return the axes that the trace left free, each with its symbol."""
     return {
-        (name, index): size
+        (name, index): cast(torch.SymInt, size)
         for name, traced in zip(call.example, traced_inputs(program), strict=True)
         for index, size in enumerate(traced.shape)
-        if isinstance(size, torch.SymInt) and is_free(size)
+        if is_free(size)
     }
 
 
@@ -75,6 +75,7 @@ def traced_inputs(program: ExportedProgram) -> list[Tensor]:
 
 
 def is_free(size: Any) -> bool:
+    """Tell whether a traced size is a symbol. One that the tracer has fixed may still look like one."""
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
