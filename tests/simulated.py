@@ -39,7 +39,13 @@ def simulated_records(config, trials):
     leader = min((trial for trial in trials if trial.score is not None), key=lambda t: objective.cost(t.score))
     best = {"trial": leader.number, "score": leader.score, "score_std": None, "test_score": None, "test_metrics": {}}
     best |= {"metrics": leader.metrics(), "settings": config.recipe(leader.values).flat()}
-    summary = {"objective": manifest["objective"], "best": best, "confirmation": None, "pareto": None}
+    summary = {
+        "format": manifest["format"],
+        "objective": manifest["objective"],
+        "best": best,
+        "confirmation": None,
+        "pareto": None,
+    }
     return manifest | {"state": "finished"}, summary
 
 

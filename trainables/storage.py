@@ -26,7 +26,7 @@ _OUTAGE = re.compile(
 
 def is_partial(name: str) -> bool:
     """Whether a file's name is one that `Location` gives it while it is being written."""
-    return re.search(rf"[0-9a-f]{{8}}\{PARTIAL}$", name) is not None
+    return re.search(rf"(^|\.)[0-9a-f]+\{PARTIAL}$", name) is not None
 
 
 class StorageError(OSError):

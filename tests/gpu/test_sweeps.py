@@ -48,7 +48,7 @@ def sweep(folder, space, *words):
 def assert_exports_agree(folder, *parts):
     for part in parts:
         checks = read_json(folder / part / "export.json")["checks"]
-        assert checks and {check["outcome"] for check in checks.values()} <= {"same", "left_out"}, checks
+        assert checks and {check["outcome"] for check in checks.values()} == {"same"}, checks
     assert not [note for note in read_json(folder / "summary.json")["notes"] if "failed" in note or "cuda" in note]
 
 
