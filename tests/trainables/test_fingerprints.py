@@ -29,7 +29,7 @@ class Given(Task):
 
 
 def hashes(source, **folds):
-    return rows_fingerprint(load_data(Given(source), FoldSettings(**folds)))
+    return rows_fingerprint(load_data(Given(source), FoldSettings(check=False, **folds)))
 
 
 FORMS = {
@@ -45,8 +45,8 @@ FORMS = {
 def test_one_edited_row_of_any_set_is_seen_in_that_set(form, name, row):
     def source(edited):
         sets = {
-            one: FORMS[form]([-1 if edited and (one, index) == (name, row) else index for index in range(300)])
-            for one in ("train", "val", "test", "other")
+            one: FORMS[form]([-1 if edited and (one, index) == (name, row) else first + index for index in range(300)])
+            for one, first in {"train": 0, "val": 300, "test": 600, "other": 900}.items()
         }
         return Rows(sets["train"], val={"val": sets["val"], "other": sets["other"]}, test=sets["test"])
 
