@@ -89,7 +89,7 @@ def refusal(error: ValidationError, known: Collection[str], prefix: str) -> Sett
     first = error.errors()[0]
     path = prefix + ".".join(str(part) for part in first["loc"])
     path = re.sub(r"^objective\.\d+", "objective", path)
-    known = [*known, "objective.metric", "objective.mode"] if "objective" in known else known
+    known = [*known, "objective.metric", "objective.mode", "objective.score"] if "objective" in known else known
     if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         value = first["input"]
         while isinstance(value, Mapping) and value:
@@ -123,6 +123,9 @@ class Objective(Settings):
     mode: Literal["min", "max"] = Field(
         "min",
         description="Whether lower or higher is better. Required unless the name leaves no doubt, as `val/f1` does.",
+    )
+    score: Literal["best", "last"] | None = Field(
+        None, description="Which of a script's reports is its score; if unset, the one at which it saved its files."
     )
 
     @model_validator(mode="before")

@@ -167,8 +167,8 @@ class Location:
             return sorted(os.listdir(self.uri)) if os.path.isdir(self.uri) else []
         return sorted(info.base_name for info in self._listing(recursive=False))
 
-    def files(self) -> dict[str, int]:
-        """The size in bytes of every file below a folder, by relative path."""
+    def files(self, with_links: bool = True) -> dict[str, int]:
+        """The size in bytes of every file below a folder, by relative path. A link to a file may count as that file."""
         if not self.local:
             start = self._on_store(lambda _, path: len(path) + 1)
             return {info.path[start:]: info.size for info in self._listing(recursive=True) if info.is_file}
@@ -176,8 +176,13 @@ class Location:
         for folder, _, names in os.walk(self.uri):
             for path in (os.path.join(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
-                    sizes[os.path.relpath(path, self.uri).replace(os.sep, "/")] = os.path.getsize(path)
+                    if with_links or not os.path.islink(path):
+                        sizes[os.path.relpath(path, self.uri).replace(os.sep, "/")] = os.path.getsize(path)
         return sizes
+
+    def has_sizes(self, sizes: dict[str, int]) -> bool:
+        """Whether each of these files below the folder is there, with its size."""
+        return sizes.items() <= self.files().items()
 
     def _listing(self, recursive: bool) -> list[Any]:
         from pyarrow.fs import FileSelector

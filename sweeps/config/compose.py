@@ -22,7 +22,7 @@ from sweeps.config.yaml_text import read_yaml
 from sweeps.redaction import environment_credentials
 from trainables.errors import SettingError, nearest
 
-SHORTHANDS = {"stopping": "rule", "pruning": "preset", "deploy": "goal", "objective": "metric"}
+SHORTHANDS = {"stopping": "rule", "pruning": "preset", "deploy": "goal", "objective": "metric", "config": "_file_"}
 CLASS_SECTIONS = ("stopping", "sampler")
 """Settings that may name a class as `_target_`, beside its arguments."""
 SUFFIXES = (".yaml", ".yml")

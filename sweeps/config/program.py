@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from search_spaces import Space
 from sweeps.config import environment, keys
@@ -46,10 +46,11 @@ class CheckPlan:
 class RunPlan:
     """One run to train: a fold of a trial or, if `fold` is None, its refit on all rows.
 
-    Unless it `resumes`, a run that was cut off starts afresh.
+    Unless it `resumes`, a run that was cut off starts afresh. `score` is `objective.score` as this sweep has it.
     """
 
     label: str
+    sweep: Location
     folder: Location
     fold: int | None
     seed: int
@@ -57,6 +58,7 @@ class RunPlan:
     refit: RefitPlan | None = None
     pauses: tuple[int, ...] = ()
     deadline: float | None = None
+    score: Literal["best", "last"] | None = None
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,10 @@ class Program(Template, ABC):
     @abstractmethod
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
         """The job that trains one run. Its result is a `RunRecord`."""
+
+    def command_line(self, job: Job) -> str:
+        """What a person would type to do what this job does, without secrets. Empty if there is no such thing."""
+        return ""
 
     def seed_advice(self) -> str | None:
         """What to do if reruns gave one score on every seed. None if the sweep itself seeds all that is random."""

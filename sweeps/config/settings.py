@@ -105,11 +105,18 @@ class SweepSettings(Settings):
     code: str | None = Field(None, description="The folder that holds the task's module; the space's own if unset.")
     script: Several[str] = Field((), description="A Python script with your own training loop, in place of a task.")
     function: str | None = Field(None, description="Likewise a function, `module.name`, which gets `args` as keywords.")
+    command: Several[str] = Field((), description="Likewise any command, as a list of words. No shell reads it.")
+    python: str | None = Field(None, description="The Python of a script or command, which need not hold this project.")
     args: dict[str, Any] = Field({}, description="The baseline's arguments for the script. Each can be searched.")
-    args_style: Literal["argparse", "hydra"] = Field(
-        "argparse", description="Whether a script gets `--lr 0.01` or `lr=0.01`."
+    args_style: Literal["argparse", "hydra", "equals"] = Field(
+        "argparse", description="Whether a script gets `--lr 0.01`, `lr=0.01` or `--lr=0.01`."
     )
-    seed_arg: str | None = Field(None, description="The argument that gets the seeds; `seed` if unset.")
+    env: dict[str, Any] = Field({}, description="The baseline's environment variables. Each can be searched.")
+    config: dict[str, Any] = Field(
+        {}, description="A YAML or JSON file, of which each trial gets a copy. `config.KEY` sets or searches a value."
+    )
+    shared: Several[str] = Field((), description="Paths that all trials use in place, from the script's folder.")
+    seed_arg: str | None = Field(None, description="The argument, `env.NAME` or `config.KEY` that gets the seeds.")
     resumable: bool = Field(False, description="The script carries on from its trial folder, so it can be paused.")
     reports_per_run: Int | None = Field(
         None, ge=1, description="How often a full run of the script reports; learnt from the baseline if unset."

@@ -7,11 +7,12 @@ from typing import Any
 
 from sweeps.config.compose import Composed
 from sweeps.config.program import Program
+from sweeps.programs.command.program import CommandProgram
 from sweeps.programs.function.program import FunctionProgram
 from sweeps.programs.script.program import ScriptProgram
 from sweeps.programs.task.program import TaskProgram
 
-KINDS: list[type[Program]] = [ScriptProgram, FunctionProgram, TaskProgram]
+KINDS: list[type[Program]] = [ScriptProgram, CommandProgram, FunctionProgram, TaskProgram]
 
 
 def open_program(composed: Composed, launch: dict[str, Any] | None = None) -> Program:

@@ -1,6 +1,7 @@
 """Turning a job's exception into a `Failure`, and its warnings into notes."""
 
 import contextlib
+import errno
 import os
 import re
 import traceback
@@ -19,6 +20,14 @@ from trainables.training.diagnostics import is_out_of_memory
 MAX_NOTES = 20
 """For each job."""
 DEVICE_ERROR = re.compile(r"AcceleratorError|(CUDA|HIP|cuDNN|NCCL|CUDA driver) (error|init)|CU(BLAS|DNN|FFT|SOLVER)_")
+HARDWARE_ERROR = re.compile(r"\bECC error|\bXid\b|fallen off the bus")
+NO_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|RESOURCE_EXHAUSTED", re.I)
+DISK_FULL = re.compile(
+    rf"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}|PytorchStreamWriter failed writing|unexpected pos \d+ vs"
+)
+"""The last two are all that `torch.save` says of a full disk."""
+WORKPLACE_PREFIX = "sweep-work-"
+IN_WORKPLACE = re.compile(rf"""(?:/[^/\s'"]+)*/{WORKPLACE_PREFIX}\w+/tree(?=/)""")
 OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), trainables.__file__))
 
 
@@ -39,12 +48,26 @@ class ScriptFailed(Exception):
 
     def __init__(self, reason: str, last_lines: str, kind: Any) -> None:
         super().__init__(reason)
-        self.failure = Failure(kind, reason, last_lines)
+        self.failure = Failure(kind, f"{reason.rstrip('.')}." if kind == "storage" else reason, last_lines)
+
+
+def with_original_paths(text: str) -> str:
+    """A text, such as a traceback, with the user's own paths in place of those in a run's working folder."""
+    return IN_WORKPLACE.sub("", text) if WORKPLACE_PREFIX in text else text
+
+
+def kind_of_crash(error: str, last_lines: str = "") -> Any:
+    """What kind of failure a program's error is. Of another process, its words are all that can be known."""
+    if NO_MEMORY.search(error):
+        return "memory"
+    if DEVICE_ERROR.search(error) or HARDWARE_ERROR.search(error):
+        return "device"
+    return "storage" if DISK_FULL.search(f"{error}\n{last_lines}") else "bug"
 
 
 def describe(error: BaseException, job: Job) -> Failure:
     """A failure is written into the records, so it is redacted here, where it is made."""
-    message = redact(str(error))
+    message = redact(with_original_paths(str(error)))
     if isinstance(error, ScriptFailed):
         return error.failure
     if isinstance(error, Edited | Unreported):
@@ -57,13 +80,14 @@ def describe(error: BaseException, job: Job) -> Failure:
     # If the error arose in the user's code, the traceback starts there.
     ours = [index for index, frame in enumerate(summary.stack) if frame.filename.startswith(OUR_FOLDERS)]
     below = summary.stack[ours[-1] + 1 :] if ours else []
-    if any(frame.filename.startswith((job.setup.code, cells.__path__[0])) for frame in below):
+    if any(with_original_paths(frame.filename).startswith((job.setup.code, cells.__path__[0])) for frame in below):
         summary.stack = traceback.StackSummary.from_list(below)
     headline = f"{type(error).__name__}: {message}".splitlines()[0][:300]
-    stack = redact("".join(summary.format()))
+    stack = redact(with_original_paths("".join(summary.format())))
     if is_out_of_memory(error):
         return Failure("memory", headline, stack)
-    return Failure("device" if DEVICE_ERROR.search(f"{type(error).__name__}: {message}") else "bug", headline, stack)
+    kind = kind_of_crash(f"{type(error).__name__}: {message}")
+    return Failure(kind, f"{headline.rstrip('.')}." if kind == "storage" else headline, stack)
 
 
 @contextlib.contextmanager
@@ -74,8 +98,9 @@ def warnings_as_notes(code: str, note: Callable[[str], None]) -> Iterator[None]:
         show = warnings.showwarning
 
         def divert(message: Any, category: type[Warning], filename: str, *rest: Any, **named: Any) -> None:
-            folder = next((folder for folder in (*OUR_FOLDERS, code + os.sep) if filename.startswith(folder)), None)
-            if category is not UserWarning or not folder or "site-packages" in filename.removeprefix(folder):
+            path = with_original_paths(filename)
+            folder = next((folder for folder in (*OUR_FOLDERS, code + os.sep) if path.startswith(folder)), None)
+            if category is not UserWarning or not folder or "site-packages" in path.removeprefix(folder):
                 show(message, category, filename, *rest, **named)
             elif str(message) not in noted and len(noted) < MAX_NOTES:
                 noted.add(str(message))

@@ -45,6 +45,7 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
     for field in LASTING_FIELDS:
         manifest[field] = stored[field]
     if has_results:
+        manifest["unset_score"] = stored["unset_score"]
         first_defaults = stored_default_values(stored["default_values"], config.program)
         found = differences(stored["problem"], first_defaults, config)
         found += changed_fingerprints(stored["fingerprints"], manifest["fingerprints"])
@@ -98,6 +99,7 @@ def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Mani
         "rows": {},
         "test_scorings": 0,
         "commanded": {},
+        "unset_score": None,
         "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],
         "folds": settings.folds.count,
         "search": search["search"],

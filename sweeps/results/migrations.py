@@ -50,6 +50,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     manifest["format"] = FORMAT
     manifest["default_values"] = {}
     manifest["levels_by_reference"] = not (root / "pruning" / "levels").exists()  # stored levels keep their keys
+    manifest["unset_score"] = "best"
     manifest["fingerprints"] = _typed_fingerprints(stored["fingerprints"])
     manifest["rows"] = {key: {"train": [one]} if one else {} for key, one in stored.get("rows", {}).items()}
     if facts := stored.get("facts"):

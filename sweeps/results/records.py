@@ -64,6 +64,7 @@ class Manifest(TypedDict):
     commanded: dict[str, str]
     rows: dict[str, RowHashes]
     test_scorings: int
+    unset_score: Literal["best"] | None
     facts: NotRequired[Facts]
 
 

@@ -50,7 +50,7 @@ class Trial:
     """`values` are the active searched settings. `reruns` holds scores by seed and fold; None is a failure.
 
     An `interrupted` trial was cut off by the end of the command rather than by the stopping rule, and goes on first.
-    A `final` one can never go on.
+    A `final` one can never go on. `command` started it, unless its program is a task.
     """
 
     number: int
@@ -64,6 +64,7 @@ class Trial:
     runs: list[Run] = field(default_factory=list)
     reruns: dict[str, dict[str, float | None]] = field(default_factory=dict)
     traceback: str = ""
+    command: str = ""
 
     @property
     def scores(self) -> list[float]:

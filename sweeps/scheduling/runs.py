@@ -40,6 +40,7 @@ class Runs:
         config = self._config
         plan = RunPlan(
             label=label,
+            sweep=self._writer.folder.root,
             folder=self._writer.folder.run(trial.number, fold, seed),
             fold=fold,
             seed=config.settings.seed if seed is None else seed,
@@ -47,8 +48,13 @@ class Runs:
             refit=refit_plan(trial.runs) if fold is None else None,
             pauses=pauses,
             deadline=deadline,
+            score=config.settings.objective[0].score or self._writer.manifest["unset_score"],
         )
-        return config.program.train_job(self._dispatcher.setup(config.recipe(trial.values)), config.settings, plan)
+        job = config.program.train_job(self._dispatcher.setup(config.recipe(trial.values)), config.settings, plan)
+        if seed is None and (command := config.program.command_line(job)) != trial.command:
+            trial.command = command
+            self._writer.save_trial(trial)
+        return job
 
     def output(self, trial: Trial, fold: int) -> Location:
         """What a fold has left for the export. If that is gone or damaged, the fold trains again.

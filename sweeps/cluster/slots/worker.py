@@ -194,6 +194,7 @@ class Watchdog:
         if self._closed_at is not None:
             raise Cancelled("the sweep is ending")
         self._pulsed = time.monotonic()
+        self._trainer = threading.get_ident()  # a function trains on a thread of its own
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -222,7 +223,7 @@ class Watchdog:
 
     def _report_hang(self) -> None:
         """Tell the queue where the job hangs, and end this process."""
-        stack = traceback.extract_stack(sys._current_frames()[self._trainer])
+        stack = traceback.extract_stack(sys._current_frames().get(self._trainer))
         own = [
             frame for frame in stack if "site-packages" not in frame.filename and "/lib/python" not in frame.filename
         ]

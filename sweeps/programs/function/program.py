@@ -45,7 +45,10 @@ class FunctionProgram(OwnLoopProgram):
                 self.options[one.name] = _option(one)
 
         tree = self.composed.tree
-        given = {*(tree.get("args") or {}), *(key.split(".")[1] for key in self.composed.search)}
+        given = {
+            *(tree.get("args") or {}),
+            *(key.split(".")[1] for key in self.composed.search if key.startswith("args.")),
+        }
         unknown = sorted(given - self.options.keys())
         if unknown and not self.takes_any_name:
             hint = nearest(unknown[0], self.options)
@@ -59,10 +62,16 @@ class FunctionProgram(OwnLoopProgram):
         super().refuse_unsupported(settings, space)
         if settings.given("args_style"):
             raise SettingError(idle_message("args_style", "a script"))
+        if settings.python:
+            raise SettingError(idle_message("python", "a script or a command"))
         if settings.workers > 1:
             raise SettingError(
                 f"workers={settings.workers} needs a script, which is started as torchrun would start it."
             )
+
+    def watched_sources(self) -> dict[str, str]:
+        """Modules are imported once, so the runner compares those itself."""
+        return {name: path for name, path in super().watched_sources().items() if not path.endswith(".py")}
 
     def code_root(self) -> str | None:
         root = module_root(_module_of(self.target))

@@ -3,24 +3,29 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TextIO
 
-from sweeps.programs.failures import ScriptFailed
+import torch
+
+from sweeps.config.code import file_marks
+from sweeps.programs.failures import Edited, ScriptFailed
 from sweeps.programs.function.program import function_files, import_function
 from sweeps.programs.own_loop import guard
 from sweeps.programs.own_loop.listener import Listener
-from sweeps.programs.own_loop.program import OwnLoopJob
-from sweeps.programs.own_loop.runner import OwnLoopRunner, run_arguments, run_variables
+from sweeps.programs.own_loop.runner import EDITED, OwnLoopRunner, Run
+from sweeps.programs.script.environment import is_of_launcher
 from sweeps.redaction import redact
 from trainables.own_loop import listening, numbers_in
 from trainables.seeds import seed_all
 from trainables.training.precision import restored_flags
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Output:
@@ -50,15 +55,29 @@ class FunctionRunner(OwnLoopRunner):
         self._stderr = Output()
         self._has_imported = False
 
-    def start(self, job: OwnLoopJob, files: Path, listener: Listener, callbacks: Callbacks) -> None:
+    def start(self, run: Run, listener: Listener, callbacks: Callbacks) -> None:
+        """Processes that the function starts live on between runs, as its modules do, until the slot ends."""
+        workplace = self.workplace
+        assert workplace is not None
+        variables = run.invocation.variables | run.variables | {guard.RUN_VARIABLE: workplace.scratch}
+        with _environment(variables), _without_input(), _without_signals(), self.capturing():
+            workplace.call(functools.partial(self._import_and_call, run, listener, callbacks.pulse))
+        run.silences.extend(report["time"] for report in listener.curve.reports)  # each was heard as it was made
+
+    def _import_and_call(self, run: Run, listener: Listener, pulse: Callable[[], None]) -> None:
+        job = run.job
         target = job.setup.program["function"]
-        with contextlib.chdir(job.setup.code), self.capturing():
-            function = functools.partial(import_function(target, job.setup.code), **run_arguments(job, files))
+        pulse()
+        if self.ranks.device.type == "cuda":
+            torch.cuda.set_device(self.ranks.device)
+        with contextlib.chdir(run.site.folder):
+            function = functools.partial(import_function(target, run.site.folder), **run.invocation.args)
             if not self._has_imported:  # an imported module stays as it was read
-                self.refuse_edits(job, lambda: function_files(target))
+                if not file_marks(function_files(target)).items() <= job.setup.code_marks.items():
+                    raise Edited(EDITED)
                 self._has_imported = True
             seed_all(job.seed, self.ranks.device)
-            self.call(function, job.metrics[0], run_variables(job, files), listener, callbacks.pulse)
+            self.call(function, job.metrics[0], listener, pulse)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
@@ -75,7 +94,6 @@ class FunctionRunner(OwnLoopRunner):
         self,
         function: Callable[[], Any],
         metric: str,
-        variables: dict[str, str],
         listener: Listener,
         pulse: Callable[[], None],
     ) -> None:
@@ -99,7 +117,7 @@ class FunctionRunner(OwnLoopRunner):
                     raise SystemExit(0)
 
         returned = None
-        with guard.guarded() as scratch, _environment(variables | {guard.RUN_VARIABLE: scratch}), restored_flags():
+        with restored_flags():
             self._stdout.hear = self._stderr.hear = printed
             try:
                 with listening(logged):
@@ -123,7 +141,9 @@ class FunctionRunner(OwnLoopRunner):
 
 @contextlib.contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
+    """Set these variables for a while, and hide those of the job in which the sweep runs."""
+    hidden = list(filter(is_of_launcher, os.environ))
+    before = {name: os.environ.pop(name) for name in {*variables, *hidden} if name in os.environ}
     os.environ.update(variables)
     try:
         yield
@@ -131,3 +151,39 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _without_input() -> Iterator[None]:
+    """Nobody can answer a question, so reading finds the end at once, also in a process that the function starts."""
+    stream = sys.stdin
+    with open(os.devnull, encoding="utf-8") as empty:
+        keyboard = os.dup(0)
+        os.dup2(empty.fileno(), 0)
+        sys.stdin = empty
+        try:
+            yield
+        finally:
+            sys.stdin = stream
+            os.dup2(keyboard, 0)
+            os.close(keyboard)
+
+
+@contextlib.contextmanager
+def _without_signals() -> Iterator[None]:
+    """Only the main thread may set a signal handler. One for a request to end is not needed, so it is let pass."""
+    real = signal.signal
+
+    def set_handler(number: int, handler: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():  # as in a process that the function has forked
+            return real(number, handler)
+        if number in ENDING_SIGNALS or not callable(handler):
+            return signal.getsignal(number)
+        name = signal.Signals(number).name
+        raise ValueError(f"A function shares its process, so it cannot handle {name}. Sweep it with `script:`.")
+
+    signal.signal = set_handler  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        signal.signal = real

@@ -19,9 +19,9 @@ RUN_VARIABLE = "TRAINABLES_RUN"
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[str]:
+def guarded(prefix: str = "sweep-run-") -> Iterator[str]:
     """A scratch folder that names a run. Whatever the run started is killed afterwards, or when this process dies."""
-    with tempfile.TemporaryDirectory(prefix="sweep-run-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=prefix) as scratch:
         command = [sys.executable, "-P", __file__, scratch]
         quiet = subprocess.DEVNULL
         with subprocess.Popen(

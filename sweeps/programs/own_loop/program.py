@@ -1,7 +1,9 @@
 """A program whose training loop is the user's own, and which takes its settings as `args`."""
 
+import hashlib
 import os
 import re
+import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,18 +14,24 @@ from typing import Any, ClassVar, Literal
 from sweeps.config import environment, keys
 from sweeps.config.code import file_marks
 from sweeps.config.compose import Composed, absolute_path
+from sweeps.config.identity import digest
 from sweeps.config.program import ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
 from sweeps.config.script_options import Option, plain_name
 from sweeps.config.settings import SweepSettings
+from sweeps.programs.own_loop import config_file
+from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FOLDER, Invocation, seed_key
 from sweeps.protocol import Job, Setup
-from sweeps.redaction import secrets_in_source
+from sweeps.redaction import is_real, redact, secrets_in, secrets_in_source
+from sweeps.results.folder import readable_record
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
+from trainables.settings import listed
 from trainables.storage import Location
 
-TRIAL_FOLDER = "<trial_folder>"
-"""What `${trial_folder}` stands for until a slot knows the folder."""
+KINDS = ("script", "function", "command")
+CONFIG_KEY = f"config.{config_file.FILE}"
+RUN_FILE = "run.json"
 LENGTH_NAME = re.compile(r"(.*\.)?((n|num|max|total)[_-]?)?(train[_-])?(epochs?|steps|iters|iterations)")
 OUTPUT_NAME = re.compile(r"(^|[._-])(out|output|outdir|save|log|logs|logdir|logging|results?|metrics)([._-]|$)")
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".txt", ".jsonl", ".fasta", ".yaml", ".yml")
@@ -31,7 +39,11 @@ DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".txt", ".
 
 @dataclass(frozen=True, kw_only=True)
 class OwnLoopJob(Job):
-    """One run, from its start or from where it was paused. Each of its reports counts as one example."""
+    """One run, from its start or from where it was paused. Each of its reports counts as one example.
+
+    `sources` are the files that must stay unedited, by their paths from the code's folder. `marks` stand for the run's
+    searched values. `score` says which report is the score, or is None if the run's files are to show that.
+    """
 
     kind: ClassVar[str] = "train"
     folder: str
@@ -40,6 +52,11 @@ class OwnLoopJob(Job):
     resumable: bool
     cpus: int
     timeout_s: float
+    sweep: str
+    options: dict[str, Option]
+    sources: dict[str, str]
+    marks: dict[str, str]
+    score: Literal["best", "last"] | None
 
     @property
     def position(self) -> dict[str, Any]:
@@ -48,31 +65,51 @@ class OwnLoopJob(Job):
 
 @dataclass(frozen=True)
 class OwnLoopRecipe(Recipe):
-    """Its `program` says what to run and how: `script` or `function`, `args`, and the settings beside them."""
+    """Its `program` says what to run and how: `script`, `function` or `command`, `args`, and those beside them."""
 
     def flat(self) -> dict[str, Any]:
-        script = self.program.get("script")
-        named = {"script": " ".join(script)} if script else {"function": self.program["function"]}
-        return named | keys.flatten(self.program["args"], "args.")
+        program = self.program
+        named = {key: program[key] for key in (*KINDS, "python") if key in program}
+        named = {key: " ".join(value) if isinstance(value, list) else value for key, value in named.items()}
+        return named | keys.flatten({section: program[section] for section in SECTIONS if program.get(section)})
 
 
 class OwnLoopProgram(Program):
     """After `load_code`, `options` holds the arguments that the code declares."""
 
-    sections = ("script", "function", "args", "args_style")
-    searchable = ("args",)
-    extra_names: ClassVar[dict[str, Any]] = {"trial_folder": TRIAL_FOLDER}
+    sections = (*KINDS, *SECTIONS, "args_style", "python")
+    searchable = SECTIONS
+    extra_names: ClassVar[dict[str, Any]] = {"trial_folder": TRIAL_FOLDER, "trial_config": TRIAL_CONFIG}
     job_class: ClassVar[type[OwnLoopJob]]
 
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         super().__init__(composed, launch)
         self.options: dict[str, Option] = {}
         self.takes_any_name = True
+        self._sources: dict[str, Path] = {}
+        self._config_values: dict[str, Any] = {}
 
     @cached_property
     def code(self) -> str:
         """The folder in which the program runs, on this machine."""
         return located(self.code_folder())
+
+    @property
+    def python(self) -> str | None:
+        """The absolute path of the Python that the space names. A link stays, since it decides the environment."""
+        if not (given := self.composed.tree.get("python")):
+            return None
+        given = str(super().resolve({})["python"])
+        path = absolute_path(given, self.origin("python", {})) if os.sep in given else given
+        if (found := shutil.which(path)) is None:
+            raise SettingError(f"python={given} is no program that can be run.", "python", "Give ENV/bin/python.")
+        return found
+
+    @property
+    def _config_file(self) -> Path | None:
+        if keys.get(self.composed.tree, CONFIG_KEY) is None:
+            return None
+        return Path(keys.get(super().resolve({}, paths=True), CONFIG_KEY))
 
     @property
     @abstractmethod
@@ -93,17 +130,40 @@ class OwnLoopProgram(Program):
     def refuse_foreign_keys(self) -> None:
         super().refuse_foreign_keys()
         tree = self.composed.tree
-        if tree.get("script") and tree.get("function"):
-            raise SettingError("A space has a `script` or a `function`, not both. Drop one, as with script=null.")
+        first, *others = (kind for kind in KINDS if tree.get(kind))
+        if others:
+            raise SettingError(f"A space has a `{first}` or a `{others[0]}`, not both. Drop one, as with {first}=null.")
+        uses_config = "${trial_config}" in repr(tree) or any(key.startswith("config.") for key in self.given_keys())
+        if uses_config and keys.get(tree, CONFIG_KEY) is None:
+            problem = "config.* and ${trial_config} need a file to start from."
+            raise SettingError(problem, "config", "Name it: config=base.yaml.")
         if environment.variables_in(tree.get("script")):
             raise SettingError("The words of `script` are passed as they stand.", "script", "Use args for ${oc.env}.")
 
     def load_code(self, code: str, fresh: bool) -> dict[str, str]:
         self.read_arguments(fresh)
-        files = self.source_files()
-        sources = [file.read_text(errors="replace") for file in files.values()]
+        try:
+            self._sources = self.source_files()
+        except SyntaxError as error:
+            raise SettingError(f"{error.filename}, line {error.lineno}, cannot be read: {error.msg}.") from None
+        sources = [file.read_text(errors="replace") for file in self._sources.values()]
         self.secrets_in_code = [secret for source in sources for _, secret in secrets_in_source(source)]
-        return file_marks(files)
+        if file := self._config_file:
+            self._config_values = config_file.read_values(file)
+            self._sources[file.name] = file
+            self.secrets_in_code += filter(is_real, secrets_in(self._config_values))
+        self._refuse_unknown_keys()
+        return source_marks(self._sources)
+
+    def _refuse_unknown_keys(self) -> None:
+        """Refuse a key that the configuration file lacks, and a searched variable that has no value to start from."""
+        for key in self.given_keys():
+            section, _, name = key.partition(".")
+            if section == "config" and key != CONFIG_KEY and name not in self._config_values:
+                way_out = f"{nearest(name, self._config_values)} To add a key, add it to the file."
+                raise SettingError(f"{key} is not in {self._config_file}.", key, way_out)
+            if section == "env" and keys.get(self.composed.tree, key) is None:
+                raise SettingError(f"{key} is searched, but has no value for the baseline.", key, f"Add {key}=...")
 
     def implied_values(self) -> dict[str, Any]:
         return self._shared_seed() | self._default_stopping()
@@ -128,20 +188,25 @@ class OwnLoopProgram(Program):
         tree = self.composed.tree
         name = tree.get("seed_arg") or "seed"
         is_given = keys.get(tree, f"args.{name}", keys.MISSING) is not keys.MISSING
-        return name if tree.get("seed_arg") or is_given or self._option(name) else None
+        if tree.get("seed_arg") or is_given or self._option(name):
+            return name
+        if keys.get(tree, "env.SEED") is not None:
+            return "env.SEED"
+        seeds = [key for key, value in self._config_values.items() if key.rpartition(".")[2] == name and value != {}]
+        return f"config.{seeds[0]}" if len(seeds) == 1 else None
 
     def _shared_seed(self) -> dict[str, Any]:
         """`seed` and the script's seed argument are one value, so that the confirmation's seeds are fresh ones."""
         tree = self.composed.tree
         overridden = self.composed.overridden
-        name = tree.get("seed_arg") or "seed"
-        key = f"args.{name}"
+        name = self._seed_arg or "seed"
+        key = seed_key(name)
         if key in self.composed.search:
             raise SettingError(f"{key} cannot be searched: the best seed is luck. The confirmation gives fresh ones.")
         if self._seed_arg is None:
             return {}
         own = keys.get(tree, key, keys.MISSING)
-        if own is keys.MISSING and self._option(key) is None and not self.takes_any_name:
+        if key.startswith("args.") and own is keys.MISSING and self._option(key) is None and not self.takes_any_name:
             raise SettingError(f"seed_arg={name} is no argument of the function. {nearest(name, self.options)}")
         seed = tree.get("seed")
         if isinstance(own, int) and seed not in (None, own) and (key in overridden) == ("seed" in overridden):
@@ -156,7 +221,7 @@ class OwnLoopProgram(Program):
         return self.options.get(plain_name(key.removeprefix("args.")))
 
     def kind_of(self, key: str) -> Literal["int", "float", "other"] | None:
-        if not key.startswith("args."):
+        if key.partition(".")[0] not in SECTIONS:
             return super().kind_of(key)
         declared = option.type if (option := self._option(key)) else ""
         if declared == "int":
@@ -164,7 +229,12 @@ class OwnLoopProgram(Program):
         values = (keys.get(self.composed.tree, key), self.default(key))
         return "float" if declared == "float" or any(isinstance(value, float) for value in values) else None
 
+    def holds_paths(self, key: str) -> bool:
+        return key == CONFIG_KEY or super().holds_paths(key)
+
     def default(self, key: str) -> Any:
+        if key.startswith("config."):
+            return self._config_values.get(key.removeprefix("config."), keys.MISSING)
         if not key.startswith("args."):
             return super().default(key)
         if keys.get(self.composed.tree, key, keys.MISSING) is None:
@@ -185,7 +255,8 @@ class OwnLoopProgram(Program):
         return self._found_from_code(text, self.origin(key, values)) != text
 
     def resolve(self, values: Mapping[str, Any], paths: bool = False) -> dict[str, Any]:
-        return super().resolve(values, paths) | self.named
+        python = self.python
+        return super().resolve(values, paths) | self.named | ({"python": python} if python else {})
 
     def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
         """A `searched` argument that is inactive is left out, unless the script requires it."""
@@ -197,8 +268,13 @@ class OwnLoopProgram(Program):
             keys.put(tree, key, self._found_from_code(value, self.origin(key, values)))
         args = tree.get("args") or {}
         style = tree.get("args_style") or "argparse"
-        self.refuse_arguments(args, style)
+        if style != "equals":
+            self.refuse_arguments(args, style)
         how = {"args": args, "args_style": style, "seed_arg": self._seed_arg}
+        how |= {key: tree[key] for key in ("python", "env") if tree.get(key)}
+        how |= {key: list(map(str, listed(tree[key]))) for key in ("command", "shared") if tree.get(key)}
+        if file := self._config_file:
+            how["config"] = tree["config"] | {config_file.FILE: str(file)}
         return OwnLoopRecipe(self.named | how)
 
     def _found_from_code(self, value: Any, origin: Path) -> Any:
@@ -213,8 +289,9 @@ class OwnLoopProgram(Program):
         return path if os.path.exists(path) and path != os.path.normpath(value) else value
 
     def input_paths(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
-        """The arguments that name an existing file or folder to read."""
-        for key, value in keys.flatten(recipe.program["args"], "args.").items():
+        """The settings that name an existing file or folder to read."""
+        in_file = {f"config.{key}": value for key, value in self._config_values.items() if isinstance(value, str)}
+        for key, value in (in_file | recipe.flat()).items():
             for text in value if isinstance(value, list) else [value]:
                 if isinstance(text, str) and text.strip("./") and self.may_name_input(key):
                     path = absolute_path(text, Path(self.code))
@@ -223,10 +300,10 @@ class OwnLoopProgram(Program):
 
     def is_fingerprinted(self, key: str, path: str) -> bool:
         """A script may write to any folder or checkpoint that it is given, so only data files are compared."""
-        return path.lower().endswith(DATA_SUFFIXES)
+        return key != CONFIG_KEY and path.lower().endswith(DATA_SUFFIXES)
 
     def may_name_input(self, key: str) -> bool:
-        return key.startswith("args.") and not OUTPUT_NAME.search(key)
+        return key.partition(".")[0] in SECTIONS and not OUTPUT_NAME.search(key)
 
     def may_hold_path(self, key: str) -> bool:
         return True
@@ -234,7 +311,8 @@ class OwnLoopProgram(Program):
     def stored(self, recipe: Recipe) -> dict[str, Any]:
         tree = self.composed.tree
         beside = {key: tree[key] for key in ("args_style", "seed_arg", "resumable") if tree.get(key)}
-        return self.named | {"args": recipe.program["args"]} | beside
+        own = {key: value for key, value in recipe.program.items() if key not in ("args_style", "seed_arg")}
+        return own | beside
 
     def can_pause(self, settings: SweepSettings) -> bool:
         return settings.resumable
@@ -261,18 +339,51 @@ class OwnLoopProgram(Program):
             resumable=settings.resumable,
             cpus=settings.cpus,
             timeout_s=settings.timeout_minutes * 60,
+            sweep=plan.sweep.uri,
+            options=self.options,
+            sources=self.watched_sources(),
+            marks={key: digest(redact(keys.get(setup.program, key), key)) for key in self.composed.search},
+            score=plan.score,
         )
+
+    def watched_sources(self) -> dict[str, str]:
+        """The files that every run reads anew, by their paths from the code's folder."""
+        return {name: os.path.relpath(file, self.code) for name, file in self._sources.items()}
+
+    def command_line(self, job: Job) -> str:
+        assert isinstance(job, OwnLoopJob)
+        folder = Location(job.folder)
+        config = folder / trial_config_name(job.setup.program) if "config" in job.setup.program else ""
+        invocation = Invocation.of(job.setup.program, job.seed, folder / "files", config)
+        return invocation.command_line(job.setup.code, job.options)
 
     def seed_advice(self) -> str:
         if self._seed_arg:
-            return f"If the training is random, it ignores args.{self._seed_arg}."
+            return f"If the training is random, it ignores {seed_key(self._seed_arg)}."
         return "Let the script take its seed as an argument, args.seed or the one that seed_arg names."
 
     def output(self, run: Location, weights: str | None) -> Location | None:
-        """The run's trial folder. Its reports are deleted with its files, so they show whether those are whole."""
-        return run / "files" if (run / "reports.jsonl").exists() else None
+        """The run's trial folder, unless a file of it is gone or cut short. Its reports are deleted with its files."""
+        sizes = (readable_record(run / RUN_FILE) or {}).get("sizes", {})
+        return run / "files" if (run / "reports.jsonl").exists() and (run / "files").has_sizes(sizes) else None
 
     def export(self, setup: Setup, plan: ExportPlan, run_job: Callable[[Job], Any]) -> dict[str, Any]:
         """There is no model or test score, only the run's own files."""
         plan.outputs[0].copy_to(plan.folder / "files")
         return {"own_loop": self.written(plan.recipe), "test": {}, "report": {}}
+
+
+def source_marks(files: Mapping[str, Path]) -> dict[str, str]:
+    """A hash for each file. That of a module or a configuration file ignores comments and layout."""
+    marks = file_marks({name: file for name, file in files.items() if file.suffix == ".py"})
+    for name in files.keys() - marks.keys():
+        file = files[name]
+        is_config = file.suffix in config_file.SUFFIXES
+        content = repr(config_file.read_values(file)).encode() if is_config else file.read_bytes()
+        marks[name] = hashlib.sha256(content).hexdigest()[:16]
+    return marks
+
+
+def trial_config_name(program: Mapping[str, Any]) -> str:
+    """The name under which a run's folder keeps its configuration file."""
+    return "trial_config" + Path(program["config"][config_file.FILE]).suffix

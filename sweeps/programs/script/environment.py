@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,23 +12,49 @@ import torch.distributed as dist
 
 import trainables
 from sweeps.config.code import is_installed
+from sweeps.programs.own_loop.invocation import Invocation, search_path
+from sweeps.programs.own_loop.workplace import Site
 from trainables.training.ranks import Ranks
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
+LAUNCHER_PREFIXES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "LSB_", "JSM_", "TORCHELASTIC_")
+"""These describe the job in which the sweep runs. A library that saw them would take the whole job for one training."""
+NODE_VARIABLES = ("SLURM_TMPDIR",)
+
+
+def own_variables(invocation: Invocation, code: str, site: Site) -> dict[str, str]:
+    """This process's environment without what describes its own job, and with the program's Python, paths and `env`."""
+    variables = {name: value for name, value in os.environ.items() if not is_of_launcher(name)}
+    variables |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "PATH": search_path(invocation.python, {})}
+    paths = list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
+    root = Path(trainables.__file__).parent.parent
+    if invocation.python != sys.executable:
+        variables.pop("PYTHONHOME", None)
+        paths = [path for path in paths if not Path(path).is_relative_to(sys.prefix) and Path(path) != root]
+    elif not is_installed(root):
+        paths.append(str(root))
+    given = invocation.variables
+    paths = [*filter(None, given.get("PYTHONPATH", "").split(os.pathsep)), *paths]
+    # A module must be imported from the working folder, since it may write beside itself.
+    real = os.path.realpath(code)
+    for index, path in enumerate(paths):
+        if os.path.isabs(path) and Path(path).resolve().is_relative_to(real) and Path(path) != root:
+            paths[index] = site.tree + os.path.realpath(path)
+    # With the folder itself, a script inside a package finds that package, as it does under `python -m`.
+    return variables | given | {"PYTHONPATH": os.pathsep.join([site.folder, *paths])}
+
+
+def is_of_launcher(name: str) -> bool:
+    return name in RANK_VARIABLES or (name.startswith(LAUNCHER_PREFIXES) and name not in NODE_VARIABLES)
 
 
 @contextlib.contextmanager
-def script_environment(ranks: Ranks, host: str, cpus: int, code: str) -> Iterator[dict[str, str]]:
+def slot_variables(ranks: Ranks, host: str, cpus: int) -> Iterator[dict[str, str]]:
     """Ray has already narrowed this worker's `CUDA_VISIBLE_DEVICES` to the GPUs of its slot."""
-    variables = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
-    variables |= dict.fromkeys(THREAD_VARIABLES, str(cpus)) | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    variables = dict.fromkeys(THREAD_VARIABLES, str(cpus))
     if ranks.device.type != "cuda":
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    # With `code`, a script inside a package finds that package, as it does under `python -m`.
-    root = Path(trainables.__file__).parent.parent
-    paths = [code, variables.get("PYTHONPATH"), None if is_installed(root) else str(root)]
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if ranks.size == 1:
         yield variables
         return

@@ -7,9 +7,8 @@ import os
 import selectors
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -28,18 +27,13 @@ LOG_SUFFIXES = (".log", ".txt", ".csv", ".jsonl", ".out", ".err", ".wandb")
 class ScriptProcess:
     """`is_waiting` says that the script is inside `trainables.log`, and needs an `answer`."""
 
-    def __init__(self, words: list[str], code: str, variables: dict[str, str], listener: Listener) -> None:
+    def __init__(self, spawn: Callable[[dict[str, str]], subprocess.Popen[bytes]], listener: Listener) -> None:
         self._listener, self.is_waiting = listener, False
         self.heard_at = time.monotonic()
         with contextlib.ExitStack() as stack:
             self._scratch = stack.enter_context(guard.guarded())
             self._reports, self._answers = (self._pipe(name, stack) for name in ("reports", "answers"))
-            variables = variables | {CHANNEL_VARIABLE: self._scratch, guard.RUN_VARIABLE: self._scratch}
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(
-                [sys.executable, *words], cwd=code, env=variables, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe,
-                start_new_session=True,
-            )  # fmt: skip
+            self._process = spawn({CHANNEL_VARIABLE: self._scratch, guard.RUN_VARIABLE: self._scratch})
             stack.enter_context(self._process)
             stack.callback(self._signal, signal.SIGKILL)
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -93,8 +87,8 @@ class ScriptProcess:
             self._signal(signal.SIGCONT)
             self.heard_at = time.monotonic()
 
-    def _terminate(self, resumable_in: Path | None) -> None:
-        """Send SIGTERM, once the script has no file other than a log open for writing in the folder it resumes from."""
+    def _terminate(self, resumable_in: list[Path]) -> None:
+        """Send SIGTERM, once the script has no file but a log open for writing in a folder that it resumes from."""
         deadline = time.monotonic() + SAVE_SECONDS
         while not self.is_waiting and self.exit_code is None:
             with self.frozen():  # so that no new file is begun before the signal
@@ -103,16 +97,16 @@ class ScriptProcess:
                     return
             self.read(0.05)
 
-    def _is_writing(self, files: Path) -> bool:
+    def _is_writing(self, folders: list[Path]) -> bool:
         with contextlib.suppress(psutil.Error):
             script = psutil.Process(self._process.pid)
             opened = [file for one in (script, *script.children(recursive=True)) for file in one.open_files()]
             paths = [Path(file.path) for file in opened if getattr(file, "mode", "w") != "r"]
             paths = [path for path in paths if path.suffix not in LOG_SUFFIXES and "tfevents" not in path.name]
-            return any(path.is_relative_to(files.resolve()) for path in paths)
+            return any(path.is_relative_to(folder.resolve()) for path in paths for folder in folders)
         return False
 
-    def stop(self, resumable_in: Path | None) -> None:
+    def stop(self, resumable_in: list[Path]) -> None:
         """Ask the script to end, through `trainables.log` if it is waiting there, and give it a moment to do so."""
         self._terminate(resumable_in)
         deadline = time.monotonic() + EXIT_SECONDS

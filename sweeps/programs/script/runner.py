@@ -2,41 +2,47 @@
 
 import contextlib
 import functools
+import re
 import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sweeps.config.code import script_files
-from sweeps.config.script_options import Option, command_words, read_options
-from sweeps.programs.failures import ScriptFailed
+from sweeps.programs.failures import Cancelled, ScriptFailed, kind_of_crash, with_original_paths
 from sweeps.programs.own_loop.listener import Listener
-from sweeps.programs.own_loop.program import OwnLoopJob
-from sweeps.programs.own_loop.runner import OwnLoopRunner, run_arguments, run_variables
-from sweeps.programs.script.environment import script_environment
+from sweeps.programs.own_loop.runner import OwnLoopRunner, Run
+from sweeps.programs.script.environment import own_variables, slot_variables
 from sweeps.programs.script.process import ScriptProcess
+from sweeps.programs.script.starting import spawn
 from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 
 TICK_SECONDS = 0.1
+RANK_PREFIX = r"(?:\[rank\d+\]: ?)?"
+FRAME = re.compile(rf'{RANK_PREFIX}\s+File ".*", line \d')
+EXCEPTION = re.compile(rf"{RANK_PREFIX}[A-Za-z_][\w.]*(:|$)")
+CHILD_FAILED = re.compile(r"\b(CalledProcessError|ChildFailedError)\b")
+ERROR_WORD = re.compile(r"(?<!_)error(?!_)", re.I)
+"""Not as part of a name, such as that of the variable which Hydra advises to set."""
 
 
 class ScriptRunner(OwnLoopRunner):
-    _options: dict[str, Option] | None = None
-
-    def start(self, job: OwnLoopJob, files: Path, listener: Listener, callbacks: Callbacks) -> None:
-        program = job.setup.program
-        code = job.setup.code
-        source_files = functools.partial(script_files, Path(code, program["script"][0]), Path(code))
-        self.refuse_edits(job, source_files)  # every run reads the script anew
-        if self._options is None:
-            self._options = read_options(source_files().values())
-        words = [*program["script"], *command_words(run_arguments(job, files), program["args_style"], self._options)]
-        with script_environment(self.ranks, self.host, job.cpus, code) as variables:
-            process = ScriptProcess(["--", *words], code, variables | run_variables(job, files), listener)
+    def start(self, run: Run, listener: Listener, callbacks: Callbacks) -> None:
+        job = run.job
+        invocation = run.invocation
+        words = invocation.words(invocation.arguments(job.options))
+        with slot_variables(self.ranks, self.host, job.cpus) as of_slot:
+            of_slot = {name: value for name, value in of_slot.items() if name not in invocation.variables}
+            variables = own_variables(invocation, job.setup.code, run.site) | of_slot | run.variables
+            process = ScriptProcess(functools.partial(spawn, words, run.site, variables), listener)
             with contextlib.closing(process):
-                run = ScriptRun(process, listener, self.ranks, callbacks.pulse)
-                run.follow(job.timeout_s, files if job.resumable else None)
+                followed = ScriptRun(process, listener, self.ranks, callbacks.pulse, run.silences)
+                try:
+                    followed.follow(job.timeout_s, run.resumes_from)
+                except Cancelled:
+                    process.stop(run.resumes_from())
+                    process.drain()
+                    raise
 
 
 class ScriptRun:
@@ -45,12 +51,15 @@ class ScriptRun:
     A rank that raises ends the slot's process group, so the others fail at their next meeting and kill their scripts.
     """
 
-    def __init__(self, process: ScriptProcess, listener: Listener, ranks: Ranks, pulse: Callable[[], None]) -> None:
+    def __init__(
+        self, process: ScriptProcess, listener: Listener, ranks: Ranks, pulse: Callable[[], None], silences: list[float]
+    ) -> None:
         self._process, self._listener, self._ranks, self._pulse = process, listener, ranks, pulse
+        self._silences = silences
         self._met_at = 0.0
 
-    def follow(self, timeout_s: float, resumable_in: Path | None) -> None:
-        """Returns once the script has ended by itself or was stopped. `resumable_in` is where it saves itself."""
+    def follow(self, timeout_s: float, resumes_from: Callable[[], list[Path]]) -> None:
+        """Returns once the script has ended by itself or was stopped. `resumes_from` gives where it saves itself."""
         process, curve = self._process, self._listener.curve
         while True:
             self._pulse()
@@ -61,7 +70,7 @@ class ScriptRun:
                 process.answer(goes_on=True)
             goes_on, have_exited = self._meet(goes_on, has_exited)
             if not goes_on:
-                process.stop(resumable_in)
+                process.stop(resumes_from())
                 process.drain()
             if have_exited and not curve.has_ended and curve.reports:
                 curve.end()
@@ -73,7 +82,10 @@ class ScriptRun:
         process, listener = self._process, self._listener
         code = process.exit_code
         if code is None:
-            process.read(TICK_SECONDS)
+            now = time.time()
+            if not process.read(0):
+                self._silences.append(now)
+                process.read(TICK_SECONDS)
             listener.release()
             if self._ranks.leads and time.monotonic() - process.heard_at > timeout_s:
                 process.drain()
@@ -100,11 +112,27 @@ class ScriptRun:
 
 
 def _crash(code: int, last_lines: str) -> ScriptFailed:
+    last_lines = with_original_paths(last_lines)
     if code < 0:
         # A kill from outside, as for want of memory, says nothing about a configuration's quality.
         reason = f"the script was ended by signal {-code} ({signal.strsignal(-code)})"
         return ScriptFailed(reason, last_lines, "lost" if code == -signal.SIGKILL else "bug")
-    errors = [line for line in last_lines.splitlines() if "error" in line.lower() and not line.startswith(" ")]
-    last = (errors or last_lines.splitlines() or ["it printed nothing"])[-1].strip()[:300]
-    kind = "memory" if "out of memory" in last.lower() or "MemoryError" in last else "bug"
-    return ScriptFailed(f"the script exited with status {code}: {last}", last_lines, kind)
+    error = _error_in(last_lines.splitlines())
+    reason = f"the script exited with status {code}: {error[:300]}"
+    return ScriptFailed(reason, last_lines, kind_of_crash(error, last_lines))
+
+
+def _error_in(lines: list[str]) -> str:
+    """The exception that ended a script. Advice and logs may follow it, so it is found by the frames above it."""
+    below_frames = []
+    is_in_traceback = False
+    for line in lines:
+        if FRAME.match(line):
+            is_in_traceback = True
+        elif is_in_traceback and EXCEPTION.match(line):
+            below_frames.append(line)
+            is_in_traceback = False
+    # A launcher's own exception only says that the real program failed.
+    causes = [line for line in below_frames if not CHILD_FAILED.search(line)]
+    errors = [line for line in lines if ERROR_WORD.search(line) and not line.startswith(" ")]
+    return (causes or errors or lines or ["it printed nothing"])[-1].strip()

@@ -20,12 +20,25 @@ from trainables.errors import SettingError
 from trainables.identity import stored_defaults
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings
-from trainables.settings import parse
+from trainables.settings import idle_message, parse
 from trainables.storage import Location
 from trainables.task import Task
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
 
-SCRIPT_KEYS = ("script", "function", "args", "args_style", "seed_arg", "resumable", "reports_per_run")
+SCRIPT_KEYS = (
+    "command",
+    "python",
+    "env",
+    "config",
+    "shared",
+    "script",
+    "function",
+    "args",
+    "args_style",
+    "seed_arg",
+    "resumable",
+    "reports_per_run",
+)
 MEASURED_COSTS = ("bytes", "latency_ms")
 INDIRECT_READS = {"asdict", "astuple", "fields", "getattr", "vars", "__dict__"}
 """Code that holds one of these may read a field without naming it."""
@@ -67,10 +80,14 @@ class TaskProgram(Program):
         for key in self.given_keys():
             if key.partition(".")[0] in SCRIPT_KEYS:
                 raise SettingError(
-                    f"{key} belongs to a space with `script:` or `function:`.", key, "A task's settings are task.*."
+                    f"{key} belongs to a space with `script:`, `function:` or `command:`.",
+                    key,
+                    "A task's settings are task.*.",
                 )
 
     def refuse_unsupported(self, settings: SweepSettings, space: Space) -> None:
+        if any(objective.score for objective in settings.objective):
+            raise SettingError(idle_message("objective.score", "a script: a task keeps the weights of its best score"))
         for name in self.task_class.scoring_fields:
             if (key := f"task.{name}") in space.keys and settings.train.strict:
                 problem = (

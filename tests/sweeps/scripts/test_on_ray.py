@@ -19,7 +19,7 @@ RANKED = """
 import os, subprocess, sys, time
 from pathlib import Path
 
-starts = Path(f"starts-{os.environ.get('RANK', 'alone')}.log")
+starts = Path(os.environ["NOTES"], f"starts-{os.environ.get('RANK', 'alone')}.log")
 with starts.open("a") as file:
     print(sys.argv[2], file=file)
 number, total = len(starts.read_text().split()), 0
@@ -29,7 +29,7 @@ if "RANK" in os.environ and number == 1:
     dist.all_reduce(total := torch.tensor(1 + int(os.environ["LOCAL_RANK"])))
 if "RANK" in os.environ and number == 4:
     child = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"], start_new_session=True)
-    Path(f"pids-{os.environ['RANK']}.log").write_text(f"{os.getpid()} {child.pid}")
+    Path(os.environ["NOTES"], f"pids-{os.environ['RANK']}.log").write_text(f"{os.getpid()} {child.pid}")
     time.sleep(600)
 for epoch in range(1, 5):
     print(f"acc={-number * 10 + epoch} total={int(total)}")
@@ -40,7 +40,8 @@ for epoch in range(1, 5):
 
 @pytest.mark.slow
 def test_two_ranks_meet_are_stopped_together_and_end_with_a_killed_driver(tmp_path):
-    space = own_space(tmp_path, RANKED, args={"x": 1}, search={"args.x": [1, 2, 3, 4]}, trials=4, name="s")
+    search = {"args.x": [1, 2, 3, 4]}
+    space = own_space(tmp_path, RANKED, args={"x": 1}, env={"NOTES": str(tmp_path)}, search=search, trials=4, name="s")
     command = [sys.executable, "-m", "sweeps", "run", f"space={space}", "workers=2", "tracking.uri=none"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}
     files = [tmp_path / f"pids-{rank}.log" for rank in range(2)]
@@ -81,7 +82,7 @@ def test_an_uploaded_script_is_the_same_sweep_and_finds_its_imports_and_data(tmp
 
 def test_mlflow_has_the_curves_and_the_best_score_of_an_objective_named_score(tmp_path):
     source = "def main():\n    for n in (1, 3, 2):\n        print(f'score={n} loss={1 / n}')\n"
-    objective = {"metric": "score", "mode": "max"}
+    objective = {"metric": "score", "mode": "max", "score": "best"}
     folder = sweep_inline(own_space(tmp_path, source, function="train.main", objective=objective))
     uri = new_store(tmp_path)
     mirror_inline(folder, uri)

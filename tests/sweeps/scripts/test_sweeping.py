@@ -101,7 +101,7 @@ def test_searched_epochs_make_a_trial_longer_and_the_best_report_is_its_score(tm
     space = own_space(
         tmp_path, source, function="train.main", args={"epochs": 4}, search={"args.epochs": [4, 12]}, trials=2
     )
-    rows = read_csv(sweep_inline(space) / "trials.csv")
+    rows = read_csv(sweep_inline(space, "objective.score=best") / "trials.csv")
     assert [(row["epochs"], float(row["score"])) for row in rows] == [("4", -3), ("12", 0)]
 
 
@@ -174,7 +174,7 @@ def test_a_data_file_in_the_arguments_is_fingerprinted_and_an_output_is_not(tmp_
     space = own_space(tmp_path, source, function="train.main", args={"data": "rows.csv", "out": "scores.csv"})
     assert sweep_inline(space) == sweep_inline(space)
     (tmp_path / "rows.csv").write_text("0.6")
-    with pytest.raises(SettingError, match="data args.data .rows.csv. has changed"):
+    with pytest.raises(SettingError, match="args.data .rows.csv. has changed"):
         sweep_inline(space)
 
 

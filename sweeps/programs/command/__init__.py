@@ -1,0 +1,1 @@
+"""Any command that trains, such as a shell script or `python -m package.train`."""
