@@ -107,10 +107,11 @@ def test_a_killed_rank_costs_nothing_but_time(tmp_path):
 
 
 def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path):
-    task = {"fault": "die", "trace": str(tmp_path / "trace")}
-    space = write_space(tmp_path, task=task, search={"task.fault": ["die", "hang", "none"]})
+    # Were `fault` itself searched, the check would run into it, to see whether it changes the loss.
+    task = {"label": "die", "fault": "${task.label}", "trace": str(tmp_path / "trace")}
+    space = write_space(tmp_path, task=task, search={"task.label": ["die", "hang", "none"]})
     rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.2") / "trials.csv")
-    died, hung, sound = sorted(rows, key=lambda row: row["task.fault"])
+    died, hung, sound = sorted(rows, key=lambda row: row["task.label"])
     assert [row["state"] for row in (died, hung, sound)] == ["failed", "failed", "complete"]
     assert died["reason"].startswith("its worker died")
     assert hung["reason"].startswith("it hung for timeout_minutes=0.2 in after_update, at toy.py line")
