@@ -160,7 +160,7 @@ def _is_section(key: str) -> bool:
 
 def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Ranges by dotted key, also if they were written nested, as `train: {lr: [...]}`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in search.items():
         key = prefix + name
         is_group = "." not in key or key == "pruning.train" or f"{key}." in keys.NAMED_ENTRIES
