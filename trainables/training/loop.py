@@ -324,7 +324,8 @@ class _Loop:
         if self.spec.last_step is not None:
             limits.append(self.spec.last_step)
         if self.spec.refit:
-            limits.append(round(self.spec.refit.epochs * self.per_epoch))
+            # The levels that rewind need their weights, even if the fold was at its best before that step.
+            limits.append(max(round(self.spec.refit.epochs * self.per_epoch), self.spec.snapshot_step or 0))
         return min(limits)
 
     def run(self) -> RunResult:

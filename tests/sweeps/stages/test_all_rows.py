@@ -6,7 +6,7 @@ import torch
 import yaml
 
 import sweeps
-from tests.support import InlinePool, read_json, sweep_inline
+from tests.support import InlinePool, read_json, sweep_inline, write_space
 
 REGIMES = '''
 from dataclasses import dataclass
@@ -75,6 +75,15 @@ def test_the_pruned_model_knows_the_rows_that_its_fold_held_out(space, after, ca
     assert "on all rows, as best/ was" in capsys.readouterr().out
     sweep_inline(space, *words, pool=(pool := InlinePool()))
     assert [job.kind for job in pool.jobs] == ["check"]
+
+
+def test_levels_on_all_rows_can_rewind_to_a_step_after_the_dense_runs_best(tmp_path):
+    task = {"fault": "worsen", "fault_step": 4}
+    space = write_space(tmp_path, task=task, train={"epochs": 4}, folds={"count": 2}, trials=1)
+    folder = sweep_inline(space, "pruning=oneshot", "pruning.after=rewind_weights", "pruning.rewind_step=10")
+    dense = [read_json(file) for file in folder.glob("pruning/levels/00-*/result.json")]
+    assert sorted(run["best_epoch"] for run in dense) == [1, 2]  # 3 updates on the fold, and 10 on all rows
+    assert read_json(folder / "summary.json")["pruning"]["on_all_rows"]
 
 
 @pytest.mark.parametrize("words", [["pruning=none"], ["pruning=channels", "pruning.schedule=oneshot"]])
