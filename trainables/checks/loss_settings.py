@@ -2,7 +2,7 @@
 
 Such a search is won by the mildest loss, such as a penalty of 0, whatever its model is worth. So the same weights are
 scored on the same rows under two values of the setting. If they compute the same and their loss differs, the setting
-belongs to the loss. A setting that changes the model or the data is left alone.
+belongs to the loss. So does one that changes only the targets. One that changes the model or its inputs is left alone.
 """
 
 import dataclasses
@@ -58,7 +58,7 @@ def check_loss_settings(
     """Refuse a setting that changes one of `metrics` for the very same model and rows.
 
     `alternatives` has, for each searched key, the task with another value of it. `load_fold` loads such a task's data,
-    which is needed only before a refusal.
+    which is needed only before a refusal, and for a setting that its `data` names.
     """
     with torch_flags(spec.train, device):
         for metric in metrics:
@@ -96,7 +96,12 @@ def _loss_setting(
         other_spec = dataclasses.replace(spec, task=task)
         first = baseline
         second = _try_scoring(other_spec, fold, prepared, set_name, device)
-        if second and second.weights == first.weights and _after_update_names(task, key):
+        is_same_model = second is not None and second.weights == first.weights
+        if is_same_model and _names(task.data, key):
+            on_own_rows = _try_on_own_rows(other_spec, load_fold, set_name, device)
+            if on_own_rows and _has_other_targets(baseline, on_own_rows, term):
+                return key
+        if is_same_model and _names(task.after_update, key):
             # The setting may reach the loss through a weight that is ramped up, as a KL term's often is.
             first = _try_scoring(spec, fold, prepared, set_name, device, at_end=True) or first
             second = _try_scoring(other_spec, fold, prepared, set_name, device, at_end=True)
@@ -110,10 +115,28 @@ def _loss_setting(
     return None
 
 
-def _after_update_names(task: Task, key: str) -> bool:
-    """Tell whether `after_update` names this key's field. It may have effects elsewhere, so it is not called idly."""
-    code = getattr(task.after_update, "__code__", None)
+def _names(method: Callable[..., Any], key: str) -> bool:
+    """Tell whether a method names this key's field. One that is slow or has effects elsewhere is not called idly."""
+    code = getattr(method, "__code__", None)
     return code is not None and key.split(".")[1] in code.co_names
+
+
+def _try_on_own_rows(
+    spec: RunSpec, load_fold: Callable[[Task], Fold], set_name: str, device: torch.device
+) -> _Scored | None:
+    """Score one batch of the data that this task loads. If loading fails, that is left to the value's own trial."""
+    try:
+        fold = load_fold(spec.task)
+    except Exception:
+        return None
+    return _try_scoring(spec, fold, _with_few_rows(fold), set_name, device)
+
+
+def _has_other_targets(first: _Scored, second: _Scored, term: str) -> bool:
+    """Tell whether every layer was seen to give the same on two tasks' rows, and the loss differs all the same."""
+    is_same_pass = bool(first.layer_outputs) and first.layer_outputs == second.layer_outputs
+    is_same_model = first.weights == second.weights and first.predictions == second.predictions
+    return is_same_pass and is_same_model and _differs(first.losses[term], second.losses.get(term, math.nan))
 
 
 def _end_of_run(spec: RunSpec, fold: Fold) -> Progress:
@@ -187,13 +210,13 @@ def _fill_zeros(model: nn.Module) -> None:
 
 
 def _score(spec: RunSpec, model: nn.Module, read_batch: Callable[[], Any], device: torch.device) -> _Scored:
-    """Compute the loss and the predictions of a batch, and watch what the layers with weights give on the way."""
+    """Compute the loss and the predictions of a batch, and watch what the model and its layers with weights give."""
     weights = {name: magnitude(parameter) for name, parameter in model.named_parameters()}
     outputs: set[tuple[str, tuple[float, ...]]] = set()
     hooks = [
         layer.register_forward_hook(lambda _, __, output, path=path: outputs.add((path, _magnitudes(output))))
         for path, layer in model.named_modules()
-        if list(layer.parameters(recurse=False)) and not isinstance(layer, torch.jit.ScriptModule)
+        if (layer is model or list(layer.parameters(recurse=False))) and not isinstance(layer, torch.jit.ScriptModule)
     ]
     batch = read_batch()
     before = generator_states(device)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainables.calling import TARGET_KEYS
 from trainables.data.batches import Placement, map_leaves
 from trainables.data.parts import Data, Fold, RowPart, some_rows
 from trainables.errors import SettingError
@@ -166,27 +167,55 @@ def _knows_by_heart(spec: RunSpec, fold: Fold, held: RowPart, ranks: Ranks) -> b
     with torch_flags(spec.train, ranks.device):
         state = decode_state(fit_state(spec.task, fold))
         fresh = _row_losses(spec, fresh_model(spec.task, state, spec.train, spec.seed), held, ranks.device)
-        start = _row_losses(spec, starting_model(spec.task, state, spec.train, spec.seed)[0], held, ranks.device)
-    if not (fresh and start):
-        return False
-    usual = float(np.median(fresh))
-    return bool(usual > 0 and np.quantile(start, SOLVED_SHARE) < SOLVED_LOSS * usual)
+        model = starting_model(spec.task, state, spec.train, spec.seed)[0]
+        start = _row_losses(spec, model, held, ranks.device)
+        if not (fresh and start and _are_solved(list(start.values()), float(np.median(list(fresh.values()))))):
+            return False
+        swapped = _row_losses(spec, model, held, ranks.device, swaps_inputs=True)
+    if not swapped:
+        return True
+    # Weights that only know the usual target do as well on another row's input. The unusual targets tell them apart.
+    by_chance = float(np.mean(list(swapped.values())))
+    return _are_solved([start[row] for row in swapped if row in start and swapped[row] >= by_chance], by_chance)
 
 
-def _row_losses(spec: RunSpec, model: nn.Module, held: RowPart, device: torch.device) -> list[float]:
-    """Return the loss of each of some held-out rows, where the task has one for a single row."""
+def _are_solved(losses: list[float], usual: float) -> bool:
+    return bool(losses and usual > 0 and np.quantile(losses, SOLVED_SHARE) < SOLVED_LOSS * usual)
+
+
+def _with_targets_of(batch: Any, other: Any) -> Any:
+    """Return the batch with the other one's targets. Raises `ValueError` if they cannot be told from its inputs."""
+    if isinstance(batch, Mapping) and (keys := batch.keys() & TARGET_KEYS):
+        return {**batch, **{key: other[key] for key in keys}}
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return [batch[0], other[1]]
+    raise ValueError("The batch has no targets of its own.")
+
+
+def _row_losses(
+    spec: RunSpec, model: nn.Module, held: RowPart, device: torch.device, swaps_inputs: bool = False
+) -> dict[int, float]:
+    """Return the loss of each of some held-out rows, where the task has one for a single row.
+
+    With `swaps_inputs`, each row's target is scored on another row's input.
+    """
     placed = dataclasses.replace(held, place=Placement(device, spec.train.precision == "fp64"))
     part = some_rows(placed, SCORED_ROWS)
     model.to(device).eval()
+    order = np.random.default_rng(0).permutation(len(part)).tolist()
+    partners = dict(zip(order, [*order[1:], order[0]], strict=True))
 
     def loss_of(row: int) -> float:
         seed_all(derive(Purpose.EVALUATE, row), device)
+        batch = part.batch(row, row + 1)
+        if swaps_inputs:
+            batch = _with_targets_of(part.batch(partners[row], partners[row] + 1), batch)
         with autocast(spec.train, device):
-            terms = read_terms(spec.task.loss(model, part.batch(row, row + 1)), device).values()
+            terms = read_terms(spec.task.loss(model, batch), device).values()
         return sum(one.value.item() / (1 if one.weight is None else one.weight.item()) for one in terms if one.added)
 
-    losses = []
+    losses = {}
     for row in range(len(part)):
         with contextlib.suppress(Exception):  # a fault that every batch has shows in the first update
-            losses.append(without_gradients(partial(loss_of, row)))
+            losses[row] = without_gradients(partial(loss_of, row))
     return losses

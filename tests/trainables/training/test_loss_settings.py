@@ -80,12 +80,12 @@ class Knobs(Task):
         return {"recall": (predictions.softmax(1)[targets == 1, 1] > self.threshold).float().mean()}
 
 
-def check(change, metric="val/loss"):
+def check(change, metric="val/loss", task=Knobs()):
     def load(task):
         return read_arguments(task, None, None, None, 0, 0)
 
-    spec, fold = load(Knobs())
-    alternatives = {f"task.{name}": dataclasses.replace(Knobs(), **{name: value}) for name, value in change.items()}
+    spec, fold = load(task)
+    alternatives = {f"task.{name}": dataclasses.replace(task, **{name: value}) for name, value in change.items()}
     return check_loss_settings(spec, fold, [metric], alternatives, lambda task: load(task)[1], torch.device("cpu"))
 
 
@@ -138,3 +138,40 @@ def test_a_loss_that_is_the_second_objective_is_checked_too(tmp_path):
     )
     with pytest.raises(SettingError, match="task.smoothing is searched, but it changes val/loss"):
         sweep_inline(space)
+
+
+class Denoiser(nn.Module):
+    def __init__(self, skip):
+        super().__init__()
+        self.layer = nn.Linear(6, 6)
+        self.skip = skip
+
+    def forward(self, x, time):
+        return self.layer(x * time) + self.skip * x
+
+
+@dataclass(frozen=True)
+class Diffusion(Task):
+    skip: float = 0.0
+    input_unit: float = 1.0
+    target_unit: float = 1.0
+
+    def data(self):
+        x = rows(100)[0]
+        return Rows(TensorDataset(x * self.input_unit, x * self.target_unit))
+
+    def model(self, state):
+        return Denoiser(self.skip)
+
+    def loss(self, model, batch):
+        time = torch.rand(len(batch[0]), 1)
+        return F.mse_loss(model(batch[0] + time * torch.randn_like(batch[0]), time), batch[1])
+
+
+def test_a_setting_that_acts_after_the_models_last_layer_raises_no_alarm():
+    assert check({"skip": 1.0}, task=Diffusion()) is None
+
+
+def test_a_setting_that_changes_the_targets_alone_is_refused():
+    with pytest.raises(SettingError, match="task.target_unit is searched"):
+        check({"input_unit": 0.1, "target_unit": 0.1}, task=Diffusion())

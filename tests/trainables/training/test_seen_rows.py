@@ -125,6 +125,38 @@ def test_foreign_weights_start_a_run_on_other_data_or_with_the_users_own_held_ou
     assert start(task, foreign).score > 0.5  # nothing beats a coin on rows that are new
 
 
+@dataclass(frozen=True)
+class Skewed(Coins):
+    """One row in eight is positive."""
+
+    def tensors(self):
+        return super().tensors()[0], (torch.arange(self.size) % 8 == 0).long()
+
+    def data(self):
+        x, y = self.tensors()
+        return Rows(TensorDataset(x, y), labels=y, test=0.2)
+
+
+@dataclass(frozen=True)
+class Offset(Coins):
+    """Targets that lie far from zero."""
+
+    def loss(self, model, batch):
+        return F.mse_loss(model(batch[0])[:, 0], 20.0 + batch[1])
+
+
+@pytest.mark.parametrize("task", [Skewed(), Offset()])
+def test_foreign_weights_that_know_only_the_usual_target_are_told_from_those_that_know_each_row(task, tmp_path):
+    x, y = task.tensors()
+    bias = torch.tensor([20.5, 0.0] if isinstance(task, Offset) else [5.0, 0.0])
+    torch.save({"weight": torch.zeros(2, 64), "bias": bias}, tmp_path / "usual.pt")
+    assert start(task, tmp_path / "usual.pt").history
+    wanted = torch.stack([y - 0.5, 0 * y], 1) if isinstance(task, Offset) else torch.stack([0 * y, 10.0 * y], 1)
+    torch.save({"weight": (x.pinverse() @ wanted).T.contiguous(), "bias": bias}, tmp_path / "each.pt")
+    with pytest.raises(SettingError, match="already fits the held-out rows"):
+        start(task, tmp_path / "each.pt")
+
+
 def prune_checkpoint(folder, checkpoint, *words, task=Coins(), pool=None):
     space = write_space(folder, task=COINS | dataclasses.asdict(task), train={"epochs": 2}, search={})
     return sweep_inline(space, *PRUNE, f"pruning.checkpoint={checkpoint}", *words, pool=pool or InlinePool())
