@@ -21,12 +21,13 @@ HIGHER = _set("""
     ndcg dcg mrr hits hitrate hit_rate exact_match bleu sacrebleu rouge rougel rougelsum meteor chrf cider bertscore
     r2 rsquared explained_variance corr corrcoef correlation pearson pearsonr spearman spearmanr kendall kendalltau
     cindex concordance silhouette nmi psnr ssim msssim snr sisnr sdr sisdr pesq stoi likelihood loglikelihood loglik
-    reward return success_rate win_rate sharpe
+    reward return success_rate win_rate sharpe rouge_l pearson_r spearman_rho kendall_tau dice_coef dice_coefficient
 """)
 LOWER = _set("""
     loss logloss error errors err error_rate mse rmse mae mape smape mase msle rmsle nrmse nmse wape l1 l2 nll ce bce
     xent cross_entropy crossentropy perplexity ppl bpc bpb bpd wer cer eer fpr fnr fid lpips brier ece crps pinball kl
     kld divergence hausdorff chamfer wasserstein mmd deviance regret seconds latency joules bytes parameters nonzeros
+    kl_div misclassification_rate miss_rate
 """)
 QUALIFIERS = _set("""
     train training val valid validation dev eval test epoch step last best final total all overall mean avg average
@@ -36,9 +37,9 @@ QUALIFIERS = _set("""
 REVERSING = _set("""
     neg negative negated minus inv inverse inverted reciprocal complement anti not non no per over vs delta diff
     difference change drop gain gap improvement reduction decrease increase lost saved pruned removed std stddev var
-    variance spread
+    variance spread to until
 """)
-"""Words that turn a measure round, or into something else, as in `neg_log_loss` and `std_accuracy`."""
+"""Words that turn a measure round, or into something else, as in `neg_log_loss` and `time_to_accuracy`."""
 
 
 def known_mode(metric: str) -> Mode | None:
@@ -63,6 +64,7 @@ def respelled(metric: str) -> str | None:
 def _words(name: str) -> list[str]:
     """Split a name into words, without the numbers of `mAP50` and `hits@10`."""
     name = re.sub(r"neg(ative)?[\W_]?log[\W_]?likelihood", "nll", name.lower())
+    name = re.sub(r"per[\W_](class|token|pixel|sample)(?![a-z])", "mean", name)
     words = [word if word in HIGHER | LOWER else word.rstrip("0123456789") for word in re.split(r"[\W_]+", name)]
     return [word for word in words if word]
 

@@ -11,12 +11,13 @@ from trainables.settings import Objective
 
 HIGHER = """mcc mAP mAP50 map_50 mAP50-95 mIoU meanIoU ndcg@10 kappa top1 Top5 acc1 AP50 rougeL rouge2 corr f1_macro
     exact_match hits@1 sensitivity log_likelihood si_sdr mean_return roc_auc auc_roc r2_score acc_top5 acc_epoch
-    explained_variance MulticlassAccuracy balanced_accuracy"""
+    explained_variance MulticlassAccuracy balanced_accuracy rouge_l spearman_rho dice_coef per_class_accuracy"""
 LOWER = """loss rmse top1_error top5_err depth_map_mse brier_score fid_score corr_loss neg_log_likelihood wer kl
-    perplexity log_loss recon_loss fit/loss rel_l2 mse_last cross_entropy word_error_rate latency_ms"""
+    perplexity log_loss recon_loss fit/loss rel_l2 mse_last cross_entropy word_error_rate latency_ms kl_div
+    loss_per_token"""
 DOUBTFUL = """score anomaly_score unheard_of neg_log_loss neg_mean_squared_error negMSE pass@1 -loss 1-auc 1/mse
     one_minus_auc accuracy_drop loss_reduction acc_std std_acc inverse_rmse entropy distance elbo error_map
-    error_free_rate accuracy_per_loss"""
+    error_free_rate accuracy_per_loss time_to_accuracy steps_until_reward"""
 
 
 @pytest.mark.parametrize(("mode", "names"), [("max", HIGHER), ("min", LOWER)], ids=["max", "min"])
