@@ -22,6 +22,8 @@ FEWEST_DISTINCT_ROWS = 32
 SAMPLED_ROWS = 5000
 SAMPLED_VALUES = 2**24
 """Rows that must be read one by one are sampled up to these limits. All are read only if the sample holds copies."""
+NARROW_COLUMNS = 3
+"""In a row this short, the first half is the input and the second is its target, so the two are never independent."""
 SCREENED_COLUMNS = 32
 CHUNK_VALUES = 2**20
 
@@ -74,7 +76,7 @@ def _have_one_layout(datasets: Sequence[Any]) -> bool:
 
 
 def _tensor_halves(datasets: Sequence[TensorDataset]) -> np.ndarray | None:
-    """The hashes (rows, 2) of each row's two halves, or None if no two rows are equal."""
+    """The hashes (rows, 2) of each row's two halves, or None if it is already plain that there are no copies."""
     chunks = [chunk for dataset in datasets for chunk in _chunks(dataset)]
     # A few columns rule out most rows, and only the others are hashed whole.
     screened = np.concatenate([_hashes(_side_by_side(chunk, SCREENED_COLUMNS)) for chunk in chunks])
@@ -88,7 +90,14 @@ def _tensor_halves(datasets: Sequence[TensorDataset]) -> np.ndarray | None:
     # Constant columns say nothing about chance, so the halves are those of the others.
     first = _side_by_side([tensor[:1] for tensor in chunks[0]])
     varying = np.any([(_side_by_side(chunk) != first).any(0) for chunk in chunks], axis=0)
-    return np.concatenate([_halves(_side_by_side(chunk)[:, varying]) for chunk in chunks])
+    halves = np.concatenate([_halves(_side_by_side(chunk)[:, varying]) for chunk in chunks])
+    return None if varying.sum() <= NARROW_COLUMNS and _inputs_recur(halves) else halves
+
+
+def _inputs_recur(halves: np.ndarray) -> bool:
+    """Whether most of the rows that repeat have a first half that also occurs with another second half."""
+    sizes = _frequencies(halves.sum(1))
+    return bool((_frequencies(halves[:, 0]) > sizes)[sizes > 1].mean() > 0.5)
 
 
 def _chunks(dataset: TensorDataset) -> list[list[Tensor]]:

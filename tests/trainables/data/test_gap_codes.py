@@ -22,6 +22,13 @@ HONEST = {
     "plans": RANDOM.choice([0, 5, 10, 20, 99], 1200),
     "populations": RANDOM.choice([*RANDOM.integers(10**5, 10**6, 30), 8_336_817], 1200),
     "one outlier": np.r_[NORMAL[1:], 5000],
+    "prices": np.resize(
+        [0.99, 1.99, 4.99, 9.99, 14.99, 24.99, 29.99, 39.99, 49.99, 59.99, 79.99, 99.99, 199.99, 999.99], 1200
+    ),
+    "whole prices": np.resize([9, 19, 29, 39, 49, 59, 69, 79, 89, 99, 149, 199, 499, 999], 1200),
+    "gifts": np.resize([5, 10, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 5000, 10000], 1200),
+    "seconds, with a timeout": np.where(NORMAL > 2, 3600, np.exp(3 + 1.5 * NORMAL).round(2)),
+    "percent, often full": np.where(NORMAL > 1, 100, np.arange(1200) % 30),
 }
 
 
@@ -40,6 +47,11 @@ def test_real_tables_hold_no_codes():
 @pytest.mark.parametrize("count", [10, 200])
 def test_a_code_far_outside_the_rest_is_found(name, codes, count):
     assert find_codes(np.r_[HONEST[name], np.resize(codes, count)]) == codes
+
+
+@pytest.mark.parametrize(("name", "code"), [("rating", -9), ("load", 8888), ("percent", 255), ("percent", 999)])
+def test_other_usual_codes_are_found(name, code):
+    assert find_codes(np.r_[HONEST.get(name, np.arange(1200) % 101), [code] * 50].astype(float)) == [code]
 
 
 def test_a_single_run_of_nines_is_a_code():

@@ -253,6 +253,15 @@ def test_the_one_pair_of_equal_irises_is_chance_and_an_oversampled_discrete_tabl
     assert (copies == copies[origins]).all()
 
 
+def test_rounded_measurements_that_follow_each_other_are_no_copies_and_repeated_exact_ones_are():
+    generator = torch.Generator().manual_seed(0)
+    age = 60 * torch.rand(2000, 1, generator=generator)
+    height = age[:, 0] + 3 * torch.randn(2000, generator=generator)
+    assert find_copies([TensorDataset(age.round(), height.round())]) is None
+    copies = find_copies([TensorDataset(age.repeat(2, 1), height.repeat(2))])
+    assert (copies[:2000] == copies[2000:]).all()
+
+
 def test_blank_rows_are_no_copies():
     assert find_copies([TensorDataset(X * (torch.arange(200) % 4 > 0)[:, None])]) is None
 

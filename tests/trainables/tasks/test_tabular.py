@@ -144,6 +144,14 @@ def test_categories_measurements_and_idle_identifiers_are_no_shared_cases(task_o
     assert task_on(products.assign(label=trait > 0), text=("who",)).data().dataset.layout["text"] == ["who"]
 
 
+def test_large_scattered_postal_areas_are_a_category_and_long_sessions_in_a_row_are_cases(task_on):
+    table, trait, noise = visits(70, 28, lambda case: 98001 + case)
+    table["label"] = trait + noise
+    assert len(task_on(table).data().dataset) == len(table)
+    with pytest.raises(SettingError, match=r"task\.group=who"):
+        task_on(table.sort_values("who")).data()
+
+
 def test_an_oversampled_class_is_not_scored_on_its_copies(task_on):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(220, 4)).round(3), columns=list("abcd"))
     origins = np.r_[np.arange(220), np.repeat(np.arange(40), 4)]

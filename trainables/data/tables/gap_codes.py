@@ -1,5 +1,6 @@
 """Numbers that stand for a missing value, such as -200 or 9999: finding them, and turning them into gaps."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,9 @@ FEWEST_VALUES = 20
 FEWEST_REPEATS = 3
 MOST_CODES = 3
 """At one end of a column, as in a survey's 997, 998 and 999."""
+LARGEST_INTEGERS = tuple(2**bits - 1 for bits in (7, 8, 15, 16, 31, 32))
+SMALLEST_FACTOR = 4
+"""An amount that is not spelt like a code must be at least this many times the next one to be taken for one."""
 
 
 def without_codes(column: pd.Series, gaps: Gaps) -> pd.Series:
@@ -68,8 +72,26 @@ def find_codes(values: np.ndarray) -> list[float]:
         return []
     distinct, counts = np.unique(values, return_counts=True)
     high = _codes_at_top(distinct, counts)
+    if high and _continue_amounts(high, distinct[distinct < high[0]]):
+        high = []
     low = _codes_at_top(-distinct[::-1], counts[::-1])
     return [-code for code in low] + high
+
+
+def _continue_amounts(top: list[float], rest: np.ndarray) -> bool:
+    """Whether these values are the top of a column of amounts, such as prices, which grow by factors and not steps."""
+    amounts = rest[rest > 0]
+    if len(amounts) < FEWEST_VALUES / 2 or _is_spelt_like_a_code(top[-1], amounts):
+        return False
+    below = np.array([amounts[-1], *top[:-1]])
+    return bool((top / below < np.maximum(SMALLEST_FACTOR, below / np.median(amounts))).all())
+
+
+def _is_spelt_like_a_code(value: float, amounts: np.ndarray) -> bool:
+    """Whether it is an integer type's limit, or a run of nines where the other values do not end in nines too."""
+    is_price_list = np.mean([f"{amount:g}".endswith("9") for amount in amounts[-FEWEST_VALUES:]]) > 0.5
+    has_nines = re.fullmatch(r"99+[6-8]?(\.9+)?", f"{value:.12g}") is not None
+    return value in LARGEST_INTEGERS or (has_nines and not is_price_list)
 
 
 def _codes_at_top(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
@@ -88,11 +110,11 @@ def _stand_apart(codes: np.ndarray, repeats: np.ndarray, rest: np.ndarray, count
     gap = codes[0] - rest[-1]
     distance = gap / (rest[-1] - rest[(len(rest) - 1) // 2])
     digits = [set(f"{abs(code):g}".partition("e")[0]) - {"."} for code in codes]
+    are_nines = all(found == {"9"} for found in digits)
     if repeats.min() < FEWEST_REPEATS:
         # Only its spelling tells a rare code from an outlier.
-        are_nines = all(found == {"9"} for found in digits) and codes[0] >= 99
-        return are_nines and distance > (10 if len(rest) >= FEWEST_VALUES else 40)
-    if distance > 40:
+        return are_nines and codes[0] >= 99 and distance > (10 if len(rest) >= FEWEST_VALUES else 40)
+    if distance > 40 or (are_nines and rest[-1] <= 0 and distance > 3):
         return True
     # Where all values repeat, as a city's population does in each of its rows, a repeat says nothing by itself.
     look_chosen = all(len(found) <= 2 for found in digits) or (np.median(counts) <= 2 and repeats.min() > counts.max())

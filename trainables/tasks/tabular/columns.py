@@ -11,6 +11,8 @@ from trainables.data.files import Source
 
 MOST_INFERRED_CLASSES = 10
 FEWEST_IDS = 20
+MOST_VISITS = 12
+"""A value with more rows than this on average, scattered over the file, is rather a category than a case."""
 COMPARED_CLASSES = 20
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^(id[\W_]|index$|row$|unnamed: 0$))|[a-z](ID|Id)$")
 
@@ -164,8 +166,8 @@ def _outcomes(target: pd.Series, kind: str) -> np.ndarray:
 def _identifies_cases(column: pd.Series, outcomes: np.ndarray) -> bool:
     """Whether the column has many repeated values, each of which tells the target by itself.
 
-    A category also tells something about the target. So the fewer values there are, the more they must tell, unless
-    the column is called an ID too.
+    A category also tells something about the target. So the values must tell nearly all of it, unless they are laid out
+    as cases are, or the column is called an ID too.
     """
     from scipy import stats
 
@@ -196,5 +198,6 @@ def _identifies_cases(column: pd.Series, outcomes: np.ndarray) -> bool:
         neighbours = np.square(np.diff(means, axis=0)).sum(1) - within * (1 / sizes[1:] + 1 / sizes[:-1])
         variance_of_cases = min(variance_of_cases, neighbours.mean() / 2)
     are_many = len(values) >= max(50, np.sqrt(len(column)))
-    needed = 0.25 if are_many else 0.8
+    are_adjacent = (np.diff(case) == 0).mean() > 0.5
+    needed = 0.25 if are_many and (are_adjacent or sizes.mean() <= MOST_VISITS) else 0.8
     return 1 - within / total > needed and variance_of_cases / total > needed / 2
