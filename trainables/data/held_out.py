@@ -31,8 +31,17 @@ def refuse_random_rows(name: str, read: Callable[[np.ndarray], Any], indices: np
     Masking tokens is let through. It changes only whole numbers, the targets among them, so it poses the question
     and does not distort the row. Evaluation seeds it alike for every model.
     """
+    try:
+        is_random = _reads_differently(read, indices, min(BATCH_ROWS, len(indices)))
+    except (RuntimeError, ValueError, AssertionError):  # rows that differ in size train one at a time
+        is_random = _reads_differently(read, indices, 1)
+    if is_random:
+        raise _random_rows_error(name)
+
+
+def _reads_differently(read: Callable[[np.ndarray], Any], indices: np.ndarray, size: int) -> bool:
+    """Whether batches of this size change between two readings, other than by masking."""
     rows = np.resize(np.random.default_rng(0).permutation(indices), READ_ROWS)
-    size = min(BATCH_ROWS, len(indices))
     cpu = torch.device("cpu")
     started = time.monotonic()
     seconds = READ_SECONDS
@@ -48,14 +57,13 @@ def refuse_random_rows(name: str, read: Callable[[np.ndarray], Any], indices: np
         if first.content != second.content:
             seed_all(start, cpu)
             if first.measurements != second.measurements or _Reading(read(chosen)).content != first.content:
-                raise _random_rows_error(name)
+                return True
             if first.targets != second.targets:
-                return
+                return False
             tokens_changed = True
         if start and time.monotonic() - started > seconds:
             break
-    if tokens_changed:
-        raise _random_rows_error(name)
+    return tokens_changed
 
 
 class _Reading:

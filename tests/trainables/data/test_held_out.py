@@ -98,6 +98,32 @@ def test_random_held_out_rows_are_refused_wherever_they_come_from(name):
             load(rows)
 
 
+@dataclass(frozen=True)
+class Ragged(Task):
+    noise: float = 0.0
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, row):
+        return row / 60 + self.noise * torch.randn(1 + row % 3, 1)
+
+    def data(self):
+        return Rows(self)
+
+    def model(self, state):
+        return torch.nn.Linear(1, 1)
+
+    def loss(self, model, batch):
+        return (model(batch) - batch).square().mean()
+
+
+def test_rows_of_different_sizes_are_checked_one_at_a_time():
+    assert fit(Ragged(), {"steps": 2, "batch_size": 1}).score > 0
+    with pytest.raises(SettingError, match="rows are random"):
+        fit(Ragged(noise=0.1), {"steps": 2, "batch_size": 1})
+
+
 def test_augmenting_in_collate_is_refused():
     with pytest.raises(SettingError, match="rows are random"):
         load(Rows(CLEAN, collate=lambda rows: default_collate([(x + torch.randn(4), y) for x, y in rows])))
