@@ -96,7 +96,8 @@ class Constraint:
                 tests = [_COMPARISONS[type(op)] for op in ops]
                 return self._apply(lambda *v: all(map(operator.call, tests, v, v[1:])), left, *others)
             case ast.BoolOp(op=op, values=operands):
-                parts, join = [self._compile(part) for part in operands], all if isinstance(op, ast.And) else any
+                parts = [self._compile(part) for part in operands]
+                join = all if isinstance(op, ast.And) else any
                 return lambda values: join(part(values) for part in parts)
             case ast.Call(func=ast.Name(id=function), args=arguments, keywords=[]) if function in _FUNCTIONS:
                 return self._apply(_FUNCTIONS[function], *arguments)

@@ -35,7 +35,8 @@ class Bounds:
         if not (is_number(low) and is_number(high)):
             return None
         if self.integer:
-            low, high = math.ceil(low), math.floor(high)
+            low = math.ceil(low)
+            high = math.floor(high)
         if low > high or (self.log and low <= 0):
             return None
         return Interval(low, high, self.log, self.step, self.integer)
@@ -117,7 +118,8 @@ def _condition(key: str, written: Any, kind_of: KindOf) -> dict[str, list[Any]]:
 
 def _interval(key: str, written: Mapping[str, Any], kind_of: KindOf) -> Interval | Bounds:
     low, high = (_end(key, side, written.get(side), kind_of) for side in ("low", "high"))
-    log, step = written.get("log"), written.get("step")
+    log = written.get("log")
+    step = written.get("step")
     if not isinstance(log, bool | None):
         raise SpaceError(f"search.{key} has log={log!r}. Use true or false.")
     if step is not None and not (is_number(step) and step > 0):

@@ -94,5 +94,6 @@ class Interval:
     def _edges(self) -> tuple[float, float]:
         # Half a step at each end gives the end values the same chance as their neighbours.
         margin = (self.step or 0) / 2
-        start, end = self.low - margin, (self._nth((self.count or 1) - 1) if margin else self.high) + margin
+        start = self.low - margin
+        end = (self._nth((self.count or 1) - 1) if margin else self.high) + margin
         return (math.log(start), math.log(end)) if self.log else (start, end)

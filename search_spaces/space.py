@@ -31,8 +31,9 @@ class Space:
         self._constraints = [Constraint(text) for text in constraints]
         named = [name for constraint in self._constraints for name in constraint.names]
         self.constrained_costs = [name for name in COSTS if name in named]
-        for name in (name for name in named if name not in COSTS):
-            kind_of(name)
+        for name in named:
+            if name not in COSTS:
+                kind_of(name)
         self._sources = {name: self._followed(name) for each in self._dimensions.values() for name in each.names}
         self.keys: tuple[str, ...] = self._in_order()
         self._live: list[str] = []  # pinning a setting may switch others off for the whole sweep
@@ -158,9 +159,10 @@ class Space:
         wanted = {key: position}
         for attempt in range(300):
             for other in reversed(self.keys):  # conditions of conditions too
-                for name, allowed in self._dimensions[other].when.items() if other in wanted else ():
-                    if places := self._places(name, allowed):
-                        wanted[name] = chance.choice(places)
+                if other in wanted:
+                    for name, allowed in self._dimensions[other].when.items():
+                        if places := self._places(name, allowed):
+                            wanted[name] = chance.choice(places)
             others = [chance.choice((0.0, 1.0, chance.random())) if attempt else 0.5 for _ in self.keys]
             point = self.point([wanted.get(name, other) for name, other in zip(self.keys, others, strict=True)])
             if point is not None and key in point:

@@ -94,7 +94,8 @@ class Result:
         folder = SweepFolder(Location(self.folder))
         if not (folder / "trials.csv").exists():
             return pd.DataFrame()
-        manifest, table = folder.require_manifest(), self.trials
+        manifest = folder.require_manifest()
+        table = self.trials
         for key in manifest["search"].keys() & set(table.columns):
             table[key] = [redact(value, key) for value in table[key]]
         table = table.sort_values("score", ascending=manifest["objective"][0]["mode"] == "min", kind="stable")

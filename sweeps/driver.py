@@ -37,10 +37,12 @@ OpenPool = Callable[[Config, SweepFolder, Supervisor], contextlib.AbstractContex
 
 def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolder:
     """Run or carry on the sweep, print its outcome, and return its folder."""
-    settings, name = config.settings, sweep_name(config)
+    settings = config.settings
+    name = sweep_name(config)
     sampler_for(config)  # these two refuse bad input, early
     earlier_summaries(config)
-    folder, uri = SweepFolder(Location(settings.results) / name), tracking_uri(settings)
+    folder = SweepFolder(Location(settings.results) / name)
+    uri = tracking_uri(settings)
     refuse_temporary(settings.results, uri)
     with exclusive(folder.root) as may_write, signals_interrupt() as check_signals:
         check_store(uri)
@@ -92,7 +94,8 @@ def _trials_ahead(config: Config, writer: ResultsWriter) -> int:
 
 def _open_writer(folder: SweepFolder, steering: Steering, name: str) -> ResultsWriter:
     """Read the folder, and repair what a command that was killed left behind."""
-    config, stored = steering.config, folder.read_manifest()
+    config = steering.config
+    stored = folder.read_manifest()
     trials = folder.read_trials() if stored else []
     has_results = any(trial.score is not None for trial in trials) or bool(folder.experiment_names())
     manifest = open_manifest(folder, config, name, has_results)
@@ -103,7 +106,9 @@ def _open_writer(folder: SweepFolder, steering: Steering, name: str) -> ResultsW
     if changed and not has_results:
         # Nothing was worth keeping, as after a bug that has now been mended.
         (folder / "trials").delete()
-        trials, manifest["id"], manifest["seconds"] = [], f"{manifest['id'][:16]}{time.time_ns():x}", 0.0
+        trials = []
+        manifest["id"] = f"{manifest['id'][:16]}{time.time_ns():x}"
+        manifest["seconds"] = 0.0
     writer = ResultsWriter(folder, manifest, trials)
     try:
         writer.save_manifest()

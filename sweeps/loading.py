@@ -325,9 +325,10 @@ def _check_combination(config: Config) -> None:
         "deploy.trial": settings.deploy.trial is not None and skipped,
         "deploy.leaders": settings.deploy.given("leaders") and skipped,
     }
-    for key in asked if skipped else ():
-        if key.startswith(("trials", "budget", "also", "sampler", "stopping", "finalist", "max_finalist")):
-            needs[key] = skipped
+    if skipped:
+        for key in asked:
+            if key.startswith(("trials", "budget", "also", "sampler", "stopping", "finalist", "max_finalist")):
+                needs[key] = skipped
     for key, need in needs.items():
         if need:
             raise SettingError(idle_message(key, str(need)))

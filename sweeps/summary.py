@@ -81,7 +81,8 @@ def _against_baseline(
         difference = (winner.score or 0.0) - baseline.score
         return {"outcome": "undecided", "difference": difference, "low": None, "high": None, "seeds": 0}
     difference = config.settings.objective[0].cost(-comparison.gain)
-    low, high = difference - comparison.reach, difference + comparison.reach
+    low = difference - comparison.reach
+    high = difference + comparison.reach
     if winner is baseline:
         found["runner_up"] = {"trial": comparison.challenger, "difference": difference, "low": low, "high": high}
         return found

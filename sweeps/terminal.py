@@ -87,7 +87,8 @@ def _headline(config: Config, writer: ResultsWriter, status: Status) -> str:
 def _panel(config: Config, writer: ResultsWriter, status: Status) -> Group:
     trials = list(writer.trials.values())
     running = [trial for trial in trials if trial.state == "running"]
-    objective, complete = config.settings.objective[0], [trial for trial in trials if trial.state == "complete"]
+    objective = config.settings.objective[0]
+    complete = [trial for trial in trials if trial.state == "complete"]
     leaders = sorted(complete, key=lambda trial: objective.cost(trial.score or 0.0))[:3]
     recent = sorted((t for t in trials if t.state not in ("running", "complete")), key=lambda t: -(t.ended or 0))
     table = Table(box=None, pad_edge=False, header_style="bold", expand=True)

@@ -162,12 +162,13 @@ def stored_defaults(kind: type) -> dict[str, Any]:
     ours = platform_fields(kind)
     defaults = field_defaults(kind)
     found = {}
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        value = defaults[field.name]
-        is_number = type(value) in (bool, int, float) and field.type in (type(value), type(value).__name__)
-        is_choice = get_origin(field.type) is Literal and type(value) is str and value in get_args(field.type)
-        if field.init and (field.name in ours or is_choice or (is_number and math.isfinite(value))):
-            found[field.name] = value
+    if dataclasses.is_dataclass(kind):
+        for field in dataclasses.fields(kind):
+            value = defaults[field.name]
+            is_number = type(value) in (bool, int, float) and field.type in (type(value), type(value).__name__)
+            is_choice = get_origin(field.type) is Literal and type(value) is str and value in get_args(field.type)
+            if field.init and (field.name in ours or is_choice or (is_number and math.isfinite(value))):
+                found[field.name] = value
     return json.loads(json.dumps(found))
 
 

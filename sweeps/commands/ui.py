@@ -49,7 +49,8 @@ def _store(uri: str | None, results: str | None) -> str:
     results = os.path.expanduser(results or "results")
     folder = SweepFolder(Location(results))
     if folder.root.local and (manifest := folder.read_manifest()):  # one sweep's folder will do too
-        uri, results = manifest["settings"].get("tracking.uri"), results_of(folder)
+        uri = manifest["settings"].get("tracking.uri")
+        results = results_of(folder)
     if (resolved := resolve_uri(uri, results)) is None:
         raise SettingError("With tracking.uri=none there is nothing to show. Name a database.")
     return resolved

@@ -35,12 +35,14 @@ def walk_imports(root: Path, module: str, with_packages: bool = True) -> tuple[d
     `with_packages` adds the `__init__.py` of each package above those modules. Nothing is imported.
     """
     files: dict[str, Path] = {}
-    seen, waiting = set(), [module]
+    seen = set()
+    waiting = [module]
     while waiting:
         if (name := waiting.pop()) in seen:
             continue
         seen.add(name)
-        top, package = name.partition(".")[0], name.rpartition(".")[0]
+        top = name.partition(".")[0]
+        package = name.rpartition(".")[0]
         # Beside an installed task lie all the other installed packages.
         if top in PLATFORM or (is_installed(root) and top != module.partition(".")[0]):
             continue

@@ -125,19 +125,20 @@ def task_schema(kind: Any, untyped: frozenset[str] = frozenset()) -> type[BaseMo
     except NameError as error:
         raise SettingError(f"A field of {kind.__name__} has a type that cannot be found: {error}.") from None
     fields: dict[str, Any] = {}
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        if field.init:
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            hint = {int: Int, float: Float}.get(hints[field.name], hints[field.name])
-            if field.name in untyped:
-                hint = Any
-            elif plain_types(hint) in ({tuple}, {list}):
-                hint = Annotated[hint, BeforeValidator(listed)]
-            # An alias leaves users free to name a field `copy`, `json` or `model_config`.
-            fields[f"field_{field.name}"] = (
-                hint,
-                Field(... if default is dataclasses.MISSING else default, alias=field.name),
-            )
+    if dataclasses.is_dataclass(kind):
+        for field in dataclasses.fields(kind):
+            if field.init:
+                default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+                hint = {int: Int, float: Float}.get(hints[field.name], hints[field.name])
+                if field.name in untyped:
+                    hint = Any
+                elif plain_types(hint) in ({tuple}, {list}):
+                    hint = Annotated[hint, BeforeValidator(listed)]
+                # An alias leaves users free to name a field `copy`, `json` or `model_config`.
+                fields[f"field_{field.name}"] = (
+                    hint,
+                    Field(... if default is dataclasses.MISSING else default, alias=field.name),
+                )
     config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     return create_model(kind.__name__, __config__=config, **fields)
 

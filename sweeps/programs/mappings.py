@@ -101,16 +101,18 @@ def _task_settings(task: Any) -> dict[str, Any]:
 
 
 def _split_fields(task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
-    values, held = {}, {}
+    values = {}
+    held = {}
     declared: tuple[Any, ...] = dataclasses.fields(task) if dataclasses.is_dataclass(task) else ()
     fields = [field for field in declared if field.init]
     if not fields:
         return {}, dict(vars(task))
-    for field in (field for field in fields if getattr(task, field.name) is not field.default):
-        held[field.name] = getattr(task, field.name)
-        with contextlib.suppress(SettingError, TypeError):
-            value = plain(held[field.name], field.name)
-            if json.loads(json.dumps(value)) == value:  # not so for a dict whose keys are numbers
-                values[field.name] = value
-                del held[field.name]
+    for field in fields:
+        if getattr(task, field.name) is not field.default:
+            held[field.name] = getattr(task, field.name)
+            with contextlib.suppress(SettingError, TypeError):
+                value = plain(held[field.name], field.name)
+                if json.loads(json.dumps(value)) == value:  # not so for a dict whose keys are numbers
+                    values[field.name] = value
+                    del held[field.name]
     return values, held

@@ -12,7 +12,8 @@ from sweeps.results.trial import Trial
 from trainables.errors import SettingError
 from trainables.storage import Location
 
-SPARE_MANIFEST, SPARE_VALUES = "sweep.spare.json", "values.json"
+SPARE_MANIFEST = "sweep.spare.json"
+SPARE_VALUES = "values.json"
 
 
 @dataclass(frozen=True)

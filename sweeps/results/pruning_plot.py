@@ -75,10 +75,13 @@ def pruning_png(record: ExperimentRecord, objective: ObjectiveRecord) -> bytes:
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
-    axes, lines = figure.subplots(), curves(record)
-    schedules, labelled = sorted({curve.schedule for curve in lines}), set()
+    axes = figure.subplots()
+    lines = curves(record)
+    schedules = sorted({curve.schedule for curve in lines})
+    labelled = set()
     for curve in lines:
-        colour, (line, marker, _) = f"C{schedules.index(curve.schedule)}", STYLES[curve.control]
+        colour = f"C{schedules.index(curve.schedule)}"
+        (line, marker, _) = STYLES[curve.control]
         label = None if curve.label in labelled else curve.label
         labelled.add(curve.label)
         means, lows, highs = ([pick(seeds) for seeds in curve.scores] for pick in (fmean, min, max))

@@ -103,12 +103,19 @@ class Trial:
 
     def interrupt(self) -> None:
         """Leave it for the next command to go on with."""
-        self.state, self.reason, self.traceback = "paused", "interrupted", ""
-        self.interrupted, self.final, self.ended = True, False, time.time()
+        self.state = "paused"
+        self.reason = "interrupted"
+        self.traceback = ""
+        self.interrupted = True
+        self.final = False
+        self.ended = time.time()
 
     def stop_for_good(self, reason: str) -> None:
-        self.state, self.reason = "stopped", reason
-        self.interrupted, self.final, self.ended = False, True, time.time()
+        self.state = "stopped"
+        self.reason = reason
+        self.interrupted = False
+        self.final = True
+        self.ended = time.time()
 
     def to_json(self) -> dict[str, Any]:
         """A copy that another thread can write. It shares only the histories, which grow but never change."""

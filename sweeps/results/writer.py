@@ -26,7 +26,8 @@ class ResultsWriter:
     """
 
     def __init__(self, folder: SweepFolder, manifest: Manifest, trials: list[Trial]) -> None:
-        self.folder, self.manifest = folder, manifest
+        self.folder = folder
+        self.manifest = manifest
         self.trials = {trial.number: trial for trial in trials}
         self.changed: Callable[[str], None] = lambda name: None
         self.may_write: Callable[[], None] = lambda: None  # raises once another driver has the folder
@@ -44,14 +45,17 @@ class ResultsWriter:
         return self.manifest["seconds"] + (time.monotonic() - self._counted if self._counting else 0)
 
     def stop_clock(self) -> None:
-        self.manifest["seconds"], self._counting = self.seconds, False
+        self.manifest["seconds"] = self.seconds
+        self._counting = False
 
     def save_trial(self, trial: Trial, now: bool = True) -> None:
         """Write the record in the background: at once, or else with the next curves.
 
         A kill may come before the write. No result is lost by that, since a run keeps its own in its folder.
         """
-        name, folder, record = f"trials/{trial.number}", self.folder.trial(trial.number), trial.to_json()
+        name = f"trials/{trial.number}"
+        folder = self.folder.trial(trial.number)
+        record = trial.to_json()
         is_new = trial.number not in self.trials
         self.trials[trial.number] = trial
         self._rows.pop(trial.number, None)
@@ -106,7 +110,8 @@ class ResultsWriter:
         self.save("sweep", lambda: (self.folder / "summary.json").write_json(self.summary, indent=2))
 
     def _manifest_text(self) -> str:
-        self.manifest["seconds"], self._counted = self.seconds, time.monotonic()
+        self.manifest["seconds"] = self.seconds
+        self._counted = time.monotonic()
         return json.dumps(self.manifest, indent=2, ensure_ascii=False)
 
     def flush(self, now: bool = False) -> None:
@@ -121,7 +126,8 @@ class ResultsWriter:
             self._background.submit(name, functools.partial(self._write, name, self._curves.pop(name)[1]))
         if now:
             self.wait()  # the manifest must not say that the sweep is over before its trials do
-        table, manifest = self._table() if self._table_is_stale else None, self._manifest_text()
+        table = self._table() if self._table_is_stale else None
+        manifest = self._manifest_text()
         self._table_is_stale = False
 
         def write() -> None:

@@ -60,5 +60,6 @@ def _widened(space: Space, key: str, tried: list[Any]) -> BaseDistribution:
         return optuna_trials.distribution(Choices(tuple(labels)))
     numbers: list[Any] = [*tried, *filter(is_number, (found.low, found.high))] or [1]
     integer = found.integer and all(number == int(number) for number in numbers)
-    low, high = min(numbers), max(numbers)
+    low = min(numbers)
+    high = max(numbers)
     return optuna_trials.distribution(Interval(low, high, log=found.log and low > 0, integer=integer))

@@ -115,7 +115,8 @@ def request_names(folder: SweepFolder) -> list[str]:
 
 
 def write_request(folder: SweepFolder, words: list[str]) -> Location:
-    count, commanded = len(request_names(folder)), folder.require_manifest()["commanded"]
+    count = len(request_names(folder))
+    commanded = folder.require_manifest()["commanded"]
     file = folder / "steering" / f"{count:04d}-{uuid.uuid4().hex[:8]}.json"
     file.write_json(Request(time=time.time(), words=words, commanded=commanded, state="waiting", answer=""), indent=2)
     return file
@@ -187,7 +188,8 @@ class Steering:
     def _replay(self, request: Request) -> None:
         """Apply a request that an earlier command accepted. A trial that it stopped says so in its own record."""
         try:
-            before, self.config = self.config, steered(self.config, self._read(request))
+            before = self.config
+            self.config = steered(self.config, self._read(request))
         except (SettingError, SpaceError) as error:
             self._status.note(f"The steering by {_words(request)} no longer holds: {error}")
             return
@@ -203,7 +205,8 @@ class Steering:
             sampler_for(config)
             _check_stops(changes.stop, config, writer)
         except (SettingError, SpaceError) as error:
-            request["state"], request["answer"] = "refused", redact(str(error))
+            request["state"] = "refused"
+            request["answer"] = redact(str(error))
             self._status.say(f"Not steered by {_words(request)}: {request['answer']}")
             return
         self.config = config

@@ -19,7 +19,8 @@ def keep_highest(scores: Tensor, count: int) -> Tensor:
     if not 0 < count < len(scores):
         return torch.full_like(scores, count > 0, dtype=torch.bool)
     threshold = scores.kthvalue(len(scores) - count + 1).values
-    above, tied = scores > threshold, scores == threshold
+    above = scores > threshold
+    tied = scores == threshold
     return above | (tied & (tied.cumsum(0) <= count - above.sum()))
 
 
@@ -137,7 +138,8 @@ def group_masks(
     masks: dict[str, Tensor] = {}
     for group in groups:
         size = _units(group)
-        scores, alive = torch.zeros(size, dtype=torch.float64), torch.ones(size, dtype=torch.bool)
+        scores = torch.zeros(size, dtype=torch.float64)
+        alive = torch.ones(size, dtype=torch.bool)
         for name, units in group.units.items():
             if name not in weights or weights[name].shape != units.shape:
                 raise SettingError(f"The task's prune_groups names {name}, but the model has no weight of that shape.")

@@ -82,10 +82,13 @@ class Chain:
 
 def sparsities(settings: PruningSettings, schedule: str) -> list[float]:
     """Each level's sparsity. The last is exactly the one asked for."""
-    last, rate = settings.sparsity, settings.rate
+    last = settings.sparsity
+    rate = settings.rate
     if settings.structure == "blocks":
         kept, size = map(int, settings.block.split(":"))
-        last, rate, schedule = 1 - kept / size, 1 / size, "linear" if schedule == "iterative" else schedule
+        last = 1 - kept / size
+        rate = 1 / size
+        schedule = "linear" if schedule == "iterative" else schedule
     found: list[float] = []
     while schedule in ("iterative", "linear"):
         count = len(found) + 1
@@ -105,6 +108,10 @@ def level_training(train: dict[str, Any], settings: PruningSettings) -> dict[str
         if settings.train.keys() & set(exclusive):
             values = {key: value for key, value in values.items() if key not in exclusive}
     values |= settings.train
+    dense = parse(TrainSettings, train)
+    if dense.strict and settings.train.keys() & {"batch_size", "accumulation"}:
+        # A loss may depend on the rows in a batch, and a level's is compared with the dense run's.
+        values.setdefault("val_batch_size", dense.validation_rows)
     checked = parse(TrainSettings, values, "pruning.train.")
     values = {key: value for key, value in values.items() if key in settings.train or key not in checked.idle()}
     refuse_idle(parse(TrainSettings, values), "pruning.train.")

@@ -52,7 +52,8 @@ def input_dimension(model: nn.Module, name: str) -> int:
 
 def _included(model: nn.Module, matrices: Sequence[str], cut: Cut) -> list[str]:
     """A pattern that names a layer leaves out its peft adapter, and the gains of its weight norm."""
-    names, spared = select(matrices, cut.include, "pruning.include"), peft_parameters(model)
+    names = select(matrices, cut.include, "pruning.include")
+    spared = peft_parameters(model)
     by_name = [pattern for pattern in cut.include if "lora" in pattern]
     spared = {name for name in spared if not any(matches(name, pattern) for pattern in by_name)}
     spared |= set(norm_gains(model).values())
@@ -73,7 +74,8 @@ def _multiplying(model: nn.Module, matrices: Sequence[str], uses: Mapping[str, S
 
 def _probes(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
     """Masks like a chessboard, which put zeros into every slice of a weight and leave no row without a norm."""
-    probes, gains = {}, set(norm_gains(model).values())
+    probes = {}
+    gains = set(norm_gains(model).values())
     for name in names:
         weight = model.get_parameter(name)
         odd = [torch.arange(size) % 2 == 1 for size in weight.shape]

@@ -53,7 +53,8 @@ class Factors(TorchDispatchMode):
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         super().__init__()
-        self.model, self.example = model, example
+        self.model = model
+        self.example = example
         self.touched: set[str] = set()
         self._sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.ndim > 1}
         self._sources = WeakIdKeyDictionary(dict.fromkeys(tensors_in(example.batch)))
@@ -62,7 +63,8 @@ class Factors(TorchDispatchMode):
 
     def run(self, masks: Mapping[str, Tensor]) -> None:
         """Compute the loss in eval mode, with these masks on. The model stays as it was."""
-        model, training = self.model, self.model.training
+        model = self.model
+        training = self.model.training
         model.eval()
         before = [(tensor, tensor.data) for tensor in (*model.buffers(), *map(model.get_parameter, masks))]
         try:
@@ -94,7 +96,8 @@ class Factors(TorchDispatchMode):
             with self:
                 if (returned := func.decompose(*args, **kwargs or {})) is not NotImplemented:
                     return returned
-        name, returned = operation_name(func), func(*args, **kwargs or {})
+        name = operation_name(func)
+        returned = func(*args, **kwargs or {})
         if name.endswith("_like") or name.startswith("new_"):
             return returned
         inputs = tensors_in(list(args[:1] if name in ("index", "index_select") else args))
@@ -144,7 +147,8 @@ def input_norms(model: nn.Module, examples: Sequence[Example], names: Iterable[s
 class _InputSquares(Factors):
     def __init__(self, model: nn.Module, example: Example, names: set[str], squares: dict[str, Tensor]) -> None:
         super().__init__(model, example)
-        self.names, self.squares = names, squares
+        self.names = names
+        self.squares = squares
 
     def note(self, operation: str, args: Any, factors: Sequence[Tensor]) -> None:
         if operation in ("mul", "_trilinear"):
@@ -168,6 +172,8 @@ def _squares(operation: str, args: Any, squares: Tensor, side: int) -> Tensor:
     sums = squares.movedim(along, 0).flatten(1).sum(dim=1)
     if operation != "convolution":
         return sums[:, None] if side else sums
-    kernel, transposed, groups = args[1], args[6], args[8]
+    kernel = args[1]
+    transposed = args[6]
+    groups = args[8]
     sums = sums[:, None] if transposed else sums.view(groups, -1).repeat_interleave(len(kernel) // groups, dim=0)
     return sums.view(*sums.shape, *[1] * (kernel.ndim - 2))

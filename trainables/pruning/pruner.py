@@ -67,8 +67,12 @@ class LevelPruner:
     """Makes the level's starting model and masks from its parent's, and cuts on during a gradual run."""
 
     def __init__(self, spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks) -> None:
-        self.task, self.settings, self.level = spec.task, spec.train, level
-        self.fold, self.folder, self.device = fold, folder, ranks.device
+        self.task = spec.task
+        self.settings = spec.train
+        self.level = level
+        self.fold = fold
+        self.folder = folder
+        self.device = ranks.device
         self.cuts: list[Surgery] = []
         self.names: list[str] = []
         self.inputs_first: set[str] = set()
@@ -97,12 +101,14 @@ class LevelPruner:
         return self._parent.facts.get("state") if self._parent else None
 
     def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
-        level, parent = self.level, self._parent
+        level = self.level
+        parent = self._parent
         del self._parent  # training needs no second copy of the weights
         if parent is None:
             model, pruned = starting_model(self.task, state, self.settings, level.seed)
             return model, masks_of(model.state_dict(), pruned)
-        self.seed, self.lost = parent.facts.get("seed", level.seed), parent.facts.get("sparsity")
+        self.seed = parent.facts.get("seed", level.seed)
+        self.lost = parent.facts.get("sparsity")
         model, kept = self.cut_model(self._model(state, parent), parent, state)
         if level.start == "rewind":
             rewind = self.folder / level.dense.key / "rewind.safetensors"
@@ -125,7 +131,8 @@ class LevelPruner:
         return model
 
     def cut_model(self, model: nn.Module, parent: Weights, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
-        level, cut = self.level, self.level.cut
+        level = self.level
+        cut = self.level.cut
         self.cuts = list(parent.facts.get("cuts", []))
         kept = parent.masks or masks_of(parent.tensors, parent.facts.get("pruned", []))
         if cut is None:
@@ -172,7 +179,8 @@ class LevelPruner:
         assert level.cut is not None
         if (saved := self._saved_facts()) is not None:
             replay_cuts(model, saved["cuts"][len(self.cuts) :])
-            self.cuts, self.lost = saved["cuts"], saved["sparsity"]
+            self.cuts = saved["cuts"]
+            self.lost = saved["sparsity"]
             return
         norms = self._input_norms(model, [name for name, _ in model.named_parameters()])
         uncut = fresh_model(self.task, state, self.settings, level.seed)
@@ -189,12 +197,14 @@ class LevelPruner:
         return None
 
     def masks_at(self, sparsity: float, model: nn.Module, kept: Mapping[str, Tensor], step: int) -> dict[str, Tensor]:
-        cut, weights = self.level.cut, merged_state(model)
+        cut = self.level.cut
+        weights = merged_state(model)
         assert cut is not None
         random = generator(self.level.seed, Purpose.PRUNE, self.level.number, step)
         if cut.structure == "groups":
             return {**kept, **criteria.group_masks(weights, kept, sparsity, self.groups, cut, random)}
-        chosen, needed = {name: weights[name] for name in self.names}, {}
+        chosen = {name: weights[name] for name in self.names}
+        needed = {}
         for name, gains in norm_gains(model).items():
             if name in chosen:
                 chosen[name], needed[name] = normalised_weight(weights[name], weights[gains])
@@ -210,7 +220,8 @@ class LevelPruner:
         """How many of a gradual run's cuts come before this update."""
         assert self.level.gradual is not None
         start, end, count = self.level.gradual
-        first, last = round(start * total), min(total - 1, round(end * total))
+        first = round(start * total)
+        last = min(total - 1, round(end * total))
         return count if step >= last else max(0, (step - first) * count // max(1, last - first))
 
     def before_update(self, step: int, total: int, model: nn.Module, masks: Masks) -> None:

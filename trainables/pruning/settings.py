@@ -106,7 +106,8 @@ class PruningSettings(Settings):
         gradual = "gradual" not in self.schedule and "pruning.schedule=gradual"
         blocks = self.structure == "blocks" and "another pruning.structure: pruning.block decides it"
         named = self.structure == "groups" and "another pruning.structure: the task's groups decide what is cut"
-        untrained, wanda = self.after == "none" and "another pruning.after than none", self.criterion == "wanda"
+        untrained = self.after == "none" and "another pruning.after than none"
+        wanda = self.criterion == "wanda"
         return {
             "sparsity": blocks,
             "rate": stepwise or blocks,

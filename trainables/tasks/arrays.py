@@ -52,7 +52,8 @@ def read_arrays(path: Path, setting: str, keys: Mapping[str, str]) -> list[Tenso
 
 
 def _read_whole(path: Path, setting: str, keys: Mapping[str, str]) -> list[Tensor]:
-    source, suffix = f"{setting}={path}", path.suffix.lower()
+    source = f"{setting}={path}"
+    suffix = path.suffix.lower()
     if not path.is_file():
         raise SettingError(f"{source} is not a file or folder.")
     if suffix == ".npy":

@@ -111,7 +111,8 @@ def _idx_parts(files: Mapping[tuple[str, str], Path], size: int | None) -> dict[
     for part in sorted({"train", *(part for part, _ in files)}):
         if lacking := [content for content in ("images", "labels") if (part, content) not in files]:
             raise SettingError(f"{next(iter(files.values())).parent} has no IDX file of {part} {lacking[0]}. Add it.")
-        images, labels = _read_idx(files[part, "images"]), _read_idx(files[part, "labels"])
+        images = _read_idx(files[part, "images"])
+        labels = _read_idx(files[part, "labels"])
         if images.ndim not in (3, 4) or labels.shape != images.shape[:1]:
             raise SettingError(
                 f"{files[part, 'images']} has shape {images.shape} and its labels {labels.shape}. Give one label per "
@@ -168,7 +169,8 @@ def _folder_parts(root: Path, size: int | None) -> dict[str, Images]:
 
 
 def _files_by_class(folder: Path) -> dict[str, list[Path]]:
-    found, others = {}, []
+    found = {}
+    others = []
     for sub in _subfolders(folder):
         files = sorted(file for file in sub.rglob("[!.]*") if file.is_file() and file.name != "Thumbs.db")
         files = [file for file in files if not any(name.startswith(".") for name in file.relative_to(sub).parts)]
@@ -195,7 +197,8 @@ def _open_image(file: Path) -> Any:
 
 
 def _common_shape(files: Sequence[Path], size: int | None) -> tuple[int, int, int]:
-    channels, sizes = 1, dict[tuple[int, int], Path]()
+    channels = 1
+    sizes = dict[tuple[int, int], Path]()
     for file in files:
         image = _open_image(file)
         channels = channels if image.mode in ("1", "L", "LA", "I", "I;16", "I;16B", "F") else 3

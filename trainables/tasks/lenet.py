@@ -31,7 +31,9 @@ class Classifier(nn.Module):
         self.convs = nn.ModuleList()
         for count in channels:
             self.convs.append(nn.Conv2d(depth, count, 3, padding=1))
-            depth, height, width = count, height // 2, width // 2
+            depth = count
+            height = height // 2
+            width = width // 2
         self.fc1 = nn.Linear(depth * height * width, hidden[0])
         self.fc2 = nn.Linear(*hidden)
         self.head = nn.Linear(hidden[1], len(self.classes))
@@ -104,16 +106,21 @@ class LeNet(Task):
         import pandas as pd
 
         means = _class_means(data["train"], len(model.classes))
-        rows, figures = [], {}
-        for name in (name for name in ("val", "test") if name in data):
-            batches = [
-                (model(x).argmax(1), torch.cdist(x.flatten(1), means).argmin(1), y) for x, y in data[name].batches(512)
-            ]
-            guesses, nearest, labels = (torch.cat(column).cpu() for column in zip(*batches, strict=True))
-            for method, predicted in ((self.architecture, guesses), ("nearest class mean", nearest)):
-                rows.append({"set": name, "model": method, "accuracy": (predicted == labels).double().mean().item()})
-            if name == "val":
-                figures["confusion"] = confusion_figure(labels, guesses, model.classes)
+        rows = []
+        figures = {}
+        for name in ("val", "test"):
+            if name in data:
+                batches = [
+                    (model(x).argmax(1), torch.cdist(x.flatten(1), means).argmin(1), y)
+                    for x, y in data[name].batches(512)
+                ]
+                guesses, nearest, labels = (torch.cat(column).cpu() for column in zip(*batches, strict=True))
+                for method, predicted in ((self.architecture, guesses), ("nearest class mean", nearest)):
+                    rows.append(
+                        {"set": name, "model": method, "accuracy": (predicted == labels).double().mean().item()}
+                    )
+                if name == "val":
+                    figures["confusion"] = confusion_figure(labels, guesses, model.classes)
         return {"baselines": pd.DataFrame(rows), **figures}
 
 
@@ -122,5 +129,6 @@ def _class_means(part: Any, classes: int) -> Tensor:
     counts: Any = 0
     for images, labels in part.batches(512):
         members = F.one_hot(labels, classes).to(images.dtype).T  # (classes, batch)
-        totals, counts = totals + members @ images.flatten(1), counts + members.sum(1, keepdim=True)
+        totals = totals + members @ images.flatten(1)
+        counts = counts + members.sum(1, keepdim=True)
     return totals / counts.clamp_min(1)

@@ -12,14 +12,16 @@ def plain_scores(predictions: Tensor, targets: Tensor) -> dict[str, float]:
     """
     predictions = predictions.double()
     if targets.is_floating_point():
-        errors, variance = predictions - targets, targets.double().var(correction=0).item()
+        errors = predictions - targets
+        variance = targets.double().var(correction=0).item()
         mse = errors.square().mean().item()
         return {
             "rmse": math.sqrt(mse),
             "mae": errors.abs().mean().item(),
             "r2": 1 - mse / variance if variance else math.nan,
         }
-    right, present = (predictions.argmax(1) == targets).double(), targets.unique().tolist()
+    right = (predictions.argmax(1) == targets).double()
+    present = targets.unique().tolist()
     log_probabilities = predictions.log_softmax(1)
     areas = [_auroc(log_probabilities[:, label], targets == label) for label in present]
     return {

@@ -147,7 +147,8 @@ class DiskArray:
         pieces = []
         while start < stop:
             number = int(self.ends.searchsorted(start, side="right"))
-            shard, end = self.shards[number], int(self.ends[number])
+            shard = self.shards[number]
+            end = int(self.ends[number])
             first = end - shard.shape[0]
             piece = shard.read(slice(start - first, min(stop, end) - first), within)
             if not isinstance(piece, Tensor):
@@ -158,8 +159,10 @@ class DiskArray:
 
     def pieces(self) -> Iterator[tuple[tuple[int, int], Tensor]]:
         """All values in pieces of bounded size, each with its place on the first two axes."""
-        row_bytes, length = self.nbytes // len(self), math.prod(self.shape[1:2])
-        rows, part = max(1, PIECE_BYTES // row_bytes), max(1, PIECE_BYTES * length // row_bytes)
+        row_bytes = self.nbytes // len(self)
+        length = math.prod(self.shape[1:2])
+        rows = max(1, PIECE_BYTES // row_bytes)
+        part = max(1, PIECE_BYTES * length // row_bytes)
         for start in range(0, len(self), rows):
             for inner in range(0, length, part):
                 yield (start, inner), self.read(start, min(start + rows, len(self)), slice(inner, inner + part))

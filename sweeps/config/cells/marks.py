@@ -170,8 +170,9 @@ class Marks:
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
                 used[step.argval] = function.__globals__[step.argval]
         if function.__globals__.get("__name__") == "__main__":
-            for name in (name for name in used if f"__main__.{name}" not in self.found):
-                self._waiting[f"__main__.{name}"] = used[name]
+            for name in used:
+                if f"__main__.{name}" not in self.found:
+                    self._waiting[f"__main__.{name}"] = used[name]
             used = dict.fromkeys(used)
         closure = [_content(cell) for cell in function.__closure__ or ()]
         for name, content in zip(function.__code__.co_freevars, closure, strict=True):

@@ -22,7 +22,8 @@ UPDATES = 20
 
 def debug(task: Task, settings: SweepSettings, recipe: Recipe) -> None:
     """Run the baseline's first updates under its real schedule, a validation, and the task's report."""
-    fold, ranks = load_data(task, settings.folds).fold(0), Ranks.current("cpu" if settings.gpus == 0 else None)
+    fold = load_data(task, settings.folds).fold(0)
+    ranks = Ranks.current("cpu" if settings.gpus == 0 else None)
     spec = RunSpec(task, parse(TrainSettings, recipe.train), settings.objective[0], settings.seed, last_step=UPDATES)
     found = preflight(spec, fold, ranks)
     for note in found.notes:

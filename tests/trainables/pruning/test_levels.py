@@ -16,6 +16,7 @@ from trainables.pruning.measure import compare_latency, speed_up, speed_up_beyon
 from trainables.pruning.pruner import distance
 from trainables.pruning.settings import PruningSettings
 from trainables.pruning.single import prune
+from trainables.training.settings import TrainSettings
 
 TRAIN = {"epochs": 2, "batch_size": 16, "lr": 0.02}
 WEIGHTS = ("body.0.weight", "head.weight")
@@ -299,3 +300,10 @@ def test_a_model_with_its_own_parametrization_is_pruned():
 
     *_, level = prune(Normed(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5})
     assert int(level.fitted.model.weight.count_nonzero()) == 9
+
+
+def test_levels_validate_in_the_batches_of_the_dense_run_whatever_they_train_in():
+    settings = PruningSettings(preset="oneshot", schedule="oneshot", train={"batch_size": 4})
+    dense, level = plan_chains(Level("task", 0, {"batch_size": 48}), settings)[0].levels
+    own, usual = (TrainSettings(**one.train) for one in (level, dense))
+    assert (own.batch_size, own.validation_rows) == (4, usual.validation_rows) != (4, 4)

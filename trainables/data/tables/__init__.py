@@ -104,8 +104,9 @@ def find_columns(columns: Iterable[str], names: Sequence[str], where: object) ->
     known = dict.fromkeys(columns)
     inexact = [name for name in names if name not in known]
     by_key: dict[str, list[str]] = {}
-    for column in known if inexact else ():
-        by_key.setdefault(column_key(column), []).append(column)
+    if inexact:
+        for column in known:
+            by_key.setdefault(column_key(column), []).append(column)
     for name in inexact:
         if len(matches := by_key.get(column_key(name), [])) > 1:
             raise SettingError(

@@ -53,7 +53,8 @@ class Grid:
         cells = pc.utf8_trim_whitespace(
             pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
         )
-        rows, width = np.arange(len(table)), table.num_columns
+        rows = np.arange(len(table))
+        width = table.num_columns
         grid = cls(cells, rows, np.full_like(rows, len(rows)), np.full_like(rows, width), first_line + rows)
         return grid[np.asarray(pc.binary_length(cells)).reshape(width, -1).any(axis=0)]
 
@@ -109,7 +110,8 @@ def split_text(text: str, source: Source) -> tuple[Iterator[Grid], str]:
     if "```" in text:
         text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     if hint := re.match(r'(?i)"?sep=(.)"?[^\w\n]*(?=\n)', text):
-        text, separator = text[hint.end() :], hint[1]
+        text = text[hint.end() :]
+        separator = hint[1]
     else:
         separator = _find_separator(text)
     if separator == " ":
@@ -129,7 +131,8 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _blocks(lines: Iterator[str], separator: str, source: Source) -> Iterator[Grid]:
-    first_line, count = 1, SAMPLE_ROWS
+    first_line = 1
+    count = SAMPLE_ROWS
     while block := list(islice(lines, count)):
         grid = _split_regular(block, separator, first_line)
         if grid is None:
@@ -142,7 +145,8 @@ def _blocks(lines: Iterator[str], separator: str, source: Source) -> Iterator[Gr
 
 def _split_regular(block: list[str], separator: str, first_line: int) -> Grid | None:
     """Arrow splits lines fast, if each is a row of the same width, with quotes only around whole cells."""
-    text, mark = "".join(block), f"\\x{{{ord(separator):x}}}"
+    text = "".join(block)
+    mark = f"\\x{{{ord(separator):x}}}"
     cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)'
     if separator == " " or not matches(pa.array([text]), rf"(?:{cell}[{mark}\n])*{cell}").all():
         return None
@@ -164,7 +168,9 @@ def _split_irregular(
 ) -> tuple[Grid, int]:
     """The csv module splits all others. A quoted cell can run on into `later` lines, whose number is returned."""
     reader = csv.reader(chain(block, later), delimiter=separator, skipinitialspace=True, strict=True)
-    cells, widths, lines = [], [], []
+    cells = []
+    widths = []
+    lines = []
     try:
         while reader.line_num < len(block):
             lines.append(first_line + reader.line_num)

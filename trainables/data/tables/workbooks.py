@@ -62,7 +62,8 @@ def _read_sheets(data: bytes, source: Source, sheet: str | None) -> dict[str, Sh
 
 def _read_sheet(page: Any, xml: bytes, source: Source) -> Sheet:
     page.reset_dimensions()
-    rows, cells = {}, 0
+    rows = {}
+    cells = 0
     for line, values in enumerate(page.iter_rows(values_only=True), 1):
         filled = {column: text for column, value in enumerate(values) if value is not None and (text := _text(value))}
         if filled:

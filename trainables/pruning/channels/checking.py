@@ -22,7 +22,9 @@ class CutCheck:
     """`tensors` is that part of a surgery, and `dropped` says for each unit whether it goes."""
 
     def __init__(self, model: nn.Module, example: Example, wiring: Wiring, tensors: Any, dropped: Tensor) -> None:
-        self.model, self.example, self.trains = model, example, wiring.trains
+        self.model = model
+        self.example = example
+        self.trains = wiring.trains
         zeroed = copy.deepcopy(model)
         zero_cut_weights(zeroed, tensors)
         kept = [None if labels is None else ~dropped[wiring.units(labels)] for labels in wiring.statistics]
@@ -77,12 +79,14 @@ class _KeptStatistics(TorchDispatchMode):
         self.kept = iter(kept)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation_name(func), kwargs or {}
+        name = operation_name(func)
+        kwargs = kwargs or {}
         result = func(*args, **kwargs)
         kept = next(self.kept, None) if name in STATISTICS else None
         if kept is None or kept.all():
             return result
-        x, kept = args[0], kept.expand(args[0].shape)
+        x = args[0]
+        kept = kept.expand(args[0].shape)
         if name in DISTANCES:
             return func(x[kept], args[1][kept], *args[2:], **kwargs)
         if name == "native_layer_norm":

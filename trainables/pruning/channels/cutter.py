@@ -29,7 +29,9 @@ class ChannelCutter:
     """`model` and `example` are on the CPU. `uncut` is the model at its full size, which sparsity refers to."""
 
     def __init__(self, model: nn.Module, uncut: nn.Module, example: Example, cut: Cut) -> None:
-        self.model, self.example, self.cut = model.eval(), example, cut
+        self.model = model.eval()
+        self.example = example
+        self.cut = cut
         self.full = {name: tensor.shape for name, tensor in named_tensors(uncut).items()}
         self.copies = example.task.copies(model)
         example.losses(model)  # a fault of the task itself is raised here, and not blamed on a cut
@@ -66,7 +68,8 @@ class ChannelCutter:
         """Of the output channels of all hidden layers that were to be cut, those that stay whole included."""
         axes = {(axis.name, axis.dimension) for group in self.groups for axis in group.axes}
         for path, layer in self.model.named_modules():  # a layer that is down to one channel is in no group
-            name, dimension = f"{path}.weight".lstrip("."), int(inputs_first(layer))
+            name = f"{path}.weight".lstrip(".")
+            dimension = int(inputs_first(layer))
             if (
                 isinstance(layer, layer_kinds())
                 and self.aliases.get(name) == name
@@ -137,7 +140,8 @@ class ChannelCutter:
 
     def _checked(self, plans: Sequence[Plan]) -> Surgery | str:
         """A surgery that carries out these plans and passes the check, or the reason why there is none."""
-        dropped, faults = marked(self.wiring, [units for _, units in plans]), []
+        dropped = marked(self.wiring, [units for _, units in plans])
+        faults = []
         try:
             resizing = Resizing(self.model, self.wiring, self.aliases, dropped)
             check = CutCheck(self.model, self.example, self.wiring, resizing.tensors, dropped)

@@ -42,7 +42,8 @@ def find_groups(model: nn.Module, wiring: Wiring, lost: Callable[[Axis], int]) -
     read = marked(wiring, [*(wiring.nodes[axis] for axis in wiring.inputs), *wiring.summed])
     hidden = read & ~marked(wiring, wiring.predicted)
     held = marked(wiring, (labels for labels, _ in wiring.held))
-    normalised, signatures = marked(wiring, wiring.normalised), _signatures(wiring)
+    normalised = marked(wiring, wiring.normalised)
+    signatures = _signatures(wiring)
     groups = []
     for axes in _sharing_axes(model, wiring):
         units = torch.cat([wiring.units(wiring.nodes[axis]) for axis in axes]).unique()

@@ -37,14 +37,16 @@ class Labels:
     """
 
     def __init__(self, wiring: Wiring, tensors: Mapping[str, Tensor], aliases: Mapping[str, str]) -> None:
-        self.wiring, self._tensors = wiring, tensors
+        self.wiring = wiring
+        self._tensors = tensors
         self._names = list(dict.fromkeys(aliases.values()))
         self._starts = list(itertools.accumulate((tensors[name].numel() for name in self._names), initial=0))
         starts = dict(zip(self._names, self._starts, strict=False))
         self._own = WeakIdKeyDictionary()
         for name, source in aliases.items():
             self._own[tensors[name].untyped_storage()] = tensors[name], starts[source]
-        self._real, self._complex = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._real = WeakIdKeyDictionary()
+        self._complex = WeakIdKeyDictionary()
 
     def is_own(self, tensor: Tensor) -> bool:
         """Whether this is one of the model's tensors, or a view of one."""
@@ -65,7 +67,8 @@ class Labels:
 
     def write(self, tensor: Tensor, labels: Tensor) -> None:
         if not self.is_own(tensor):
-            memories, storage = self._memories(tensor), tensor.untyped_storage()
+            memories = self._memories(tensor)
+            storage = tensor.untyped_storage()
             if storage not in memories:
                 memories[storage] = _blank(tensor)
             _through(memories[storage], tensor).copy_(labels)

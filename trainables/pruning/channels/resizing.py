@@ -27,7 +27,9 @@ class Resizing:
     """`dropped` says for each unit whether it goes. `aliases` comes from `tensor_aliases`."""
 
     def __init__(self, model: nn.Module, wiring: Wiring, aliases: Mapping[str, str], dropped: Tensor) -> None:
-        self.model, self.wiring, self.dropped = model, wiring, dropped
+        self.model = model
+        self.wiring = wiring
+        self.dropped = dropped
         kept: dict[str, dict[int, Any]] = {}
         for axis, nodes in wiring.nodes.items():
             if dropped[wiring.units(nodes)].any():
@@ -124,7 +126,8 @@ def _layer_sizes(layer: nn.Module, shapes: Mapping[str, list[int]]) -> dict[str,
             width, keys, values = (shapes[f"{part}_proj_weight"][1] for part in "qkv")
         return {"embed_dim": width, "kdim": keys, "vdim": values, "num_heads": width // layer.head_dim}
     if isinstance(layer, nn.RNNBase) and "weight_hh_l0" in shapes:
-        (rows, state), inputs = shapes["weight_hh_l0"], shapes["weight_ih_l0"][1]
+        (rows, state) = shapes["weight_hh_l0"]
+        inputs = shapes["weight_ih_l0"][1]
         hidden = rows * layer.hidden_size // len(layer.get_parameter("weight_hh_l0"))
         return {"input_size": inputs, "hidden_size": hidden, "proj_size": state if layer.proj_size else 0}
     if isinstance(layer, nn.RNNCellBase) and "weight_hh" in shapes:

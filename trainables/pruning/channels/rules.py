@@ -45,7 +45,9 @@ class Rules:
     """Each rule takes its operation's arguments, and returns the labels of the result."""
 
     def __init__(self, labels: Labels) -> None:
-        self.labels, self.wiring, self.channels = labels, labels.wiring, labels.channels
+        self.labels = labels
+        self.wiring = labels.wiring
+        self.channels = labels.channels
 
     def follow(self, name: str, run: Callable[..., Any], args: Sequence[Any], result: Tensor) -> Tensor | None:
         if name in PRODUCTS:
@@ -86,7 +88,8 @@ class Rules:
         first, second = (labels[(None,) * (ndim - labels.ndim)] for labels in (first, second))
         if not varying(first) or (self.wiring.produced(second) and not self.wiring.produced(first)):
             first, second = second, first
-        own, other = varying(first), varying(second)
+        own = varying(first)
+        other = varying(second)
         # Rotary angles, or a gain that all heads share, run along the inside of each head and stay as they are.
         shared = own and own[0] not in other and self.wiring.produced(first) and not self.wiring.produced(second)
         if own and (shared or not set(own) & set(other)):
@@ -146,7 +149,8 @@ class Rules:
         if (weight := self.labels.weight(left)) is not None:
             self._feed(self.channels(right), -2, weight, -1)
             return self._outputs(weight, -2)[:, None]
-        rows, columns = self.channels(left), self.channels(right)
+        rows = self.channels(left)
+        columns = self.channels(right)
         if rows is not None and columns is not None and rows.numel() == rows.shape[-1] == columns.shape[-2] > 1:
             self.wiring.join(rows.mT, columns)  # a dot product over the channels of two layers
             self.wiring.summed.append(rows)
@@ -157,8 +161,10 @@ class Rules:
         return self.meet(rows, columns)
 
     def convolution(self, x: Tensor, kernel: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
-        transposed, groups = options[3], options[5]
-        labels, weight = self.channels(x), self.labels.weight(kernel)
+        transposed = options[3]
+        groups = options[5]
+        labels = self.channels(x)
+        weight = self.labels.weight(kernel)
         if weight is None:
             if labels is not None:
                 self.wiring.held.append((labels, "the convolution that reads it computes its kernel"))
@@ -214,7 +220,8 @@ class Rules:
         return labels if result.ndim == x.ndim else labels.squeeze(reduced)
 
     def layer_norm(self, x: Tensor, shape: list[int], gain: Any, bias: Any, *_: Any) -> Tensor | None:
-        labels, leading = self.channels(x), x.ndim - len(shape)
+        labels = self.channels(x)
+        leading = x.ndim - len(shape)
         if labels is not None and (mixed := [dimension for dimension in varying(labels) if dimension >= leading]):
             others = [dimension for dimension in varying(labels) if dimension < leading]
             if others and x.ndim > 3:  # a norm inside each head
@@ -225,7 +232,9 @@ class Rules:
         return self.meet(self.meet(labels, self.channels(gain)), self.channels(bias))
 
     def group_norm(self, x: Tensor, gain: Any, bias: Any, *sizes: Any) -> Tensor | None:
-        labels, channels, groups = self.channels(x), sizes[1], sizes[3]
+        labels = self.channels(x)
+        channels = sizes[1]
+        groups = sizes[3]
         if labels is not None and labels.numel() == channels:
             self.wiring.statistics[-1] = labels
             self.wiring.balanced.append(labels.reshape(groups, -1))

@@ -12,7 +12,8 @@ from trainables.pruning.criteria import keep_highest, lamp_scores
 
 def lowest_units(group: Group, scores: Tensor, share: float, round_to: int) -> Tensor:
     """The units that must go for each band to keep this share of its full size."""
-    step, lowest = _step(group, round_to), []
+    step = _step(group, round_to)
+    lowest = []
     for band in group.bands:
         full = round(len(band) / group.left)
         count = max(1, math.ceil(full * share - 0.5))
@@ -34,7 +35,9 @@ def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: 
     Scores are normalised as by LAMP, which ignores a layer's scale and spares narrow layers. Dividing by the layer's
     mean instead lets whole layers collapse. A head weighs as much as its channels.
     """
-    ranks, weights, owners = [], [], []
+    ranks = []
+    weights = []
+    owners = []
     for index, group in enumerate(groups):
         weight = group.channels / sum(map(len, group.bands))
         for band in group.bands:
@@ -44,7 +47,8 @@ def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: 
             weights.append(torch.full((len(band),), weight, dtype=torch.float64))
             owners.append(torch.full((len(band),), index))
     rank, order = torch.cat(ranks).sort(descending=True, stable=True)
-    sizes, full = torch.cat(weights)[order], [group.channels / group.left for group in groups]
+    sizes = torch.cat(weights)[order]
+    full = [group.channels / group.left for group in groups]
     stays = (sizes.cumsum(0) - sizes / 2 <= share * sum(full)) | rank.isinf()
     kept = torch.bincount(torch.cat(owners)[order][stays], sizes[stays], minlength=len(groups))
     return [float(channels) / whole for channels, whole in zip(kept, full, strict=True)]

@@ -34,7 +34,8 @@ def tensor_aliases(model: nn.Module, copies: Mapping[str, str]) -> dict[str, str
 def trace(model: nn.Module, example: Example) -> Wiring:
     """Run a copy of the model as the task does: to predict, to validate and to train."""
     model = copy.deepcopy(model).eval()
-    tensors, aliases = named_tensors(model), tensor_aliases(model, example.task.copies(model))
+    tensors = named_tensors(model)
+    aliases = tensor_aliases(model, example.task.copies(model))
     wiring = Wiring(tensors)
     tracer = _Tracer(Labels(wiring, tensors, aliases))
     with tracer.watching(model):
@@ -57,7 +58,9 @@ def trace(model: nn.Module, example: Example) -> Wiring:
 class _Tracer(TorchDispatchMode):
     def __init__(self, labels: Labels) -> None:
         super().__init__()
-        self.labels, self.wiring, self.rules = labels, labels.wiring, Rules(labels)
+        self.labels = labels
+        self.wiring = labels.wiring
+        self.rules = Rules(labels)
         self.running = [""]
 
     @contextlib.contextmanager
@@ -73,7 +76,8 @@ class _Tracer(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run, name = functools.partial(func, **kwargs or {}), operation_name(func)
+        run = functools.partial(func, **kwargs or {})
+        name = operation_name(func)
         returned = run(*args)
         if name in STATISTICS:
             self.wiring.statistics.append(None)

@@ -21,7 +21,9 @@ class Decoder(nn.Module):
         causal_statistics: bool = False,
     ) -> None:
         super().__init__()
-        self.patch, self.message_loss, self.causal_statistics = patch, message_loss, causal_statistics
+        self.patch = patch
+        self.message_loss = message_loss
+        self.causal_statistics = causal_statistics
         self.trunk = Trunk(sizes, context // patch, (2 + covariates) * patch, causal=True)
         self.head = SplitLinear(sizes.width, horizon, sizes.devices, norm=True)
 
@@ -46,7 +48,8 @@ class Decoder(nn.Module):
 
     def _statistics(self, variables: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and spread that standardise each token, as (batch, variables, tokens or 1, 1)."""
-        variables, counted = variables[:, :, None], shown[:, :, None]
+        variables = variables[:, :, None]
+        counted = shown[:, :, None]
         if self.causal_statistics:
             owner = torch.arange(variables.shape[-1], device=variables.device) // self.patch
             counted = counted * (owner <= owner[:: self.patch, None])  # each token's own patch and the earlier ones

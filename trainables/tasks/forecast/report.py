@@ -125,6 +125,7 @@ def _nearest_class_mean(train: Any, classes: int) -> RowScores:
     counts: Any = 0
     for images, labels in train.batches(512):
         members = functional.one_hot(labels, classes).to(images.dtype).T  # (classes, batch)
-        totals, counts = totals + members @ images.flatten(1), counts + members.sum(1, keepdim=True)
+        totals = totals + members @ images.flatten(1)
+        counts = counts + members.sum(1, keepdim=True)
     means = totals / counts.clamp_min(1)
     return lambda batch, _message_loss: torch.cdist(batch[0].flatten(1), means).argmin(1) == batch[1]

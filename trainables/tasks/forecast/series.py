@@ -74,7 +74,8 @@ def with_covariates(values: Tensor, covariates: int) -> Tensor:
     """(targets + covariates, time) -> (targets, 1 + covariates, time). Without covariates, the values as they are."""
     if not covariates:
         return values
-    targets, shared = values[:-covariates], values[-covariates:]
+    targets = values[:-covariates]
+    shared = values[-covariates:]
     return torch.cat([targets[:, None], shared.expand(len(targets), -1, -1)], dim=1)
 
 

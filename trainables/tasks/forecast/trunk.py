@@ -38,7 +38,8 @@ class Block(nn.Module):
 
     def __init__(self, sizes: Sizes, causal: bool) -> None:
         super().__init__()
-        self.heads, self.causal = sizes.heads, causal
+        self.heads = sizes.heads
+        self.causal = causal
         self.qkv = SplitLinear(sizes.width, sizes.width, sizes.devices, norm=True, stacked=3)
         self.out = SplitLinear(sizes.width, sizes.width, sizes.devices)
         self.up = SplitLinear(sizes.width, sizes.hidden, sizes.devices, norm=True)

@@ -25,7 +25,9 @@ class VisionTransformer(nn.Module):
 
     def __init__(self, sizes: Sizes, state: Mapping[str, Any], patch: int, message_loss: float) -> None:
         super().__init__()
-        self.patch, self.message_loss, self.classes = patch, message_loss, list(state["classes"])
+        self.patch = patch
+        self.message_loss = message_loss
+        self.classes = list(state["classes"])
         self.register_buffer("mean", state["mean"].reshape(-1, 1, 1).clone())
         self.register_buffer("std", state["std"].reshape(-1, 1, 1).clone())
         channels, height, width = state["shape"]

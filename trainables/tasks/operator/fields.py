@@ -19,7 +19,9 @@ class DiskFields:
     """Fields that are read as they are asked for, as (height, width, channels)."""
 
     def __init__(self, array: DiskArray, source: str, channels_first: bool) -> None:
-        self.array, self.source, self.channels_first = array, source, channels_first
+        self.array = array
+        self.source = source
+        self.channels_first = channels_first
         self.shape = _channels_last(shape_only(array), source, channels_first).shape
 
     def __len__(self) -> int:
@@ -111,7 +113,8 @@ def solve_darcy(permeability: np.ndarray) -> np.ndarray:
     """Solve -div(a grad u) = 1 on the unit square by finite differences. The outermost points are held at zero."""
     from scipy.linalg import solveh_banded
 
-    a, inner = permeability, len(permeability) - 2
+    a = permeability
+    inner = len(permeability) - 2
     down = (a[1:, 1:-1] + a[:-1, 1:-1]) / 2  # conductances between neighbours: (inner + 1, inner)
     right = (a[1:-1, 1:] + a[1:-1, :-1]) / 2  # (inner, inner + 1)
     bands = np.zeros((inner + 1, inner, inner))

@@ -22,7 +22,8 @@ class SpectralMix(nn.Module):
         self.weight = nn.Parameter(torch.randn(2 * modes, modes, channels, channels, 2) / channels)
 
     def forward(self, field: Tensor) -> Tensor:
-        modes, (height, width) = self.modes, field.shape[1:3]
+        modes = self.modes
+        (height, width) = field.shape[1:3]
         # Half-precision FFTs are missing on CPUs, and on GPUs for most sizes.
         with torch.autocast(field.device.type, enabled=False):
             spectrum = torch.fft.rfft(field.to(self.weight.dtype), dim=2)[:, :, :modes]
@@ -83,7 +84,9 @@ class QueryOperator(nn.Module):
         chunk: int,
     ) -> None:
         super().__init__()
-        self.placement, self.sharpness, self.chunk = placement, sharpness, chunk
+        self.placement = placement
+        self.sharpness = sharpness
+        self.chunk = chunk
         # The model works on the training inputs' grid, made finer if that has too few points for the modes.
         self.grid = tuple(max(side, 2 * modes) for side in state["grid"])
         for name in ("x_mean", "x_std", "y_mean", "y_std"):

@@ -20,7 +20,9 @@ class OwnOperator(nn.Module):
 
     def __init__(self, network: nn.Module, state: Mapping[str, Any], placement: Placement, chunk: int) -> None:
         super().__init__()
-        self.network, self.placement, self.chunk = network, placement, chunk
+        self.network = network
+        self.placement = placement
+        self.chunk = chunk
         for name in ("x_mean", "x_std", "y_mean", "y_std"):
             self.register_buffer(name, state[name].float().clone())
         self.register_buffer("query_seed", torch.randint(2**31, ()))

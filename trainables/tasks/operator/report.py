@@ -19,8 +19,10 @@ def operator_report(
     import pandas as pd
 
     train_x, train_y = _fields(data["train"])
-    mean, ridge = train_y.mean(dim=0, keepdim=True), fit_ridge(train_x, train_y)
-    rows, figures = [], {}
+    mean = train_y.mean(dim=0, keepdim=True)
+    ridge = fit_ridge(train_x, train_y)
+    rows = []
+    figures = {}
     for name in [name for name in data if name != "train"] or ["train"]:
         x, y = _fields(data[name])
         predicted = torch.cat([predict(batch).cpu() for batch in data[name].batches(BATCH_SIZE)])
@@ -52,7 +54,8 @@ def _draw(x: Tensor, y: Tensor, predicted: Tensor, title: str) -> Any:
         figure.subplots(2, 4), ("median", "worst"), order[[len(order) // 2, -1]], strict=True
     ):
         channel = int(errors[index].nan_to_num(0).argmax())
-        reference, guess = y[index, ..., channel], predicted[index, ..., channel]
+        reference = y[index, ..., channel]
+        guess = predicted[index, ..., channel]
         shared = {"vmin": float(reference.min()), "vmax": float(reference.max())}
         reach = float((guess - reference).abs().max())
         panels: dict[str, tuple[Tensor, dict[str, Any]]] = {

@@ -22,7 +22,8 @@ from trainables.tasks.operator.report import operator_report
 from trainables.tasks.shards import sampled_parts, spread_sample
 
 FILE_FIELDS = ("path", "test_path", "other_path", "x_key", "y_key", "channels_first")
-TEST_SHARE, VAL_SHARE = 0.1, 0.2
+TEST_SHARE = 0.1
+VAL_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ class Operator(Task):
         for name, field in (("x", x), ("y", y)):
             std, mean = torch.std_mean(field.flatten(0, 2), dim=0, correction=0)
             if not self.standardise:
-                std, mean = torch.ones_like(std), torch.zeros_like(mean)
+                std = torch.ones_like(std)
+                mean = torch.zeros_like(mean)
             state |= {f"{name}_mean": mean, f"{name}_std": std.masked_fill(std == 0, 1)}
         return state
 
@@ -140,12 +142,14 @@ class Operator(Task):
 
     def loss(self, model: QueryOperator, batch: tuple[Tensor, Tensor]) -> Tensor:
         x, y = batch
-        points, targets = grid_points(y.shape[1:3], self.placement, model.y_mean), y.flatten(1, 2)
+        points = grid_points(y.shape[1:3], self.placement, model.y_mean)
+        targets = y.flatten(1, 2)
         if model.training:
             # Each update has one seed, so that all its workers and micro-batches draw the same points.
             generator = torch.Generator().manual_seed(int(model.query_seed))
             drawn = torch.randperm(len(points), generator=generator)[: self.queries].to(y.device)
-            points, targets = points[drawn], targets[:, drawn]
+            points = points[drawn]
+            targets = targets[:, drawn]
         return ((model(x, points) - targets) / model.y_std).square().mean()
 
     def after_update(self, model: QueryOperator, progress: Progress) -> None:

@@ -27,7 +27,8 @@ def seasonal_naive(history: Tensor, period: Tensor, horizon: int) -> Tensor:
 
 def errors_by_method(forecast: Tensor, targets: Mapping[str, Tensor]) -> dict[str, dict[str, float]]:
     """The errors of the model and of the baselines. The arguments are what `Pfn.predict` returns."""
-    centre, spread = targets["centre"].double(), targets["spread"].double()
+    centre = targets["centre"].double()
+    spread = targets["spread"].double()
     future = (targets["future"] - centre) / spread
     forecasts = {"model": forecast, "history_mean": centre, "last_value": targets["last"]}
     if "seasonal" in targets:

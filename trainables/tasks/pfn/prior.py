@@ -23,7 +23,8 @@ RANGES = {
 """The parameters of one series, which the identification head regresses. `resolution` is in points per day."""
 
 SEASONS = ("year", "month", "week")
-MIN_HARMONICS, MAX_HARMONICS = 4, 11
+MIN_HARMONICS = 4
+MAX_HARMONICS = 11
 MONTH_DAYS = 365 / 12
 
 
@@ -80,7 +81,8 @@ def draw_parameters(examples: int, series: int, generator: Generator, ranges: Ra
 
     drawn = {name: clustered(name, 0.15) for name in SEASONS}
 
-    slope, growth = clustered("slope", 5e-4), clustered("base", 1e-4) - 1
+    slope = clustered("slope", 5e-4)
+    growth = clustered("base", 1e-4) - 1
     direction = torch.where(uniform(0, 1, 1) < 0.5, -1, 1)
     drawn["slope"] = (direction * slope.abs()).clamp(*ranges["slope"])
     drawn["base"] = (1 + direction * growth.abs()).clamp(*ranges["base"])

@@ -25,7 +25,8 @@ def report(task: Task, model: Forecaster, data: Any, real_sets: dict[str, Series
     for name, windows in real_sets.items():
         if name not in data:
             continue
-        real, suffix = _joined(list(data[name].batches(BATCH_SIZE))), "" if name == "series" else f" of {name}"
+        real = _joined(list(data[name].batches(BATCH_SIZE)))
+        suffix = "" if name == "series" else f" of {name}"
         sets[f"{windows.path.name} (zero-shot)"] = real
         places = {windows.columns[int(c)]: (real["column"] == c).nonzero()[:, 0] for c in real["column"].unique()}
         columns = {column: _rows(real, place) for column, place in places.items()}
@@ -67,7 +68,8 @@ def _plot(model: Forecaster, examples: dict[str, Tensor], titles: list[str], lev
     actual = series[:, 0].cpu() + levels
 
     time = range(-history.shape[-1], model.horizon)
-    columns, rows = min(2, len(titles)), (len(titles) + 1) // 2
+    columns = min(2, len(titles))
+    rows = (len(titles) + 1) // 2
     figure = Figure(figsize=(10, 0.6 + 1.9 * rows), layout="constrained")
     for index, title in enumerate(titles):
         axes = figure.add_subplot(rows, columns, index + 1)

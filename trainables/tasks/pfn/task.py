@@ -143,7 +143,8 @@ class Pfn(Task):
     def sample(self, batch_size: int, generator: Generator) -> dict[str, Tensor]:
         """Examples from the prior. `order` shuffles each held-out past: training hides its last points."""
         points = self.history + self.horizon
-        series, batch = self.context + self.held_out, {}
+        series = self.context + self.held_out
+        batch = {}
         arguments = batch_size, series, points, generator, self.ranges()
         if self.prior == "steps":
             values, parameters, batch["period"] = step_prior.sample_step_prior(*arguments)

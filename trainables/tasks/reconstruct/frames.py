@@ -76,7 +76,8 @@ def read_frames(path: Path, x_key: str, y_key: str, trajectories: bool | None) -
     if trajectories is None:
         trajectories = _has_trajectories(x, y, shapes)
     if not trajectories:
-        x, y = x[None], y[None]
+        x = x[None]
+        y = y[None]
     leading = "trajectories and time" if trajectories else "time"
     if x.ndim < 3 or x.shape[:2] != y.shape[:2]:
         raise SettingError(f"{shapes} Both must start with the same {leading}, and {x_key!r} must end with variables.")

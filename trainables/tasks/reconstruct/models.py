@@ -26,7 +26,9 @@ class Reconstructor(nn.Module):
 
     def __init__(self, network: nn.Module, x_scaler: Scaler, y_scaler: Scaler) -> None:
         super().__init__()
-        self.network, self.x_scaler, self.y_scaler = network, x_scaler, y_scaler
+        self.network = network
+        self.x_scaler = x_scaler
+        self.y_scaler = y_scaler
 
     def forward(self, x: Tensor) -> Tensor:
         return self.y_scaler.inverse(self.network(self.x_scaler(x)))
@@ -89,9 +91,11 @@ class CnnTransformer(nn.Module):
         self, x_shape: Sequence[int], y_shape: Sequence[int], width: int, channels: int, attention: TimeAttention
     ) -> None:
         super().__init__()
-        conv, self.y_grid = CONVOLUTIONS[len(x_shape) - 1], tuple(y_shape[:-1])
+        conv = CONVOLUTIONS[len(x_shape) - 1]
+        self.y_grid = tuple(y_shape[:-1])
         self.stem = nn.Sequential(conv(x_shape[-1], channels, 3, padding=1), nn.GELU())
-        self.down, grid = nn.Sequential(), list(x_shape[:-1])
+        self.down = nn.Sequential()
+        grid = list(x_shape[:-1])
         while max(grid) > COARSE_SIDE:
             strides = [2 if side > COARSE_SIDE else 1 for side in grid]
             self.down.extend([conv(channels, channels, 3, stride=tuple(strides), padding=1), nn.GELU()])

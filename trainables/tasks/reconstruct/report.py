@@ -17,7 +17,8 @@ def reconstruct_report(model: Callable[[Tensor], Tensor], data: Mapping[str, Any
     import pandas as pd
 
     baselines = _baselines(data["train"])
-    rows, figures = [], {}
+    rows = []
+    figures = {}
     for name in [name for name in data if name != "train"] or ["train"]:
         batches = [(x.cpu(), w.cpu(), y.cpu(), model(x).cpu()) for x, w, y in data[name].batches(BATCH_SIZE)]
         x, weights, y, predicted = (torch.cat(column) for column in zip(*batches, strict=True))
@@ -34,7 +35,8 @@ def reconstruct_report(model: Callable[[Tensor], Tensor], data: Mapping[str, Any
 def _baselines(train: Any) -> dict[str, Callable[[Tensor], Tensor]]:
     """Two ways to guess a frame of Y from that frame of X, fitted on the training frames."""
     x, y = _distinct_frames(train)
-    mean, ridge = y.mean(dim=0), fit_ridge(x, y)
+    mean = y.mean(dim=0)
+    ridge = fit_ridge(x, y)
     return {"mean frame": lambda new: mean.expand(len(new), *mean.shape)} | (
         {"ridge per frame": ridge} if ridge else {}
     )
@@ -44,7 +46,8 @@ def _distinct_frames(part: Any) -> tuple[Tensor, Tensor]:
     """Each frame once. Overlapping windows repeat frames, which would flatter a leave-one-out error."""
     frames: dict[int, tuple[Tensor, Tensor]] = {}
     for x, _, y in part.batches(BATCH_SIZE):
-        x, y = x.cpu(), y.cpu()
+        x = x.cpu()
+        y = y.cpu()
         for key, inputs, targets in zip(_frame_keys(x, y), x.flatten(0, 1), y.flatten(0, 1), strict=True):
             frames[key] = inputs.clone(), targets.clone()
     xs, ys = zip(*frames.values(), strict=True)
@@ -60,12 +63,14 @@ def _draw(y: Tensor, predicted: Tensor, title: str) -> Any:
     """A figure with one row of plots for each of the first four variables."""
     from matplotlib.figure import Figure
 
-    variables, single = min(y.shape[-1], 4), y[0, 0, ..., 0].numel() == 1
+    variables = min(y.shape[-1], 4)
+    single = y[0, 0, ..., 0].numel() == 1
     typical = int((predicted - y).square().flatten(1).mean(dim=1).argsort()[len(y) // 2])
     figure = Figure(figsize=(13, 0.4 + 3 * variables), layout="constrained")
     figure.suptitle(title if single else f"{title}, the window with the median error")
     for variable, axes in enumerate(figure.subplots(variables, 2 if single else 4, squeeze=False)):
-        reference, guess = y[..., variable], predicted[..., variable]
+        reference = y[..., variable]
+        guess = predicted[..., variable]
         if single:
             axes[0].plot(reference.flatten()[:300], label="reference")
             axes[0].plot(guess.flatten()[:300], label="output")
@@ -84,7 +89,8 @@ def _draw_fields(axes: Any, reference: Tensor, guess: Tensor, variable: int) -> 
     """An image of one variable: points against time, or the middle slice of a 2D or 3D field's middle frame."""
     labels = {"xlabel": "point", "ylabel": "frame"} if reference.ndim == 2 else {}
     while reference.ndim > 2:
-        reference, guess = reference[len(reference) // 2], guess[len(guess) // 2]
+        reference = reference[len(reference) // 2]
+        guess = guess[len(guess) // 2]
     shared = {"vmin": float(reference.min()), "vmax": float(reference.max())}
     reach = float((guess - reference).abs().max())
     panels: dict[str, tuple[Tensor, dict[str, Any]]] = {

@@ -89,7 +89,8 @@ class Reconstruct(Task):
         return split(x, y, self.window, self.overlap, self.val_fraction, self.test_fraction, self.train_examples)
 
     def prepare(self, train: Any) -> dict[str, Any]:
-        windows, chosen = train.dataset, {int(index) for index in train.indices}
+        windows = train.dataset
+        chosen = {int(index) for index in train.indices}
         frames = windows.covered(chosen)
         if shared := int((frames & windows.covered(set(range(len(windows))) - chosen)).sum()):
             raise SettingError(

@@ -20,7 +20,9 @@ class Windows(Dataset[Window]):
     """
 
     def __init__(self, x: Frames, y: Frames, window: int, overlap: int) -> None:
-        self.x, self.y, self.window = x, y, window
+        self.x = x
+        self.y = y
+        self.window = window
         self.is_on_disk = isinstance(x, DiskFrames)
         last = x.shape[1] - window
         self.starts = [*range(0, last, window - overlap), last]

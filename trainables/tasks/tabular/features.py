@@ -114,9 +114,10 @@ def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
     gaps_are_true = table.attrs.get(READ_BY_FORMATS, False)
     table = table[find_columns(table.columns.tolist(), names, "The table to predict on")].set_axis(names, axis=1)
     kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
-    for name in (name for name in state["numbers"] if kinds[name] not in "iuf"):
-        column = table[name].astype("str") if kinds[name] == "M" else table[name]
-        table[name] = _converted(column, pd.to_numeric(column, errors="coerce"), "numbers")
+    for name in state["numbers"]:
+        if kinds[name] not in "iuf":
+            column = table[name].astype("str") if kinds[name] == "M" else table[name]
+            table[name] = _converted(column, pd.to_numeric(column, errors="coerce"), "numbers")
     for name in state["dates"]:
         stamps = pd.to_datetime(table[name].astype("str"), format="ISO8601", utc=True, errors="coerce")
         table[name] = _converted(table[name], stamps.dt.tz_localize(None), "dates such as 2024-01-31")

@@ -11,7 +11,8 @@ from trainables.tasks.tabular.features import category_keys
 
 def fit_scaler(numbers: Tensor, robust: bool) -> dict[str, Any]:
     """Each column's centre and scale, over the values that are present, and which columns have gaps."""
-    centres, scales = [], []
+    centres = []
+    scales = []
     for column in numbers.double().T:
         values = column[~column.isnan()].sort().values
         if not len(values):
@@ -86,7 +87,8 @@ class Network(nn.Module):
         self, state: Mapping[str, Any], widths: list[int], dropout: float, robust: bool, frequencies: int = 0
     ) -> None:
         super().__init__()
-        self.classes, self.target = state["classes"], state["target"]
+        self.classes = state["classes"]
+        self.target = state["target"]
         self.encoder = Encoder(state, robust)
         sizes = [self.encoder.width, *widths]
         self.periodic = None

@@ -30,15 +30,19 @@ def report(model: Any, data: Any) -> dict[str, Any]:
         baselines = _classifiers(features, targets.cpu(), sample, len(model.classes))
     else:
         baselines = _regressors(features, targets.cpu().double(), sample)
-    rows, figures = [], {}
-    for name in (name for name in ("val", "test") if name in data):
-        rivals, targets = _predictions(model, baselines, data[name])
-        predictions = rivals["network"]
-        rows += [{"set": name, "model": method, **plain_scores(values, targets)} for method, values in rivals.items()]
-        if name == "val" and model.classes:
-            figures["confusion"] = confusion_figure(targets, predictions.argmax(1), model.classes)
-        elif name == "val":
-            figures["predictions"] = scatter_figure(targets, predictions, model.target)
+    rows = []
+    figures = {}
+    for name in ("val", "test"):
+        if name in data:
+            rivals, targets = _predictions(model, baselines, data[name])
+            predictions = rivals["network"]
+            rows += [
+                {"set": name, "model": method, **plain_scores(values, targets)} for method, values in rivals.items()
+            ]
+            if name == "val" and model.classes:
+                figures["confusion"] = confusion_figure(targets, predictions.argmax(1), model.classes)
+            elif name == "val":
+                figures["predictions"] = scatter_figure(targets, predictions, model.target)
     return {"baselines": pd.DataFrame(rows), **figures}
 
 

@@ -48,7 +48,9 @@ def load_esm(name: str, head: bool) -> tuple[Any, Any]:
 def residue_tables(name: str, proteins: Sequence[Protein], features: bool) -> dict[str, Tensor]:
     """For the residues of all the proteins: `log_odds` of each amino acid over the wild type's, and `esm_features`."""
     wanted = ("log_odds", "esm_features") if features else ("log_odds",)
-    loaded, tables, size = None, [], 0
+    loaded = None
+    tables = []
+    size = 0
     for protein in proteins:
         file = _cache_file(name, protein.sequence)
         if not file.exists():
@@ -81,7 +83,8 @@ def _scan(tokenizer: Any, model: Any, sequence: str) -> dict[str, Tensor]:
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     ids = torch.tensor(tokenizer.convert_tokens_to_ids(list(sequence)))
     step = LONGEST if len(ids) <= LONGEST else LONGEST // 2
-    log_odds, features = [], []
+    log_odds = []
+    features = []
     for start in range(0, len(ids), step):
         first = max(0, min(start - LONGEST // 4, len(ids) - LONGEST))
         odds, states = _scan_piece(tokenizer, model, ids[first : first + LONGEST])
@@ -114,7 +117,8 @@ class EsmTrunk(nn.Module):
         super().__init__()
         tokenizer, self.model = load_esm(name, head=False)
         self.model.contact_head.requires_grad_(False)
-        self.width, self.padding = self.model.config.hidden_size, tokenizer.pad_token_id
+        self.width = self.model.config.hidden_size
+        self.padding = tokenizer.pad_token_id
         ids = tokenizer.convert_tokens_to_ids
         rows = [torch.tensor(ids([tokenizer.cls_token, *p.sequence, tokenizer.eos_token])) for p in proteins]
         lengths = [len(protein.sequence) for protein in proteins]

@@ -25,7 +25,11 @@ def explain(
     """
     pieces = [model.embed(batch.to(model.means.device)) for batch in tokens.split(BATCH_SIZE)]
     embeddings, attention = (torch.cat(column).float().cpu() for column in zip(*pieces, strict=True))
-    starts, names, weights, layers, layer_rows = first_sites(proteins), [], [], [], 0
+    starts = first_sites(proteins)
+    names = []
+    weights = []
+    layers = []
+    layer_rows = 0
     for row, paid in zip(tokens, attention.tolist(), strict=True):
         number = int(np.searchsorted(starts, int(row[0, SITE]), side="right")) - 1
         protein = proteins[number]
@@ -53,7 +57,8 @@ def _layer_attention(model: Any, tokens: Tensor, positions: np.ndarray, names: d
     """For one variant, a row for each layer, head and pair of residues with any attention between them."""
     maps: dict[str, Tensor] = {}
     model.embed(tokens[None].to(model.means.device), maps)
-    real, tables = tokens[:, WILD].numpy() > 0, []
+    real = tokens[:, WILD].numpy() > 0
+    tables = []
     for layer, batch in maps.items():
         attention = batch[0].float().cpu().numpy()
         head, source, target = np.nonzero((attention > 0) & real & real[:, None])

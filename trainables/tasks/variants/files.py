@@ -31,13 +31,15 @@ def read_variants(
     if path.is_dir():
         unwanted = {protein.name.casefold() for protein in proteins if only and protein not in only}
         files = [file for file in table_files(path) if _stem(file).casefold() not in unwanted]
-    tables, variants = [], list[tuple[Protein, Mutations]]()
+    tables = []
+    variants = list[tuple[Protein, Mutations]]()
     for file in files:
         table = read_table(file, by_line=True, gaps=gaps, strict=strict)
         table = table.rename(columns={find_column(table, name, file): name for name in columns})
         owners = proteins_of(table, proteins, file, _stem(file))
         kept = [not only or owner in only for owner in owners]
-        table, owners = table[kept], [owner for owner, keep in zip(owners, kept, strict=True) if keep]
+        table = table[kept]
+        owners = [owner for owner, keep in zip(owners, kept, strict=True) if keep]
         variants += zip(owners, mutations_of(table, owners, file, variant), strict=True)
         if path.is_dir() and "protein" not in map(column_key, table):
             table.insert(0, "protein", [owner.name for owner in owners])

@@ -58,8 +58,10 @@ class GPHead(nn.Module):
 
     def _marginals(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """What `self.gp(points)` gives row by row, in plain operations: torch.export cannot trace gpytorch's."""
-        strategy, scale = self.gp.variational_strategy, self.gp.kernel.outputscale
-        inducing, posterior = strategy.inducing_points, strategy._variational_distribution
+        strategy = self.gp.variational_strategy
+        scale = self.gp.kernel.outputscale
+        inducing = strategy.inducing_points
+        posterior = strategy._variational_distribution
 
         def covariance(others: Tensor) -> Tensor:
             squared = ((inducing[:, None] - others) / self.gp.kernel.base_kernel.lengthscale).square().sum(2)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from trainables.tasks.variants.tokens import NEW, SITE, WILD
 
-DISTANCE_BINS, FARTHEST_BIN = 8, 21.0
+DISTANCE_BINS = 8
+FARTHEST_BIN = 21.0
 OFFSET_BINS = 4
 EDGE_FEATURES = DISTANCE_BINS + 3 + 2 * OFFSET_BINS + 1
 BURIAL_RADII = (8.0, 12.0)
@@ -32,7 +33,8 @@ def burial(frames: Tensor) -> Tensor:
 def edges(tokens: Tensor, frames: Tensor, radius: float) -> Edges:
     """Residues are joined if they lie within `radius` or next to each other. A mutated one is joined to all: a star."""
     sites = tokens[..., SITE]
-    places, axes = frames[sites, 0], frames[sites, 1:]
+    places = frames[sites, 0]
+    axes = frames[sites, 1:]
     placed = axes.flatten(2).any(2)
     known = (placed[:, :, None] & placed[:, None])[..., None]
     arrows = places[:, None] - places[:, :, None]  # (batch, from, to, 3)
@@ -58,7 +60,8 @@ class EdgeAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.edge_logits = nn.Linear(EDGE_FEATURES, heads, bias=False)
         self.edge_values = nn.Linear(heads * EDGE_FEATURES, width, bias=False)
 

@@ -15,7 +15,8 @@ from trainables.tasks.variants.scans import PROTEIN, SECOND, TARGET, WEIGHT
 
 def loss_terms(model: Any, tokens: Tensor, labels: Tensor, contrastive: bool) -> dict[str, Mean | Tensor]:
     pooled = model.embed(tokens)[0]
-    targets, weights = labels[:, TARGET], labels[:, WEIGHT]
+    targets = labels[:, TARGET]
+    weights = labels[:, WEIGHT]
     if model.classes:
         weights = weights * model.class_weights[targets.long()]
     else:
@@ -29,7 +30,8 @@ def loss_terms(model: Any, tokens: Tensor, labels: Tensor, contrastive: bool) ->
         first, second = model.head(pooled).tensor_split([len(model.classes)], dim=1)
         terms = {"cross_entropy": _weighted(F.cross_entropy(first, targets.long(), reduction="none"), weights)}
         if model.second_classes:
-            known, seconds = labels[:, SECOND] >= 0, labels[:, SECOND].clamp_min(0).long()
+            known = labels[:, SECOND] >= 0
+            seconds = labels[:, SECOND].clamp_min(0).long()
             weights = known * labels[:, WEIGHT] * model.second_weights[seconds]
             terms["second"] = _weighted(F.cross_entropy(second, seconds, reduction="none"), weights)
     else:
@@ -54,7 +56,8 @@ def contrastive_term(pooled: Tensor, classes: Tensor, weights: Tensor) -> Mean:
 def scores(predictions: Mapping[str, Tensor], labels: Tensor) -> dict[str, float]:
     """Scores over the rows whose weight is not 0. Spearman's correlation is the mean over proteins."""
     counted = labels[:, WEIGHT] > 0
-    predictions, labels = {name: values[counted] for name, values in predictions.items()}, labels[counted]
+    predictions = {name: values[counted] for name, values in predictions.items()}
+    labels = labels[counted]
     if "score" in predictions:
         owners = labels[:, PROTEIN]
         each = [_spearman(predictions["score"][owners == p], labels[owners == p, TARGET]) for p in owners.unique()]

@@ -24,7 +24,8 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, graph: bool) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.attention = EdgeAttention(width, heads) if graph else nn.MultiheadAttention(width, heads, batch_first=True)
         self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
 
@@ -45,7 +46,8 @@ class Trunk(nn.Module):
 
     def __init__(self, task: VariantSettings, features: int, esm_width: int) -> None:
         super().__init__()
-        width, graph = task.width, task.structures is not None
+        width = task.width
+        graph = task.structures is not None
         self.residues = nn.Embedding(len(LETTERS), width)
         self.substitutions = nn.Embedding(len(LETTERS), width)
         self.offsets = nn.Embedding(CONTACT + 1, width)
@@ -100,8 +102,10 @@ class Network(nn.Module):
 
     def __init__(self, task: VariantSettings, state: Mapping[str, Any]) -> None:
         super().__init__()
-        self.classes, self.second_classes = state["classes"], state["second_classes"]
-        self.training_rows, self.site_dropout = state["rows"], task.site_dropout
+        self.classes = state["classes"]
+        self.second_classes = state["second_classes"]
+        self.training_rows = state["rows"]
+        self.site_dropout = task.site_dropout
         lengths = [len(sequence) for _, sequence, _ in state["proteins"]]
         self.padded = min(lengths) < min(task.window, max(lengths))
         # These come from the state, and are kept out of the weights so that pretrained ones cannot replace them.
@@ -134,7 +138,9 @@ class Network(nn.Module):
 
     def embed(self, tokens: Tensor, maps: Maps = None) -> tuple[Tensor, Tensor]:
         """Each variant's embedding (batch, width), and the attention (batch, tokens) that pooled it."""
-        trunk, sites, graph = self.trunk, tokens[..., SITE], None
+        trunk = self.trunk
+        sites = tokens[..., SITE]
+        graph = None
         extra = self._site_vectors(tokens, maps)
         if trunk.features is not None:
             extra = extra + trunk.features(self.features[sites])
@@ -168,7 +174,8 @@ class Network(nn.Module):
         if not self.classes:
             mean, std = self.scale(tokens)
             return {"score": raw[:, 0] * std + mean} | ({"variance": raw[:, 1] * std**2} if self.is_gp else {})
-        logits, rest = raw[:, : len(self.classes)], raw[:, len(self.classes) :]
+        logits = raw[:, : len(self.classes)]
+        rest = raw[:, len(self.classes) :]
         if self.is_gp:
             return {"logits": logits, "variance": rest[:, 0]}
         return {"logits": logits} | ({"second_logits": rest} if self.second_classes else {})

@@ -10,7 +10,8 @@ from trainables.data.tables import read_text
 from trainables.errors import nearest
 
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
-STOP, UNKNOWN = "*", "X"
+STOP = "*"
+UNKNOWN = "X"
 THREE_LETTERS = dict(
     zip(
         re.findall("...", "ALACYSASPGLUPHEGLYHISILELYSLEUMETASNPROGLNARGSERTHRVALTRPTYRTER"),

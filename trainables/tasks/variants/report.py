@@ -33,7 +33,8 @@ def report(task: VariantSettings, model: Any, data: Any) -> dict[str, Any]:
             train[0], train[1], len(model.means), len(model.classes), model.log_odds.cpu()
         )
     origin = {} if task.wild_types else {"data": "synthetic"}
-    rows, joined = [], []
+    rows = []
+    joined = []
     for name, (tokens, labels, predictions) in sets.items():
         methods = {"network": predictions} | {method: baseline(tokens) for method, baseline in baselines.items()}
         for method, values in methods.items():
@@ -80,8 +81,10 @@ def fit_baseline(
         summed = log_odds[variants[..., SITE], variants[..., NEW]].sum(1, keepdim=True)
         return hstack([_one_hot(variants, sites), csr_matrix(summed.numpy())], format="csr")
 
-    tokens, labels = tokens[labels[:, WEIGHT] > 0], labels[labels[:, WEIGHT] > 0]
-    x, y = encode(tokens), labels[:, TARGET].double().numpy()
+    tokens = tokens[labels[:, WEIGHT] > 0]
+    labels = labels[labels[:, WEIGHT] > 0]
+    x = encode(tokens)
+    y = labels[:, TARGET].double().numpy()
     if not classes:
         folds = KFold(min(4, len(y)), shuffle=True, random_state=0)
         ridge = GridSearchCV(Ridge(), {"alpha": [0.1, 0.3, 1, 3, 10, 30]}, scoring="neg_mean_squared_error", cv=folds)

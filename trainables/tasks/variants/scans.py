@@ -26,7 +26,8 @@ from trainables.tasks.variants.tokens import MASK, NEW, WILD, tokenize
 TARGET, SECOND, WEIGHT, PROTEIN, ROW = range(5)
 """The fields of a row's labels. A second target that is missing is -1, and ROW counts the rows of `Scans.table`."""
 
-POSITION_BLOCKS, SCORE_BINS = 10, 4
+POSITION_BLOCKS = 10
+SCORE_BINS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +103,8 @@ def _position_groups(variants: Sequence[tuple[Protein, Mutations]]) -> np.ndarra
 
     Multiple mutants link almost all positions. If there are any, positions are first dealt into a few blocks.
     """
-    group_of, taken = {}, 0
+    group_of = {}
+    taken = 0
     # Dealt over whole sequences, so that leaving rows out does not move the others.
     for protein in dict.fromkeys(protein for protein, _ in variants):
         group_of[protein.name] = taken + np.random.default_rng(0).permutation(len(protein.sequence))
@@ -122,7 +124,8 @@ def to_rows(task: VariantSettings, scans: Scans) -> Rows:
     frames = torch.from_numpy(read_frames(task.structures, proteins)) if task.structures else None
     tokens = tokenize(scans.variants, proteins, contacts, task.window, frames)
     if task.masked:
-        tokens[:, 0, WILD], tokens[:, 0, NEW] = MASK, 0
+        tokens[:, 0, WILD] = MASK
+        tokens[:, 0, NEW] = 0
     labels, layout = _labels(task, scans)
     layout["proteins"] = [[protein.name, protein.sequence, protein.first_position] for protein in proteins]
     layout["contacts"] = {protein.name: contacts.get(protein.name, []) for protein in proteins}
@@ -142,13 +145,17 @@ def to_rows(task: VariantSettings, scans: Scans) -> Rows:
 
 
 def _labels(task: VariantSettings, scans: Scans) -> tuple[Tensor, dict[str, Any]]:
-    table, layout = scans.table, dict[str, Any](classes=[], second_classes=[])
+    table = scans.table
+    layout = dict[str, Any](classes=[], second_classes=[])
     labels = np.empty((len(table), 5), dtype=np.float32)
     numbers = {protein.name: number for number, protein in enumerate(scans.proteins)}
-    labels[:, PROTEIN], labels[:, ROW] = [numbers[protein.name] for protein, _ in scans.variants], range(len(table))
-    labels[:, SECOND], labels[:, WEIGHT] = -1, _numbers(table[task.weight], least=0) if task.weight else 1
+    labels[:, PROTEIN] = [numbers[protein.name] for protein, _ in scans.variants]
+    labels[:, ROW] = range(len(table))
+    labels[:, SECOND] = -1
+    labels[:, WEIGHT] = _numbers(table[task.weight], least=0) if task.weight else 1
     if task.masked:
-        labels[:, TARGET], layout["classes"] = table["residue"].map(AMINO_ACIDS.index), list(AMINO_ACIDS)
+        labels[:, TARGET] = table["residue"].map(AMINO_ACIDS.index)
+        layout["classes"] = list(AMINO_ACIDS)
     elif task.classes or table[task.target].dtype.kind not in "iuf" or table[task.target].nunique() <= 2:
         labels[:, TARGET], layout["classes"] = _classes(table[task.target])
     else:
@@ -184,7 +191,8 @@ def _classes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 def _split(task: VariantSettings, scans: Scans, dataset: Tokens) -> Rows:
     tokens, labels = dataset.tensors
-    owners, strata = labels[:, PROTEIN].long().numpy(), labels[:, TARGET].long().numpy()
+    owners = labels[:, PROTEIN].long().numpy()
+    strata = labels[:, TARGET].long().numpy()
     if not dataset.layout["classes"]:
         ranks = pd.Series(labels[:, TARGET].numpy()).groupby(owners).rank(method="first", pct=True)
         strata = np.ceil(SCORE_BINS * ranks).to_numpy("int64")

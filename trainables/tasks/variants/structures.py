@@ -30,7 +30,8 @@ def distances(frames: np.ndarray) -> np.ndarray:
     """Between all residues of one protein. One without atoms is as far from the others as in a stretched chain."""
     from scipy.spatial.distance import cdist
 
-    placed, order = frames[:, 1:].any((1, 2)), np.arange(len(frames))
+    placed = frames[:, 1:].any((1, 2))
+    order = np.arange(len(frames))
     stretched = RESIDUE_SPACING * np.abs(order[:, None] - order)
     return np.where(np.outer(placed, placed), cdist(frames[:, 0], frames[:, 0]), stretched)
 
@@ -68,8 +69,12 @@ def _backbone(file: Path, protein: Protein) -> np.ndarray:
     names = [gemmi.expand_one_letter(letter, gemmi.ResidueKind.AA) or "UNK" for letter in protein.sequence]
     # Gaps cost more than a substitution, so that one is not taken for two gaps, but little where the chain is broken.
     scoring = gemmi.AlignmentScoring()
-    scoring.match, scoring.mismatch, scoring.gapo, scoring.gape = 4, -2, -8, 0
-    scoring.good_gapo, scoring.bad_gapo = 0, -8
+    scoring.match = 4
+    scoring.mismatch = -2
+    scoring.gapo = -8
+    scoring.gape = 0
+    scoring.good_gapo = 0
+    scoring.bad_gapo = -8
     aligned = [
         (gemmi.align_sequence_to_polymer(names, chain.get_polymer(), gemmi.PolymerType.PeptideL, scoring), chain)
         for chain in chains
@@ -124,7 +129,8 @@ def _check_coverage(missing: np.ndarray, protein: Protein, where: str) -> None:
 def _frames(atoms: np.ndarray) -> np.ndarray:
     """A residue's place is where its C-beta would be, so that glycine has one too. Its axes turn with the protein."""
     nitrogen, alpha, carbon = atoms.transpose(1, 0, 2)
-    incoming, outgoing = alpha - nitrogen, carbon - alpha
+    incoming = alpha - nitrogen
+    outgoing = carbon - alpha
     normal = np.cross(incoming, outgoing)
     # The ideal backbone geometry of trRosetta (Yang et al., 2020).
     beta = alpha - 0.58273431 * normal + 0.56802827 * incoming - 0.54067466 * outgoing

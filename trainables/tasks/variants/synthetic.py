@@ -5,7 +5,8 @@ import pandas as pd
 
 from trainables.tasks.variants.proteins import AMINO_ACIDS, Protein
 
-LENGTH, VARIANTS = 48, 500
+LENGTH = 48
+VARIANTS = 500
 
 
 def synthetic_scans() -> tuple[pd.DataFrame, list[Protein]]:
@@ -16,7 +17,8 @@ def synthetic_scans() -> tuple[pd.DataFrame, list[Protein]]:
     """
     random = np.random.default_rng(0)
     oiliness, size = random.normal(size=(2, len(AMINO_ACIDS)))
-    proteins, rows = [], []
+    proteins = []
+    rows = []
     for name in ("alpha", "beta", "gamma", "delta"):
         burial = np.cos(2 * np.pi * (np.arange(LENGTH) / 3.6 + random.random()))
         wild = (2 * burial[:, None] * oiliness + random.gumbel(size=(LENGTH, len(AMINO_ACIDS)))).argmax(1)

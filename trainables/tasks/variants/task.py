@@ -63,7 +63,8 @@ class Variants(VariantSettings):
     def inputs(self, table: Any, state: Any) -> tuple[Tensor]:
         if self.masked:
             raise SettingError("A model trained with task.masked=true scores no variants. Adapt it to labels first.")
-        where, proteins = "The table to predict on", _proteins(state)
+        where = "The table to predict on"
+        proteins = _proteins(state)
         owners = proteins_of(table, proteins, where)
         variants = list(zip(owners, mutations_of(table, owners, where, self.variant), strict=True))
         return (tokenize(variants, proteins, state["contacts"], self.window, state.get("frames")),)

@@ -48,7 +48,8 @@ def tokenize(
     for row, (protein, _) in enumerate(variants):
         rows_of.setdefault(protein.name, []).append(row)
     for protein, first_site in zip(proteins, first_sites(proteins), strict=False):
-        rows, step = rows_of.get(protein.name, []), max(1, CHUNK_CELLS // len(protein.sequence))
+        rows = rows_of.get(protein.name, [])
+        step = max(1, CHUNK_CELLS // len(protein.sequence))
         apart = None
         if rows and frames is not None:
             apart = distances(frames[first_site : first_site + len(protein.sequence)].numpy())
@@ -78,13 +79,15 @@ def _windows(
     since = sites - np.maximum.accumulate(np.where(centres, sites, -2 * length), axis=1)
     until = np.minimum.accumulate(np.where(centres, sites, 3 * length)[:, ::-1], axis=1)[:, ::-1] - sites
     offsets = np.where(since <= until, since, -until)
-    gaps, places = np.abs(offsets).astype(np.float32), offsets.clip(-FARTHEST, FARTHEST) + FARTHEST
+    gaps = np.abs(offsets).astype(np.float32)
+    places = offsets.clip(-FARTHEST, FARTHEST) + FARTHEST
     touching = np.zeros_like(centres)
     for first, second in contacts:
         touching[:, first] |= centres[:, second]
         touching[:, second] |= centres[:, first]
     touching &= gaps > 1
-    gaps[touching], places[touching] = 1.5, CONTACT
+    gaps[touching] = 1.5
+    places[touching] = CONTACT
     if apart is not None:
         gaps = np.stack([apart[mutated].min(0) for mutated in centres])
     nearest = gaps.argsort(axis=1, kind="stable")[:, :window]  # (variants, tokens)
