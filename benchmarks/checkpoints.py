@@ -22,7 +22,7 @@ from trainables.fitting import read_arguments
 from trainables.storage import Location
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.loop import train
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 WIDTH, ROWS, BATCH_SIZE = 2048, 16, 8

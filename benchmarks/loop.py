@@ -14,7 +14,7 @@ import torch
 from mlp import Mlp, by_hand
 
 from trainables import fit
-from trainables.training.quick_step import QuickStep
+from trainables.training.optimizers import QuickStep
 
 TASK, EPOCHS, BATCH_SIZE, ROUNDS = Mlp(rows=16384, hidden=(192, 192)), 4, 64, 15
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 from sweeps.cluster.opening import open_pool as open_ray_pool
 from sweeps.config.checked import Config
-from sweeps.config.identity import sweep_name
 from sweeps.config.settings import DEFAULT_TRIALS
 from sweeps.errors import SweepError
+from sweeps.identity import sweep_name
 from sweeps.redaction import redact
 from sweeps.reporting.advice import Advice
 from sweeps.reporting.refresh import ReportRefresher, write_last_report

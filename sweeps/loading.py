@@ -15,13 +15,13 @@ from search_spaces import Space, SpaceError
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
 from sweeps.config.compose import Composed, compose, overridden
-from sweeps.config.identity import sweep_name
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
 from sweeps.config.program import Program
 from sweeps.config.recipes import PATH_KEYS
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word
+from sweeps.identity import sweep_name
 from sweeps.programs import open_program
 from sweeps.redaction import HIDDEN, holds_secret, is_redacted, redact, use_secrets
 from sweeps.results import resuming

@@ -3,7 +3,7 @@
 import json
 import random
 
-from sweeps.config.identity import sweep_name
+from sweeps.identity import sweep_name
 from sweeps.results.folder import SweepFolder
 from sweeps.results.manifest import open_manifest
 from sweeps.results.trial import Run, Trial

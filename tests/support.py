@@ -17,7 +17,7 @@ from sweeps.driver import run_sweep
 from sweeps.loading import load_config
 from sweeps.programs.runner import JobRunner
 from sweeps.protocol import Event
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 ROOT = Path(__file__).parent.parent

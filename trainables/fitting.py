@@ -20,12 +20,12 @@ from trainables.run_identity import claimed, under_stored_rules
 from trainables.settings import Objective, parse, refuse_idle
 from trainables.storage import Location
 from trainables.task import Task
+from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.evaluation import Evaluator
 from trainables.training.history import Report
 from trainables.training.loop import train as run_loop
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.saved_model import check_best_model
 from trainables.training.seen_rows import check_starting_weights
 from trainables.training.settings import TrainSettings

@@ -12,7 +12,7 @@ import torch
 from sweeps.programs.failures import describe, warnings_as_notes
 from sweeps.protocol import Failure, Job, Outcome
 from sweeps.redaction import hide_credentials, use_secrets
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 

@@ -10,8 +10,8 @@ from search_spaces.ranges import Choices
 from sweeps.reporting.drawing import Chart, Scale
 from sweeps.reporting.importance import ranks
 from sweeps.reporting.snapshot import Snapshot
-from sweeps.results import pruning_plot
-from sweeps.results.pruning_plot import score_label
+from sweeps.results import experiments
+from sweeps.results.experiments import score_label
 from sweeps.results.records import DeployRecord, ExperimentRecord, ObjectiveRecord, candidate_name
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import settings_text, value_text
@@ -189,11 +189,11 @@ def pareto(snapshot: Snapshot) -> list[Chart]:
 
 
 def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | None:
-    if not (curves := pruning_plot.curves(record)):
+    if not (curves := experiments.curves(record)):
         return None
-    edge = pruning_plot.tolerance_edge(record, objective)
+    edge = experiments.tolerance_edge(record, objective)
     scores = [score for curve in curves for seeds in curve.scores for score in seeds]
-    x = Scale.over([left for curve in curves for left in curve.left], pruning_plot.X_LABEL, log=True)
+    x = Scale.over([left for curve in curves for left in curve.left], experiments.X_LABEL, log=True)
     y = Scale.over(scores if edge is None else [*scores, edge], score_label(objective))
     chart = Chart(dataclasses.replace(x, start=x.end, end=x.start, unit="%"), y)
     schedules = sorted({curve.schedule for curve in curves})
@@ -208,7 +208,7 @@ def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | Non
         chart.add("line", means, style, legend=curve.label)
         for left, score in means:
             chart.add("dots", [(left, score)], style, f"{curve.label}: {left:.3g}% left, {score:.5g}")
-    if point := pruning_plot.chosen_point(record):
+    if point := experiments.chosen_point(record):
         chart.add("dots", [point], "winner large", legend="chosen")
     return chart
 

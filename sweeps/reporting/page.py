@@ -121,5 +121,5 @@ def _deployed(folder: SweepFolder, snapshot: Snapshot) -> dict[str, Any] | None:
     return {
         "latency": charts.candidates(cast(DeployRecord, record), objective, "latency_ms"),
         "bytes": charts.candidates(cast(DeployRecord, record), objective, "bytes"),
-        "table": tables.Table.of(columns, ([row[name] for name in columns] for row in rows), marked=chosen),
+        "table": tables.Table.of(columns, ([row.get(name) for name in columns] for row in rows), marked=chosen),
     }

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from sweeps.results.background import THREADS
 from sweeps.results.migrations import upgrade_manifest, upgrade_summary
 from sweeps.results.records import ExperimentRecord, LevelRecord, Manifest, Summary
 from sweeps.results.trial import Trial
@@ -14,6 +13,9 @@ from trainables.storage import Location
 
 SPARE_MANIFEST = "sweep.spare.json"
 SPARE_VALUES = "values.json"
+
+THREADS = 32
+"""How many records are read or written at once, since each may be a request to a store."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any, Final
 
 from sweeps.config import environment, keys
 from sweeps.config.checked import Config
-from sweeps.config.identity.inputs import Fingerprints, changed_fingerprints, fingerprints, merged
-from sweeps.config.identity.settings import SCORE_KEYS, Difference, default_values, differences, problem
 from sweeps.config.range_limits import range_limits
+from sweeps.identity.inputs import Fingerprints, changed_fingerprints, fingerprints, merged
+from sweeps.identity.settings import SCORE_KEYS, Difference, default_values, differences, problem
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.results.migrations import FORMAT, stored_default_values

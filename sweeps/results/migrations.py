@@ -12,9 +12,9 @@ from typing import Any
 
 from sweeps.config import keys
 from sweeps.config.code import BUILT_IN
-from sweeps.config.identity.inputs import FileRecord, Fingerprints
-from sweeps.config.identity.settings import first_default_values
 from sweeps.config.program import Program
+from sweeps.identity.inputs import FileRecord, Fingerprints
+from sweeps.identity.settings import first_default_values
 from trainables.directions import known_mode
 from trainables.errors import SettingError
 from trainables.identity import format_1_defaults

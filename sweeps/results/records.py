@@ -5,7 +5,7 @@ They are typed dicts, so that a field which a later release adds is carried alon
 
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
-from sweeps.config.identity.inputs import Fingerprints
+from sweeps.identity.inputs import Fingerprints
 from trainables.identity import RowHashes
 from trainables.training.history import Report
 

@@ -13,9 +13,9 @@ import yaml
 from sweeps.config import keys
 from sweeps.config.checked import Config
 from sweeps.config.compose import Composed, GivenSpace, compose
-from sweeps.config.identity import problem, sweep_name
-from sweeps.config.identity.settings import default_values, differences, first_default_values, name_for
 from sweeps.config.overrides import Override
+from sweeps.identity import problem, sweep_name
+from sweeps.identity.settings import default_values, differences, first_default_values, name_for
 from sweeps.results.folder import SPARE_MANIFEST, SweepFolder, readable_record
 from sweeps.results.migrations import FORMAT, format_of, stored_default_values, upgrade_manifest
 from sweeps.results.records import Manifest

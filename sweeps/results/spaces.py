@@ -7,9 +7,9 @@ import yaml
 
 from sweeps.config import environment, keys
 from sweeps.config.checked import Config
-from sweeps.config.identity.settings import with_default_values
 from sweeps.config.launch_values import LAUNCH_CALL
 from sweeps.config.recipes import OTHER_KEY
+from sweeps.identity.settings import with_default_values
 from sweeps.results.migrations import FORMAT
 
 

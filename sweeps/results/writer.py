@@ -4,9 +4,9 @@ import functools
 import json
 import time
 from collections.abc import Callable
+from concurrent import futures
 
-from sweeps.results.background import Background
-from sweeps.results.folder import SPARE_MANIFEST, SPARE_VALUES, SweepFolder
+from sweeps.results.folder import SPARE_MANIFEST, SPARE_VALUES, THREADS, SweepFolder
 from sweeps.results.records import Manifest, Summary
 from sweeps.results.trial import Trial
 from trainables.csv_text import rows_csv
@@ -161,3 +161,40 @@ class ResultsWriter:
                 self._rows[number] = rows_csv([*row, trial.reason], [])
         header = rows_csv(["trial", "state", "score", "epochs", "seconds", *searched, *spread, *others, "reason"], [])
         return header + "".join(self._rows[number] for number in sorted(self.trials))
+
+
+class Background:
+    """Actions under one name run in order, and none runs after one that failed. Different names run side by side."""
+
+    def __init__(self) -> None:
+        self._threads = futures.ThreadPoolExecutor(THREADS, thread_name_prefix="results")
+        self._last: dict[str, futures.Future[None]] = {}
+
+    def submit(self, name: str, action: Callable[[], None]) -> None:
+        before = self._last.get(name)
+
+        def run() -> None:
+            if before:
+                before.result()  # it was submitted earlier, so it already has a thread
+            action()
+
+        self._last[name] = self._threads.submit(run)
+
+    def wait(self, name: str | None = None) -> None:
+        """Wait for the actions under this name, or for all. Raises what one of them raised."""
+        if name is None:
+            futures.wait(self._last.values())
+            self.check()
+        elif name in self._last and self._last[name].exception():
+            self.wait()
+
+    def check(self) -> None:
+        """Raise what an action has raised. The others end first, so that none outlives the driver's lock."""
+        for name, future in list(self._last.items()):
+            if not future.done():
+                continue
+            if error := future.exception():
+                futures.wait(self._last.values())
+                self._last.clear()
+                raise error
+            del self._last[name]

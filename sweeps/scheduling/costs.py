@@ -3,7 +3,7 @@
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
+from sweeps.identity import digest
 from sweeps.programs.task.jobs import CostsJob
 from sweeps.protocol import Job, Outcome
 from sweeps.redaction import redact

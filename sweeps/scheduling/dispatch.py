@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity.inputs import Fingerprints, mark_as_output, stamp, watched_files
 from sweeps.config.recipes import Recipe
+from sweeps.identity.inputs import Fingerprints, mark_as_output, stamp, watched_files
 from sweeps.protocol import WRITING_JOBS, Event, Job, Outcome, Setup
 from sweeps.scheduling.stage import Pool, raise_if_fatal, result_of
 from sweeps.scheduling.status import Status

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity.settings import digest, model_settings
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
+from sweeps.identity.settings import digest, model_settings
 from sweeps.programs.task.jobs import LevelJob
 from sweeps.protocol import Job, Outcome
 from sweeps.results.records import LevelRecord, LevelRow, Manifest, RunRecord

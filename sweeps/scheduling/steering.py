@@ -13,10 +13,10 @@ from search_spaces import SpaceError
 from search_spaces.dimension import read_dimension
 from sweeps.config import keys
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word
+from sweeps.identity import digest
 from sweeps.loading import refuse_unsearched, refuse_written_secret, with_overrides
 from sweeps.redaction import redact, use_secrets
 from sweeps.results.folder import SweepFolder

@@ -24,9 +24,9 @@ from trainables.errors import SettingError
 from trainables.models.weights import decode_state, read_weights
 from trainables.storage import Location
 from trainables.task import Task
+from trainables.training.adapting import rebuild
 from trainables.training.evaluation import predict_pair
 from trainables.training.precision import torch_flags
-from trainables.training.rebuild import rebuild
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import without_gradients
 

@@ -6,11 +6,11 @@ import json
 import numpy as np
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import Difference
-from sweeps.config.identity.inputs import data_settings_key
-from sweeps.config.identity.settings import kept_values
 from sweeps.config.program import CheckPlan
 from sweeps.config.recipes import Recipe
+from sweeps.identity import Difference
+from sweeps.identity.inputs import data_settings_key
+from sweeps.identity.settings import kept_values
 from sweeps.results.manifest import accept
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.dispatch import Dispatcher

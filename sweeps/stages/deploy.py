@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
+from sweeps.identity import digest
 from sweeps.programs.task.jobs import CandidatesJob, DeployCheckJob, ScoreFileJob, TimeFilesJob
 from sweeps.results.exports import CandidatesRecord, ExportFolder, candidates_folder, deploy_folder, model_folder
 from sweeps.results.folder import readable_record

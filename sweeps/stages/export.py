@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
 from sweeps.config.program import ExportPlan
 from sweeps.errors import SweepError
+from sweeps.identity import digest
 from sweeps.programs.task.jobs import ScoreOnTestJob
 from sweeps.redaction import redact
 from sweeps.results.exports import ModelRecord, missed_checks, model_folder

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sweeps.config.checked import Config
-from sweeps.config.identity import digest
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
+from sweeps.identity import digest
 from sweeps.programs.task.jobs import ExportPrunedJob
 from sweeps.protocol import Outcome
 from sweeps.redaction import redact
+from sweeps.results.experiments import publish_experiment, write_experiment
 from sweeps.results.exports import ExportFolder, ModelRecord, model_folder
-from sweeps.results.pruning_files import publish_experiment, write_experiment
 from sweeps.results.records import ChosenLevel, ExperimentRecord, Manifest
 from sweeps.results.retention import LevelUse
 from sweeps.results.writer import ResultsWriter

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sweeps.errors import SweepError
 from sweeps.protocol import Job, Outcome
-from sweeps.results.pruning_files import write_experiment
+from sweeps.results.experiments import write_experiment
 from sweeps.results.retention import LevelUse, fold_path
 from sweeps.results.standings import Standings
 from sweeps.results.trial import Run, Trial

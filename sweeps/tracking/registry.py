@@ -12,7 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.identity.inputs import comparable_data
+from sweeps.identity.inputs import comparable_data
 from sweeps.results.exports import deploy_folder, holds_model, missed_checks, model_folder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest

@@ -12,7 +12,7 @@ from tests.trainables.test_devices import PRUNING, TASKS
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import fit, load_model
 from trainables.pruning.single import prune
-from trainables.training.reports import make_report
+from trainables.training.evaluation import make_report
 
 SHORT = {"steps": 6, "val_steps": 3, "batch_size": 8, "val_batch_size": 64, "clip": 1.0}
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}

@@ -16,8 +16,8 @@ import yaml
 
 import sweeps
 from sweeps.commands import steer
-from sweeps.config.identity import problem, sweep_name
 from sweeps.errors import exit_status
+from sweeps.identity import problem, sweep_name
 from sweeps.programs.own_loop.scrubbing import scrub
 from sweeps.redaction import redact
 from tests.support import configure, read_csv, read_json, sweep_inline, write_space

@@ -14,7 +14,7 @@ from trainables.fitting import read_arguments
 from trainables.models.weights import read_weights
 from trainables.storage import Location
 from trainables.training.loop import train
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 

@@ -14,8 +14,8 @@ from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
 from trainables.pruning.single import prune
 from trainables.tasks.reconstruct.models import resize
-from trainables.training.ranks import Ranks
-from trainables.training.reports import make_report
+from trainables.training.evaluation import make_report
+from trainables.training.parallel import Ranks
 
 TASKS = {
     "forecast.Forecast": {"context": 16, "horizon": 4, "patch": 4, "width": 8, "heads": 2, "devices": 2, "blocks": 1}

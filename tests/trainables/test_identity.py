@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
-from sweeps.config.identity import fingerprints, problem
-from sweeps.config.identity.inputs import changed_fingerprints
 from sweeps.config.tasks import import_task
+from sweeps.identity import fingerprints, problem
+from sweeps.identity.inputs import changed_fingerprints
 from sweeps.results.migrations import upgrade_manifest
 from tests.support import configure, write_space
 from trainables import SettingError, fit, identity

@@ -17,10 +17,10 @@ from trainables.fitting import fitted, read_arguments
 from trainables.models.weights import encode_state, read_weights
 from trainables.storage import Location
 from trainables.task import Task
+from trainables.training.evaluation import make_report, save_report
 from trainables.training.loop import train as run_loop
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.reports import make_report, save_report
 from trainables.training.saved_model import check_best_model, rebuild_as_a_user
 from trainables.training.spec import Callbacks, RunSpec
 

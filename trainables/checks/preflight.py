@@ -23,12 +23,12 @@ from trainables.models.weights import read_weights
 from trainables.storage import Location, StorageError
 from trainables.task import Stream
 from trainables.training import diagnostics
+from trainables.training.adapting import rebuild
 from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
 from trainables.training.feed import Share
 from trainables.training.loop import Training, with_val_alias
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild
 from trainables.training.saved_model import Claim, WarmUp, check_export
 from trainables.training.setup import Setup, set_up, trains_batch_norm
 from trainables.training.spec import Callbacks, Pruner, RunSpec

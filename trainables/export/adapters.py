@@ -28,9 +28,8 @@ from trainables.models.lora import Adapter, adapters
 from trainables.models.patterns import inside
 from trainables.models.weights import Weights, decode_state, read_weights, snapshot
 from trainables.storage import Location
-from trainables.training.adapting import starting_model
+from trainables.training.adapting import adapted_model, starting_model
 from trainables.training.comparison import Finding
-from trainables.training.rebuild import adapted_model
 from trainables.training.settings import TrainSettings
 
 BASE = "base"

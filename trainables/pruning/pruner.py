@@ -31,12 +31,11 @@ from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
 from trainables.task import PruneGroup, Task
-from trainables.training.adapting import fresh_model, load_exactly, starting_model
+from trainables.training.adapting import fresh_model, load_exactly, starting_model, whole_weights
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.evaluation import predict_pair
 from trainables.training.loop import train
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import whole_weights
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
 from trainables.training.spec import Callbacks, Refit, RunResult, RunSpec

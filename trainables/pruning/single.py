@@ -13,7 +13,7 @@ from trainables.pruning.pruner import level_spec, level_weights, train_level
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.task import Task
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 

@@ -1,4 +1,4 @@
-"""From the task's fresh model to the one that trains: its precision, starting weights, freezing and adapters."""
+"""From the task's fresh model to the one that trains, and from a weight file back to a plain model."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from trainables.data.parts import Fold
 from trainables.errors import SettingError
-from trainables.models.lora import adapters, add_adapters, plain_name
+from trainables.models.lora import adapters, add_adapters, conv1d_factors, merged_state, plain_name
+from trainables.models.masks import Masks, masks_of
 from trainables.models.patterns import inside, matches, select
 from trainables.models.state import (
     Modes,
@@ -20,7 +21,16 @@ from trainables.models.state import (
     restore_modes,
     widen,
 )
-from trainables.models.weights import Weights, encode_state, fingerprint, read_weights, unwrapped
+from trainables.models.surgery import replay_cuts
+from trainables.models.weights import (
+    Weights,
+    decode_state,
+    encode_state,
+    fingerprint,
+    read_weights,
+    snapshot,
+    unwrapped,
+)
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task
@@ -249,3 +259,34 @@ def _keeps_statistics(module: nn.Module) -> bool:
         buffer.is_floating_point() and name not in module._non_persistent_buffers_set
         for name, buffer in module.named_buffers(recurse=False)
     )
+
+
+def adapted_model(task: Task, checkpoint: Weights, origin: object) -> nn.Module:
+    """Build the model as it trained, with its base and unmerged adapters, from a checkpoint of the trained tensors."""
+    facts = checkpoint.facts
+    settings = TrainSettings(**facts["adapting"])
+    seed = facts["seed"]
+    model, pruned = starting_model(task, decode_state(facts["state"]), settings, seed)
+    kept = masks_of(model.state_dict(), pruned)
+    adapted = adapt(task, model, settings, seed)
+    adapted.load_trained(conv1d_factors(model) | checkpoint.tensors, facts["base"], origin)
+    Masks(model, task.copies(model), kept)
+    return model
+
+
+def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
+    """Complete a checkpoint of the trained tensors with its base, and merge its adapters."""
+    if not weights.facts.get("base"):
+        return weights
+    facts = {name: fact for name, fact in weights.facts.items() if name not in ("base", "adapting")}
+    return Weights(snapshot(merged_state(adapted_model(task, weights, origin))), facts)
+
+
+def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
+    """Build the task's own class, in eval mode on the CPU, holding these weights."""
+    weights = whole_weights(task, weights, origin)
+    settings = TrainSettings(precision=weights.facts.get("precision", "fp32"), fp32_weights=False)  # the file decides
+    model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, weights.facts.get("seed", 0))
+    replay_cuts(model, weights.facts.get("cuts", []))
+    load_exactly(model, weights, str(origin))
+    return model.eval()

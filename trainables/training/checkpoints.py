@@ -21,7 +21,7 @@ from trainables.errors import SettingError
 from trainables.models.weights import Weights, is_whole
 from trainables.storage import PARTIAL, Location
 from trainables.training.diagnostics import is_out_of_memory
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import RunResult
 
 FORMAT = 1

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.models.lora import plain_name
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 HISTOGRAM_BINS = 32
 

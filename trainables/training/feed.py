@@ -19,7 +19,7 @@ from trainables.errors import SettingError
 from trainables.models.weights import fingerprint
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.task import Stream
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 
 

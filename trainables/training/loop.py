@@ -28,13 +28,12 @@ from trainables.training import diagnostics
 from trainables.training.adapting import Adapted
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.diagnostics import EnergyMeter, find_counters
-from trainables.training.evaluation import Evaluator
+from trainables.training.evaluation import Evaluator, make_report, save_report
 from trainables.training.feed import Share
 from trainables.training.history import Report
 from trainables.training.optimizers import load_optimizer, set_rates, switch_to_amsgrad
+from trainables.training.parallel import Ranks
 from trainables.training.precision import HALF, torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.reports import make_report, save_report
 from trainables.training.saved_model import Claim, check_export
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import Setup, set_up

@@ -18,12 +18,12 @@ from trainables.models.state import differing, leaving_no_trace, load_state, uns
 from trainables.models.weights import Weights
 from trainables.seeds import generator_states, seed_all
 from trainables.task import Progress, Task
+from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.comparison import LOSS, Finding, compare_model, tolerance_of
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.evaluation import Evaluator
+from trainables.training.parallel import Ranks
 from trainables.training.precision import autocast
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.spec import RunSpec
 from trainables.training.terms import Term, read_terms, without_gradients
 

@@ -25,8 +25,8 @@ from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Rows
 from trainables.training.adapting import fit_state, fresh_model, starting_model
+from trainables.training.parallel import Ranks
 from trainables.training.precision import autocast, torch_flags
-from trainables.training.ranks import Ranks
 from trainables.training.spec import RunSpec
 from trainables.training.terms import read_terms, without_gradients
 

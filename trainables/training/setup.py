@@ -18,7 +18,7 @@ from trainables.task import Task, overrides
 from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, fit_state, starting_model
 from trainables.training.feed import Feed
 from trainables.training.optimizers import build_optimizer
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.schedules import Schedule
 from trainables.training.seen_rows import Record, record_rows
 from trainables.training.settings import TrainSettings

@@ -20,10 +20,9 @@ from trainables.seeds import seed_all
 from trainables.task import Task
 from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.feed import Share
-from trainables.training.optimizers import moment_strides
+from trainables.training.optimizers import QuickStep, moment_strides
+from trainables.training.parallel import Ranks, average_gradients, has_custom_backward, wrap_for_ddp
 from trainables.training.precision import HALF, autocast
-from trainables.training.quick_step import QuickStep
-from trainables.training.ranks import Ranks, average_gradients, has_custom_backward, wrap_for_ddp
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, means, read_terms, without_gradients
 

@@ -24,7 +24,7 @@ import torch.distributed.nn  # noqa: F401
 
 from sweeps.cluster.slots.queue import SlotSpec
 from sweeps.protocol import Outcome
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 FOREVER = timedelta(days=365)
 """The watchdog bounds every wait, and can say where it hangs."""

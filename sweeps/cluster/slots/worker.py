@@ -27,7 +27,7 @@ from sweeps.programs.runner import JobRunner
 from sweeps.protocol import SLOT_FAULTS, Event, Job, Outcome
 from sweeps.redaction import redact
 from trainables.training.history import Report
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 SHORT_JOB_SECONDS = 1

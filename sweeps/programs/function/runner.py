@@ -21,8 +21,8 @@ from sweeps.programs.script.environment import is_of_launcher
 from sweeps.redaction import redact
 from trainables.own_loop import listening, numbers_in
 from trainables.seeds import seed_all
+from trainables.training.parallel import Ranks
 from trainables.training.precision import restored_flags
-from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

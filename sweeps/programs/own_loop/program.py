@@ -14,11 +14,11 @@ from typing import Any, ClassVar, Literal
 from sweeps.config import environment, keys
 from sweeps.config.code import file_marks
 from sweeps.config.compose import Composed, absolute_path
-from sweeps.config.identity import digest
 from sweeps.config.program import ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
 from sweeps.config.script_options import Option, plain_name
 from sweeps.config.settings import SweepSettings
+from sweeps.identity import digest
 from sweeps.programs.own_loop import config_file
 from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FOLDER, Invocation, seed_key
 from sweeps.protocol import Job, Setup

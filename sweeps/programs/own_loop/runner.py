@@ -29,7 +29,7 @@ from sweeps.results.folder import SweepFolder, readable_record
 from trainables.errors import SettingError
 from trainables.own_loop import FOLDER_VARIABLE, RESUMABLE_VARIABLE
 from trainables.storage import Location, StorageError
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 EDITED = "The training code was edited during the sweep, and a slot has just read the new version."

@@ -14,7 +14,7 @@ import trainables
 from sweeps.config.code import is_installed
 from sweeps.programs.own_loop.invocation import Invocation, search_path
 from sweeps.programs.own_loop.workplace import Site
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")

@@ -14,7 +14,7 @@ from sweeps.programs.own_loop.runner import OwnLoopRunner, Run
 from sweeps.programs.script.environment import own_variables, slot_variables
 from sweeps.programs.script.process import ScriptProcess
 from sweeps.programs.script.starting import spawn
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
 TICK_SECONDS = 0.1

@@ -8,11 +8,11 @@ from sweeps.programs.task.jobs import CostsJob
 from trainables.export.timing import batch_of
 from trainables.models.weights import Weights
 from trainables.pruning.measure import latencies_ms
+from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.diagnostics import parameter_counts
 from trainables.training.evaluation import Evaluator
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.setup import set_up
 
 TIMING_SECONDS = 0.1

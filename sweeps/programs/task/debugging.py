@@ -11,9 +11,9 @@ from trainables.fitting import fitted
 from trainables.settings import parse
 from trainables.storage import Location
 from trainables.task import Task
+from trainables.training.evaluation import make_report
 from trainables.training.loop import train
-from trainables.training.ranks import Ranks
-from trainables.training.reports import make_report
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.spec import Callbacks, RunSpec
 

@@ -16,11 +16,10 @@ from trainables.export.onnx import onnx_runtime
 from trainables.models.weights import decode_state, read_weights
 from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.storage import Location, StorageError
-from trainables.training.adapting import starting_model
+from trainables.training.adapting import rebuild, starting_model, whole_weights
 from trainables.training.evaluation import Evaluator
+from trainables.training.parallel import Ranks
 from trainables.training.precision import HALF, torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild, whole_weights
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state
 

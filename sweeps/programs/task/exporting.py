@@ -25,13 +25,12 @@ from trainables.pruning.measure import compare_latency, example_batch
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location, StorageError
 from trainables.task import overrides
+from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.comparison import Finding
-from trainables.training.evaluation import Evaluator, predict_pair
+from trainables.training.evaluation import Evaluator, make_level_report, make_report, predict_pair, save_report
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild, whole_weights
-from trainables.training.reports import make_level_report, make_report, save_report
 
 MODEL = "model.safetensors"
 SPARSE_MODEL = "model.sparse.safetensors"

@@ -6,7 +6,7 @@ from typing import Any
 from trainables.data.parts import Data
 from trainables.settings import Objective, parse
 from trainables.task import Task
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.spec import Callbacks, RunSpec
 

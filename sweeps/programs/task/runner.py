@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sweeps.config.code import code_fingerprints
-from sweeps.config.identity.inputs import FileWatch
 from sweeps.config.tasks import build_task, import_task
+from sweeps.identity.inputs import FileWatch
 from sweeps.programs.failures import Edited
 from sweeps.programs.task import checking, costs, deploying, exporting, jobs, training
 from sweeps.programs.task.inputs import JobInputs
@@ -13,8 +13,8 @@ from sweeps.protocol import WRITING_JOBS, Setup
 from trainables.checks.check_task import data_key
 from trainables.data.parts import Data, load_data
 from trainables.task import Task
+from trainables.training.parallel import Ranks
 from trainables.training.precision import restored_flags
-from trainables.training.ranks import Ranks
 from trainables.training.spec import Callbacks
 
 BODIES: dict[type[jobs.TaskJob], Callable[[JobInputs, Any], Any]] = {

@@ -10,11 +10,11 @@ from trainables.models.weights import read_weights
 from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
 from trainables.storage import Location
+from trainables.training.adapting import rebuild
 from trainables.training.evaluation import Evaluator
 from trainables.training.loop import train as run_loop
+from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
-from trainables.training.ranks import Ranks
-from trainables.training.rebuild import rebuild
 from trainables.training.spec import Refit, RunResult
 
 

@@ -12,7 +12,7 @@ import pytest
 from sweeps.cluster.shipping import submission
 from sweeps.cluster.shipping.bundles import plan_cargo, stamp
 from sweeps.commands import submit
-from sweeps.config.identity import fingerprints, sweep_name
+from sweeps.identity import fingerprints, sweep_name
 from sweeps.results.spaces import sweep_space
 from sweeps.uploads import SUBMISSION
 from tests.support import ROOT, configure, sweep_inline, write_space

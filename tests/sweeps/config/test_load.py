@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from search_spaces import SpaceError
 from sweeps.commands import run
 from sweeps.config.compose import built_in_spaces, compose
-from sweeps.config.identity import fingerprints, sweep_name
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.words import as_word
 from sweeps.errors import exit_status
+from sweeps.identity import fingerprints, sweep_name
 from sweeps.manual import settings_page
 from sweeps.results.spaces import sweep_space
 from tests.support import ROOT, configure, write_space

@@ -8,8 +8,8 @@ import pytest
 
 from search_spaces import SpaceError
 from sweeps.config.compose import compose
-from sweeps.config.identity import fingerprints, problem, sweep_name
 from sweeps.config.overrides import parse_overrides
+from sweeps.identity import fingerprints, problem, sweep_name
 from tests.support import configure, read_json, sweep_inline, write_space
 from trainables import SettingError
 

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from sweeps.config.identity import sweep_name
+from sweeps.identity import sweep_name
 from sweeps.reporting.advice import advise
 from sweeps.reporting.importance import importances
 from sweeps.reporting.snapshot import Snapshot

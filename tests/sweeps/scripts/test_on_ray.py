@@ -10,7 +10,7 @@ import pytest
 
 import sweeps
 from sweeps.cluster.shipping import submission
-from sweeps.config.identity import fingerprints, sweep_name
+from sweeps.identity import fingerprints, sweep_name
 from tests.scripted import has_ended, own_space
 from tests.support import ROOT, configure, curve, read_csv, sweep_inline
 from tests.tracking import mirror_inline, new_store, runs_of, wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweeps.config.identity import sweep_name
+from sweeps.identity import sweep_name
 from sweeps.scheduling import trials
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError

@@ -19,7 +19,7 @@ from trainables.models.weights import pack
 from trainables.storage import Location
 from trainables.task import Progress
 from trainables.training.evaluation import Evaluator
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.setup import set_up
 
 TASKS = """

@@ -17,7 +17,7 @@ from trainables.export.onnx import int8_bytes, onnx_runtime
 from trainables.storage import Location
 from trainables.training.adapting import fresh_model
 from trainables.training.evaluation import Evaluator
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 
 

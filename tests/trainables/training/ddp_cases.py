@@ -15,7 +15,7 @@ from trainables import Rows, SettingError
 from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
 from trainables.pruning.single import prune
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 EXACT = {"epochs": 2, "batch_size": 16, "precision": "fp64", "clip": 0.3, "lr": 0.05, "weight_decay": 0.1}
 KINDS = ("plain", "weighted", "masked", "stream", "submodules", "unused")

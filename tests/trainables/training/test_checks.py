@@ -16,7 +16,7 @@ from tests.trainables.small import Centred, Net, Small, Trailed, assert_same, la
 from trainables import Mean, Rows, SettingError, fit
 from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import torch
 from tests.trainables.small import Small, run
 from trainables.training import loop
 from trainables.training.diagnostics import EnergyMeter, find_counters
-from trainables.training.ranks import Ranks
+from trainables.training.parallel import Ranks
 
 CPU = torch.device("cpu")
 

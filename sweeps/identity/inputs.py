@@ -9,9 +9,9 @@ from sweeps.config import environment, keys
 from sweeps.config.cells import PACKAGE, saved_marks
 from sweeps.config.checked import Config
 from sweeps.config.code import BUILT_IN
-from sweeps.config.identity.settings import Difference, digest, portable
 from sweeps.config.launch_values import OUTPUT_KEYS
 from sweeps.config.recipes import Recipe
+from sweeps.identity.settings import Difference, digest, portable
 from sweeps.redaction import redact
 from trainables.file_fingerprints import ABSENT, Content, content_of, data_files, weight_file
 from trainables.identity import RowHashes, is_whole_reading

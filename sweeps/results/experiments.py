@@ -1,4 +1,4 @@
-"""Score against weights left, with the spread over seeds and the controls."""
+"""A pruning experiment's table and plot. Each has a subfolder, and the latest is copied to the top of the sweep."""
 
 import io
 from collections import defaultdict
@@ -8,7 +8,45 @@ from statistics import fmean
 from typing import Any
 
 from sweeps.results.records import ExperimentRecord, LevelRow, ObjectiveRecord
+from sweeps.results.writer import ResultsWriter
+from trainables.csv_text import rows_csv
 from trainables.pruning.settings import PruningSettings
+
+COLUMNS = [
+    "trial",
+    "schedule",
+    "control",
+    "seed",
+    "level",
+    "sparsity",
+    "score",
+    "nonzeros",
+    "bytes",
+    "latency_ms",
+    "state",
+]
+
+
+def write_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
+    folder = writer.folder / "pruning" / record["name"]
+    table = rows_csv(
+        COLUMNS, ([row.get(column) for column in COLUMNS] for row in record["rows"] if row["state"] != "running")
+    )
+    for place in (folder, writer.folder.root):
+        (place / "pruning.csv").write(table, durable=False)
+    writer.save(f"pruning/{record['name']}", lambda: (folder / "experiment.json").write_json(record))
+
+
+def publish_experiment(writer: ResultsWriter, record: ExperimentRecord) -> None:
+    """Draw the finished experiment, and put its choice into the summary."""
+    chosen = record["chosen"]
+    assert chosen is not None
+    plot = pruning_png(record, writer.manifest["objective"][0])
+    for place in (writer.folder / "pruning" / record["name"], writer.folder.root):
+        (place / "pruning.png").write(plot, durable=False)
+    writer.summary["pruning"] = shown = chosen | {"name": record["name"]}
+    del shown["layers"]
+
 
 STYLES = {"none": ("-", "o", ""), "random": (":", "x", ", random mask"), "reinit": ("--", "s", ", re-initialised")}
 X_LABEL = "non-zero parameters left"

@@ -4,7 +4,7 @@ settings.py  the problem that its settings define, the defaults that it began wi
 inputs.py    the fingerprints of the code, the files and the rows that it reads
 """
 
-from sweeps.config.identity.inputs import fingerprints
-from sweeps.config.identity.settings import Difference, digest, problem, sweep_name
+from sweeps.identity.inputs import fingerprints
+from sweeps.identity.settings import Difference, digest, problem, sweep_name
 
 __all__ = ["Difference", "digest", "fingerprints", "problem", "sweep_name"]
