@@ -23,7 +23,7 @@ SMALL_TASKS = {
     "vit": SPLIT,
     "operator": {"fourier_width": 8, "width": 16, "modes": 3},
     "reconstruct": {"width": 16, "depth": 1},
-    "variants": {"width": 16, "depth": 1},
+    "variants": {},  # in a smaller one, the embeddings, which are not pruned, would outweigh the rest
     "pfn": {"history": 24, "horizon": 8, "val_examples": 16, "conv_layers": 1},
 }
 
