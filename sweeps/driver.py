@@ -34,6 +34,9 @@ from trainables.storage import Location, StorageError
 
 OpenPool = Callable[[Config, SweepFolder, Supervisor], contextlib.AbstractContextManager[Pool]]
 
+LAST_WRITES_SECONDS = 15
+"""How long a run may go on writing once its command is cut short."""
+
 
 def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolder:
     """Run or carry on the sweep, print its outcome, and return its folder."""
@@ -147,6 +150,7 @@ def _close(writer: ResultsWriter, state: Literal["finished", "interrupted", "fai
             trial.interrupt()
             writer.save_trial(trial)
     writer.manifest["state"] = state
+    writer.manifest["writes_until"] = time.time() + (0 if state == "finished" else LAST_WRITES_SECONDS)
     writer.flush(now=True)
     advice = write_last_report(writer.folder)
     writer.changed("end")

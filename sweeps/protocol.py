@@ -47,6 +47,8 @@ class Job:
     kind: ClassVar[str]
     runner: ClassVar[str]
     """The class that does such jobs, as `module:Class`. Only a slot imports it."""
+    uses_device: ClassVar[bool] = True
+    """If not, the slot opens no CUDA context for it, which a GPU in exclusive mode would then deny to its processes."""
 
     label: str
     setup: Setup

@@ -175,7 +175,7 @@ class Location:
         sizes = {}
         for folder, _, names in os.walk(self.uri):
             for path in (os.path.join(folder, name) for name in names):
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(OSError):  # it has just gone, or is a link that leads nowhere
                     if with_links or not os.path.islink(path):
                         sizes[os.path.relpath(path, self.uri).replace(os.sep, "/")] = os.path.getsize(path)
         return sizes
@@ -190,10 +190,45 @@ class Location:
         options = {"allow_not_found": True, "recursive": recursive}
         return self._on_store(lambda filesystem, path: filesystem.get_file_info(FileSelector(path, **options)))
 
+    def links(self) -> dict[str, str]:
+        """Where each link below a folder leads, by relative path. An object store has none."""
+        found = {}
+        for folder, folders, names in os.walk(self.uri) if self.local else ():
+            for path in filter(os.path.islink, (os.path.join(folder, name) for name in folders + names)):
+                found[os.path.relpath(path, self.uri)] = os.readlink(path)
+        return found
+
     def copy_to(self, target: "Location") -> None:
-        """Copy the files below this folder."""
-        for name in self.files():
+        """Copy what is below this folder, with its permissions, so that the copy is whole without the original.
+
+        A link within the folder stays a link, as does one to a folder elsewhere. One to a file elsewhere becomes that
+        file. In an object store, each link within the folder becomes what it leads to.
+        """
+        if self.local and target.local:
+            self.copy_folders_to(target)
+        for name in self.files(with_links=False):
             (self / name).copy_file_to(target / name)
+        for name in self.links():
+            self._copy_link(name, target)
+
+    def _copy_link(self, name: str, target: "Location") -> None:
+        root = Path(self.uri).resolve()
+        link = root / name
+        end = Path(os.path.realpath(link))
+        is_within = end.is_relative_to(root)
+        if end.is_file() and not (is_within and target.local):
+            (self / name).copy_file_to(target / name)
+        elif target.local:
+            os.symlink(os.path.relpath(end, link.parent) if is_within else end, (target / name).uri)
+        elif is_within:
+            for below in Location(str(end)).files():
+                Location(str(end / below)).copy_file_to(target / name / below)
+
+    def copy_folders_to(self, target: "Location") -> None:
+        """Make each folder below this one in `target` too, open to no more users. An object store has no folders."""
+        for folder, _, _ in os.walk(self.uri) if self.local else ():
+            made = os.path.normpath(os.path.join(target.uri, os.path.relpath(folder, self.uri)))
+            os.makedirs(made, os.stat(folder).st_mode & 0o777 | 0o700, exist_ok=True)
 
     def copy_file_to(self, target: "Location") -> None:
         """Copy this file. From a disk it is streamed, and on a disk the copy is never open to more users than it."""
@@ -217,17 +252,18 @@ class Location:
             destination = target._on_store(lambda _, path: path)
             self._on_store(lambda store, path: store.move(path, destination))
 
-    def delete_empty_folders(self) -> None:
-        """Remove this folder and those below it, as far as they hold no file. An object store has no real folders."""
+    def delete_empty_folders(self, besides: str | None = None) -> None:
+        """Remove this folder and those below it, as far as they hold no file. The subfolder `besides` stays whole."""
         if not self.local:
             return
         for folder, _, _ in os.walk(self.uri, topdown=False):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
+            if os.path.relpath(folder, self.uri).partition(os.sep)[0] != besides:
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
 
     def delete(self) -> None:
-        """Remove a file or a whole folder, if it is there."""
-        folder = self.is_folder()
+        """Remove a file, a link or a whole folder, if it is there."""
+        folder = self.is_folder() and not (self.local and os.path.islink(self.uri))
         with contextlib.suppress(FileNotFoundError):
             if self.local:
                 (shutil.rmtree if folder else os.remove)(self.uri)

@@ -137,6 +137,10 @@ class Program(Template, ABC):
         """Whether a change of this input makes the sweep another one."""
         return key != "pruning.checkpoint"
 
+    def may_write(self, key: str, path: str) -> bool:
+        """Whether the runs themselves may change this input, as they may a cache."""
+        return False
+
     # Its settings
 
     def given_keys(self) -> list[str]:

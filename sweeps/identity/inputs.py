@@ -133,6 +133,24 @@ def changed_fingerprints(before: Fingerprints, now: Fingerprints) -> list[Differ
     return [Difference(f"{name} has changed") for name in sorted(names)]
 
 
+def after_own_writes(config: Config, before: Fingerprints, now: Fingerprints, until: float | None) -> Fingerprints:
+    """`before`, with the changes that the sweep's own runs may have made. They wrote nothing after the time `until`."""
+    program = config.program
+    home = program.composed.path.parent
+    paths = {(key, portable(path, home)): path for key, path in config.named_paths()}
+    files = _by_place(before)
+    for place, record in _by_place(now).items():
+        has_changed = place in files and place in paths and not _content(files[place]).matches(_content(record))
+        if has_changed and program.may_write(record["key"], paths[place]) and _is_unchanged_since(until, paths[place]):
+            files[place] = record
+    return {**before, "files": list(files.values())}
+
+
+def _is_unchanged_since(moment: float | None, path: str) -> bool:
+    below = (os.path.join(folder, name) for folder, folders, names in os.walk(path) for name in folders + names)
+    return moment is None or all(os.stat(one).st_ctime <= moment for one in (path, *below) if os.path.exists(one))
+
+
 def merged(before: Fingerprints, now: Fingerprints) -> Fingerprints:
     """The fingerprints to store when a sweep goes on. A file that was absent at first stays an output."""
     outputs = {place: record for place, record in _by_place(before).items() if record["sample"] == ABSENT}

@@ -28,6 +28,7 @@ DISK_FULL = re.compile(
 """The last two are all that `torch.save` says of a full disk."""
 WORKPLACE_PREFIX = "sweep-work-"
 IN_WORKPLACE = re.compile(rf"""(?:/[^/\s'"]+)*/{WORKPLACE_PREFIX}\w+/tree(?=/)""")
+CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), trainables.__file__))
 
 
@@ -48,12 +49,24 @@ class ScriptFailed(Exception):
 
     def __init__(self, reason: str, last_lines: str, kind: Any) -> None:
         super().__init__(reason)
-        self.failure = Failure(kind, f"{reason.rstrip('.')}." if kind == "storage" else reason, last_lines)
+        self.failure = _failure(kind, _shown(reason), _shown(last_lines))
 
 
 def with_original_paths(text: str) -> str:
     """A text, such as a traceback, with the user's own paths in place of those in a run's working folder."""
     return IN_WORKPLACE.sub("", text) if WORKPLACE_PREFIX in text else text
+
+
+def _shown(text: str) -> str:
+    """A program's words as they may be stored and printed: without secrets, and unable to steer a terminal."""
+    return redact(CONTROLS.sub("", with_original_paths(text)))
+
+
+def _failure(kind: Any, reason: str, details: str) -> Failure:
+    """The reason for a full disk begins the sweep's last message, so it is a whole sentence."""
+    if kind == "storage":
+        reason = f"A run found its disk full: {reason.rstrip('.')}."
+    return Failure(kind, reason, details)
 
 
 def kind_of_crash(error: str, last_lines: str = "") -> Any:
@@ -67,7 +80,7 @@ def kind_of_crash(error: str, last_lines: str = "") -> Any:
 
 def describe(error: BaseException, job: Job) -> Failure:
     """A failure is written into the records, so it is redacted here, where it is made."""
-    message = redact(with_original_paths(str(error)))
+    message = _shown(str(error))
     if isinstance(error, ScriptFailed):
         return error.failure
     if isinstance(error, Edited | Unreported):
@@ -83,11 +96,10 @@ def describe(error: BaseException, job: Job) -> Failure:
     if any(with_original_paths(frame.filename).startswith((job.setup.code, cells.__path__[0])) for frame in below):
         summary.stack = traceback.StackSummary.from_list(below)
     headline = f"{type(error).__name__}: {message}".splitlines()[0][:300]
-    stack = redact(with_original_paths("".join(summary.format())))
+    stack = _shown("".join(summary.format()))
     if is_out_of_memory(error):
         return Failure("memory", headline, stack)
-    kind = kind_of_crash(f"{type(error).__name__}: {message}")
-    return Failure(kind, f"{headline.rstrip('.')}." if kind == "storage" else headline, stack)
+    return _failure(kind_of_crash(f"{type(error).__name__}: {message}"), headline, stack)
 
 
 @contextlib.contextmanager

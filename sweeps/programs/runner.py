@@ -51,6 +51,8 @@ class JobRunner:
         runner = self._runner_of(job)
         with warnings_as_notes(job.setup.code, note):
             try:
+                if job.uses_device and self.ranks.device.index is not None:
+                    torch.cuda.set_device(self.ranks.device)
                 outcome = Outcome(hide_credentials(runner.run(job, callbacks)))
             except (Exception, SystemExit) as error:
                 outcome = Outcome(failure=describe(error, job))

@@ -55,6 +55,8 @@ def write_report(folder: SweepFolder) -> list[Advice]:
         task=tables.task_items(folder / "best"),
         pruned_task=tables.task_items(folder / "pruned"),
         trials=tables.trial_table(snapshot),
+        commands=tables.command_table(snapshot),
+        winner_command=snapshot.winner and snapshot.winner.command,
         failures=tables.failures(snapshot),
     )
     (folder / "report.html").write(page.encode(errors="replace"), durable=False)

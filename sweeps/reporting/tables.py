@@ -69,6 +69,14 @@ def trial_table(snapshot: Snapshot) -> Table:
     return Table.of(columns, map(row, trials), marked=0 if snapshot.winner else None)
 
 
+def command_table(snapshot: Snapshot) -> Table | None:
+    """The command that started each trial, if the program has one."""
+    rows = [
+        [(str(trial.number), float(trial.number)), (trial.command, None)] for trial in snapshot.trials if trial.command
+    ]
+    return Table(["trial", "command"], rows) if rows else None
+
+
 def winner_table(snapshot: Snapshot) -> Table | None:
     winner, baseline = snapshot.winner, snapshot.baseline
     if winner is None or not winner.values:
@@ -103,7 +111,7 @@ def metric_table(snapshot: Snapshot) -> Table | None:
     names = [name.removeprefix("val/") for name in best["metrics"] if name.startswith("val/")]
     names.sort(key=lambda name: f"val/{name}" != snapshot.objectives[0].metric)
     if not names:  # a script names its metrics as it likes
-        return Table.of(["metric", "at the best report"], [list(pair) for pair in best["metrics"].items()])
+        return Table.of(["metric", "at the report that is its score"], [list(pair) for pair in best["metrics"].items()])
     sets = {"validation": ("val", best["metrics"])}
     sets |= {"test": ("test", best["test_metrics"])} if best["test_metrics"] else {}
     rows = [[name, *(metrics.get(f"{prefix}/{name}") for prefix, metrics in sets.values())] for name in names]

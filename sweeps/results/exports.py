@@ -7,7 +7,7 @@ they were written, are deleted. Anything else stays or, if it is in the way, is 
 import contextlib
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NotRequired, TypedDict, TypeVar, cast
 
@@ -21,6 +21,8 @@ RECORD = "export.json"
 WITHDRAWN_RECORD = ".withdrawn.json"
 """A record that no longer describes its folder. It still says which files were ours."""
 BUILDING = ".building"
+USER_FILES = "files"
+"""What a script has saved, in which an empty folder may matter too."""
 SET_ASIDE = "set-aside"
 EDITABLE = ("space.yaml",)
 """Files that a user may edit in place, without the export counting as damaged."""
@@ -61,6 +63,7 @@ class ModelRecord(TypedDict, total=False):
     speed_up: float
     report: dict[str, str]
     files: Checksums
+    links: dict[str, str]
 
 
 class CandidateFile(TypedDict):
@@ -115,11 +118,12 @@ class ExportFolder(Generic[Record]):
         """The name of the first file that is no longer as it was written, which may be the record itself."""
         if (record := self.record()) is None:
             return RECORD if (self / RECORD).exists() else None
-        sizes = self._sizes()
+        sizes = self.location.files()  # a user may have put a link to the same bytes in a file's place
         for name, known in record["files"].items():
             if name not in EDITABLE and (name not in sizes or not _is_same(self / name, sizes[name], known)):
                 return name
-        return None
+        lost = cast(ModelRecord, record).get("links", {}).items() - self.location.links().items()
+        return min(lost)[0] if lost and self.location.local else None
 
     def invalidate(self) -> None:
         """Make the folder count as empty, so that it is exported again. No file is lost."""
@@ -136,11 +140,14 @@ class ExportFolder(Generic[Record]):
         (self / BUILDING).delete()
         try:
             described = build(building)
-            files = {name: _checksum(building / name, size) for name, size in building.files().items()}
-            self._clear(files, note)
-            for name in files:
+            files = {name: _checksum(building / name, size) for name, size in building.files(with_links=False).items()}
+            links = building.links()
+            self._clear(files, note, links)
+            self.location.delete_empty_folders(besides=BUILDING)
+            building.copy_folders_to(self.location)
+            for name in (*files, *links):
                 (building / name).move_to(self / name)
-            record = cast(Record, {**described, "format": FORMAT, "files": files})
+            record = cast(Record, {**described, "format": FORMAT, "files": files} | ({"links": links} if links else {}))
             (self / BUILDING / RECORD).write_json(record, indent=2)
             (self / BUILDING / RECORD).move_to(self / RECORD)
             (self / WITHDRAWN_RECORD).delete()
@@ -148,7 +155,7 @@ class ExportFolder(Generic[Record]):
         finally:
             with contextlib.suppress(OSError):  # it must not hide the first error
                 (self / BUILDING).delete()
-                self.location.delete_empty_folders()
+                self.location.delete_empty_folders(besides=USER_FILES)
 
     def copy_of(self, source: "ExportFolder[Record]", note: Callable[[str], None]) -> None:
         """Make this folder hold the same export as `source`, unless it does."""
@@ -174,13 +181,15 @@ class ExportFolder(Generic[Record]):
 
     def _sizes(self) -> dict[str, int]:
         skipped = (RECORD, WITHDRAWN_RECORD, BUILDING, *self.apart)
-        return {name: size for name, size in self.location.files().items() if name.partition("/")[0] not in skipped}
+        sizes = self.location.files(with_links=False)
+        return {name: size for name, size in sizes.items() if name.partition("/")[0] not in skipped}
 
-    def _clear(self, coming: Checksums, note: Callable[[str], None]) -> None:
+    def _clear(self, coming: Checksums, note: Callable[[str], None], coming_links: Collection[str] = ()) -> None:
         """Delete the old export's files, and set aside those that are not ours but cannot stay."""
         self.invalidate()
         sizes = self._sizes()
-        ours = (self._read(WITHDRAWN_RECORD) or {}).get("files")
+        withdrawn = self._read(WITHDRAWN_RECORD) or {}
+        ours = withdrawn.get("files")
         # If the list of an earlier export is lost, any file could be a stale one.
         is_list_lost = ours is None and bool((self / WITHDRAWN_RECORD).exists() or sizes.keys() & coming.keys())
         aside = self.sweep / SET_ASIDE / time.strftime("%Y-%m-%d-%H%M%S") / self.path
@@ -189,7 +198,13 @@ class ExportFolder(Generic[Record]):
             versions = [files[name] for files in (ours or {}, coming) if name in files]
             if any(_is_same(self / name, size, known) for known in versions):
                 (self / name).delete()
-            elif versions or is_list_lost:
+            elif versions or is_list_lost or _is_in_way(name, coming_links):
+                (self / name).move_to(aside / name)
+                moved.append(name)
+        for name, target in self.location.links().items():
+            if withdrawn.get("links", {}).get(name) == target:
+                (self / name).delete()
+            elif name in coming_links or any(_is_in_way(one, [name]) for one in coming):
                 (self / name).move_to(aside / name)
                 moved.append(name)
         if moved:
@@ -219,6 +234,11 @@ def missed_checks(record: ModelRecord) -> Iterator[tuple[str, FileCheck]]:
     for name, check in record.get("checks", {}).items():
         if check["outcome"] in ("differs", "failed"):
             yield name, check
+
+
+def _is_in_way(name: str, links: Collection[str]) -> bool:
+    """Whether a path is that of one of these links, or lies below one."""
+    return any(f"{name}/".startswith(f"{link}/") for link in links)
 
 
 def _checksum(file: Location, size: int) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any, Final
 from sweeps.config import environment, keys
 from sweeps.config.checked import Config
 from sweeps.config.range_limits import range_limits
-from sweeps.identity.inputs import Fingerprints, changed_fingerprints, fingerprints, merged
+from sweeps.identity.inputs import Fingerprints, after_own_writes, changed_fingerprints, fingerprints, merged
 from sweeps.identity.settings import SCORE_KEYS, Difference, default_values, differences, problem
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
@@ -48,7 +48,8 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
         manifest["unset_score"] = stored["unset_score"]
         first_defaults = stored_default_values(stored["default_values"], config.program)
         found = differences(stored["problem"], first_defaults, config)
-        found += changed_fingerprints(stored["fingerprints"], manifest["fingerprints"])
+        before = after_own_writes(config, stored["fingerprints"], manifest["fingerprints"], stored["writes_until"])
+        found += changed_fingerprints(before, manifest["fingerprints"])
         accept(manifest, found, config, folder)
         manifest["fingerprints"] = merged(stored["fingerprints"], manifest["fingerprints"])
         # These may be given for one experiment, and must hold again for the next.
@@ -98,6 +99,7 @@ def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Mani
         "levels_by_reference": True,
         "rows": {},
         "test_scorings": 0,
+        "writes_until": None,
         "commanded": {},
         "unset_score": None,
         "objective": [{"metric": one.metric, "mode": one.mode} for one in settings.objective],

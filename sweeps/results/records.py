@@ -44,6 +44,7 @@ class Manifest(TypedDict):
     id: str
     created: float
     seconds: float
+    writes_until: float | None
     changes: list[Change]
     name: str
     space: str

@@ -13,13 +13,14 @@ from sweeps.results.folder import SweepFolder
 from sweeps.results.records import ExperimentRecord, LevelRow, Manifest, Summary
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import pruning_verdict, search_verdict
-from trainables.storage import Location
+from trainables.storage import Location, is_partial
 from trainables.training.history import Report
 
 Point = tuple[str, float, int, int]
 """A metric's name, value, time in milliseconds, and step."""
 
 MAX_TEXT = 6000
+MARKUP = re.compile(r"[\\`*\[\]<>~|&]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 STATUSES = {
     "running": "RUNNING",
     "complete": "FINISHED",
@@ -74,6 +75,11 @@ def safe_text(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
+def _as_markdown(sentences: list[str]) -> str:
+    """Write each sentence as a paragraph that shows as it stands. A name in it must not become a link or an image."""
+    return "\n\n".join(MARKUP.sub(r"\\\g<0>", " ".join(sentence.split())) for sentence in sentences)
+
+
 def _curve_name(metric: str) -> str:
     """Name a metric's curve, so that it does not collide with one of the trial's own figures."""
     return f"reported/{metric}" if metric in TRIAL_FIGURES else metric
@@ -94,7 +100,7 @@ def _fold_prefix(fold: int, folds: int) -> str:
 
 def _files(folder: Location, prefix: str) -> dict[str, Location]:
     """List a folder's finished files, by their names as artifacts."""
-    return {f"{prefix}/{name}": folder / name for name in folder.files() if not name.endswith(".partial")}
+    return {f"{prefix}/{name}": folder / name for name in folder.files() if not is_partial(name)}
 
 
 def sweep_view(folder: SweepFolder, manifest: Manifest, summary: Summary | None) -> RunView:
@@ -106,7 +112,7 @@ def sweep_view(folder: SweepFolder, manifest: Manifest, summary: Summary | None)
     view.tags |= {"versions": manifest["versions"], "mlflow.source.git.commit": manifest["git_commit"]}
     if summary and (best := summary["best"]):
         view.tags |= {"best_trial": best["trial"]} | {f"best.{key}": value for key, value in best["searched"].items()}
-        view.tags["mlflow.note.content"] = "\n\n".join([*search_verdict(summary), *pruning_verdict(summary)])
+        view.tags["mlflow.note.content"] = _as_markdown([*search_verdict(summary), *pruning_verdict(summary)])
         view.figures = {f"best_{name}": best[name] for name in ("score", "confirmed_score", "test_score")}
         view.figures["baseline_score"] = summary["baseline"] and summary["baseline"]["score"]
     if manifest["state"] != "running":
@@ -172,6 +178,8 @@ def trial_view(folder: SweepFolder, manifest: Manifest, trial: Trial, summary: S
     view = RunView(f"trials/{trial.number}", f"trial {trial.number}", state, trial.started, trial.ended, "sweep")
     view.params = redact(trial.values)
     view.tags = {"trial": trial.number, "reason": redact(reason), "traceback": redact(trial.traceback)[-MAX_TEXT:]}
+    if trial.command:
+        view.tags["command"] = trial.command
     view.curves = [_curve(run.history, _fold_prefix(fold, folds)) for fold, run in enumerate(trial.runs)]
     if state not in ("running", "paused"):
         # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.

@@ -81,16 +81,14 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
 
 
 def _device(spec: SlotSpec) -> torch.device:
-    """Select the device that Ray has given this worker."""
+    """The device that Ray has given this worker. Only a job that computes in this process selects it."""
     if not spec.gpus:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise RuntimeError(f"torch {torch.__version__} cannot use the GPU of {ray.util.get_node_ip_address()}.")
     from ray.train.torch import get_device
 
-    device = get_device()
-    torch.cuda.set_device(device)
-    return device
+    return get_device()
 
 
 def _place(spec: SlotSpec) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import os
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +84,7 @@ class Mirror:
         self._added: dict[str, str] = {}
         self._copied_bytes = 0
         self._copied_files = 0
+        self._weights = Counter[str]()
         above = [str(folder) for folder in Path(code).parents[:LEVELS_ABOVE] if folder.name]
         top = os.path.commonpath([code, *above, *nearby])
         leading_to = [path for path in (code, *shared, *hidden, *nearby) if Path(path).is_relative_to(top)]
@@ -145,7 +147,7 @@ class Mirror:
         for name, stamp in list(folder.copies.items()):
             if _stamp(self._source(folder, name)) != stamp:
                 remove(f"{folder.place}/{name}")
-                folder.forget(name)
+                self._forget(folder, name)
         changed_at = (_stamp(folder.source) or (0, 0))[1]
         if changed_at != folder.listed:
             self._list_anew(folder)
@@ -222,10 +224,13 @@ class Mirror:
             folder.links[name] = None
 
     def _refuse_too_much(self, source: str) -> None:
-        if self._copied_bytes + os.path.getsize(source) <= UNGUARDED_BYTES and self._copied_files < UNGUARDED_FILES:
-            return
+        """Refuse a file that is one too many, by the name of the entry that weighs most so far."""
+        size = os.path.getsize(source)
         parts = Path(os.path.relpath(source, self._code)).parts
-        name = os.path.join(*parts[: parts.count("..") + 1])
+        self._weights[os.path.join(*parts[: parts.count("..") + 1])] += size + UNGUARDED_BYTES // UNGUARDED_FILES
+        if self._copied_bytes + size <= UNGUARDED_BYTES and self._copied_files < UNGUARDED_FILES:
+            return
+        name = self._weights.most_common(1)[0][0]
         raise SettingError(
             f"{name} is too large to copy for each slot, and this system cannot keep a run from writing through a "
             "link (that takes Linux 5.5, with seccomp).",

@@ -46,6 +46,7 @@ class OwnLoopJob(Job):
     """
 
     kind: ClassVar[str] = "train"
+    uses_device: ClassVar[bool] = False  # a function's runner selects it, on the function's own thread
     folder: str
     seed: int
     metrics: list[str]
@@ -299,8 +300,19 @@ class OwnLoopProgram(Program):
                         yield key, path
 
     def is_fingerprinted(self, key: str, path: str) -> bool:
-        """A script may write to any folder or checkpoint that it is given, so only data files are compared."""
-        return key != CONFIG_KEY and path.lower().endswith(DATA_SUFFIXES)
+        """The configuration file, and the code's own folder, are compared as code."""
+        return key != CONFIG_KEY and not Path(self.code).is_relative_to(path)
+
+    def may_write(self, key: str, path: str) -> bool:
+        """A run reaches the user's own files only by an absolute or a shared path. It does not write to data files."""
+        if path.lower().endswith(DATA_SUFFIXES):
+            return False
+        recipe = self.recipe({})
+        texts = listed(recipe.flat().get(key, self.default(key))) or ()
+        is_absolute = any(isinstance(text, str) and text.startswith(("/", "~")) for text in texts)
+        shared = [absolute_path(one, Path(self.code)) for one in recipe.program.get("shared", ())]
+        is_shared = any(os.path.commonpath([path, one]) in (path, one) for one in shared)
+        return is_absolute or is_shared or key in self.composed.search
 
     def may_name_input(self, key: str) -> bool:
         return key.partition(".")[0] in SECTIONS and not OUTPUT_NAME.search(key)

@@ -43,7 +43,7 @@ def saved_at_best(
     surely_not_last = max((time for time in silences if time <= times[-2]), default=-math.inf) - CLOCK_SECONDS
     saved = _saved_files(files)
     later = [file for file in saved if file.time >= after]
-    largest = max((file.size for file in saved), default=0)
+    largest = max((file.size for file in later), default=0)
     found = set()
     for file in saved:
         if file.time >= after or any(other.series == file.series for other in later):

@@ -18,6 +18,7 @@ from typing import TypeVar
 from sweeps.programs.failures import WORKPLACE_PREFIX
 from sweeps.programs.own_loop import guard, write_trap
 from sweeps.programs.own_loop.mirror import BYTECODE, Mirror, remove
+from trainables.storage import Location
 
 T = TypeVar("T")
 
@@ -94,7 +95,17 @@ class Workplace:
         """Give a run that resumes the files that `collect` took from it."""
         for name in names:
             if self._mirror and os.path.lexists(files / name):
-                _duplicate(str(files / name), self._mirror.make_way(self._path_of(name)))
+                place = self._mirror.make_way(self._path_of(name))
+                _duplicate(str(files / name), place)
+                for link in _links_in(place):
+                    self._lead_into_image(link)
+
+    def _lead_into_image(self, link: str) -> None:
+        """Make a link to a file of the user's lead to that file's image, so that writing through it is trapped."""
+        image = self.site.tree + os.readlink(link)
+        if os.path.isabs(os.readlink(link)) and image != link and os.path.exists(image):
+            os.remove(link)
+            os.symlink(image, link)
 
     def write(self, path: str, text: str) -> str | None:
         """Give the next run this text as the file `path`. Returns where it lies, or None if that is not private."""
@@ -135,8 +146,7 @@ class Workplace:
     def _keep_links(self, place: str) -> None:
         """Make the links that a run has made lead to the same files, once they have left the image."""
         assert self._mirror is not None
-        below = [os.path.join(parent, name) for parent, dirs, names in os.walk(place) for name in dirs + names]
-        for link in filter(os.path.islink, [place] if os.path.islink(place) else below):
+        for link in _links_in(place):
             target = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
             original = self._mirror.original(target)
             is_users = os.path.lexists(original) and (os.path.islink(target) or _is_copy(target, original))
@@ -195,6 +205,11 @@ def _duplicate(source: str, target: str) -> None:
             os.link(source, target)
         except OSError:
             shutil.copy2(source, target)
+
+
+def _links_in(place: str) -> list[str]:
+    """The links below a folder, or the place itself if it is one."""
+    return [place] if os.path.islink(place) else [os.path.join(place, name) for name in Location(place).links()]
 
 
 def _is_copy(place: str, original: str) -> bool:

@@ -32,7 +32,7 @@ def test_an_unedited_loop_is_searched_and_its_losers_are_stopped_for_good(tmp_pa
     assert trials[0.9]["state"] == "stopped" and int(trials[0.9]["epochs"]) < 9
     assert Counter(entry["lr"] for entry in diary(tmp_path) if entry["event"] == "start") == Counter(RATES)
     assert (folder / "best" / "files" / "epoch.json").read_text() == "9"
-    assert "at the best report" in (folder / "report.html").read_text()
+    assert "at the report that is its score" in (folder / "report.html").read_text()
     assert configure(folder / "best" / "space.yaml").recipe({}).flat()["args.lr"] == 0.3
     assert configure(folder / "config.yaml").space.keys == ("args.lr",)
     words = [str(folder), f"input={folder / 'trials.csv'}", f"output={tmp_path / 'out.csv'}"]
