@@ -15,6 +15,7 @@ from search_spaces import Space, SpaceError
 from sweeps.config import keys
 from sweeps.config.checked import Config, own_values
 from sweeps.config.compose import Composed, compose, overridden
+from sweeps.config.first_attempts import ScriptGivenAsSpace
 from sweeps.config.launch_values import OUTPUT_KEYS, constant_values, kept_values, launch_values
 from sweeps.config.overrides import Override
 from sweeps.config.program import Program
@@ -22,7 +23,7 @@ from sweeps.config.recipes import PATH_KEYS
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word
 from sweeps.identity import sweep_name
-from sweeps.programs import open_program
+from sweeps.programs import draft_for, open_program
 from sweeps.redaction import HIDDEN, holds_secret, is_redacted, redact, use_secrets
 from sweeps.results import resuming
 from sweeps.results.folder import SweepFolder
@@ -49,7 +50,10 @@ def _refusals_redacted() -> Iterator[None]:
 @_refusals_redacted()
 def load_config(overrides: Sequence[Override]) -> Config:
     """Compose and check a command's settings. If it names a stored sweep, they follow that sweep's rules."""
-    composed = compose(overrides)
+    try:
+        composed = compose(overrides)
+    except ScriptGivenAsSpace as given:
+        raise draft_for(given.path) from None
     space_defaults = resuming.take_default_values(composed)
     launch = launch_values(composed)
     program = open_program(composed, launch)

@@ -95,6 +95,7 @@ def _contender(config: Config, trial: Trial, confirmation: Confirmation | None, 
     confirmed = {one["trial"]: one["mean"] for one in confirmation["finalists"]} if confirmation else {}
     return {
         "trial": trial.number,
+        "invented": config.invented_keys if trial.values == config.baseline else [],
         "score": trial.score,
         "confirmed_score": confirmed.get(trial.number),
         "state": trial.state,

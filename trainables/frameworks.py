@@ -1,12 +1,17 @@
 """Connecting the Trainer of Lightning or of transformers to a sweep. Neither library is imported until it is used."""
 
+import contextlib
+import copy
 import functools
 import os
+import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainables.own_loop import FOLDER_VARIABLE, RESUMABLE_VARIABLE, log, trial_folder
+from trainables.own_loop import CANNOT_RESUME, FOLDER_VARIABLE, RESUMABLE_VARIABLE, log, trial_folder
+from trainables.probe.sweeps_probe import LightningEvents, TransformersEvents
 
 T = TypeVar("T")
 
@@ -15,7 +20,7 @@ def attach(trainer: T) -> T:
     """Add a callback that reports each validation. Call it before `fit` or `train`. Outside a sweep it adds nothing.
 
     With `resumable: true`, the callback also saves a checkpoint in the trial's folder before each report, and the
-    trainer starts from the last one.
+    trainer starts from the last one. A trainer that would not go on exactly from there is never paused.
     """
     libraries = {"lightning.pytorch": _attach_lightning, "pytorch_lightning": _attach_lightning}
     for name, connect in (libraries | {"transformers": _attach_transformers}).items():
@@ -28,65 +33,135 @@ def attach(trainer: T) -> T:
 
 def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
     checkpoint = trial_folder() / "resume.ckpt"
+    events = LightningEvents()
 
     # Lightning calls a `Checkpoint` last, once the module has logged its metrics for the end of the epoch.
     class SweepCallback(lightning.callbacks.Checkpoint):
-        has_validated = False
+        reports_to_sweep = True
+        random_state: Any = None
+        has_resumed = False
 
-        def on_fit_end(self, trainer: Any, module: Any) -> None:
-            if trainer.ckpt_path == str(checkpoint):
-                trainer.ckpt_path = None  # or a later `test` would load it
+        def on_save_checkpoint(self, trainer: Any, module: Any, saved: dict[str, Any]) -> None:
+            if self.random_state is not None:
+                saved["sweep_random_state"] = self.random_state
+
+        def on_load_checkpoint(self, trainer: Any, module: Any, saved: dict[str, Any]) -> None:
+            self.random_state = saved.get("sweep_random_state")
+
+        def on_train_start(self, trainer: Any, module: Any) -> None:
+            self.has_resumed = self.random_state is not None
+            if self.has_resumed:
+                _set_random_state(self.random_state[trainer.global_rank])
+                self.random_state = None
+
+        def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+            # A resumed epoch would use the order of rows that was drawn before the random state was restored.
+            loop = trainer.fit_loop
+            if self.has_resumed and (loop.is_resuming or loop.epoch_loop.restarting):
+                iter(loop._data_fetcher)
+            self.has_resumed = False
 
         def on_validation_end(self, trainer: Any, module: Any) -> None:
-            if trainer.state.fn == "fit" and not trainer.sanity_checking:
-                self.has_validated = True
-                if not trainer.is_last_batch:
-                    self.report(trainer)
+            if report := events.report_at("on_validation_end", trainer):
+                # Lightning would begin the loader again after a resume in mid-epoch.
+                log(report, **{CANNOT_RESUME: int(trainer.state.fn == "fit")})
+
+        def on_test_end(self, trainer: Any, module: Any) -> None:
+            log(events.report_at("on_test_end", trainer))
 
         def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-            if self.has_validated or not trainer.enable_validation:
-                self.report(trainer)
-
-        def report(self, trainer: Any) -> None:
-            self.has_validated = False
-            if resumable:
-                trainer.save_checkpoint(checkpoint)
-            log(trainer.callback_metrics, step=trainer.global_step)
+            if not (report := events.report_at("on_train_epoch_end", trainer)):
+                return
+            can_resume = not _has_own_randomness(trainer)
+            if resumable and can_resume:
+                self.random_state = _every_ranks_random_state(trainer)
+                with _plateaus_stepped(trainer):
+                    trainer.save_checkpoint(checkpoint, weights_only=False)
+                self.random_state = None
+            log(report, **{CANNOT_RESUME: int(not can_resume)})
 
     trainer.callbacks.append(SweepCallback())
     if resumable and checkpoint.exists():
-        trainer.ckpt_path = str(checkpoint)
+        fit = trainer.fit
+
+        @functools.wraps(fit)
+        def resume(*args: Any, **options: Any) -> Any:
+            del trainer.fit
+            # The file is this run's own, and may hold any object that is among the module's hyperparameters.
+            return fit(*args[:4], **options | {"ckpt_path": str(checkpoint), "weights_only": False})
+
+        trainer.fit = resume
+
+
+def _has_own_randomness(trainer: Any) -> bool:
+    """Whether a training loader draws from a generator, or has lasting workers, whose state no checkpoint holds."""
+    for loader in trainer.fit_loop._combined_loader.flattened:
+        generators = (getattr(one, "generator", None) for one in (loader, getattr(loader, "sampler", None)))
+        if getattr(loader, "persistent_workers", False) or any(one is not None for one in generators):
+            return True
+    return False
+
+
+def _every_ranks_random_state(trainer: Any) -> list[Any]:
+    import numpy as np
+    import torch
+
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    state = (random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+    states = [state] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(states, state)
+    return states
+
+
+def _set_random_state(state: Any) -> None:
+    import numpy as np
+    import torch
+
+    python, numpy, cpu, cuda = state
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    if cuda is not None:
+        torch.cuda.set_rng_state(cuda)
+
+
+@contextlib.contextmanager
+def _plateaus_stepped(trainer: Any) -> Iterator[None]:
+    """Step the plateau schedulers for a while. Lightning steps them after the checkpoint, and not on a resume."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+    groups = [group for scheduler in schedulers for group in scheduler.optimizer.param_groups]
+    rates = [copy.deepcopy(group["lr"]) for group in groups]
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+    try:
+        yield
+    finally:
+        for scheduler, state in zip(schedulers, states, strict=True):
+            scheduler.load_state_dict(state)
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def _attach_transformers(transformers: Any, trainer: Any, resumable: bool) -> None:
+    events = TransformersEvents()
+
+    def handler(event: str) -> Any:
+        def handle(self: Any, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+            if event == "on_evaluate" and events.is_training and resumable:
+                control.should_save = True
+            if report := events.report_at(event, state, metrics):
+                log(report)
+
+        return handle
+
     class SweepCallback(transformers.TrainerCallback):
-        def __init__(self) -> None:
-            self.unreported: dict[str, Any] = {}
-            self.training = self.has_evaluated = False
-
-        def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            self.training = True
-
-        def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
-            # An evaluation after the training is often of the test set, so it only counts if there was no other.
-            if self.training or (state.global_step and not self.has_evaluated):
-                self.has_evaluated = True
-                self.unreported |= metrics | {"step": state.global_step}
-                control.should_save = control.should_save or resumable
-                if not self.training:
-                    self.report()
-
-        def on_train_end(self, *_: Any, **__: Any) -> None:
-            self.training = False
-            self.report()
-
-        def report(self, *_: Any, **__: Any) -> None:
-            metrics, self.unreported = self.unreported, {}
-            if metrics:
-                log(metrics)
-
-        # By then, every evaluation set has been scored and the checkpoint is written.
-        on_save = on_step_begin = report
+        reports_to_sweep = True
+        on_train_begin = handler("on_train_begin")
+        on_step_begin = handler("on_step_begin")
+        on_evaluate = handler("on_evaluate")
+        on_save = handler("on_save")
+        on_train_end = handler("on_train_end")
 
     trainer.add_callback(SweepCallback())
     if resumable:
@@ -95,6 +170,9 @@ def _attach_transformers(transformers: Any, trainer: Any, resumable: bool) -> No
 
 def _resume_transformers(trainer: Any) -> None:
     args = trainer.args
+    args.save_only_model = False  # a resume needs the optimiser, the schedule and the random state
+    args.restore_callback_states_from_checkpoint = True  # such as the patience that early stopping has used
+    args.ignore_data_skip = False
     if not Path(args.output_dir).resolve().is_relative_to(trial_folder().resolve()):
         args.output_dir = str(trial_folder())  # trials must not find each other's checkpoints
     if args.save_total_limit is None:

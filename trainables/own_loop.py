@@ -1,18 +1,18 @@
 """What a training loop of your own can say to the sweep that runs it. Outside a sweep, nothing here has any effect."""
 
 import contextlib
-import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainables.probe.sweeps_probe import CHANNEL_VARIABLE, numbers_in, send, speaks
+
 FOLDER_VARIABLE = "TRAINABLES_TRIAL_FOLDER"
 RESUMABLE_VARIABLE = "TRAINABLES_RESUMABLE"
-CHANNEL_VARIABLE = "TRAINABLES_CHANNEL"
-"""Names a folder with two named pipes. Each line of JSON in `reports` is answered by a line in `answers`."""
-GO_ON, STOP = b"go on\n", b"stop\n"
+CANNOT_RESUME = "trainables/cannot_resume"
+"""Logged, as if it were a metric, by a run that would not go on exactly after a pause."""
 
 _lock = threading.Lock()
 _listeners: dict[int, Callable[[dict[str, float]], bool]] = {}
@@ -25,12 +25,12 @@ def log(metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
     If the sweep stops or pauses the trial here, this raises `SystemExit`. So save a checkpoint first, then log. With
     several processes, only rank 0 is heard.
     """
-    listener, channel = _listeners.get(os.getpid()), os.environ.get(CHANNEL_VARIABLE)
-    if (listener is None and not channel) or os.environ.get("RANK", "0") != "0":
+    listener = _listeners.get(os.getpid())
+    if (listener is None and CHANNEL_VARIABLE not in os.environ) or not speaks():
         return
     numbers = numbers_in({**(metrics or {}), **named})
     with _lock:
-        goes_on = listener(numbers) if listener else _ask(Path(str(channel)), numbers)
+        goes_on = listener(numbers) if listener else send({"kind": "log", "numbers": numbers}, asks=True)
     if not goes_on:
         raise SystemExit(0)
 
@@ -38,18 +38,6 @@ def log(metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
 def trial_folder() -> Path:
     """A folder for this run's own files, which becomes `best/files/` if it wins. Outside a sweep, the working one."""
     return Path(os.environ.get(FOLDER_VARIABLE) or os.getcwd())
-
-
-def numbers_in(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    """The numbers, one-element tensors and arrays among the values. A nested name is written `outer/inner`."""
-    found: dict[str, float] = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            found |= numbers_in(value, f"{prefix}{name}/")
-        elif not isinstance(value, bool):
-            with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
-                found[f"{prefix}{name}"] = float(value.item() if hasattr(value, "item") else value)
-    return found
 
 
 @contextlib.contextmanager
@@ -60,10 +48,3 @@ def listening(listener: Callable[[dict[str, float]], bool]) -> Iterator[None]:
         yield
     finally:
         del _listeners[os.getpid()]
-
-
-def _ask(channel: Path, numbers: dict[str, float]) -> bool:
-    with open(channel / "answers", "rb", buffering=0) as answers:
-        with open(channel / "reports", "w", encoding="utf-8") as reports:
-            print(json.dumps(numbers), file=reports)
-        return answers.readline() == GO_ON

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from trainables.directions import known_mode, respelled
 from trainables.errors import SettingError, nearest
@@ -127,6 +127,19 @@ class Objective(Settings):
     score: Literal["best", "last"] | None = Field(
         None, description="Which of a script's reports is its score; if unset, the one at which it saved its files."
     )
+    pattern: str | None = Field(
+        None, description="A regular expression for a script's lines that hold the score, which is its last group."
+    )
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and not re.compile(pattern).groups:
+                raise ValueError(r"Input should have a group around the number, as in 'Acc@1 ([\d.]+)'")
+        except re.error as error:
+            raise ValueError(f"Input should be a regular expression ({error})") from None
+        return pattern
 
     @model_validator(mode="before")
     @classmethod

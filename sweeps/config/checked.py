@@ -45,6 +45,11 @@ class Config:
         return any(key.startswith("pruning.") for key in self.space.keys)
 
     @property
+    def invented_keys(self) -> list[str]:
+        """The baseline's keys that have no value of the user's, and so take the middle of their range."""
+        return [key for key in self.baseline if _is_unset(self.program, key) and not key.startswith(keys.NAMED_ENTRIES)]
+
+    @property
     def measured_objectives(self) -> list[str]:
         """The costs that are measured on each complete trial. A pruning level measures its own."""
         if not self.program.holds_model or self.searches_pruning:
@@ -131,11 +136,15 @@ def trial_value(template: Template, space: Space, key: str, values: Mapping[str,
     return values[key] if values[key] in (choices or ()) else written
 
 
+def _is_unset(template: Template, key: str) -> bool:
+    return keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
+
+
 def own_values(template: Template, space: Space) -> dict[str, Any]:
     """The space's own value of every searched key. A required field that has none takes the middle of its range."""
     values: dict[str, Any] = {}
     for key in space.keys:
-        unset = keys.get(template.composed.tree, key) is None and template.default(key) is keys.MISSING
+        unset = _is_unset(template, key)
         if unset and key.startswith(keys.NAMED_ENTRIES):
             values[key] = 1.0
         elif unset:

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sweeps.config import keys
 from sweeps.config.environment import with_references
-from sweeps.config.first_attempts import refuse_python_file, refuse_wandb_sweep
+from sweeps.config.first_attempts import refuse_foreign_sweep, refuse_python_file
 from sweeps.config.overrides import Override
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_switch
@@ -115,7 +115,7 @@ def _layers(
     if content is None:
         refuse_python_file(path)
         content = read_yaml(path)
-    refuse_wandb_sweep(content, path)
+    refuse_foreign_sweep(content, path)
     defaults = content.pop("defaults", None) or []
     if not isinstance(defaults, list) or len(defaults) > 8 or not all(isinstance(name, str) for name in defaults):
         raise SettingError(f"{path}: `defaults` must list up to 8 spaces by name, such as [pfn, _self_].")

@@ -19,27 +19,48 @@ def path_of(key: str) -> list[str]:
 
 
 def get(tree: Any, key: str, default: Any = None) -> Any:
-    for part in path_of(key):
+    for part in _path_in(tree, key):
         if not isinstance(tree, Mapping) or part not in tree:
             return default
         tree = tree[part]
     return tree
 
 
+def _path_in(tree: Any, key: str) -> list[str]:
+    """The path of a key in this tree. An argument within a chosen group lies beside it, as `opt.lr` beside `opt`."""
+    path = path_of(key)
+    if not _has_groups(tree, key):
+        return path
+    for depth, part in enumerate(path[:-1]):
+        tree = tree.get(part) if isinstance(tree, Mapping) else None
+        if isinstance(tree, str):
+            return [*path[:depth], ".".join(path[depth:])]
+    return path
+
+
+def _has_groups(tree: Any, key: str) -> bool:
+    """A command line can hold both `opt=adam` and `opt.lr=0.1`, as Hydra's does. A function's keywords cannot."""
+    return key.startswith("args.") and isinstance(tree, Mapping) and not tree.get("function")
+
+
 def put(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a value, and make the levels above it."""
-    *parents, last = path_of(key)
+    *parents, last = _path_in(tree, key)
+    is_group = isinstance(value, str) and _has_groups(tree, key)
     for depth, part in enumerate(parents):
         if isinstance(tree.get(part), list):
             raise SettingError(f"{key} cannot be set: {'.'.join(parents[: depth + 1])} is a list. Give the whole list.")
         if not isinstance(tree.get(part), dict):
             tree[part] = {}
         tree = tree[part]
+    within = tree.get(last)
     tree[last] = value
+    if is_group and isinstance(within, dict):
+        tree |= flatten(within, f"{last}.")
 
 
 def drop(tree: dict[str, Any], key: str) -> None:
-    *parents, last = path_of(key)
+    *parents, last = _path_in(tree, key)
     holder = get(tree, ".".join(parents)) if parents else tree
     if isinstance(holder, dict):
         holder.pop(last, None)

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from typing import Any, ClassVar, Literal
 
@@ -47,6 +47,7 @@ class RunPlan:
     """One run to train: a fold of a trial or, if `fold` is None, its refit on all rows.
 
     Unless it `resumes`, a run that was cut off starts afresh. `score` is `objective.score` as this sweep has it.
+    `facts` are what is known of the baseline.
     """
 
     label: str
@@ -59,6 +60,7 @@ class RunPlan:
     pauses: tuple[int, ...] = ()
     deadline: float | None = None
     score: Literal["best", "last"] | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -258,4 +260,4 @@ class Program(Template, ABC):
 
     def debug(self, settings: SweepSettings, recipe: Recipe) -> None:
         """Train the baseline briefly in this process."""
-        raise SettingError("debug=true is for tasks. Run the script itself: outside a sweep, trainables.log is silent.")
+        raise SettingError("debug=true is for tasks and scripts. Call the function itself.")

@@ -20,7 +20,7 @@ from sweeps.uploads import JOB_FOLDER, as_submitted
 from trainables.identity import format_1_defaults, platform_fields
 
 SEARCHED = "<searched>"
-SCORE_KEYS = ("objective", "objective.score", "folds.count")
+SCORE_KEYS = ("objective", "objective.score", "objective.pattern", "folds.count")
 """With another value of one of these, a stored score is not even of the same kind."""
 
 
@@ -73,6 +73,8 @@ def problem(config: Config, in_clear: bool = False) -> dict[str, Any]:
         found["deploy.batch_size"] = settings.deploy.batch_size
     if score := settings.objective[0].score:
         found["objective.score"] = score
+    if any(patterns := [one.pattern for one in settings.objective]):
+        found["objective.pattern"] = patterns
     return found | {"objective": [[one.metric, one.mode] for one in settings.objective], "seed": settings.seed}
 
 

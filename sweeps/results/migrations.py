@@ -54,6 +54,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     manifest["fingerprints"] = _typed_fingerprints(stored["fingerprints"])
     manifest["rows"] = {key: {"train": [one]} if one else {} for key, one in stored.get("rows", {}).items()}
     if facts := stored.get("facts"):
+        facts = facts | {"source": "printed", "ruler": None}  # no logger was heard, and reports were counted
         weights_bytes = 4 * int(facts["counts"].get("trainable_parameters", 0))
         manifest["facts"] = {"weights_bytes": weights_bytes, "checkpoint_bytes": 3 * weights_bytes} | facts
     return manifest

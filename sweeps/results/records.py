@@ -6,6 +6,7 @@ They are typed dicts, so that a field which a later release adds is carried alon
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from sweeps.identity.inputs import Fingerprints
+from sweeps.results.ruler import Ruler
 from trainables.identity import RowHashes
 from trainables.training.history import Report
 
@@ -16,7 +17,10 @@ class ObjectiveRecord(TypedDict):
 
 
 class Facts(TypedDict, total=False):
-    """What was found out about the baseline. A program with no check has only `total_examples`, its reports."""
+    """What was found out about the baseline. A loop of the user's own counts its reports in `total_examples`.
+
+    It also has the `source` of those reports, and the `ruler` that converts its epochs or steps.
+    """
 
     metrics: list[str]
     counts: dict[str, float]
@@ -28,6 +32,8 @@ class Facts(TypedDict, total=False):
     validation_examples: int
     notes: list[str]
     resumes_exactly: bool
+    source: str | None
+    ruler: Ruler | None
     weights_bytes: int
     checkpoint_bytes: int
 
@@ -79,6 +85,8 @@ class RunRecord(TypedDict):
     weights: str | None
     best_epoch: float | None
     layers: NotRequired[dict[str, list[int]]]
+    source: NotRequired[str | None]
+    resumes_exactly: NotRequired[bool]
 
 
 class LevelRecord(TypedDict):
@@ -145,6 +153,9 @@ class ExperimentRecord(TypedDict):
 
 
 class Contender(TypedDict):
+    """`invented` has the baseline's keys that had no value, and took the middle of their range."""
+
+    invented: NotRequired[list[str]]
     trial: int
     state: str
     score: float | None

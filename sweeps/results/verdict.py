@@ -37,6 +37,9 @@ def search_verdict(summary: Summary) -> list[str]:
             "Nothing seems to have learnt: no trial improved on the typical first validation by more than 1.5%. "
             "Unless that score is already good, check the data and the ranges, or train for longer."
         )
+    if (baseline := summary["baseline"]) and (invented := baseline.get("invented")):
+        middles = settings_text({key: baseline["searched"][key] for key in invented})
+        lines.append(f"The baseline took the middle of the range where no value of yours was known: {middles}.")
     if against := summary.get("against_baseline"):
         lines += _against_baseline(against, advises=not (summary.get("no_effect") or summary.get("nothing_learnt")))
     if confirmation := summary["confirmation"]:
@@ -83,7 +86,7 @@ def _headline(summary: Summary, best: Winner) -> str:
     if baseline is None:
         return f"{text}."
     if baseline["trial"] == best["trial"]:
-        return f"{text}. That is the baseline: your own values."
+        return f"{text}. That is the baseline{'' if baseline.get('invented') else ': your own values'}."
     if baseline["state"] != "complete":
         return f"{text}. The baseline {baseline['state']}."
     score = baseline["confirmed_score"] if confirmation else baseline["score"]

@@ -23,8 +23,11 @@ class Runs:
         self._writer = writer
         self._dispatcher = dispatcher
         self._disk = disk
-        resumes_exactly = writer.manifest.get("facts", {}).get("resumes_exactly", True)
-        self.can_pause = config.program.can_pause(config.settings) and resumes_exactly
+
+    @property
+    def can_pause(self) -> bool:
+        resumes_exactly = self._writer.manifest.get("facts", {}).get("resumes_exactly", True)
+        return self._config.program.can_pause(self._config.settings) and resumes_exactly
 
     def job(
         self,
@@ -48,6 +51,7 @@ class Runs:
             refit=refit_plan(trial.runs) if fold is None else None,
             pauses=pauses,
             deadline=deadline,
+            facts=self._writer.manifest.get("facts", {}),
             score=config.settings.objective[0].score or self._writer.manifest["unset_score"],
         )
         job = config.program.train_job(self._dispatcher.setup(config.recipe(trial.values)), config.settings, plan)

@@ -202,7 +202,9 @@ class Trials:
             self.refresh(trial)
             self._writer.save_trial(trial)
         self._writer.wait()
-        found = keys_without_effect(self._writer.trials.values())
+        # Among the numbers of a loop of the user's own, any but the objectives may be a timing.
+        metrics = None if self.config.program.holds_model else [one.metric for one in self.config.settings.objective]
+        found = keys_without_effect(self._writer.trials.values(), metrics)
         self._note_no_effect(found, "trials that differ in it give identical curves")
 
     def _note_no_effect(self, keys: list[str], evidence: str) -> None:
@@ -262,20 +264,25 @@ def earlier_summaries(config: Config) -> list[TrialSummary]:
     return summaries
 
 
-def keys_without_effect(trials: Iterable[Trial]) -> list[str]:
-    """The keys in which two complete trials with identical curves differ.
+def keys_without_effect(trials: Iterable[Trial], metrics: list[str] | None = None) -> list[str]:
+    """The keys in which two complete trials with identical curves differ. With `metrics`, only those are compared.
 
     All trials share one seed, so equal settings give equal curves. A key is cleared by any two trials that differ in
     it alone and do give different curves, since it then matters in a part of its range.
     """
-    measured = [(trial, _curve(trial)) for trial in itertools.islice(trials, COMPARED) if trial.runs]
+    measured = [(trial, _curve(trial, metrics)) for trial in itertools.islice(trials, COMPARED) if trial.runs]
+    complete = [curve for trial, curve in measured if trial.state == "complete"]
+    are_all_alike = all(curve == complete[0] for curve in complete)
     suspected: set[str] = set()
     cleared: set[str] = set()
     for (first, first_curve), (second, second_curve) in itertools.combinations(measured, 2):
         differing = {key for key, value in first.values.items() if second.values.get(key, value) != value}
         both_complete = first.state == second.state == "complete"
         if both_complete and first_curve == second_curve:
-            suspected |= differing
+            # Two flat curves of a coarse score, such as an accuracy at chance, are equal by accident.
+            is_telling = are_all_alike or any(point != first_curve[0] for point in first_curve)
+            if is_telling or _curve(first) == _curve(second):
+                suspected |= differing
         elif len(differing) == 1 and first.values.keys() == second.values.keys():
             shared = min(len(first_curve), len(second_curve))
             if both_complete or first_curve[:shared] != second_curve[:shared]:
@@ -283,13 +290,15 @@ def keys_without_effect(trials: Iterable[Trial]) -> list[str]:
     return sorted(suspected - cleared)
 
 
-def _curve(trial: Trial) -> list[dict[str, float]]:
+def _curve(trial: Trial, only: list[str] | None = None) -> list[dict[str, float]]:
     """Every loss and score of every validation, and the model's size. Timings differ between any two runs."""
     curve = [
         {name: value for name, value in report["metrics"].items() if not name.startswith("speed/")}
         for run in trial.runs
         for report in run.history
     ]
+    if only is not None:
+        return [{name: point[name] for name in only if name in point and name != "seconds"} for point in curve]
     if trial.state == "complete":
         metrics = trial.metrics()
         curve.append({name: metrics[name] for name in ("parameters", "nonzeros") if name in metrics})

@@ -160,6 +160,23 @@ def starts_flat(trials: Sequence[TrialSummary], first_rung: float) -> bool:
     return learners < max(1, LEARNERS * len(further))
 
 
+def is_flat_at(trials: Sequence[TrialSummary], mark: float) -> bool:
+    """Whether every trial is still near the typical first score at this mark, and learning may yet come.
+
+    It may if the mark is early, or if some trial has learnt later.
+    """
+    curves = [trial.curve for trial in trials[:MOST_TRIALS] if trial.curve and trial.state not in BROKEN]
+    reached = [cost for curve in curves if (cost := cost_at(curve, mark)) is not None]
+    if not reached:
+        return False
+    firsts = [curve[0][1] for curve in curves]
+    threshold = learning_threshold(firsts)
+    # Against the median of a few, a trial that is far worse would go unnoticed.
+    if min(reached) <= threshold or min(reached) <= learning_threshold([max(reached)]):
+        return False
+    return mark < EARLY or any(curve[-1][1] <= threshold for curve in curves)
+
+
 def nothing_learnt(trials: Sequence[TrialSummary]) -> bool:
     """Whether no trial ever got far from the typical first score. That takes curves of a few validations."""
     curves = [trial.curve for trial in trials if trial.curve and trial.state not in BROKEN]

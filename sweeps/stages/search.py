@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from sweeps.errors import SweepError
 from sweeps.protocol import Job, Outcome
 from sweeps.results.experiments import write_experiment
+from sweeps.results.records import RunRecord
 from sweeps.results.retention import LevelUse, fold_path
+from sweeps.results.ruler import ruler_of
 from sweeps.results.standings import Standings
 from sweeps.results.trial import Run, Trial
 from sweeps.results.writer import ResultsWriter
@@ -79,18 +81,25 @@ def measure_run(
     runs: Runs,
     disk: DiskBound,
 ) -> None:
-    """Put the number of `reports` in a full run into the manifest. If it is None, the baseline first shows it."""
+    """Put the number of `reports` in a full run into the manifest. If it is None, the baseline first shows it.
+
+    The baseline's epochs or steps then become the ruler by which the other trials' progress is measured.
+    """
+    facts = writer.manifest.setdefault("facts", {"total_examples": 1})
+    ruler = None
     if reports is None:
-        writer.manifest.setdefault("facts", {"total_examples": 1})
         trials = open_trials()
         standings = trials.standings
         if not _has_ended(standings.baseline):
             status.begin(f"running the baseline, to learn the length of a run, on the {pool.device}")
             alone = ToTheEnd(lambda trial: trial is standings.baseline)
             Search(trials, alone, writer, status, runs, disk, pool.slots, 1.0).run(pool)
-        reports = _reports_of(standings.baseline)
+        history = _reports_of(standings.baseline)
+        reports = len(history)
+        ruler = ruler_of(history)
         status.say(f"A full run reports {reports} times. Each report counts as an epoch.")
-    writer.manifest["facts"] = {"total_examples": reports}
+    facts["total_examples"] = reports
+    facts.setdefault("ruler", ruler)
     writer.save_manifest()
 
 
@@ -110,12 +119,12 @@ def _has_ended(baseline: Trial | None) -> bool:
     return baseline is not None and baseline.state in ("complete", "diverged")
 
 
-def _reports_of(baseline: Trial | None) -> int:
+def _reports_of(baseline: Trial | None) -> list[Report]:
     if baseline is None or baseline.interrupted:
         raise SweepError("budget.hours was spent before the baseline ended. Raise it, and the same command carries on.")
     if not _has_ended(baseline):
         raise SweepError(f"The baseline failed: {baseline.reason}", baseline.traceback)
-    return len(baseline.runs[0].history)
+    return baseline.runs[0].history
 
 
 def _unfinished_leader(trials: Trials) -> int | None:
@@ -348,11 +357,25 @@ class SearchTrial(StageTrial):
             self.trials.set_state(trial, "paused", result["reason"], interrupted=True)
         else:
             trial.runs[-1].result = result
+            self._learn_from(result)
             if result["state"] == "complete" and len(trial.runs) < self.trials.scale.folds:
                 return self._after_fold()
             self.trials.end(trial, result["state"], result["reason"])
         self.search.after_job(trial)
         return "STOP"
+
+    def _learn_from(self, result: RunRecord) -> None:
+        """Keep what the first run of the user's own loop has shown, so that later ones are heard in the same way."""
+        writer = self.search.writer
+        facts = writer.manifest["facts"]
+        if result.get("source") and "source" not in facts:
+            facts["source"] = result["source"]
+            writer.save_manifest()
+        # The rule is chosen once the baseline has shown the ruler, and stays.
+        if not result.get("resumes_exactly", True) and "ruler" not in facts and self.search.runs.can_pause:
+            facts["resumes_exactly"] = False
+            writer.save_manifest()
+            self.search.status.note("Trials are stopped and never paused, since this trainer would not resume exactly.")
 
     def _after_fold(self) -> Decision:
         progress = self.trials.refresh(self.trial).progress

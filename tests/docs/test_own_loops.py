@@ -47,7 +47,7 @@ def test_a_trial_that_was_paused_has_the_curve_of_one_that_was_not(tmp_path, mon
     pytest.importorskip(library)
     monkeypatch.chdir(EXAMPLES / name)
     logged, add = [], Curve.add
-    monkeypatch.setattr(Curve, "add", lambda self, numbers: logged.append(numbers) or add(self, numbers))
+    monkeypatch.setattr(Curve, "add", lambda self, numbers, at: logged.append(numbers) or add(self, numbers, at))
     words = [*words, "args.epochs=4"]
     folder, _, _ = sweep(name, tmp_path / "halved", "trials=4", *words)
     resumed = sweeps.load(folder).trials.query("state == 'stopped'").iloc[0]

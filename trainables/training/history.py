@@ -8,7 +8,7 @@ class Report(TypedDict):
 
     step: int
     epoch: float
-    examples: int
+    examples: float
     seconds: float
     time: float
     metrics: dict[str, float]

@@ -44,7 +44,12 @@ class CommandProgram(ScriptProgram):
             raise SettingError(problem, "command", "Put it in `args` or `env`.")
 
     def read_arguments(self, fresh: bool) -> None:
-        """Refuse a command that cannot be started. What it takes is not known before it runs."""
+        """See the options of the parser that the command reaches. A wrapper may take arguments that no parser has."""
+        self._refuse_unstartable()
+        if any(key.startswith("args.") for key in self.given_keys()):
+            self.observe_options(refuses_others=False)
+
+    def _refuse_unstartable(self) -> None:
         first = self._command[0]
         if os.sep in first:
             is_found = shutil.which(os.path.join(self.code, os.path.expanduser(first)))

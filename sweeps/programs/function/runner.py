@@ -19,7 +19,8 @@ from sweeps.programs.own_loop.listener import Listener
 from sweeps.programs.own_loop.runner import EDITED, OwnLoopRunner, Run
 from sweeps.programs.script.environment import is_of_launcher
 from sweeps.redaction import redact
-from trainables.own_loop import listening, numbers_in
+from trainables.own_loop import listening
+from trainables.probe.sweeps_probe import numbers_in
 from trainables.seeds import seed_all
 from trainables.training.parallel import Ranks
 from trainables.training.precision import restored_flags

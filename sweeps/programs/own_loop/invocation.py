@@ -13,10 +13,13 @@ from sweeps.config import keys
 from sweeps.config.script_options import Option, command_words
 from sweeps.programs.own_loop import config_file
 from sweeps.redaction import redact
+from trainables.probe.sweeps_probe import WANDB_VARIABLE
 
 TRIAL_FOLDER = "<trial_folder>"
 TRIAL_CONFIG = "<trial_config>"
 """What `${trial_folder}` and `${trial_config}` stand for until a slot knows the paths."""
+WANDB_FILE = "wandb.yaml"
+"""In a run's folder: the values that `wandb.config` was given."""
 SECTIONS = ("args", "env", "config")
 
 
@@ -61,24 +64,32 @@ class Invocation:
         return command_words(self.args, self.program["args_style"], options)
 
     def words(self, arguments: list[str]) -> list[str]:
-        """The whole command."""
+        """The program's own words, followed by these."""
         if script := self.program.get("script"):
             path, *fixed = script
             return [self.python, f"./{path}" if path.startswith("-") else path, *fixed, *arguments]
         first, *rest = self.program["command"]
         return [os.path.expanduser(first), *rest, *arguments]
 
-    def command_line(self, code: str, options: Mapping[str, Option]) -> str:
-        """A line for a shell that does what the run did, or the call of a function. Its secrets are hidden."""
+    def command(self, options: Mapping[str, Option]) -> list[str]:
+        """The whole command with `args`. An option that the parser wants ahead of a subcommand is put there."""
+        if self.program["args_style"] == "argparse":
+            return command_words(self.args, "argparse", options, self.words([]))
+        return self.words(self.arguments(options))
+
+    def command_line(self, code: str, options: Mapping[str, Option], folder: object) -> str:
+        """A line for a shell that does what the run in `folder` did, or the call of a function. Secrets are hidden."""
         if function := self.program.get("function"):
             keywords = ", ".join(f"{name}={value!r}" for name, value in redact(self.args).items())
             return redact(f"{function}({keywords})")
         settings = [f"{name}={shlex.quote(value)}" for name, value in redact(self.variables).items()]
-        if "command" in self.program and (folder := _python_folder(self.python)) and "PATH" not in self.variables:
-            settings.append(f'PATH={shlex.quote(folder)}:"$PATH"')
+        if "command" in self.program and (bin_folder := _python_folder(self.python)) and "PATH" not in self.variables:
+            settings.append(f'PATH={shlex.quote(bin_folder)}:"$PATH"')
         if os.sep in self.program.get("script", [""])[0]:
             settings.append("PYTHONPATH=.")
-        words = shlex.join(redact(self.words(self.arguments(options))))
+        if any(option.parser == "wandb" for option in options.values()):
+            settings.append(f"{WANDB_VARIABLE}={shlex.quote(f'{folder}/{WANDB_FILE}')}")
+        words = shlex.join(redact(self.command(options)))
         return redact(" ".join(["cd", shlex.quote(redact(code)), "&&", *settings, words]))
 
 

@@ -1,194 +1,247 @@
-"""Deciding which of a run's printed lines and `trainables.log` calls are reports, and keeping its output."""
+"""Hearing a run: choosing the one source whose numbers are its reports, and keeping its output.
+
+A number often reaches several sources, as when a script prints it and gives it to two loggers. The most exact source
+that has the objective is the run's voice, and the others are passed over.
+"""
 
 import contextlib
+import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from sweeps.programs.failures import Unreported
+from sweeps.programs.own_loop.arrival import Arrival
 from sweeps.programs.own_loop.curve import Curve
-from sweeps.programs.own_loop.printed import (
-    REDRAWN,
-    Lines,
-    PrintedScore,
-    is_source,
-    may_echo,
-    named_numbers,
-    shows_progress,
-    without_bar,
-)
+from sweeps.programs.own_loop.invocation import WANDB_FILE
+from sweeps.programs.own_loop.logged import Heard, LoggedReports
+from sweeps.programs.own_loop.printed import MOST_NAMES, REDRAWN, Lines, PrintedReports
 from sweeps.redaction import redact
-from trainables.errors import close_name, nearest
+from trainables.errors import nearest
+from trainables.own_loop import CANNOT_RESUME
 
 LAST_LINES = 40
 LOG_BYTES = 5 * 2**20
-MOST_NAMES = 40
-MOST_UNCLEAR_LINES = 3
-"""An ambiguous objective is refused after this many lines, unless a `trainables.log` call has settled it by then."""
-MOST_HELD_PROGRESS_LINES = 3
 HOLD_SECONDS = 1.0
-"""The first printed report waits this long, since a `trainables.log` call with the same numbers may follow it."""
+"""A report waits this long for the other numbers of its step, and the first one for a more exact source."""
+LOG = "trainables.log"
+PRINTED = "printed"
+EXACTNESS = {LOG: 3, "trainer": 2, "wandb": 1, "tensorboard": 1, "mlflow": 1, PRINTED: 0}
 
 
 class Listener:
-    """Once `trainables.log` has given the objective, printed lines no longer count. `metrics` are the objectives."""
+    """`metrics` are the objectives, and `patterns` has the `pattern` of those that have one.
 
-    def __init__(self, curve: Curve, metrics: list[str], log: Path) -> None:
-        self.curve, self._metrics, self._log = curve, metrics, log
+    `source` is the voice that an earlier run has shown. Until one has, reports wait for as long as a more exact source
+    is in use that may yet give the objective. `trainables.log` takes over whenever it gives it.
+    """
+
+    def __init__(
+        self,
+        curve: Curve,
+        metrics: list[str],
+        log: Path,
+        patterns: Mapping[str, str] | None = None,
+        source: str | None = None,
+    ) -> None:
+        self.curve = curve
+        self.arrival = Arrival({})
+        self._metrics = metrics
+        self._metric = metrics[0]
+        self._log = log
+        self._pattern = (patterns or {}).get(self._metric)
+        self._only = PRINTED if self._pattern and source != LOG else source
+        self._voice: str | None = None
+        self._present: set[str] = set()
+        self._waiting: dict[str, list[Heard]] = defaultdict(list)
+        self._printed = PrintedReports(metrics, patterns or {})
+        self._loggers: dict[str, LoggedReports] = defaultdict(lambda: LoggedReports(metrics))
         self._streams: dict[object, Lines] = defaultdict(Lines)
+        self._other_ranks = Lines()
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._names: dict[str, None] = {}
-        self._data_sets: set[str] = set()
-        self._unclear_lines = 0
-        self._held: tuple[dict[str, float], float] | None = None
-        self._before: dict[object, str] = defaultdict(str)  # each stream's last line
-        self._printed: dict[float, PrintedScore] = {}
-        self._last: PrintedScore | None = None
-        self._progress_lines: list[str] = []
-        self._has_plain_line = False
-        self._is_exact = self._is_in_bar = False
 
     def printed(self, stream: object, text: str) -> None:
         self._read(stream, self._streams[stream].add(text))
 
+    def printed_by_others(self, text: str) -> None:
+        """Keep what the ranks other than 0 print. It may say why the run crashed."""
+        self._keep(self._other_ranks.add(text))
+
+    def told(self, message: dict[str, Any]) -> None:
+        """Take in a message of the probe."""
+        if message["kind"] == "log":
+            self.logged(message["numbers"])
+        elif message["kind"] == "present":
+            self._present.add(message["source"])
+        elif message["kind"] == "numbers":
+            self._note_names(list(message["numbers"]))
+            source = message["source"]
+            logger = self._loggers[source]
+            self._offer(source, logger.add(message["numbers"], message["step"], message["writer"]))
+            if source == "trainer":  # its reports come whole
+                self._offer(source, logger.close())
+        else:
+            self.arrival.told(message)
+            if "file" in message:  # the recorded command names it
+                self._log.with_name(WANDB_FILE).write_text(redact(message["file"]), encoding="utf-8")
+
     def logged(self, numbers: dict[str, float]) -> None:
+        """Take in a call of `trainables.log`."""
+        if numbers.pop(CANNOT_RESUME, None):
+            self.curve.resumes_exactly = False
         self._note_names(list(numbers))
-        if self._metrics[0] in numbers:
-            self._is_exact, self._held = True, None
-            self._add(numbers)
+        if self._metric not in numbers:
+            return
+        heard = Heard(numbers)
+        earlier = [Heard(report["metrics"]) for report in self.curve.reports]
+        is_first_again = self._voice not in (None, LOG) and len(earlier) == 1 and self._echoes(heard, earlier)
+        self._choose(LOG)
+        if not is_first_again:
+            self._add(heard)
 
     def returned(self, numbers: dict[str, float]) -> None:
-        """A function's result is one more report, unless it repeats one."""
+        """Take a function's result as one more report, unless it repeats one."""
         self._note_names(list(numbers))
-        metric = self._metrics[0]
-        known = [report["metrics"].get(metric) for report in self.curve.reports]
-        if metric in numbers and numbers[metric] not in known:
-            self._add(numbers)
+        known = [report["metrics"].get(self._metric) for report in self.curve.reports]
+        if self._metric in numbers and numbers[self._metric] not in known:
+            self._add(Heard(numbers))
 
-    def release(self, now: bool = False) -> None:
-        """Let the first printed report through, once it has waited."""
-        if self._held and (now or time.monotonic() - self._held[1] > HOLD_SECONDS):
-            numbers, self._held = self._held[0], None
-            self._add(numbers)
+    def release(self) -> None:
+        """Let through the reports that have waited long enough."""
+        for source, logger in self._loggers.items():
+            self._offer(source, logger.close(older_than_s=HOLD_SECONDS))
+        self._settle(is_over=False)
 
     def close(self) -> None:
+        """Take in what is left, once the run has ended."""
+        self._keep(self._other_ranks.close())
         for stream, lines in self._streams.items():
             self._read(stream, lines.close())
-        self._release_progress()
-        self._refuse_ambiguity()
-        self.release(now=True)
+        self._offer(PRINTED, [Heard(numbers) for numbers in self._printed.close()])
+        for source, logger in self._loggers.items():
+            self._offer(source, logger.close())
+        self._settle(is_over=True)
+        if self._voice or self._only in (None, PRINTED):
+            self._refuse_doubt(self._voice or PRINTED)
 
     @property
     def last_lines(self) -> str:
-        return "\n".join(self._last_lines)
+        return redact("\n".join(self._last_lines))
+
+    @property
+    def heard_count(self) -> int:
+        """How many reports have been made, or wait for their source to be chosen."""
+        return max([len(self.curve.reports), *map(len, self._waiting.values())])
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the numbers that the run has given, the logged ones first."""
+        return list(self._names | self._printed.names)
 
     def unreported(self) -> Unreported:
-        metric, names = self._metrics[0], list(self._names)
+        metric = self._metric
+        if self._pattern:
+            return Unreported(f"objective.pattern={self._pattern!r} matched no line with a number in its last group.")
         text = f"objective.metric={metric} was never reported. "
-        if self._is_in_bar:
+        if self._printed.is_in_bar:
             text += "It only appeared in a progress bar, which is not read. "
-        if names:
+        if names := self.names:
             text += f"The run gave numbers for: {', '.join(names)}. "
-            text += f"{nearest(metric, names)} " if close_name(metric, names) else ""
+            text += f"{hint} " if (hint := nearest(metric, names)).startswith("Did") else ""
         else:
             text += "The run gave no named number. "
-        return Unreported(redact(f"{text}Print a line such as `{metric}=0.93`, or call trainables.log."))
+        return Unreported(redact(f"{text}Log it, print a line such as `{metric}=0.93`, or set objective.pattern."))
 
     def _read(self, stream: object, lines: list[str]) -> None:
-        shown = [redact(line.removeprefix(REDRAWN)) for line in lines]
-        self._last_lines.extend(line[-500:] for line in shown if line.strip())
-        self._keep(shown)
-        metric = self._metrics[0]
-        for line in () if self._is_exact else lines:
-            before, self._before[stream] = self._before[stream], line
-            if is_source(line, before):
-                continue
-            text = without_bar(line)
-            self._is_in_bar = self._is_in_bar or (metric in line and metric not in text)
-            may_report = metric.rpartition(" ")[2] in text
-            if may_report and shows_progress(text):
-                self._take_progress(text)
-            elif may_report or (not self._printed and len(self._names) < MOST_NAMES):
-                self._take(text)
-
-    def _take_progress(self, text: str) -> None:
-        """Such lines count only if no ordinary line holds the objective, so the first few wait to see."""
-        self._progress_lines.append(text)
-        if self._printed or len(self._progress_lines) > MOST_HELD_PROGRESS_LINES:
-            self._release_progress()
-
-    def _release_progress(self) -> None:
-        lines, self._progress_lines = self._progress_lines, []
-        for text in () if self._has_plain_line or self._is_exact else lines:
-            self._take(text)
-
-    def _take(self, text: str) -> None:
-        metric, found = self._metrics[0], named_numbers(text, self._metrics)
-        self._note_names([data_set + name for name, _, data_set in found])
-        numbers = {data_set + name: number for name, number, data_set in reversed(found)}
-        numbers |= {name: number for name, number, _ in reversed(found) if name in self._metrics}
-        if metric not in numbers:
+        self._keep(lines)
+        if self._voice not in (None, PRINTED) or self._only not in (None, PRINTED):
             return
-        line = PrintedScore(numbers[metric], numbers.get("epoch"), numbers.get("step"), may_echo(text))
-        if self._is_echo(line):
+        for line in lines:
+            self._offer(PRINTED, [Heard(numbers) for numbers in self._printed.read(stream, line)])
+            if self._printed.is_hopeless and (self._voice == PRINTED or not self._expects_better_than(PRINTED)):
+                self._refuse_doubt(PRINTED)
+
+    def _offer(self, source: str, reports: list[Heard]) -> None:
+        if not reports or self._only not in (None, source):
             return
-        if not shows_progress(text):
-            if self._printed and not self._has_plain_line:
-                raise Unreported(
-                    f"objective.metric={metric} is ambiguous: the run shows it in a line of progress, and also prints "
-                    "it by itself. Give it a name of its own, or call trainables.log."
-                )
-            self._has_plain_line = True
-        self._data_sets |= {data_set for name, _, data_set in found if name == metric}
-        if len(self._data_sets) > 1:
-            self._held = None
-            self._unclear_lines += 1
-            if self._unclear_lines > MOST_UNCLEAR_LINES:
-                self._refuse_ambiguity()
+        if self._voice is None:
+            if not self._waiting:
+                self.arrival.check()
+                self.curve.hold()
+            self._waiting[source] += reports
+            self._settle(is_over=False)
+        elif self._voice == source and not (source == PRINTED and self._printed.doubt):
+            self._refuse_doubt(source)
+            for report in reports:
+                self._add(report)
+
+    def _settle(self, is_over: bool) -> None:
+        """Choose the voice, if the reports that wait now show it."""
+        if not self._waiting:
             return
-        if self._printed:
-            self.release(now=True)
-            self._add(numbers)
-        else:
-            self._held = numbers, time.monotonic()
-        self._last = self._printed[line.score] = line
+        source = max(self._waiting, key=EXACTNESS.__getitem__)
+        first, *later = self._waiting[source]
+        # A script may print each epoch's score, and only log the last or the best.
+        curves = [name for name, heard in self._waiting.items() if len(heard) > 1 and self._echoes(first, heard)]
+        fuller = None if later or source == "trainer" else next(iter(curves), None)
+        if not is_over:
+            is_new = not later and time.time() - first.time < HOLD_SECONDS
+            is_doubted = source == PRINTED and self._printed.doubt
+            if fuller or is_new or is_doubted or self._expects_better_than(source):
+                return
+        if fuller and not (fuller == PRINTED and self._printed.doubt):
+            source = fuller
+        reports = self._waiting[source]
+        self._choose(source)
+        self._refuse_doubt(source)
+        for report in reports:
+            self._add(report)
 
-    def _is_echo(self, line: PrintedScore) -> bool:
-        """If echoes counted, a trial that improves more often would seem to be further on.
+    def _choose(self, source: str) -> None:
+        if source != self._voice:
+            self.arrival.check()
+            self._voice = source
+            self._waiting.clear()
+            self.curve.begin(source)
 
-        `Saving, acc=0.9` may come after the report that it repeats, or just before it.
-        """
-        earlier, last = self._printed.get(line.score), self._last
-        self._last = None
-        if line.may_echo:
-            return earlier is not None and line.repeats(earlier)
-        return last is not None and last.may_echo and line.repeats(last)
+    def _expects_better_than(self, source: str) -> bool:
+        return self._only is None and any(EXACTNESS[other] > EXACTNESS[source] for other in self._present)
 
-    def _refuse_ambiguity(self) -> None:
-        if len(self._data_sets) > 1 and not self._is_exact:
-            metric = self._metrics[0]
-            names = " and ".join(sorted(repr(data_set + metric) for data_set in self._data_sets))
-            raise Unreported(
-                f"objective.metric={metric} is ambiguous: the run prints {names}. Name one in full, or call "
-                "trainables.log."
-            )
+    def _echoes(self, report: Heard, others: list[Heard]) -> bool:
+        """Whether one of the others has this report's score, rounded as it may have been for printing."""
+        score = report.numbers[self._metric]
+        theirs = [one.numbers.get(self._metric, math.nan) for one in others]
+        return any(other in (score, *(round(score, digits) for digits in range(1, 9))) for other in theirs)
 
-    def _add(self, numbers: dict[str, float]) -> None:
+    def _refuse_doubt(self, source: str) -> None:
+        doubt = self._printed.doubt if source == PRINTED else None
+        if source in self._loggers and len(writers := self._loggers[source].writers) > 1:
+            names = " and ".join(sorted(repr(f"{writer} {self._metric}") for writer in writers))
+            doubt = f"the run gives it to several writers. Name one by its folder: {names}."
+        if doubt:
+            raise Unreported(redact(f"objective.metric={self._metric} is ambiguous: {doubt}"))
+
+    def _add(self, report: Heard) -> None:
         for metric in self._metrics:
-            if metric not in numbers and metric != "seconds":
+            if metric not in report.numbers and metric != "seconds":
                 raise Unreported(
-                    f"The objective {metric} must be in the same line or call as {self._metrics[0]}. "
-                    f"{nearest(metric, numbers)}"
+                    f"The objective {metric} must be in the same line, call or step as {self._metric}. "
+                    f"{nearest(metric, report.numbers)}"
                 )
-        self.curve.add(numbers)
+        self.curve.add(report.numbers, report.time)
 
     def _note_names(self, names: list[str]) -> None:
         self._names |= dict.fromkeys(names[: max(0, MOST_NAMES - len(self._names))])
 
     def _keep(self, lines: list[str]) -> None:
-        """The log never fails a trial."""
-        if lines:
+        """Add lines to the run's log. The log never fails a trial."""
+        shown = [line.removeprefix(REDRAWN) for line in lines]
+        self._last_lines.extend(line[-500:] for line in shown if line.strip())
+        if shown:
             with contextlib.suppress(OSError), open(self._log, "a", encoding="utf-8", errors="replace") as file:
                 if file.tell() > LOG_BYTES:
                     file.truncate(0)
-                print("\n".join(lines), file=file)
+                print(redact("\n".join(shown)), file=file)

@@ -24,6 +24,7 @@ from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FO
 from sweeps.protocol import Job, Setup
 from sweeps.redaction import is_real, redact, secrets_in, secrets_in_source
 from sweeps.results.folder import readable_record
+from sweeps.results.ruler import Ruler
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
 from trainables.settings import listed
@@ -43,6 +44,7 @@ class OwnLoopJob(Job):
 
     `sources` are the files that must stay unedited, by their paths from the code's folder. `marks` stand for the run's
     searched values. `score` says which report is the score, or is None if the run's files are to show that.
+    `source`, `ruler` and `length` are what the baseline has shown of the reports, if it has.
     """
 
     kind: ClassVar[str] = "train"
@@ -58,6 +60,10 @@ class OwnLoopJob(Job):
     sources: dict[str, str]
     marks: dict[str, str]
     score: Literal["best", "last"] | None
+    patterns: dict[str, str]
+    source: str | None
+    ruler: Ruler | None
+    length: int | None
 
     @property
     def position(self) -> dict[str, Any]:
@@ -82,6 +88,7 @@ class OwnLoopProgram(Program):
     searchable = SECTIONS
     extra_names: ClassVar[dict[str, Any]] = {"trial_folder": TRIAL_FOLDER, "trial_config": TRIAL_CONFIG}
     job_class: ClassVar[type[OwnLoopJob]]
+    seeding_parsers: ClassVar[tuple[str, ...]] = ("", "argparse", "extended", "click")
 
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         super().__init__(composed, launch)
@@ -189,7 +196,9 @@ class OwnLoopProgram(Program):
         tree = self.composed.tree
         name = tree.get("seed_arg") or "seed"
         is_given = keys.get(tree, f"args.{name}", keys.MISSING) is not keys.MISSING
-        if tree.get("seed_arg") or is_given or self._option(name):
+        # Other parsers' seeds are left alone unless `args` names them, as stored sweeps have left them.
+        is_declared = (option := self._option(name)) is not None and option.parser in self.seeding_parsers
+        if tree.get("seed_arg") or is_given or is_declared:
             return name
         if keys.get(tree, "env.SEED") is not None:
             return "env.SEED"
@@ -230,6 +239,12 @@ class OwnLoopProgram(Program):
         values = (keys.get(self.composed.tree, key), self.default(key))
         return "float" if declared == "float" or any(isinstance(value, float) for value in values) else None
 
+    def value_of(self, key: str, values: Mapping[str, Any]) -> Any:
+        """A group of Hydra's has its own choice, also where `args` only sets values within it."""
+        value = super().value_of(key, values)
+        is_group = isinstance(value, dict) and key not in values and isinstance(self.default(key), str)
+        return self.default(key) if is_group and self.composed.tree.get("args_style") == "hydra" else value
+
     def holds_paths(self, key: str) -> bool:
         return key == CONFIG_KEY or super().holds_paths(key)
 
@@ -241,8 +256,9 @@ class OwnLoopProgram(Program):
         if keys.get(self.composed.tree, key, keys.MISSING) is None:
             return None
         option = self._option(key)
-        if option and option.action and option.dest != plain_name(key.removeprefix("args.")):
-            return False  # the name is that of a switch, such as `no_cuda`, and not of the value that it sets
+        if option and option.action in ("const", "flag") and option.dest != plain_name(key.removeprefix("args.")):
+            # The name is that of a switch, such as `no_cuda`, and not of the value that it sets.
+            return option.action == "const" and option.default == option.const
         return option.default if option else keys.MISSING
 
     def origin(self, key: str, values: Mapping[str, Any]) -> Path:
@@ -348,7 +364,7 @@ class OwnLoopProgram(Program):
             folder=plan.folder.uri,
             seed=plan.seed,
             metrics=[one.metric for one in settings.objective],
-            resumable=settings.resumable,
+            resumable=plan.resumes,
             cpus=settings.cpus,
             timeout_s=settings.timeout_minutes * 60,
             sweep=plan.sweep.uri,
@@ -356,6 +372,10 @@ class OwnLoopProgram(Program):
             sources=self.watched_sources(),
             marks={key: digest(redact(keys.get(setup.program, key), key)) for key in self.composed.search},
             score=plan.score,
+            patterns={one.metric: one.pattern for one in settings.objective if one.pattern},
+            source=plan.facts.get("source"),
+            ruler=plan.facts.get("ruler"),
+            length=plan.facts["total_examples"] if "ruler" in plan.facts else None,
         )
 
     def watched_sources(self) -> dict[str, str]:
@@ -367,7 +387,7 @@ class OwnLoopProgram(Program):
         folder = Location(job.folder)
         config = folder / trial_config_name(job.setup.program) if "config" in job.setup.program else ""
         invocation = Invocation.of(job.setup.program, job.seed, folder / "files", config)
-        return invocation.command_line(job.setup.code, job.options)
+        return invocation.command_line(job.setup.code, job.options, folder)
 
     def seed_advice(self) -> str:
         if self._seed_arg:

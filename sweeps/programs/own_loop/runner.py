@@ -16,7 +16,8 @@ from typing import Any
 
 from sweeps.programs.failures import Edited
 from sweeps.programs.own_loop import config_file
-from sweeps.programs.own_loop.curve import Curve, read_reports
+from sweeps.programs.own_loop.arrival import Arrival
+from sweeps.programs.own_loop.curve import LOST, Curve, read_reports
 from sweeps.programs.own_loop.downloads import Downloads
 from sweeps.programs.own_loop.invocation import Invocation
 from sweeps.programs.own_loop.listener import Listener
@@ -99,20 +100,29 @@ class OwnLoopRunner(ABC):
     def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
         ranks = self.ranks
         with _on_disk(Location(job.folder), ranks, callbacks.pulse) as folder, tempfile.TemporaryDirectory() as unheard:
-            if ranks.leads and not _can_go_on(job, folder):
-                shutil.rmtree(folder, ignore_errors=True)
-            if ranks.leads:
-                (folder / "files").mkdir(parents=True, exist_ok=True)
-            curve = Curve(folder if ranks.leads else Path(unheard), job.setup.objective, callbacks)
-            if ranks.agree(ranks.leads and curve.send() and not curve.has_ended):
-                log = folder / ("output.log" if ranks.leads else f"output-rank-{ranks.rank}.log")
-                listener = Listener(curve, job.metrics, log)
-                (folder / "files").mkdir(parents=True, exist_ok=True)
-                with self._working(job, folder, curve) as run:
-                    self.start(run, listener, callbacks)
-                if ranks.leads and not (curve.reports or curve.halted):
-                    raise listener.unreported()
+            heard_in = folder if ranks.leads else Path(unheard)
+            curve = self._attempt(job, callbacks, folder, heard_in, goes_on=ranks.leads and _can_go_on(job, folder))
+            if ranks.agree(curve.halted == LOST):
+                curve = self._attempt(job, callbacks, folder, heard_in, goes_on=False)
             return _record(job, folder, curve) if ranks.leads else None
+
+    def _attempt(self, job: OwnLoopJob, callbacks: Callbacks, folder: Path, heard_in: Path, goes_on: bool) -> Curve:
+        """Run the code once, from nothing unless it `goes_on`. Its reports are kept in the folder `heard_in`."""
+        ranks = self.ranks
+        if not goes_on:
+            shutil.rmtree(heard_in, ignore_errors=True)
+        (heard_in / "files").mkdir(parents=True, exist_ok=True)
+        curve = Curve(heard_in, job.setup.objective, callbacks, job.ruler, job.length)
+        if ranks.agree(ranks.leads and curve.send() and not curve.has_ended):
+            log = folder / ("output.log" if ranks.leads else f"output-rank-{ranks.rank}.log")
+            listener = Listener(curve, job.metrics, log, job.patterns, job.source)
+            (folder / "files").mkdir(parents=True, exist_ok=True)
+            with self._working(job, folder, curve) as run:
+                listener.arrival = Arrival(run.invocation.args)
+                self.start(run, listener, callbacks)
+            if ranks.leads and not (curve.reports or curve.halted):
+                raise listener.unreported()
+        return curve
 
     @contextlib.contextmanager
     def _working(self, job: OwnLoopJob, folder: Path, curve: Curve) -> Iterator[Run]:

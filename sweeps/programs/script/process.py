@@ -1,4 +1,4 @@
-"""A script's process: starting it, reading its output and its `trainables.log` calls, and ending it."""
+"""A script's process: starting it, reading its output and the probe's messages, and ending it."""
 
 import codecs
 import contextlib
@@ -10,12 +10,14 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from sweeps.programs.own_loop import guard
 from sweeps.programs.own_loop.listener import Listener
-from trainables.own_loop import CHANNEL_VARIABLE, GO_ON, STOP
+from trainables.probe import sweeps_probe
+from trainables.probe.sweeps_probe import CHANNEL_VARIABLE, GO_ON, STOP, WANDB_VARIABLE
 
 EXIT_SECONDS = 10
 """A script that was told to stop has this long to clean up."""
@@ -33,7 +35,8 @@ class ScriptProcess:
         with contextlib.ExitStack() as stack:
             self._scratch = stack.enter_context(guard.guarded())
             self._reports, self._answers = (self._pipe(name, stack) for name in ("reports", "answers"))
-            self._process = spawn({CHANNEL_VARIABLE: self._scratch, guard.RUN_VARIABLE: self._scratch})
+            self._others = self._pipe("others", stack)
+            self._process = spawn(self._probe_variables() | {guard.RUN_VARIABLE: self._scratch})
             stack.enter_context(self._process)
             stack.callback(self._signal, signal.SIGKILL)
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -41,13 +44,23 @@ class ScriptProcess:
                 assert stream is not None
                 self._selector.register(stream, selectors.EVENT_READ, codecs.getincrementaldecoder("utf-8")("replace"))
             self._selector.register(self._reports, selectors.EVENT_READ)
+            self._selector.register(self._others, selectors.EVENT_READ)
             self._logged = b""
             self.close = stack.pop_all().close
+
+    def _probe_variables(self) -> dict[str, str]:
+        """The variables that load the probe into each Python that the run starts, and give it the trial's values."""
+        variables = {CHANNEL_VARIABLE: self._scratch, "PYTHONPATH": os.path.dirname(sweeps_probe.__file__)}
+        given = self._listener.arrival.given
+        Path(self._scratch, "values.json").write_text(json.dumps(given), encoding="utf-8")
+        wandb_file = Path(self._scratch, "wandb.yaml")
+        wandb_file.write_text("wandb_version: 1\n", encoding="utf-8")  # the probe fills it in
+        return variables | {WANDB_VARIABLE: str(wandb_file)}
 
     def _pipe(self, name: str, stack: contextlib.ExitStack) -> int:
         """Opened for both directions, a named pipe needs no peer to open, and never reads as closed."""
         os.mkfifo(path := os.path.join(self._scratch, name))
-        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR))
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_NONBLOCK))
         return descriptor
 
     @property
@@ -56,21 +69,37 @@ class ScriptProcess:
 
     def read(self, seconds: float) -> bool:
         """Give the listener whatever arrives within this time. Returns whether anything did."""
-        if len(self._selector.get_map()) == 1:  # the output has closed, so the script is about to end
+        if len(self._selector.get_map()) == 2:  # the output has closed, so the script is about to end
             seconds = min(seconds, 0.005)
         events = self._selector.select(seconds)
+        printed = []
         for key, _ in events:
             self.heard_at = time.monotonic()
+            if key.fd == self._reports:
+                continue
             if not (data := os.read(key.fd, 2**16)):
                 self._selector.unregister(key.fileobj)
-            elif key.fd != self._reports:
-                self._listener.printed(key.fd, key.data.decode(data))
+            elif key.fd == self._others:
+                self._listener.printed_by_others(data.decode(errors="replace"))
             else:
-                *lines, self._logged = (self._logged + data).split(b"\n")
-                for line in lines:
-                    self.is_waiting = True
-                    self._listener.logged(json.loads(line))
+                printed.append((key.fd, key.data.decode(data)))
+        # The messages are read after the text and heard before it, so no line overtakes one that was sent earlier.
+        for message in self._messages():
+            self.is_waiting = self.is_waiting or message["kind"] == "log"
+            self._listener.told(message)
+        for stream, text in printed:
+            self._listener.printed(stream, text)
         return bool(events)
+
+    def _messages(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(BlockingIOError):
+            self._logged += os.read(self._reports, 2**20)
+        *lines, self._logged = self._logged.split(b"\n")
+        messages = []
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a process was killed in the middle of a message
+                messages.append(json.loads(line))
+        return messages
 
     def answer(self, goes_on: bool) -> None:
         if self.is_waiting:

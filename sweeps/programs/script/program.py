@@ -1,4 +1,4 @@
-"""A script as a program: where it lies, and the options that it declares."""
+"""A script as a program: where it lies, and the options that its parser has."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,13 @@ from typing import Any
 
 from sweeps.config.code import script_files
 from sweeps.config.compose import absolute_path
-from sweeps.config.script_options import command_words, read_options
+from sweeps.config.recipes import Recipe
+from sweeps.config.script_options import command_words, plain_name
+from sweeps.config.settings import SweepSettings
 from sweeps.programs.own_loop.program import OwnLoopJob, OwnLoopProgram
+from sweeps.programs.script import short_runs
 from trainables.errors import SettingError, nearest
+from trainables.settings import Objective, listed
 
 
 class ScriptJob(OwnLoopJob):
@@ -52,10 +56,25 @@ class ScriptProgram(OwnLoopProgram):
                 f"script={name} is not a Python file in {self.code}. "
                 f"{nearest(path.name, beside)} Its arguments go in `args`."
             )
-        try:
-            self.options = read_options(self.source_files().values())
-        except SyntaxError as error:
-            raise SettingError(f"{error.filename}, line {error.lineno}, cannot be read: {error.msg}.") from None
+        self.observe_options(refuses_others=True)
+
+    def observe_options(self, refuses_others: bool) -> None:
+        """Fill `options` from a start of the script. Refuse an argument that it lacks, if only its parser gets them."""
+        tree = self.composed.tree
+        given = [key.removeprefix("args.") for key in self.given_keys() if key.startswith("args.")]
+        if not (given or self.composed.search):
+            return
+        objective = Objective.model_validate(listed(self.resolve({}).get("objective") or {})[0])
+        wanted = {*map(plain_name, given), plain_name(tree.get("seed_arg") or "seed")}
+        found = short_runs.describe(self.recipe({}).program, self.code, objective, wanted)
+        self.options = found.options
+        unknown = [name for name in given if plain_name(name) not in found.options]
+        if unknown and refuses_others and found.is_complete and tree.get("args_style") != "hydra":
+            problem = f"args.{unknown[0]} is no option of the script."
+            raise SettingError(problem, f"args.{unknown[0]}", nearest(plain_name(unknown[0]), found.options))
+
+    def debug(self, settings: SweepSettings, recipe: Recipe) -> None:
+        short_runs.debug(recipe.program, self.code, self.options, settings.objective)
 
     def refuse_arguments(self, args: dict[str, Any], style: str) -> None:
         command_words(args, style, self.options)

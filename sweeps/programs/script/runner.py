@@ -30,7 +30,7 @@ class ScriptRunner(OwnLoopRunner):
     def start(self, run: Run, listener: Listener, callbacks: Callbacks) -> None:
         job = run.job
         invocation = run.invocation
-        words = invocation.words(invocation.arguments(job.options))
+        words = invocation.command(job.options)
         with slot_variables(self.ranks, self.host, job.cpus) as of_slot:
             of_slot = {name: value for name, value in of_slot.items() if name not in invocation.variables}
             variables = own_variables(invocation, job.setup.code, run.site) | of_slot | run.variables

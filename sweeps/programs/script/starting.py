@@ -63,12 +63,12 @@ class Start:
     workplace: Workplace
     files: Path
 
-    def spawn(self, arguments: list[str], more: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        """Start the program with these words after its own, and with `more` variables."""
+    def spawn(self, words: list[str], more: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start this command, with `more` variables."""
         site = self.workplace.site
         variables = own_variables(self.invocation, self.workplace.code, site)
         variables |= {FOLDER_VARIABLE: str(self.files), guard.RUN_VARIABLE: self.workplace.scratch}
-        return spawn(self.invocation.words(arguments), site, variables, more)
+        return spawn(words, site, variables, more)
 
     def written(self) -> list[str]:
         """The files that it has written, as they would be named in a trial's `files/`."""

@@ -94,6 +94,8 @@ class TaskProgram(Program):
                     f"{key} is searched, but it decides how hard the validation is, so its easiest value would win."
                 )
                 raise SettingError(problem, key, "Run a sweep for each value.")
+        if any(objective.pattern for objective in settings.objective):
+            raise SettingError(idle_message("objective.pattern", "a script: what a task prints is not read"))
         if "train.batch_size" not in space.keys and settings.workers > settings.train.batch_size:
             raise SettingError(f"workers={settings.workers} exceeds train.batch_size={settings.train.batch_size}.")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from sweeps.config.settings import StoppingSettings
-from sweeps.search.curves import ROUNDING, TrialSummary
+from sweeps.search.curves import ROUNDING, TrialSummary, is_flat_at
 from sweeps.search.stopping.halving import Halving
 from sweeps.search.stopping.rungs import Limits, RungTable, choose_rungs
 
@@ -82,9 +82,14 @@ class Cutoff:
 
 
 def _behind(table: RungTable, fails: Callable[[float, list[float]], bool]) -> set[int]:
-    """Find the paused trials that fail at their rung, against the trials that started before them."""
+    """Find the paused trials that fail at their rung, against the trials that started before them.
+
+    Nobody fails at a rung by which no trial has begun to learn, since the order there is noise.
+    """
     behind = set()
-    for results, waiting in zip(table.results, table.waiting, strict=True):
+    for rung, results, waiting in zip(table.rungs, table.results, table.waiting, strict=True):
+        if not waiting or is_flat_at(table.trials, rung):
+            continue
         paused = {row.number for row in waiting}
         earlier: list[float] = []
         for row in results:  # in the order of their numbers

@@ -4,11 +4,13 @@ import argparse
 
 import pytest
 
-from sweeps.config.script_options import command_words, read_options
+from sweeps.config.script_options import command_words
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.listener import Listener
 from sweeps.programs.own_loop.printed import Lines, named_numbers, without_bar
+from tests.scripted import own_space
+from tests.support import configure
 from trainables import SettingError
 from trainables.settings import Objective
 from trainables.training.spec import Callbacks
@@ -26,22 +28,27 @@ parser.add_argument("--no-shuffle", dest="shuffle", action="store_false")
 parser.add_argument("--bias", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--norm", type=bool, default=True)
 parser.add_argument("-v", "--verbose", action="count", default=0)
+parser.add_argument("--cold", dest="warm", action="store_const", const=False, default=True)
 """
 
 
-@pytest.fixture
-def parsed(tmp_path):
-    (tmp_path / "train.py").write_text(PARSER)
+def options_of(folder, source, **space):
+    """The options that a real start of the script shows."""
+    return configure(own_space(folder, source, search={"env.X": [1]}, env={"X": 0}, **space)).program.options
+
+
+@pytest.fixture(scope="module")
+def parsed(tmp_path_factory):
     scope = {"argparse": argparse}
     exec(PARSER, scope)
-    options = read_options([tmp_path / "train.py"])
+    options = options_of(tmp_path_factory.mktemp("code"), f"import argparse{PARSER}parser.parse_args()")
     return lambda args: vars(scope["parser"].parse_args(command_words(args, "argparse", options)))
 
 
 @pytest.mark.parametrize("switch", [True, False])
 def test_argparse_reads_back_every_value_as_it_was_given(parsed, switch):
     args = {"widths": [3, 4], "data": "a b; rm $HOME", "batch_size": 64, "shift": -1e-5, "name": "--odd"}
-    args |= {"tag": ["x", "y"], "verbose": 2} | dict.fromkeys(("amp", "shuffle", "bias", "norm"), switch)
+    args |= {"tag": ["x", "y"], "verbose": 2} | dict.fromkeys(("amp", "shuffle", "bias", "norm", "warm"), switch)
     assert parsed(args) == args
 
 
@@ -57,17 +64,37 @@ def test_click_reads_back_every_value_as_it_was_given(tmp_path):
 @click.command()
 @click.option("-l", "--learning-rate", default=0.1)
 @click.option("--amp/--no-amp", default=True)
+@click.option("--train/--eval", "learns", default=True)
 @click.option("--fast", is_flag=True)
 @click.option("--norm", type=bool, default=True)
 @click.option("--tag", multiple=True)
 def main(**args):
     return args
 """
-    (tmp_path / "train.py").write_text(source)
     exec(source, scope := {"click": pytest.importorskip("click")})
     args = {"learning_rate": 0.2, "amp": False, "fast": True, "norm": False, "tag": ["a", "b"]}
-    words = command_words(args, "argparse", read_options([tmp_path / "train.py"]))
-    assert scope["main"](words, standalone_mode=False) == args | {"tag": ("a", "b")}
+    words = command_words(args | {"train": False}, "argparse", options_of(tmp_path, f"import click{source}main()"))
+    assert scope["main"](words, standalone_mode=False) == args | {"tag": ("a", "b"), "learns": False}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--seed", type=int, default=3)
+parser.add_subparsers().add_parser("fit").add_argument("--learning-rate")
+parser.parse_args()""",
+        """import click
+cli = click.Group(params=[click.Option(["--seed"], default=3)])
+cli.add_command(click.Command("fit", params=[click.Option(["--learning-rate"])]))
+cli()""",
+    ],
+)
+def test_an_option_of_the_main_parser_goes_ahead_of_the_subcommand(tmp_path, source):
+    options = options_of(tmp_path, source, script=["train.py", "fit"])
+    words = command_words({"learning_rate": 0.1, "seed": 3}, "argparse", options, ["train.py", "fit"])
+    assert words == ["train.py", "--seed", "3", "fit", "--learning-rate", "0.1"]
 
 
 def test_undeclared_and_hydra_arguments():

@@ -1,0 +1,1 @@
+{_target_: torch.optim.Adam, lr: 0.001}

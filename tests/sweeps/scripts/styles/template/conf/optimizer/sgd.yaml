@@ -1,0 +1,1 @@
+{_target_: torch.optim.SGD, lr: 0.05}
