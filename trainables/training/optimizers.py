@@ -152,7 +152,12 @@ def switch_to_amsgrad(optimizer: Optimizer) -> None:
 
 
 class QuickStep:
-    """Does what `optimizer.step()` does, and calls just that whenever anything is unusual."""
+    """Does what `optimizer.step()` does, and calls just that whenever anything is unusual.
+
+    On a small model `step()` spends more time sorting tensors into lists than updating them. The lists never change,
+    so they are kept, and given straight to Adam's fused kernel. That kernel is private to torch, so the tests compare
+    the result with `step()` bit for bit. benchmarks/loop.py measures the gain.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
