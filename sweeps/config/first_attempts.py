@@ -25,6 +25,7 @@ METRIC_NAME = re.compile(r"""\b((?:val|valid|eval)[_/]\w+)(?:['"]?\s?[=:]\s?[{%]
 REPORTING = "Each validation must be logged, or print a line such as `val_acc=0.93`. See docs/reports.md."
 MOST_ARGUMENTS = 12
 MOST_CHOICES = 200
+WIDEST_RATIO = 1.25
 WANDB_SAMPLERS = {"bayes": "tpe", "random": "random", "grid": "grid"}
 WANDB_STYLES = {
     "${args}": "equals",
@@ -214,9 +215,10 @@ def _multiples(low: float, high: float, unit: float, is_log: bool) -> Any:
     first = max(first, 1)
     if unit == 1:
         return {"low": first, "high": last, "log": True}
-    counts: Sequence[int] = range(first, last + 1)
-    if len(counts) > MOST_CHOICES:
-        counts = sorted({round(first * (last / first) ** (index / MOST_CHOICES)) for index in range(MOST_CHOICES + 1)})
+    # A list's values are equally likely, so they are spaced as a log scale would draw them.
+    steps = max(1, math.ceil(math.log(last / first, min(1 + 1 / first, WIDEST_RATIO))))
+    steps = min(steps, MOST_CHOICES)
+    counts = sorted({round(first * (last / first) ** (index / steps)) for index in range(steps + 1)})
     return [round(count * unit, 12) for count in counts]
 
 

@@ -17,7 +17,7 @@ from sweeps.programs.own_loop.arrival import Arrival
 from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.invocation import WANDB_FILE
 from sweeps.programs.own_loop.logged import Heard, LoggedReports
-from sweeps.programs.own_loop.printed import MOST_NAMES, REDRAWN, Lines, PrintedReports
+from sweeps.programs.own_loop.printed import MOST_NAMES, REDRAWN, Lines, PrintedReports, without_controls
 from sweeps.redaction import redact
 from trainables.errors import nearest
 from trainables.own_loop import CANNOT_RESUME
@@ -139,7 +139,7 @@ class Listener:
     @property
     def names(self) -> list[str]:
         """The names of the numbers that the run has given, the logged ones first."""
-        return list(self._names | self._printed.names)
+        return list(map(_clean, self._names | self._printed.names))
 
     def unreported(self) -> Unreported:
         metric = self._metric
@@ -231,7 +231,7 @@ class Listener:
                     f"The objective {metric} must be in the same line, call or step as {self._metric}. "
                     f"{nearest(metric, report.numbers)}"
                 )
-        self.curve.add(report.numbers, report.time)
+        self.curve.add({_clean(name): number for name, number in report.numbers.items()}, report.time)
 
     def _note_names(self, names: list[str]) -> None:
         self._names |= dict.fromkeys(names[: max(0, MOST_NAMES - len(self._names))])
@@ -245,3 +245,8 @@ class Listener:
                 if file.tell() > LOG_BYTES:
                     file.truncate(0)
                 print(redact("\n".join(shown)), file=file)
+
+
+def _clean(name: str) -> str:
+    """A metric's name as it may be shown and stored. A script can make one of any text."""
+    return redact(without_controls(name).replace("\r", " ").replace("\n", " "))

@@ -16,7 +16,10 @@ MOST_NAMES = 40
 MOST_UNCLEAR_LINES = 3
 """An ambiguous objective is refused after this many lines, so that a `trainables.log` call may still settle it."""
 MOST_HELD_PROGRESS_LINES = 3
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_X][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+"""What a terminal would obey: an escape sequence, or a control character other than a tab or a line's end."""
 _BAR = re.compile(r".*(?:\d%\|.*\||\d\s?\w*) ?\[\d\d:\d\d[<,:][^\]]*(?:/s|s/\w+)[^\]]*\]")
 """A progress bar of tqdm, up to its last bracket. A line that was printed meanwhile may follow it."""
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+\.\d+|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
@@ -67,8 +70,12 @@ def _shortened(line: str) -> str:
     return f"{head} [...] {tail}"
 
 
+def without_controls(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
 def _as_shown(line: str) -> str:
-    *earlier, last = _COLOUR.sub("", line).rstrip("\r").split("\r")
+    *earlier, last = without_controls(line).rstrip("\r").split("\r")
     return REDRAWN + last if earlier and _words(earlier[-1]) == _words(last) else last
 
 

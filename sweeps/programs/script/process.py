@@ -16,6 +16,7 @@ import psutil
 
 from sweeps.programs.own_loop import guard
 from sweeps.programs.own_loop.listener import Listener
+from sweeps.redaction import holds_secret
 from trainables.probe import sweeps_probe
 from trainables.probe.sweeps_probe import CHANNEL_VARIABLE, GO_ON, STOP, WANDB_VARIABLE
 
@@ -51,7 +52,8 @@ class ScriptProcess:
     def _probe_variables(self) -> dict[str, str]:
         """The variables that load the probe into each Python that the run starts, and give it the trial's values."""
         variables = {CHANNEL_VARIABLE: self._scratch, "PYTHONPATH": os.path.dirname(sweeps_probe.__file__)}
-        given = self._listener.arrival.given
+        # These go into `wandb.config`, which is uploaded.
+        given = {name: one for name, one in self._listener.arrival.given.items() if not holds_secret(one, name)}
         Path(self._scratch, "values.json").write_text(json.dumps(given), encoding="utf-8")
         wandb_file = Path(self._scratch, "wandb.yaml")
         wandb_file.write_text("wandb_version: 1\n", encoding="utf-8")  # the probe fills it in

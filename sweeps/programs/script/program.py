@@ -62,7 +62,8 @@ class ScriptProgram(OwnLoopProgram):
         """Fill `options` from a start of the script. Refuse an argument that it lacks, if only its parser gets them."""
         tree = self.composed.tree
         given = [key.removeprefix("args.") for key in self.given_keys() if key.startswith("args.")]
-        if not (given or self.composed.search):
+        needs_seed = any(tree.get(key) for key in ("seed", "finalists", "finalist_seeds"))
+        if not (given or self.composed.search or needs_seed):
             return
         objective = Objective.model_validate(listed(self.resolve({}).get("objective") or {})[0])
         wanted = {*map(plain_name, given), plain_name(tree.get("seed_arg") or "seed")}

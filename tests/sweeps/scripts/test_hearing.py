@@ -61,6 +61,12 @@ def test_the_curve_comes_from_the_source_that_has_it(tmp_path, events, expected)
     assert [report["acc"] for report in heard(tmp_path, events)] == expected
 
 
+def test_what_a_terminal_would_obey_reaches_neither_the_log_nor_a_name(tmp_path):
+    events = ["\x1b]0;title\x07\x1b[2Jdone\x08\x9b", logs("wandb", acc=1, **{"\x1b[31mred": 2})]
+    assert heard(tmp_path, events) == [{"acc": 1, "red": 2}]
+    assert (tmp_path / "log").read_text() == "done\n"
+
+
 def test_numbers_that_are_logged_one_by_one_are_grouped_by_their_step(tmp_path):
     events = []
     for epoch in (1, 2):

@@ -80,7 +80,10 @@ def test_an_agent_with_tyro_and_tensorboard(code):
 def test_a_script_that_takes_its_values_from_wandb_config(code, monkeypatch, mode):
     pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", mode)
-    folder = sweep(code, "from_wandb.py", "val_loss", search={"args.lr": [1e-5], "args.model.depth": [3]})
+    monkeypatch.setenv("HUB_TOKEN", "hf_0123456789abcdefghij")
+    space = {"args": {"token": "${oc.env:HUB_TOKEN}"}, "search": {"args.lr": [1e-5], "args.model.depth": [3]}}
+    folder = sweep(code, "from_wandb.py", "val_loss", **space)
+    assert "token" not in (files(folder, 1).parent / "wandb.yaml").read_text()
     assert trial(folder, 0)["values"] == {"args.lr": 0.5, "args.model.depth": 2}
     assert curve(folder, 1, "val_loss") == [1e-5 + 24 / count for count in (1, 2, 3)]
     assert curve(folder, 1, "train_loss") == [1 / count for count in (1, 2, 3)]
