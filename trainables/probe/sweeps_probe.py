@@ -572,9 +572,10 @@ def _click_options(command: Any) -> list[dict[str, Any]]:
         if not parameter.expose_value:
             continue
         is_option = parameter.param_type_name == "option"
-        kinds = {"integer": "int", "int": "int", "float": "float", "text": "str", "str": "str"}
+        kinds = {"integer": "int", "float": "float", "text": "str", "str": "str"}
         option = {"dest": parameter.name, "flags": list(parameter.opts) if is_option else []}
         option["required"] = bool(parameter.required)
+        # Typer's parameters have no type, and a whole number may be the default of a float.
         kind = parameter.type.name if hasattr(parameter, "type") else type(parameter.default).__name__
         option["type"] = "other" if parameter.callback else kinds.get(kind, "other")
         if not parameter.required:
@@ -645,8 +646,8 @@ def _tyro_options(target: Any, given: Any, dash: str, prefix: str = "") -> list[
         flag = f"--{prefix}{name}".replace("_", dash)
         option = {"dest": prefix + name, "flags": [flag], "required": default is parameter.empty}
         option["type"] = hint.__name__ if hint in (int, float, str) else "other"
-        if not option["required"]:
-            option["default"] = _plain(default)
+        if not option["required"]:  # tyro goes by the names of an enumeration's members
+            option["default"] = default.name if hasattr(type(default), "_member_map_") else _plain(default)
         if hint is bool and isinstance(default, bool):
             options += _switches(option, [flag], [f"--{prefix}no_{name}".replace("_", dash)])
         else:
@@ -702,7 +703,7 @@ def _hook_hydra_parser(module: Any) -> None:
 
 def _hook_hydra_job(module: Any) -> None:
     def started(*_: Any, config: Any, **__: Any) -> None:
-        tree = module.OmegaConf.to_container(config, resolve=False)
+        tree = module.OmegaConf.to_container(config, resolve=False, enum_to_str=True)
         groups = tree.pop("hydra")["runtime"]["choices"]
         values = _flat(_plain(tree))
         values.update({name: choice for name, choice in groups.items() if not name.startswith("hydra/")})

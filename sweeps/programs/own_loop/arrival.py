@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from sweeps.config import keys
@@ -91,8 +92,8 @@ def _is_same(value: Any, arrived: Any) -> bool:
         items = value if isinstance(value, list) else [value]
         return len(items) == len(arrived) and all(map(_is_same, items, arrived))
     if isinstance(value, list | dict):
-        return isinstance(arrived, str) or value == arrived
+        return isinstance(arrived, str | None) or value == arrived  # Hydra keeps one choice of a group, at most
     try:
         return float(value) == float(arrived) or (math.isnan(float(value)) and math.isnan(float(arrived)))
     except (TypeError, ValueError):
-        return str(value) == str(arrived)
+        return PurePath(str(value)) == PurePath(str(arrived))  # a path loses its `./`

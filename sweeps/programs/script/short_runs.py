@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeps.config import keys
 from sweeps.config.first_attempts import VALIDATION_NAME, script_draft
-from sweeps.config.script_options import Option, by_name
+from sweeps.config.script_options import Option, by_name, plain_name
 from sweeps.errors import SweepError
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.arrival import Arrival
@@ -91,6 +92,19 @@ def describe(program: Mapping[str, Any], code: str, objective: Objective, wanted
 
     A parser that lets unknown words pass may be followed by another, so it runs until it has the `wanted` names.
     """
+    # Which keys Hydra's settings have depends on the groups that are chosen.
+    parsers = _parsers(program, code, objective, wanted, {} if program["args_style"] == "hydra" else None)
+    # An argument of a first parser, such as `--config`, may set the options and the defaults of the next.
+    of_words = [one for one in parsers if one["parser"] != "wandb"]
+    if set(map(plain_name, keys.flatten(program["args"]))) & _options_of(of_words[:-1]).keys():
+        parsers = _parsers(program, code, objective, wanted, _options_of(parsers))
+    return Description(_options_of(parsers), len(parsers) == 1 and parsers[0].get("is_strict", False))
+
+
+def _parsers(
+    program: Mapping[str, Any], code: str, objective: Objective, wanted: set[str], options: dict[str, Option] | None
+) -> list[dict[str, Any]]:
+    """What each parser says in one start of the script. It gets its `args` if there are `options` to spell them."""
     with _short_run(program, code, (objective,)) as (start, listener):
 
         def is_done() -> bool:
@@ -98,13 +112,10 @@ def describe(program: Mapping[str, Any], code: str, objective: Objective, wanted
             has_all = wanted <= _options_of(listener.parsers).keys()
             return has_trained or has_all or time.monotonic() > listener.told_at + IDLE_SECONDS
 
-        # Which keys Hydra's settings have depends on the groups that are chosen.
-        arguments = start.invocation.arguments({}) if program["args_style"] == "hydra" else []
-        words = start.invocation.words([*arguments, DESCRIBE_WORD])
+        words = start.invocation.words([]) if options is None else start.invocation.command(options)
         with contextlib.suppress(Unreported):
-            _follow(start, words, OFFLINE | {DESCRIBE_VARIABLE: "1"}, listener, is_done)
-    parsers = listener.parsers
-    return Description(_options_of(parsers), len(parsers) == 1 and parsers[0].get("is_strict", False))
+            _follow(start, [*words, DESCRIBE_WORD], OFFLINE | {DESCRIBE_VARIABLE: "1"}, listener, is_done)
+    return listener.parsers
 
 
 def _options_of(parsers: list[dict[str, Any]]) -> dict[str, Option]:

@@ -222,6 +222,43 @@ def test_a_value_that_the_script_reads_in_its_own_way_is_accepted(tmp_path, pars
     assert curve(folder, 0, "acc") == [3]
 
 
+def test_the_baseline_has_the_default_that_a_first_parsers_argument_sets(tmp_path):
+    source = f"""{PARSER}first = argparse.ArgumentParser()
+first.add_argument("--preset")
+chosen, rest = first.parse_known_args()
+parser.set_defaults(**{{"slow": {{"lr_decay": 0.99}}}}.get(chosen.preset, {{}}))
+parser.parse_args(rest)
+"""
+    space = own_space(tmp_path, source, args={"preset": "slow"}, search={"args.lr_decay": [0.5]})
+    assert configure(space).baseline == {"args.lr_decay": 0.99}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """import enum, tyro
+Kind = enum.Enum("Kind", {"SLOW": "s"})
+def main(top_k: int = 1, warm: bool = True, kind: Kind = Kind.SLOW):
+    print(f"acc={top_k + 10 * warm}")
+tyro.cli(main)""",
+        """import click
+@click.command()
+@click.option("--top-k", default=1)
+@click.option("--warm/--cold", default=True)
+@click.option("--kind", default="SLOW")
+def main(top_k, warm, kind):
+    print(f"acc={top_k + 10 * warm}")
+main()""",
+    ],
+    ids=["tyro", "click"],
+)
+def test_a_function_that_a_parser_calls_gets_its_own_defaults_and_then_the_trials_values(tmp_path, source):
+    pytest.importorskip("tyro")
+    search = {"args.top_k": [3], "args.warm": [False], "args.kind": ["SLOW"]}
+    folder = sweep_inline(own_space(tmp_path, source, search=search, trials=2))
+    assert [curve(folder, number, "acc") for number in (0, 1)] == [[11], [3]]
+
+
 def test_a_script_without_a_parser_is_not_left_to_train_while_its_options_are_looked_for(tmp_path):
     source = f"import time\nprint('acc=1')\ntime.sleep(5)\nopen({str(tmp_path / 'trained')!r}, 'w')\n"
     (tmp_path / "code").mkdir()
