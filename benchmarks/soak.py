@@ -3,7 +3,10 @@
 A fault kills a worker or the driver, sends SIGTERM to the whole process group, gives a worker a CUDA error that sticks,
 or kills the driver and then truncates or deletes a stored file.
 
-python benchmarks/soak.py [--kills 50] [--seed 0] [--folder DIR]
+python benchmarks/soak.py [--kills 50] [--seed 0] [--folder DIR] [--program task|script]
+
+With `--program script`, the sweeps are of a script that is paused and resumed. Its process is killed too, in place of
+the CUDA error.
 
 The seed fixes the victims and the delays. Where in a sweep each kill lands also depends on the machine's speed.
 """
@@ -13,6 +16,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -23,16 +27,15 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import soak_script
 import torch
-from soak_processes import adopt_orphans, end_leftovers, reap_orphans, train_workers
+from soak_processes import adopt_orphans, end_leftovers, reap_orphans, script_processes, train_workers
 
 import trainables
 from sweeps.config.tasks import import_task
 from sweeps.results.folder import SweepFolder
 from trainables.storage import Location
 
-FAULTS = {"worker": 5, "poison": 1, "driver": 1, "group": 1, "file": 2}
-"""How many there are of each kind in ten."""
 STUCK_SECONDS = 600
 SPACE = {
     "code": str(Path(__file__).resolve().parent.parent / "tests"),
@@ -50,18 +53,31 @@ SPACE = {
 
 
 class Soak:
-    """One sweep, under kills. Every second one has two folds."""
+    """One sweep of a task, under kills. Every second one has two folds."""
+
+    FAULTS = (("worker", 5), ("poison", 1), ("driver", 1), ("group", 1), ("file", 2))
+    """How many there are of each kind in ten."""
+    TRIALS = SPACE["trials"]
+    METRIC = "val/loss"
+    CHECKPOINTS = ("latest.pt", "result.json")
+    RESULT = "result.json"
+    LONGEST_DELAY = 2
 
     def __init__(self, home, number):
         self.home, self.seed, self.folds = home, number, {"count": 1 + number % 2}
         self.path = home / f"sweep-{number}"
         self.folder, self.space = SweepFolder(Location(str(self.path))), home / f"space-{number}.yaml"
-        own = {"seed": number, "folds": self.folds, "results": str(home), "name": self.path.name}
-        own["task"] = SPACE["task"] | {"poison": f"{self.path}.poison"}
-        self.space.write_text(json.dumps(SPACE | own))
+        own = {"seed": number, "results": str(home), "name": self.path.name}
+        self.space.write_text(json.dumps(self.settings() | own))
         self.finished, self.faults, self.slow_starts = {}, [], 0
         self.damaged = set()
         self.start()
+
+    def settings(self):
+        return SPACE | {"folds": self.folds, "task": SPACE["task"] | {"poison": f"{self.path}.poison"}}
+
+    def has_its_result(self):
+        return (self.path / "pruned" / "model.safetensors").exists()
 
     def start(self):
         command = [sys.executable, "-m", "sweeps.run", f"space={self.space}"]
@@ -80,7 +96,7 @@ class Soak:
     def last_checkpoint(self):
         times = [0.0]
         for folder, _, names in os.walk(self.path):
-            for name in {"latest.pt", "result.json"} & set(names):
+            for name in set(self.CHECKPOINTS) & set(names):
                 with contextlib.suppress(FileNotFoundError):
                     times.append(os.path.getmtime(os.path.join(folder, name)))
         return max(times)
@@ -111,11 +127,11 @@ class Soak:
 
     def searched(self):
         trials = self.readable_trials()
-        return len(trials) == SPACE["trials"] and not any(one.state == "running" or one.interrupted for one in trials)
+        return len(trials) == self.TRIALS and not any(one.state == "running" or one.interrupted for one in trials)
 
     def kill(self, victim, chance):
         """Returns the stage that was hit, or None if the sweep ended first."""
-        since, delay, pick = time.time(), chance.uniform(0, 2), chance.random()
+        since, delay, pick = time.time(), chance.uniform(0, self.LONGEST_DELAY), chance.random()
         # One driver in five does not wait for training to go on, and is hit while it starts or recovers.
         if victim == "driver" and pick < 0.2:
             delay *= 4
@@ -124,7 +140,7 @@ class Soak:
         time.sleep(delay)
         self.note_finished()
         stage = self.stage()
-        if victim in ("worker", "poison"):
+        if victim in ("worker", "poison", "script"):
             return stage if self.wait(lambda: self.hit_worker(victim, pick)) else None
         if not self.running():
             return None
@@ -140,7 +156,7 @@ class Soak:
 
     def hit_worker(self, victim, pick):
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            workers = train_workers(self.driver.pid)
+            workers = (script_processes if victim == "script" else train_workers)(self.driver.pid)
             worker = workers[int(pick * len(workers))]
             if victim == "poison":
                 Path(f"{self.path}.poison").write_text(str(worker.pid))
@@ -176,7 +192,7 @@ class Soak:
                 trial.values,
                 trial.runs,
                 [
-                    os.path.getmtime((self.folder.run(trial.number, fold) / "result.json").uri)
+                    os.path.getmtime((self.folder.run(trial.number, fold) / self.RESULT).uri)
                     for fold in range(len(trial.runs))
                 ],
             )
@@ -189,13 +205,13 @@ class Soak:
 
     def check(self):
         self.wait(lambda: False)
-        if self.driver.returncode or not (self.path / "pruned" / "model.safetensors").exists():
+        if self.driver.returncode or not self.has_its_result():
             self.faults.append(f"exit status {self.driver.returncode}: see {self.path}.log")
         trials, marks = self.folder.read_trials(), self.marks()
         kept = {number: mark for number, mark in self.finished.items() if number not in self.damaged}
         self.faults += [f"trial {n} was lost or repeated" for n, mark in kept.items() if marks.get(n) != mark]
         self.faults += [f"trial {n} is no longer complete" for n in self.finished if trials[n].state != "complete"]
-        if [trial.number for trial in trials] != list(range(SPACE["trials"])):
+        if [trial.number for trial in trials] != list(range(self.TRIALS)):
             self.faults.append(f"there are {len(trials)} trials")
         self.faults += [f"trial {one.number} is {one.state}" for one in trials if one.state in ("running", "failed")]
         self.faults += [f"trial {one.number} has another curve" for one in trials if not self.same_curves(one)]
@@ -227,11 +243,56 @@ class Soak:
             runs = runs.fetchall()
             self.faults += [f"the MLflow run {name} is open" for _, name, status in runs if status == "RUNNING"]
             for trial in trials:
-                query = "SELECT step FROM metrics WHERE run_uuid = ? AND key LIKE '%val/loss' ORDER BY step"
+                query = "SELECT step FROM metrics WHERE run_uuid = ? AND key LIKE ? ORDER BY step"
                 ids = [run for run, name, _ in runs if name == f"trial {trial.number}"]
-                steps = [[step for (step,) in database.execute(query, [run])] for run in ids]
+                steps = [[step for (step,) in database.execute(query, [run, f"%{self.METRIC}"])] for run in ids]
                 if steps != [sorted(one["step"] for run in trial.runs for one in run.history)]:
                     self.faults.append(f"MLflow does not have each step of trial {trial.number} once, in one run")
+
+
+class ScriptSoak(Soak):
+    """One sweep of a script. Every second one keeps its checkpoint in its working folder, not in its trial folder."""
+
+    FAULTS = (("script", 4), ("worker", 3), ("driver", 1), ("group", 1), ("file", 1))
+    TRIALS = 30
+    METRIC = "val_loss"
+    CHECKPOINTS = ("reports.jsonl",)
+    RESULT = "run.json"
+    LONGEST_DELAY = 0.5
+    USERS_MODEL = "the user's own\n" * 100_000
+
+    def settings(self):
+        self.code = self.home / f"code-{self.seed}"
+        self.code.mkdir()
+        shutil.copy(soak_script.__file__, self.code)
+        (self.code / "model.txt").write_text(self.USERS_MODEL)
+        return {name: SPACE[name] for name in ("finalist_seeds", "slots", "gpus", "retries")} | {
+            "script": str(self.code / "soak_script.py"),
+            "code": str(self.code),
+            "args": {"lr": 0.05, "out": "." if self.seed % 2 else "${trial_folder}"},
+            "search": {"args.lr": {"low": 0.01, "high": 0.9, "log": True}},
+            "objective": self.METRIC,
+            "resumable": True,
+            "trials": self.TRIALS,
+        }
+
+    def has_its_result(self):
+        """The winner's file has the winner's score, and the user's folder is as it was."""
+        names = sorted(file.name for file in self.code.iterdir())
+        if names != ["model.txt", "soak_script.py"] or (self.code / "model.txt").read_text() != self.USERS_MODEL:
+            self.faults.append("the user's files were changed")
+        model = self.path / "best" / "files" / "model.txt"
+        return (
+            model.exists() and float(model.read_text()) == (self.folder / "summary.json").read_json()["best"]["score"]
+        )
+
+    def same_curves(self, trial):
+        expected = soak_script.losses(trial.values["args.lr"], self.seed)
+        for run in trial.runs:
+            own = [report["metrics"][self.METRIC] for report in run.history]
+            if own != (expected if run.complete else expected[: len(own)]):
+                return False
+        return bool(trial.runs) or trial.interrupted
 
 
 def main():
@@ -239,20 +300,22 @@ def main():
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="an empty folder for the sweeps; a temporary one if unset")
+    parser.add_argument("--program", choices=["task", "script"], default="task")
     options = parser.parse_args()
+    program = ScriptSoak if options.program == "script" else Soak
     home = (options.folder or Path(tempfile.mkdtemp(prefix="soak"))).resolve()
     home.mkdir(parents=True, exist_ok=True)
     adopt_orphans()
     torch.set_num_threads(1)
     chance, started = random.Random(options.seed), time.monotonic()
-    kinds = [kind for kind, count in FAULTS.items() for _ in range(count)]
+    kinds = [kind for kind, count in program.FAULTS for _ in range(count)]
     victims = []
     while len(victims) < options.kills:
         victims += chance.sample(kinds, len(kinds))
     del victims[options.kills :]
     kills, totals, faults = Counter(), Counter(), []
     while victims:
-        soak = Soak(home, totals["sweeps"])
+        soak = program(home, totals["sweeps"])
         while victims and (stage := soak.kill(victims[-1], chance)):
             kills[victim := victims.pop(), stage] += 1
             print(f"{time.monotonic() - started:5.0f} s: fault {kills.total()}, {victim}, in {stage}", flush=True)

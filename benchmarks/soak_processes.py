@@ -40,6 +40,15 @@ def train_workers(driver_pid):
     return sorted(found, key=lambda process: process.pid)
 
 
+def script_processes(driver_pid):
+    """The processes that run the soak's script, without those that started them."""
+    found = []
+    for worker in train_workers(driver_pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [one for one in alive(worker.children(recursive=True)) if one.cmdline()[1:2] == ["soak_script.py"]]
+    return sorted(found, key=lambda process: process.pid)
+
+
 def end_leftovers():
     """Kill the descendants of this process that do not end within a minute. Returns their commands."""
     deadline, commands = time.monotonic() + 60, []
