@@ -69,9 +69,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Failure:
-    """`lost` means that the worker died or hung, `cancelled` that the driver is leaving; the rest are exceptions."""
+    """Why a job failed. Most kinds are exceptions.
 
-    kind: Literal["setting", "memory", "device", "storage", "edited", "unreported", "bug", "lost", "cancelled"]
+    `lost` means that the worker died or hung, `killed` that only a script's process was killed, and `cancelled` that
+    the driver is leaving.
+    """
+
+    kind: Literal[
+        "setting", "memory", "device", "storage", "edited", "unreported", "bug", "lost", "killed", "cancelled"
+    ]
     message: str
     traceback: str = ""
 

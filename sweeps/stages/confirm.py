@@ -133,7 +133,7 @@ class ConfirmationRun(StageTrial):
         state = "failed" if failure else outcome.result["state"]
         if state == "paused":  # budget.hours is spent
             return "STOP"
-        if failure and failure.kind in ("lost", "memory"):
+        if failure and failure.kind in ("lost", "killed", "memory"):
             # That says nothing about the configuration, so the next command tries it again.
             self.stage.left_out.add(seed)
             self.status.note(f"Seed {seed} is left out, as {self._label} failed: {failure.message}")

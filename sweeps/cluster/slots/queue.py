@@ -111,6 +111,7 @@ class _Posted:
     job: bytes
     examples: int = -1  # as of its furthest report
     losses: int = 0  # since it last made progress
+    kills: int = 0
     attempts: Attempts = field(default_factory=Attempts)
     at_rung: bool = False
     dismissed: bool = False
@@ -285,6 +286,10 @@ class JobQueue:
             return
         if failure is None:
             self._progressed(slot, posted)
+        elif failure.kind == "killed" and posted.kills < self._retries:
+            posted.kills += 1
+            self._retry(posted, f"{posted.label.capitalize()} is tried again: {failure.message}, in slot {slot}.")
+            return
         elif failure.kind in SLOT_FAULTS and self._blame.failed(self._blame.serving[slot], posted.attempts):
             label = posted.label.capitalize()
             self._retry(

@@ -42,7 +42,7 @@ class RunState:
     """What a run's folder says about its `files/`.
 
     While a job `is_open`, what it writes to its working folder has yet to arrive. `collected` came from there.
-    `at_best` are the series of files that were saved at the best report, and `sizes` are those of all, once it ends.
+    `at_best` are the series of files that were saved at the best report. `sizes` are as the last job left them.
     """
 
     is_open: bool = False
@@ -175,15 +175,16 @@ class OwnLoopRunner(ABC):
         assert self.workplace is not None
         job = run.job
         downloads = _downloads(job)
+        written = self.workplace.written()
         if downloads and curve.reports and not state.collected:
-            downloads.learn(self.workplace.written(), curve.reports[0]["time"])
+            downloads.learn(written, curve.reports[0]["time"])
         earlier = set(state.collected) - set(from_other_nodes)
-        state.collected = sorted({*self.workplace.collect(run.files, earlier), *from_other_nodes})
+        state.collected = sorted({*self.workplace.collect(run.files, earlier, written), *from_other_nodes})
         if curve.has_ended and job.score is None and (best := _best_index(curve)) is not None:
             baseline = RunState.read(SweepFolder(Location(job.sweep)).run(0, 0))
             state.at_best = saved_at_best(run.files, curve.reports, best, run.silences, baseline.at_best)
         scrub(run.files)
-        state.sizes = Location(str(run.files)).files(with_links=False) if curve.has_ended else {}
+        state.sizes = Location(str(run.files)).files(with_links=False)
         state.is_open = False
 
     def _refuse_edits(self, job: OwnLoopJob, files: dict[str, Path]) -> None:
@@ -227,11 +228,10 @@ def _downloads(job: OwnLoopJob) -> Downloads | None:
 def _can_go_on(job: OwnLoopJob, folder: Path) -> bool:
     """Whether the run's files are those of its reports. A job that was killed has lost its working folder."""
     state = RunState.read(Location(str(folder)))
-    if read_reports(folder)[1]:
-        return not state.is_open and (Location(str(folder)) / "files").has_sizes(state.sizes)
-    if not (job.resumable and state.is_open):
-        return job.resumable
-    return _uses_trial_folder(folder / "files", state.collected)
+    has_ended = read_reports(folder)[1]
+    if state.is_open:
+        return job.resumable and not has_ended and _uses_trial_folder(folder / "files", state.collected)
+    return (job.resumable or has_ended) and Location(str(folder / "files")).has_sizes(state.sizes)
 
 
 def _uses_trial_folder(files: Path, collected: list[str]) -> bool:

@@ -56,6 +56,7 @@ class Workplace:
         self._shared = [self._absolute(path) for path in shared]
         self._thread: ThreadPoolExecutor | None = None
         self._mirror: Mirror | None = None
+        self._is_collected = True
         self.site = Site(self.code)
         if any(Path(self.code).is_relative_to(path) for path in self._shared):
             return
@@ -87,8 +88,10 @@ class Workplace:
     def prepare(self, inputs: dict[str, str] | None = None) -> None:
         """Make the image ready for a run. `inputs` are further files and folders to read, by the name to give each."""
         if self._mirror:
-            for place in self._mirror.written():  # of a run whose files could not be collected
-                remove(place)
+            if not self._is_collected:
+                for place in self._mirror.written():
+                    remove(place)
+            self._is_collected = False
             self._mirror.refresh({self._path_of(name): source for name, source in (inputs or {}).items()})
 
     def put_back(self, files: Path, names: Sequence[str]) -> None:
@@ -123,9 +126,9 @@ class Workplace:
             return {}
         return {self._name_of(self._mirror.original(place)): place for place in self._mirror.written()}
 
-    def collect(self, files: Path, earlier: Collection[str] = ()) -> list[str]:
-        """Move what the run wrote into `files`, in place of what `earlier` jobs of it wrote. Returns the names."""
-        written = self.written()
+    def collect(self, files: Path, earlier: Collection[str] = (), written: dict[str, str] | None = None) -> list[str]:
+        """Move what is `written` into `files`, in place of what its `earlier` jobs wrote. Returns the names."""
+        written = self.written() if written is None else written
         for name in set(earlier) - written.keys():
             remove(str(files / name))
         names = []
@@ -141,6 +144,7 @@ class Workplace:
                     remove(str(files / name))
                 _merge(place, str(files / name))
                 names.append(name)
+        self._is_collected = True
         return names
 
     def _keep_links(self, place: str) -> None:

@@ -116,7 +116,9 @@ def _crash(code: int, last_lines: str) -> ScriptFailed:
     if code < 0:
         # A kill from outside, as for want of memory, says nothing about a configuration's quality.
         reason = f"the script was ended by signal {-code} ({signal.strsignal(-code)})"
-        return ScriptFailed(reason, last_lines, "lost" if code == -signal.SIGKILL else "bug")
+        return ScriptFailed(reason, last_lines, "killed" if code == -signal.SIGKILL else "bug")
+    if code == 128 + signal.SIGKILL:  # as a shell tells it
+        return ScriptFailed(f"the script's program was killed (status {code})", last_lines, "killed")
     error = _error_in(last_lines.splitlines())
     reason = f"the script exited with status {code}: {error[:300]}"
     return ScriptFailed(reason, last_lines, kind_of_crash(error, last_lines))
