@@ -85,9 +85,12 @@ def weight_file(path: str) -> Location:
 
 def _read(chunks: Sequence[tuple[str, int]]) -> Iterator[bytes]:
     for path, start in chunks:
-        with open(path, "rb") as file:
-            file.seek(start)
-            yield file.read(CHUNK_BYTES)
+        try:
+            with open(path, "rb") as file:
+                file.seek(start)
+                yield file.read(CHUNK_BYTES)
+        except (PermissionError, FileNotFoundError):  # a training cannot read it either
+            yield b""
 
 
 def _checksums(chunks: Sequence[tuple[str, int]]) -> list[int]:

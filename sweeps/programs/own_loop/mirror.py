@@ -14,13 +14,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sweeps.programs.failures import WORKPLACE_PREFIX
 from sweeps.programs.own_loop.write_trap import ALIAS, SHARED, SWEEP_MARK, TREE
 from trainables.errors import SettingError
 
 SMALL_FILE_BYTES = 2**20
 SMALL_FILES_BYTES = 64 * 2**20
 FULL_FOLDER_ENTRIES = 10_000
-"""A folder that holds more, at any depth, stays one link until a run looks into its links or writes there."""
+"""A folder that holds more, at any depth, stays one link until a run walks it or writes there."""
+MOST_ENTRIES = 20_000
+"""So do all further folders once the image holds this many, as that of a home folder would."""
 LEVELS_ABOVE = 3
 UNGUARDED_BYTES = 2 * 2**30
 UNGUARDED_FILES = 50_000
@@ -84,6 +87,7 @@ class Mirror:
         self._added: dict[str, str] = {}
         self._copied_bytes = 0
         self._copied_files = 0
+        self._entries = 0
         self._weights = Counter[str]()
         above = [str(folder) for folder in Path(code).parents[:LEVELS_ABOVE] if folder.name]
         top = os.path.commonpath([code, *above, *nearby])
@@ -179,7 +183,7 @@ class Mirror:
     def _add(self, folder: _Folder, name: str) -> None:
         """Give one entry of a folder its image: a folder, a copy, a link or nothing."""
         source = self._source(folder, name)
-        if source in self._hidden or name == BYTECODE:
+        if source in self._hidden or name == BYTECODE or name.startswith(WORKPLACE_PREFIX):
             folder.links[name] = None
         elif source in self._shared or any(os.path.exists(f"{source}/{mark}") for mark in ENVIRONMENT_MARKS):
             self._add_link(folder, name, source)
@@ -206,7 +210,13 @@ class Mirror:
             return False
         if folder.source not in self._on_the_way:
             return True
-        return folder.copies_small_files and not _holds_more_than(FULL_FOLDER_ENTRIES, source)
+        if not folder.copies_small_files or name.startswith("."):
+            return False
+        limit = min(FULL_FOLDER_ENTRIES, MOST_ENTRIES - self._entries)
+        count = _count_entries(source, limit)
+        if count <= limit:
+            self._entries += count
+        return count <= limit
 
     def _add_unguarded(self, folder: _Folder, name: str, source: str) -> None:
         is_added = source in self._added.values()
@@ -233,7 +243,7 @@ class Mirror:
         name = self._weights.most_common(1)[0][0]
         raise SettingError(
             f"{name} is too large to copy for each slot, and this system cannot keep a run from writing through a "
-            "link (that takes Linux 5.5, with seccomp).",
+            "link (that takes Linux 5.9, with seccomp).",
             "shared",
             f"Let all trials use it in place: shared=[{name}].",
         )
@@ -249,8 +259,8 @@ class Mirror:
         shutil.copyfile(source, place)
         os.chmod(place, stat.S_IMODE(status.st_mode))
         os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
-        folder.copies[name] = (status.st_size, status.st_mtime_ns)
-        self._copied_bytes += status.st_size
+        folder.copies[name] = _stamp(place) or (0, 0)  # the source may have grown meanwhile
+        self._copied_bytes += folder.copies[name][0]
         self._copied_files += 1
 
     def _add_link(self, folder: _Folder, name: str, target: str) -> None:
@@ -329,14 +339,16 @@ def _stamp(path: str) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _holds_more_than(limit: int, folder: str) -> bool:
+def _count_entries(folder: str, limit: int) -> int:
+    """How many files and folders lie below a folder. Counting ends just past the limit."""
+    count = 0
     waiting = [folder]
     while waiting:
         with contextlib.suppress(OSError), os.scandir(waiting.pop()) as entries:
             for entry in entries:
-                limit -= 1
-                if limit < 0:
-                    return True
+                count += 1
+                if count > limit:
+                    return count
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(entry.path)
-    return False
+    return count

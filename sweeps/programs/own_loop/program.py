@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -108,10 +109,7 @@ class OwnLoopProgram(Program):
         if not (given := self.composed.tree.get("python")):
             return None
         given = str(super().resolve({})["python"])
-        path = absolute_path(given, self.origin("python", {})) if os.sep in given else given
-        if (found := shutil.which(path)) is None:
-            raise SettingError(f"python={given} is no program that can be run.", "python", "Give ENV/bin/python.")
-        return found
+        return absolute_path(given, self.origin("python", {})) if os.sep in given else shutil.which(given) or given
 
     @property
     def _config_file(self) -> Path | None:
@@ -149,6 +147,11 @@ class OwnLoopProgram(Program):
             raise SettingError("The words of `script` are passed as they stand.", "script", "Use args for ${oc.env}.")
 
     def load_code(self, code: str, fresh: bool) -> dict[str, str]:
+        if self.python and not shutil.which(self.python):
+            raise SettingError(f"python={self.python} is no program that can be run.", "python", "Give ENV/bin/python.")
+        if file := self._config_file:
+            self._config_values = config_file.read_values(file)
+        self._refuse_unknown_keys()
         self.read_arguments(fresh)
         try:
             self._sources = self.source_files()
@@ -156,11 +159,9 @@ class OwnLoopProgram(Program):
             raise SettingError(f"{error.filename}, line {error.lineno}, cannot be read: {error.msg}.") from None
         sources = [file.read_text(errors="replace") for file in self._sources.values()]
         self.secrets_in_code = [secret for source in sources for _, secret in secrets_in_source(source)]
-        if file := self._config_file:
-            self._config_values = config_file.read_values(file)
+        if file:
             self._sources[file.name] = file
             self.secrets_in_code += filter(is_real, secrets_in(self._config_values))
-        self._refuse_unknown_keys()
         return source_marks(self._sources)
 
     def _refuse_unknown_keys(self) -> None:
@@ -306,9 +307,14 @@ class OwnLoopProgram(Program):
         return path if os.path.exists(path) and path != os.path.normpath(value) else value
 
     def input_paths(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
-        """The settings that name an existing file or folder to read."""
+        """The settings that name an existing file or folder to read, and the code's defaults that name one nearby."""
+        given = recipe.flat()
+        names = {plain_name(key.removeprefix("args.")) for key in given}
+        replaced = {option.dest for name, option in self.options.items() if name in names}
+        defaults = {f"args.{one.dest}": one.default for one in self.options.values() if one.dest not in replaced}
+        nearby = {key: text for key, text in defaults.items() if isinstance(text, str) and text[:1] not in "/~"}
         in_file = {f"config.{key}": value for key, value in self._config_values.items() if isinstance(value, str)}
-        for key, value in (in_file | recipe.flat()).items():
+        for key, value in (nearby | in_file | given).items():
             for text in value if isinstance(value, list) else [value]:
                 if isinstance(text, str) and text.strip("./") and self.may_name_input(key):
                     path = absolute_path(text, Path(self.code))
@@ -316,8 +322,9 @@ class OwnLoopProgram(Program):
                         yield key, path
 
     def is_fingerprinted(self, key: str, path: str) -> bool:
-        """The configuration file, and the code's own folder, are compared as code."""
-        return key != CONFIG_KEY and not Path(self.code).is_relative_to(path)
+        """The configuration file, and the code's own folder, are compared as code. Anything may write to a cache."""
+        is_cache = os.path.isdir(path) and ("/.cache" in path or path == tempfile.gettempdir())
+        return key != CONFIG_KEY and not Path(self.code).is_relative_to(path) and not is_cache
 
     def may_write(self, key: str, path: str) -> bool:
         """A run reaches the user's own files only by an absolute or a shared path. It does not write to data files."""

@@ -182,7 +182,7 @@ class Workplace:
 
 @functools.cache
 def can_trap() -> bool:
-    """Whether this system can guard a link. That is found out by writing through one."""
+    """Whether this system can guard a link. That is found out by reading and writing through one."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
         (scratch / write_trap.TREE).mkdir()
@@ -192,7 +192,8 @@ def can_trap() -> bool:
         original.write_text("kept\n")
         link = scratch / write_trap.TREE / "link"
         link.symlink_to(f"{scratch / write_trap.ALIAS}{original}")
-        command = [*TRAP, "run", str(scratch), "/bin/sh", "-c", 'test ! -h "$0" && echo added >> "$0"', str(link)]
+        line = 'test ! -h "$0" && cp -R "$0" "$0.copy" && echo added >> "$0"'
+        command = [*TRAP, "run", str(scratch), "/bin/sh", "-c", line, str(link)]
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
         return original.read_text() == "kept\n" and link.read_text() == "kept\nadded\n"

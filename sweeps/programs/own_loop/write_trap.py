@@ -39,6 +39,7 @@ _STAT_BYTES = (144, 128)
 
 _AT_FDCWD = -100
 _NOFOLLOW = 0x100
+_O_PATH = 0o10000000
 _HELD_OPENS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _CALLS: list[tuple[tuple[int | None, int | None], str, list[tuple[int | None, int]], int | None]] = [
     # The call's numbers, what it does, which arguments hold each folder and path, and which holds the flags.
@@ -79,6 +80,7 @@ _CALLS: list[tuple[tuple[int | None, int | None], str, list[tuple[int | None, in
 
 _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
+_ADD_DESCRIPTOR = 0x40182103
 _SET_FLAGS = 0x40082104
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
@@ -141,6 +143,26 @@ def admit(server: int) -> None:
         pass  # this system has no such rule
 
 
+class _Call:
+    """A held system call. `places` are the indices of the arguments that hold each of its folders and paths."""
+
+    def __init__(
+        self,
+        identity: int,
+        pid: int,
+        arguments: list[int],
+        kind: str,
+        places: list[tuple[int | None, int]],
+        flags_at: int | None,
+    ) -> None:
+        self.identity = identity
+        self.pid = pid
+        self.arguments = arguments
+        self.kind = kind
+        self.places = places
+        self.flags = 0 if flags_at is None else arguments[flags_at]
+
+
 class Trap:
     """Serves the held calls of the processes that work in the tree within `scratch`."""
 
@@ -167,32 +189,30 @@ class Trap:
             try:
                 fcntl.ioctl(self._listener, _RECEIVE, request)
                 identity, pid, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", request)
-                error = self._error_of(pid, number, arguments)
-                goes_on = error is None
-                fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", identity, 0, -(error or 0), goes_on))
+                result = self._result_of(_Call(identity, pid, arguments, *self._calls[number]))
+                answer = struct.pack("QqiI", identity, max(result or 0, 0), min(result or 0, 0), result is None)
+                fcntl.ioctl(self._listener, _SEND, answer)
             except OSError:
                 continue  # the caller was interrupted or killed
 
-    def _error_of(self, pid: int, number: int, arguments: list[int]) -> int | None:
-        """Prepare a call. Returns None to let it go on, or else its result: 0, or the number of an error."""
-        kind, places, flags_at = self._calls[number]
-        flags = 0 if flags_at is None else arguments[flags_at]
-        for folder_at, path_at in places:
-            folder = _AT_FDCWD if folder_at is None else ctypes.c_int(arguments[folder_at]).value
+    def _result_of(self, call: _Call) -> int | None:
+        """Prepare a call. Returns None to let it go on, or else its result, which for an error is negative."""
+        for folder_at, path_at in call.places:
+            folder = _AT_FDCWD if folder_at is None else ctypes.c_int(call.arguments[folder_at]).value
             try:
-                path = _named_path(pid, folder, arguments[path_at])
+                path = _named_path(call.pid, folder, call.arguments[path_at])
             except (OSError, OverflowError):
                 return None  # a bad address, which the kernel reports itself
             if not path.startswith(self._tree + "/"):
                 continue
             try:
-                path = self._reach(path, follows=kind in ("open", "change"))
+                path = self._reach(path, follows=call.kind in ("open", "change"))
                 if path in self._shared and not os.path.lexists(path):
-                    return self._begin_shared(path, kind, flags)
-                if self._is_guarded(path) and kind not in ("name", "mkdir"):
-                    return self._on_linked_file(path, kind, flags, pid, arguments, path_at)
+                    return self._begin_shared(path, call.kind, call.flags)
+                if self._is_guarded(path) and call.kind not in ("name", "mkdir"):
+                    return self._on_linked_file(path, call)
             except OSError as error:
-                return error.errno or errno.EIO
+                return -(error.errno or errno.EIO)
         return None
 
     def _is_guarded(self, path: str) -> bool:
@@ -226,27 +246,36 @@ class Trap:
             os.symlink(original, path)
         return None
 
-    def _on_linked_file(
-        self, path: str, kind: str, flags: int, pid: int, arguments: list[int], path_at: int
-    ) -> int | None:
+    def _on_linked_file(self, path: str, call: _Call) -> int | None:
         """Copy the file if it may change. Otherwise it must look like no link, or a resolved path would escape."""
-        if kind == "readlink":
-            return errno.EINVAL
-        if kind == "lstat":
+        if call.kind == "readlink":
+            return -errno.EINVAL
+        if call.kind == "lstat":
             answer = ctypes.create_string_buffer(_STAT_BYTES[self._column])
             _system("syscall", _NEWFSTATAT[self._column], _AT_FDCWD, os.fsencode(path), answer, 0)
-            _write_memory(pid, arguments[path_at + 1], answer.raw)
+            _write_memory(call.pid, call.arguments[call.places[0][1] + 1], answer.raw)
             return 0
-        if kind == "statx":
+        if call.kind == "statx":
             answer = ctypes.create_string_buffer(256)
-            _system("syscall", _STATX[self._column], _AT_FDCWD, os.fsencode(path), 0, arguments[3], answer)
-            _write_memory(pid, arguments[4], answer.raw)
+            _system("syscall", _STATX[self._column], _AT_FDCWD, os.fsencode(path), 0, call.arguments[3], answer)
+            _write_memory(call.pid, call.arguments[4], answer.raw)
             return 0
         if not os.path.exists(path):
             os.remove(path)  # the user's own link leads nowhere
         elif os.path.isfile(path):
-            self._replace(path, _make_empty if flags & os.O_TRUNC else _copy)
+            if call.flags & (_HELD_OPENS | _O_PATH) == os.O_NOFOLLOW:
+                return self._open_to_read(path, call)
+            self._replace(path, _make_empty if call.flags & os.O_TRUNC else _copy)
         return None
+
+    def _open_to_read(self, path: str, call: _Call) -> int:
+        """Open a linked file for a caller that follows no link, such as `cp -r` or `tar`. Returns its descriptor."""
+        opened = os.open(path, call.flags & ~os.O_NOFOLLOW & 0x7FFFFFFF)
+        try:
+            request = bytearray(struct.pack("Q4I", call.identity, 0, opened, 0, call.flags & os.O_CLOEXEC))
+            return fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request)
+        finally:
+            os.close(opened)
 
     def _replace(self, link: str, make: Callable[[str, str], None]) -> None:
         """Put what `make(original, new)` makes in a link's place, in one step. Each rank has a server of its own."""

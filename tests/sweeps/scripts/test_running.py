@@ -164,6 +164,16 @@ def test_a_changed_data_folder_is_refused_and_a_cache_that_the_runs_fill_is_not(
         sweep_inline(space)
 
 
+def test_data_that_a_default_names_is_compared_too(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.bin").write_text("0.5")
+    space = space_of(tmp_path, "def main(x, root='./data'):\n    return float(open(f'{root}/rows.bin').read())\n")
+    sweep_inline(space)
+    (tmp_path / "data/more.bin").write_text("0.6")
+    with pytest.raises(SettingError, match="args.root .data. has changed"):
+        sweep_inline(space)
+
+
 # The score
 
 CURVES = {1: [0.5, 0.6, 0.8, 0.7, 0.65, 0.6], 2: [0.5, 0.6, 0.7, 0.75, 0.9, 0.4], 3: [0.9, 0.8, 0.7, 0.6, 0.5, 0.45]}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -93,6 +94,7 @@ def kept(files):
         ("echo new > corpus/labels.txt", {"corpus/labels.txt": b"new\n"}),
         ('echo new > "$(realpath model.pt)"', {"model.pt": b"new\n"}),
         ("ln -s model.pt latest && echo new > latest", {"model.pt": b"new\n", "latest": b"new\n"}),
+        ("cp -r ../data/train staged && tar cf - model.pt | tar xOf - > out", {"staged/rows.bin": LARGE, "out": LARGE}),
         ("chmod 600 model.pt && touch model.pt", {"model.pt": LARGE}),
         (python("import os; os.truncate('model.pt', 7)"), {"model.pt": b"weights"}),
         (python("import shutil; shutil.rmtree('../data/train')"), {}),
@@ -125,7 +127,7 @@ STEPS = st.builds(
     ),
     PATHS,
     PATHS,
-)
+).filter(lambda step: not re.match(r"cp -r (\S+) \1", step))  # a copy into itself fails at no fixed point
 
 
 @needs_trap
