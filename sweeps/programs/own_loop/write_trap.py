@@ -3,7 +3,7 @@
 A run's working folder links to the user's large files and folders. Each such *guarded* link leads through an alias of
 `/`, which tells it from any other. A seccomp filter makes the kernel hold each system call that could change a file by
 its name, or find out where a link leads. A second process then puts a private copy in the link's place, and lets the
-call go on. Reading is never held. This protects against accidents, and is no sandbox.
+call go on. Plain reading is not held. This protects against accidents, and is no sandbox.
 
 The file runs as a program before every trial, so it imports little, and only from the standard library:
 
@@ -40,7 +40,11 @@ _STAT_BYTES = (144, 128)
 _AT_FDCWD = -100
 _NOFOLLOW = 0x100
 _O_PATH = 0o10000000
-_HELD_OPENS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_HELD_OPENS = _WRITING | os.O_NOFOLLOW | os.O_DIRECTORY | _O_PATH
+"""An open folder can be the start of a later call's path, which would then lie among the user's files."""
+_LISTING = os.O_DIRECTORY | os.O_NONBLOCK | os.O_CLOEXEC
+"""These exact flags only list a folder, which leaves a data set as one link."""
 _CALLS: list[tuple[tuple[int | None, int | None], str, list[tuple[int | None, int]], int | None]] = [
     # The call's numbers, what it does, which arguments hold each folder and path, and which holds the flags.
     ((2, None), "open", [(None, 0)], 1),
@@ -116,7 +120,7 @@ def _filter(column: int, architecture: int) -> bytes:
             steps += [step(equals, number, if_false=1), hold]
         else:
             bits = _HELD_OPENS if kind == "open" else _NOFOLLOW
-            steps += [step(equals, number, if_false=4), step(load, 16 + 8 * flags)]
+            steps += [step(equals, number, if_false=5), step(load, 16 + 8 * flags), step(equals, _LISTING, if_true=2)]
             steps += [step(has_bits, bits, if_false=1), hold, allow]
     return b"".join([*steps, allow])
 
@@ -263,7 +267,10 @@ class Trap:
         if not os.path.exists(path):
             os.remove(path)  # the user's own link leads nowhere
         elif os.path.isfile(path):
-            if call.flags & (_HELD_OPENS | _O_PATH) == os.O_NOFOLLOW:
+            is_reading = call.kind == "open" and not call.flags & _WRITING
+            if is_reading and not call.flags & os.O_NOFOLLOW:
+                return None
+            if is_reading and not call.flags & _O_PATH:
                 return self._open_to_read(path, call)
             self._replace(path, _make_empty if call.flags & os.O_TRUNC else _copy)
         return None

@@ -95,6 +95,9 @@ def kept(files):
         ('echo new > "$(realpath model.pt)"', {"model.pt": b"new\n"}),
         ("ln -s model.pt latest && echo new > latest", {"model.pt": b"new\n", "latest": b"new\n"}),
         ("cp -r ../data/train staged && tar cf - model.pt | tar xOf - > out", {"staged/rows.bin": LARGE, "out": LARGE}),
+        ("cp small.txt ../data", {"_parent/data/small.txt": b"small\n"}),
+        ("tar cf - small.txt | tar xf - -C ../data", {"_parent/data/small.txt": b"small\n"}),
+        ("find ../data/ runs -name '*.*' -delete; sed -i s/w/W/ small.txt", {"small.txt": b"small\n"}),
         ("chmod 600 model.pt && touch model.pt", {"model.pt": LARGE}),
         (python("import os; os.truncate('model.pt', 7)"), {"model.pt": b"weights"}),
         (python("import shutil; shutil.rmtree('../data/train')"), {}),
@@ -163,6 +166,8 @@ def test_data_is_read_in_place_and_a_walk_finds_all_of_it(project, monkeypatch):
     monkeypatch.setattr(mirror, "FULL_FOLDER_ENTRIES", 1)
     with opened(project) as place:
         assert shell(place, "cat model.pt ../data/train/rows.bin | wc -c").strip() == str(2 * len(LARGE))
+        shell(place, python("import os; os.listdir('../data/train')"))
+        assert Path(place.site.folder).with_name("data").is_symlink()
         walk = python("import pathlib; print(sorted(map(str, pathlib.Path('runs').rglob('*.*'))))")
         assert (
             shell(place, f"echo > runs/new.txt; {walk}").strip()
