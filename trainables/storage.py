@@ -193,9 +193,10 @@ class Location:
     def links(self) -> dict[str, str]:
         """Where each link below a folder leads, by relative path. An object store has none."""
         found = {}
-        for folder, folders, names in os.walk(self.uri) if self.local else ():
-            for path in filter(os.path.islink, (os.path.join(folder, name) for name in folders + names)):
-                found[os.path.relpath(path, self.uri)] = os.readlink(path)
+        if self.local:
+            for folder, folders, names in os.walk(self.uri):
+                for path in filter(os.path.islink, (os.path.join(folder, name) for name in folders + names)):
+                    found[os.path.relpath(path, self.uri)] = os.readlink(path)
         return found
 
     def copy_to(self, target: "Location") -> None:
@@ -226,9 +227,10 @@ class Location:
 
     def copy_folders_to(self, target: "Location") -> None:
         """Make each folder below this one in `target` too, open to no more users. An object store has no folders."""
-        for folder, _, _ in os.walk(self.uri) if self.local else ():
-            made = os.path.normpath(os.path.join(target.uri, os.path.relpath(folder, self.uri)))
-            os.makedirs(made, os.stat(folder).st_mode & 0o777 | 0o700, exist_ok=True)
+        if self.local:
+            for folder, _, _ in os.walk(self.uri):
+                made = os.path.normpath(os.path.join(target.uri, os.path.relpath(folder, self.uri)))
+                os.makedirs(made, os.stat(folder).st_mode & 0o777 | 0o700, exist_ok=True)
 
     def copy_file_to(self, target: "Location") -> None:
         """Copy this file. From a disk it is streamed, and on a disk the copy is never open to more users than it."""

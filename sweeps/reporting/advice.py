@@ -70,7 +70,8 @@ def _interval_word(key: str, written: Interval, **ends: float) -> str:
 
 def _more(snapshot: Snapshot) -> list[str]:
     """Overrides that extend the sweep, since a new range only applies to new trials."""
-    settings, count = snapshot.manifest["settings"], len(snapshot.trials)
+    settings = snapshot.manifest["settings"]
+    count = len(snapshot.trials)
     words = [f"{key}={1.5 * settings[key]:.4g}" for key in ("budget.epochs", "budget.hours") if settings.get(key)]
     if settings.get("trials") or not words:
         words.append(f"trials={max(count + max(10, count // 2), settings.get('trials') or 0)}")
@@ -103,7 +104,8 @@ def _edges(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
             for trial, cost in zip(snapshot.ranked, snapshot.costs, strict=True)
             if (at := snapshot.position(trial, key)) is not None
         ]
-        places, costs = [at for at, _ in rows], [cost for _, cost in rows]
+        places = [at for at, _ in rows]
+        costs = [cost for _, cost in rows]
         if len(rows) < EDGE_TRIALS or len(set(places)) < 2 or len(set(costs)) < 2:
             continue
         if (side := _side(written, value)) is None or limits[side] is None:
@@ -131,7 +133,8 @@ def _side(written: Choices | Interval, value: Any) -> str | None:
 
 def _idle(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
     """Fix a key if the others predict the ranks well without it, and the leaders come from all over its range."""
-    winner, ranked = snapshot.winner, snapshot.ranked
+    winner = snapshot.winner
+    ranked = snapshot.ranked
     enough = len(ranked) >= max(IDLE_TRIALS, 6 * len(snapshot.axes))
     if winner is None or found is None or not enough or found.explained < 0.6 or len(snapshot.objectives) > 1:
         return
@@ -154,7 +157,8 @@ def _idle(snapshot: Snapshot, found: Importances | None) -> Iterator[Advice]:
 
 def _unfinished(snapshot: Snapshot) -> Iterator[Advice]:
     """Train for longer if the winner was still improving at its end, in every fold."""
-    winner, searched = snapshot.winner, snapshot.manifest["search"]
+    winner = snapshot.winner
+    searched = snapshot.manifest["search"]
     best = snapshot.summary.get("best")
     lengths_vary = any(key in ("train.epochs", "train.steps") or key.startswith("pruning.") for key in searched)
     if winner is None or best is None or lengths_vary:
@@ -190,7 +194,8 @@ def _failing(snapshot: Snapshot) -> Iterator[Advice]:
     ended = [trial for trial in snapshot.trials if trial.state != "running" and not trial.interrupted]
     if sum(trial.state in BROKEN for trial in ended) < 3:
         return
-    candidates, tests = [], 0
+    candidates = []
+    tests = 0
     for key, written, limits in _ranges(snapshot):
         rows = [(trial.values[key], trial.state in BROKEN) for trial in ended if key in trial.values]
         if limits["condition"] and isinstance(written, Interval):
@@ -235,7 +240,8 @@ def _bad_ends(key: str, written: Interval, rows: list[tuple[Any, bool]]) -> Iter
         if not cuts:
             continue
         cut = max(cuts, key=lambda index: surplus[index])
-        first, safe = inwards[cut][0], inwards[cut + 1][0]
+        first = inwards[cut][0]
+        safe = inwards[cut + 1][0]
         if written.step is None:
             short = float(f"{safe:.3g}")
             safe = short if sign * short < sign * first else safe

@@ -82,7 +82,8 @@ def progress(snapshot: Snapshot) -> Chart | None:
         for run in trial.runs:
             seconds = itertools.pairwise([0.0, *(report["seconds"] for report in run.history)])
             steps += [(r["time"], b - a, trial.number) for r, (a, b) in zip(run.history, seconds, strict=True)]
-    spent, reached = 0.0, {}
+    spent = 0.0
+    reached = {}
     for _, seconds_taken, number in sorted(steps):
         spent = reached[number] = spent + seconds_taken
     unit, name = (3600, "hours") if spent > 7200 else (60, "minutes") if spent > 300 else (1, "seconds")
@@ -107,7 +108,8 @@ def progress(snapshot: Snapshot) -> Chart | None:
 
 
 def learning_curves(snapshot: Snapshot) -> Chart | None:
-    metric, lines = snapshot.objectives[0].metric, []
+    metric = snapshot.objectives[0].metric
+    lines = []
     running = [trial for trial in snapshot.trials if trial.state == "running"]
     for trial in _shown(snapshot, [*running, *snapshot.ranked]):
         history = trial.runs[0].history if trial.runs else []
@@ -137,7 +139,8 @@ def _column(snapshot: Snapshot, key: str) -> Scale:
 
 def parallel(snapshot: Snapshot) -> Chart | None:
     """A line for each trial, across its settings to its score. It passes below the axis of an inactive one."""
-    keys, scores = list(snapshot.axes), [trial.score for trial in snapshot.ranked if trial.score is not None]
+    keys = list(snapshot.axes)
+    scores = [trial.score for trial in snapshot.ranked if trial.score is not None]
     if not keys or len(scores) < 2:
         return None
     score = dataclasses.replace(_score_scale(snapshot, scores, []), label=snapshot.objectives[0].metric)
@@ -151,7 +154,8 @@ def parallel(snapshot: Snapshot) -> Chart | None:
         places = [snapshot.position(trial, key) for key in keys]
         places.append(worst if trial.score is None else min(max(score.share(trial.score), 0), 1))
         quarter = int(4 * standing[trial.number])
-        style, legend = f"quarter{quarter}", ("best quarter", "second", "third", "worst quarter")[quarter]
+        style = f"quarter{quarter}"
+        legend = ("best quarter", "second", "third", "worst quarter")[quarter]
         if trial is snapshot.winner or trial.score is None:
             style, legend = ("winner", "winner") if trial is snapshot.winner else ("broken", "diverged")
         chart.add("line", [(x, -0.08 if y is None else y) for x, y in enumerate(places)], style, _title(trial), legend)
@@ -174,17 +178,18 @@ def pareto(snapshot: Snapshot) -> list[Chart]:
         if not any(other != costs and all(map(lambda a, b: a <= b, other, costs)) for other in front.values()):
             front[trial.number] = costs
     charts = []
-    for index in range(1, len(objectives)) if rows else ():
-        x = Scale.over([values[index] for _, values, _ in rows], score_label(snapshot.manifest["objective"][index]))
-        keep = [values[0] for _, values, trial in rows if trial.number in front]
-        chart = Chart(x, _score_scale(snapshot, [values[0] for _, values, _ in rows], keep))
-        if len(objectives) == 2:
-            chart.add("line", sorted((v[1], v[0]) for _, v, trial in rows if trial.number in front), "best")
-        for _, values, trial in reversed(rows):
-            style, legend = ("complete", "on the front") if trial.number in front else ("partial", "beaten")
-            style, legend = ("winner", "winner") if trial is snapshot.winner else (style, legend)
-            chart.add("dots", [(values[index], values[0])], style, _title(trial), legend)
-        charts.append(chart)
+    if rows:
+        for index in range(1, len(objectives)):
+            x = Scale.over([values[index] for _, values, _ in rows], score_label(snapshot.manifest["objective"][index]))
+            keep = [values[0] for _, values, trial in rows if trial.number in front]
+            chart = Chart(x, _score_scale(snapshot, [values[0] for _, values, _ in rows], keep))
+            if len(objectives) == 2:
+                chart.add("line", sorted((v[1], v[0]) for _, v, trial in rows if trial.number in front), "best")
+            for _, values, trial in reversed(rows):
+                style, legend = ("complete", "on the front") if trial.number in front else ("partial", "beaten")
+                style, legend = ("winner", "winner") if trial is snapshot.winner else (style, legend)
+                chart.add("dots", [(values[index], values[0])], style, _title(trial), legend)
+            charts.append(chart)
     return charts
 
 
@@ -203,7 +208,8 @@ def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | Non
         style = f"series{schedules.index(curve.schedule)} {curve.control}"
         levels = list(zip(curve.left, curve.scores, strict=True))
         means = [(left, fmean(seeds)) for left, seeds in levels]
-        lows, highs = [(left, min(seeds)) for left, seeds in levels], [(left, max(seeds)) for left, seeds in levels]
+        lows = [(left, min(seeds)) for left, seeds in levels]
+        highs = [(left, max(seeds)) for left, seeds in levels]
         chart.add("area", lows + highs[::-1], style)
         chart.add("line", means, style, legend=curve.label)
         for left, score in means:
@@ -215,14 +221,17 @@ def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | Non
 
 def candidates(record: DeployRecord, objective: ObjectiveRecord, cost: Literal["latency_ms", "bytes"]) -> Chart:
     """The score of each exported file against one of its costs."""
-    rows, best, allowance = record["candidates"], record["best_score"], record["allowance"]
+    rows = record["candidates"]
+    best = record["best_score"]
+    allowance = record["allowance"]
     edge = best + allowance if objective["mode"] == "min" else best - allowance
     unit, label = (1000, "file size, kB") if cost == "bytes" else (1, f"latency at batch {record['batch_size']}, ms")
     x = Scale.over([row[cost] / unit for row in rows], label)
     chart = Chart(x, Scale.over([edge, *(row["score"] for row in rows)], score_label(objective)))
     chart.add("line", [(x.start, edge), (x.end, edge)], "partial", legend="edge of the tolerance")
     for row in sorted(rows, key=lambda row: row["chosen"]):
-        style, legend = "series1" if row["precision"] == "int8" else "series0", row["precision"]
+        style = "series1" if row["precision"] == "int8" else "series0"
+        legend = row["precision"]
         if row["chosen"] or row["file"] == record["dense"]["file"]:
             style, legend = ("winner large", "chosen") if row["chosen"] else ("baseline", "dense")
         title = f"{candidate_name(row)}: {row['score']:.5g}, {row['bytes']:,} bytes, {row['latency_ms']:.4g} ms"

@@ -22,7 +22,8 @@ class Scale:
     def over(cls, values: Iterable[float], label: str, log: bool | None = None) -> "Scale":
         """A scale just wider than the values. If `log` is None, it is logarithmic where they span a factor of 30."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
-        low, high = min(finite), max(finite)
+        low = min(finite)
+        high = max(finite)
         if low > 0 and (high > 30 * low if log is None else log):
             margin = (high / low) ** 0.05 if high > low else 1.1
             return cls(low / margin, high * margin, label, log=True)

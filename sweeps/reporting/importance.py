@@ -28,7 +28,8 @@ def ranks(values: list[float]) -> np.ndarray:
 
 def importances(snapshot: Snapshot) -> Importances | None:
     """None where there are too few trials, or where the settings do not predict the ranks."""
-    keys, stride = list(snapshot.axes), len(snapshot.ranked) // MOST_TRIALS + 1
+    keys = list(snapshot.axes)
+    stride = len(snapshot.ranked) // MOST_TRIALS + 1
     if len(keys) < 2 or len(snapshot.ranked) < max(FEWEST_TRIALS, 2 * len(keys)):
         return None
     from sklearn.ensemble import ExtraTreesRegressor
@@ -38,7 +39,8 @@ def importances(snapshot: Snapshot) -> Importances | None:
     places = [[snapshot.position(trial, key) for key in keys] for trial in snapshot.ranked[::stride]]
     x = np.nan_to_num(np.array(places, dtype=np.float32), nan=-1.0)
     forest = ExtraTreesRegressor(TREES, bootstrap=True, oob_score=True, random_state=0).fit(x, y)
-    generator, added_error = np.random.default_rng(0), np.zeros(len(keys))
+    generator = np.random.default_rng(0)
+    added_error = np.zeros(len(keys))
     for tree, drawn in zip(forest.estimators_, forest.estimators_samples_, strict=True):
         if not len(unseen := np.setdiff1d(np.arange(len(y)), drawn)):
             continue

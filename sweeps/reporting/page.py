@@ -29,7 +29,8 @@ UNFINISHED = {
 def write_report(folder: SweepFolder) -> list[Advice]:
     """Write the page, and return the advice in it."""
     snapshot = Snapshot.read(folder)
-    manifest, found = snapshot.manifest, importances(snapshot)
+    manifest = snapshot.manifest
+    found = importances(snapshot)
     advice = advise(snapshot, found)
     page = _template().render(
         manifest=manifest,
@@ -115,11 +116,10 @@ def _deployed(folder: SweepFolder, snapshot: Snapshot) -> dict[str, Any] | None:
     record = deploy_folder(folder).record() if snapshot.summary.get("deploy") else None
     if record is None:
         return None
-    rows, objective = record["candidates"], snapshot.manifest["objective"][0]
-    columns, chosen = (
-        [name for name in CANDIDATE_COLUMNS if name != "chosen"],
-        [row["chosen"] for row in rows].index(True),
-    )
+    rows = record["candidates"]
+    objective = snapshot.manifest["objective"][0]
+    columns = [name for name in CANDIDATE_COLUMNS if name != "chosen"]
+    chosen = [row["chosen"] for row in rows].index(True)
     return {
         "latency": charts.candidates(cast(DeployRecord, record), objective, "latency_ms"),
         "bytes": charts.candidates(cast(DeployRecord, record), objective, "bytes"),

@@ -32,7 +32,8 @@ class ReportRefresher:
         with contextlib.suppress(Exception):  # the last page says why, if it fails too
             write_report(self._folder)
         now = time.monotonic()
-        self._shown, self._due = revision, now + max(REFRESH_SECONDS, (now - started) / TIME_SHARE)
+        self._shown = revision
+        self._due = now + max(REFRESH_SECONDS, (now - started) / TIME_SHARE)
 
 
 def write_last_report(folder: SweepFolder) -> list[Advice]:

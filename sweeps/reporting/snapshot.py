@@ -25,7 +25,9 @@ class Snapshot:
 
     @classmethod
     def read(cls, folder: SweepFolder) -> "Snapshot":
-        manifest, summary, trials = folder.require_manifest(), folder.read_summary() or {}, folder.read_trials()
+        manifest = folder.require_manifest()
+        summary = folder.read_summary() or {}
+        trials = folder.read_trials()
         for trial in trials:
             trial.values = redact(trial.values)
         return cls(manifest, summary, trials)
@@ -71,7 +73,8 @@ class Snapshot:
         """The range of each key that has varied, widened to hold the baseline and the trials of earlier ranges."""
         axes: dict[str, Choices | Interval] = {}
         for key in self.manifest["search"]:
-            written, seen = self.written(key), [trial.values[key] for trial in self.trials if key in trial.values]
+            written = self.written(key)
+            seen = [trial.values[key] for trial in self.trials if key in trial.values]
             if all(value == seen[0] for value in seen):
                 continue
             numbers = [value for value in seen if is_number(value)]
@@ -84,7 +87,8 @@ class Snapshot:
                 axes[key] = Choices(tuple(sorted(items) if all(map(is_number, items)) else items))
             else:
                 own = written if isinstance(written, Interval) else Interval(min(numbers), max(numbers))
-                low, high = min(own.low, *numbers), max(own.high, *numbers)
+                low = min(own.low, *numbers)
+                high = max(own.high, *numbers)
                 log = low > 0 and getattr(written, "log", high > 100 * low)
                 axes[key] = dataclasses.replace(own, low=low, high=high, log=log, step=None)
         return axes

@@ -48,7 +48,8 @@ def _cell(value: Any) -> tuple[str, float | None]:
 
 def trial_table(snapshot: Snapshot) -> Table:
     """The winner, the other complete trials from best to worst, and then the rest."""
-    keys, others = list(snapshot.manifest["search"]), [one.metric for one in snapshot.objectives[1:]]
+    keys = list(snapshot.manifest["search"])
+    others = [one.metric for one in snapshot.objectives[1:]]
     confirmation = snapshot.summary.get("confirmation")
     figures: dict[str, Callable[[Trial], Any]] = {snapshot.objectives[0].metric: lambda trial: trial.score}
     if snapshot.manifest["folds"] > 1:
@@ -78,7 +79,8 @@ def command_table(snapshot: Snapshot) -> Table | None:
 
 
 def winner_table(snapshot: Snapshot) -> Table | None:
-    winner, baseline = snapshot.winner, snapshot.baseline
+    winner = snapshot.winner
+    baseline = snapshot.baseline
     if winner is None or not winner.values:
         return None
     trials = {"winner": winner} | ({"baseline": baseline} if baseline and baseline is not winner else {})

@@ -46,7 +46,12 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     if format_of(stored, root) == FORMAT:
         return stored
     has_scored_test = (root / "best" / "model.safetensors").exists()
-    manifest = {"launch": {}, "commanded": {}, "writes_until": None, "test_scorings": int(has_scored_test)} | stored
+    manifest: dict[str, Any] = {
+        "launch": {},
+        "commanded": {},
+        "writes_until": None,
+        "test_scorings": int(has_scored_test),
+    } | stored
     manifest["format"] = FORMAT
     manifest["default_values"] = {}
     manifest["levels_by_reference"] = not (root / "pruning" / "levels").exists()  # stored levels keep their keys

@@ -59,7 +59,8 @@ def search_verdict(summary: Summary) -> list[str]:
 
 
 def _pareto_points(summary: Summary) -> list[str]:
-    points, lines = summary.get("pareto_points", []), []
+    points = summary.get("pareto_points", [])
+    lines = []
     for point in points[:MOST_PARETO_LINES]:
         pairs = zip(summary["objective"], point["values"], strict=True)
         figures = ", ".join(f"{one['metric']} {_figure(value)}" for one, value in pairs if value is not None)
@@ -75,7 +76,8 @@ def _figure(value: float) -> str:
 
 def _headline(summary: Summary, best: Winner) -> str:
     """Scores on fresh seeds where there are any, since the search's own are partly luck."""
-    baseline, confirmation = summary.get("baseline"), summary["confirmation"]
+    baseline = summary.get("baseline")
+    confirmation = summary["confirmation"]
     text = f"Winner: trial {best['trial']}, {summary['objective'][0]['metric']} "
     if confirmation:
         text += f"{confirmation['finalists'][0]['mean']:.5g} on {len(confirmation['seeds'])} fresh seeds"
@@ -181,7 +183,9 @@ def _ratio(dense: float, own: float, better: str, worse: str) -> str:
 def deploy_verdict(summary: Summary) -> list[str]:
     if not (deployed := summary.get("deploy")):
         return []
-    chosen, dense, metric = deployed["chosen"], deployed["dense"], summary["objective"][0]["metric"]
+    chosen = deployed["chosen"]
+    dense = deployed["dense"]
+    metric = summary["objective"][0]["metric"]
     lines = [
         f"Deployed: deploy/{deployed['file']} is {candidate_name(chosen)}, with {metric} {chosen['score']:.5g}.",
         f"It is the {deployed['goal']} file within {deployed['allowance']:.3g} of the best candidate's "
@@ -192,7 +196,8 @@ def deploy_verdict(summary: Summary) -> list[str]:
     threads = "1 thread" if deployed["threads"] == 1 else f"{deployed['threads']} threads"
     latency = f"{_milliseconds(chosen['latency_ms'])} at batch {deployed['batch_size']} on {threads}"
     cost = f"It has {chosen['bytes']:,} bytes and takes {latency}"
-    test, dense_test = chosen.get("test_score"), dense.get("test_score")
+    test = chosen.get("test_score")
+    dense_test = dense.get("test_score")
     if chosen["file"] == dense["file"]:
         return [*lines, f"{cost}.", *([] if test is None else [f"On the test set: {test:.5g}."])]
     lines.append(

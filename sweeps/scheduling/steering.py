@@ -219,7 +219,8 @@ class Steering:
         writer.manifest.update(search_fields(config))  # type: ignore[typeddict-item]
         writer.save_manifest()
         (self._folder / "config.yaml").write(sweep_space(config))
-        request["state"], request["answer"] = "accepted", f"Steered: {_words(request)}"
+        request["state"] = "accepted"
+        request["answer"] = f"Steered: {_words(request)}"
         if self.is_search_over:
             request["answer"] += "\nThe search is over, so this takes effect when the sweep's command is run again."
         self._status.say(request["answer"])

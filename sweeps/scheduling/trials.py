@@ -123,7 +123,9 @@ class Trials:
         summary = self.summaries[trial.number]
         self.scale.update(summary, trial, self.config.settings.objective)
         if outdated:
-            summary.state, summary.costs = "failed", None  # so that it is neither resumed nor counted as complete
+            # so that it is neither resumed nor counted as complete
+            summary.state = "failed"
+            summary.costs = None
         elif trial.state == "complete":
             status = self._status
             status.leader = min(trial, status.leader or trial, key=self.standings.rank)

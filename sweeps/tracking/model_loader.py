@@ -21,7 +21,8 @@ def _check_weights(data: str) -> None:
     """The file may be a hard link to the sweep's own, so writing into that one changes this one too."""
     with open(os.path.join(data, "export.json"), encoding="utf-8") as file:
         checksum = json.load(file).get("checksum", [])  # the size, and from a disk also the CRC-32
-    path, crc = os.path.join(data, "model.safetensors"), 0
+    path = os.path.join(data, "model.safetensors")
+    crc = 0
     with open(path, "rb") as weights:
         while chunk := weights.read(2**23):
             crc = zlib.crc32(chunk, crc)

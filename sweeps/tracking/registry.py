@@ -180,7 +180,9 @@ def _version(mirror: Mirror, part: str, save: Save, tags: dict[str, str]) -> Any
     from mlflow.entities import LoggedModelOutput
     from mlflow.exceptions import MlflowException
 
-    client, name, run = mirror.client, model_name(mirror.manifest["experiment"]), mirror.runs["sweep"].id
+    client = mirror.client
+    name = model_name(mirror.manifest["experiment"])
+    run = mirror.runs["sweep"].id
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -203,7 +205,9 @@ def _version(mirror: Mirror, part: str, save: Save, tags: dict[str, str]) -> Any
 
 def _offer_aliases(mirror: Mirror, part: str, version: Any, tags: dict[str, str], note: Callable[[str], None]) -> None:
     """Give the version `best-<basis>` and `best`, each unless a better or an incomparable version holds it."""
-    client, name, own = mirror.client, version.name, f"{part}-{tags['basis']}"
+    client = mirror.client
+    name = version.name
+    own = f"{part}-{tags['basis']}"
     with store_lock(mirror.uri):
         held = client.get_registered_model(name).aliases
         holders = {alias: client.get_model_version(name, held[alias]) for alias in (own, part) if alias in held}

@@ -40,6 +40,7 @@ def train(lr, epochs=2):
         trainables.log(acc=closeness(lr), calls=counter.calls, names=len(NAMES))
 
 space = {"function": train, "args": {"lr": 0.1}, "search": {"args.lr": [0.1, 0.3, 0.9]}, "objective": "acc"}
+space["shared"] = ["calls.log"]
 """
 TASK = """
 from __future__ import annotations

@@ -83,8 +83,11 @@ class FunctionRunner(OwnLoopRunner):
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         """Also for the import, during which a module may set up its logging."""
-        self._stdout.stream, self._stderr.stream = sys.stdout, sys.stderr
-        words, sys.argv = sys.argv, sys.argv[:1]  # a `parse_args()` must not find the options of Ray's worker
+        self._stdout.stream = sys.stdout
+        self._stderr.stream = sys.stderr
+        # a `parse_args()` must not find the options of Ray's worker
+        words = sys.argv
+        sys.argv = sys.argv[:1]
         try:
             with contextlib.redirect_stdout(self._stdout), contextlib.redirect_stderr(self._stderr):
                 yield
@@ -99,7 +102,9 @@ class FunctionRunner(OwnLoopRunner):
         pulse: Callable[[], None],
     ) -> None:
         """A run is stopped by a `SystemExit` out of the `print` or `trainables.log` that made its last report."""
-        curve, caller, lock = listener.curve, (os.getpid(), threading.get_ident()), threading.RLock()
+        curve = listener.curve
+        caller = (os.getpid(), threading.get_ident())
+        lock = threading.RLock()
 
         def logged(numbers: dict[str, float]) -> bool:
             with lock:

@@ -141,7 +141,8 @@ class Curve:
 
     def result(self) -> dict[str, Any]:
         """A run's record. Its score and metrics are those of its best report."""
-        metric, sent = self._objective.metric, self.reports[: self._sent]
+        metric = self._objective.metric
+        sent = self.reports[: self._sent]
         state, reason = self.halted or ("complete", "ran to its end")
         if state == "complete" and metric not in sent[-1]["metrics"]:
             state, reason = self._diverged()

@@ -106,7 +106,10 @@ def _filter(column: int, architecture: int) -> bytes:
     def step(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
         return struct.pack("HBBI", code, if_true, if_false, value)
 
-    load, equals, has_bits, answer = 0x20, 0x15, 0x45, 0x06
+    load = 0x20
+    equals = 0x15
+    has_bits = 0x45
+    answer = 0x06
     allow = step(answer, 0x7FFF0000)
     hold = step(answer, 0x7FC00000)
     steps = [step(load, 4), step(equals, architecture, if_true=1), allow, step(load, 0)]
@@ -132,7 +135,9 @@ def install() -> int:
     buffer = ctypes.create_string_buffer(steps)
     program = struct.pack("HP", len(steps) // 8, ctypes.addressof(buffer))
     _system("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    new_listener, keep_speculation, wait_killable = 8, 4, 32
+    new_listener = 8
+    keep_speculation = 4
+    wait_killable = 32
     try:
         return _system("syscall", _SECCOMP[column], 1, new_listener | keep_speculation | wait_killable, program)
     except OSError:  # before Linux 5.19

@@ -31,7 +31,8 @@ class ScriptProcess:
     """`is_waiting` says that the script is inside `trainables.log`, and needs an `answer`."""
 
     def __init__(self, spawn: Callable[[dict[str, str]], subprocess.Popen[bytes]], listener: Listener) -> None:
-        self._listener, self.is_waiting = listener, False
+        self._listener = listener
+        self.is_waiting = False
         self.heard_at = time.monotonic()
         with contextlib.ExitStack() as stack:
             self._scratch = stack.enter_context(guard.guarded())

@@ -54,13 +54,17 @@ class ScriptRun:
     def __init__(
         self, process: ScriptProcess, listener: Listener, ranks: Ranks, pulse: Callable[[], None], silences: list[float]
     ) -> None:
-        self._process, self._listener, self._ranks, self._pulse = process, listener, ranks, pulse
+        self._process = process
+        self._listener = listener
+        self._ranks = ranks
+        self._pulse = pulse
         self._silences = silences
         self._met_at = 0.0
 
     def follow(self, timeout_s: float, resumes_from: Callable[[], list[Path]]) -> None:
         """Returns once the script has ended by itself or was stopped. `resumes_from` gives where it saves itself."""
-        process, curve = self._process, self._listener.curve
+        process = self._process
+        curve = self._listener.curve
         while True:
             self._pulse()
             has_exited = self._listen(timeout_s)
@@ -79,7 +83,8 @@ class ScriptRun:
 
     def _listen(self, timeout_s: float) -> bool:
         """Read for a moment. Returns whether the script has ended well, and raises if it has crashed or hangs."""
-        process, listener = self._process, self._listener
+        process = self._process
+        listener = self._listener
         code = process.exit_code
         if code is None:
             now = time.time()

@@ -35,7 +35,8 @@ class ChannelCutter:
         self.full = {name: tensor.shape for name, tensor in named_tensors(uncut).items()}
         self.copies = example.task.copies(model)
         example.losses(model)  # a fault of the task itself is raised here, and not blamed on a cut
-        self.wiring, self.aliases = trace(model, example), tensor_aliases(model, self.copies)
+        self.wiring = trace(model, example)
+        self.aliases = tensor_aliases(model, self.copies)
         self.whole: dict[str, str] = {}
         """The layers that stay whole against the user's wish, and why."""
         self.groups = self._wanted(find_groups(model, self.wiring, self._lost))
