@@ -256,7 +256,7 @@ class ScriptSoak(Soak):
     FAULTS = (("script", 4), ("worker", 3), ("driver", 1), ("group", 1), ("file", 1))
     TRIALS = 30
     METRIC = "val_loss"
-    CHECKPOINTS = ("reports.jsonl",)
+    CHECKPOINTS = ("output.log",)
     RESULT = "run.json"
     LONGEST_DELAY = 0.5
     USERS_MODEL = "the user's own\n" * 100_000
