@@ -43,6 +43,7 @@ def simulated_records(config, trials):
         "format": manifest["format"],
         "objective": manifest["objective"],
         "best": best,
+        "baseline": None,
         "confirmation": None,
         "pareto": None,
     }
