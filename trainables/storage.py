@@ -143,7 +143,7 @@ class Location:
         try:
             save(partial)
             if durable:
-                with open(partial, "rb") as file:
+                with open(partial, "r+b") as file:
                     os.fsync(file.fileno())
             os.replace(partial, self.uri)
         except BaseException:
@@ -240,7 +240,7 @@ class Location:
 
         def copy(path: str) -> None:
             with open(self.uri, "rb") as source, open(path, "wb") as copied:
-                shutil.copymode(self.uri, path)
+                os.chmod(path, os.stat(self.uri).st_mode & 0o777 | 0o200)
                 shutil.copyfileobj(source, copied, 2**23)
 
         target.write_with(copy)

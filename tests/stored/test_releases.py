@@ -25,6 +25,7 @@ from sweeps.scheduling.levels import dense_level
 from tests.stored.archives import HERE, archives, unpack
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline
 from tests.tracking import client
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError, load_model
 from trainables.storage import Location
 from trainables.tasks.forecast import Forecast

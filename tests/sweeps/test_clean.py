@@ -5,6 +5,7 @@ import pytest
 from sweeps.commands import clean
 from sweeps.results.lock import exclusive
 from tests.support import InlinePool, curve, read_csv, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.storage import Location
 

@@ -12,6 +12,7 @@ from sweeps.reporting.page import write_report
 from sweeps.results.folder import SweepFolder
 from tests.simulated import simulated_folder, simulated_trials
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables.storage import Location
 
 FLAGS = [

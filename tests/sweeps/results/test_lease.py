@@ -19,6 +19,7 @@ from sweeps.results import lease
 from sweeps.results.folder import SweepFolder
 from sweeps.results.lock import exclusive
 from tests.support import InlinePool, curve, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.storage import Location, StorageError
 

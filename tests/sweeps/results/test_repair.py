@@ -7,6 +7,7 @@ import pytest
 
 from sweeps import SweepError
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 WORDS = ("name=s", "trials=3", "stopping=none", "train.epochs=2", "pruning=imp", "pruning.sparsity=0.5")
 

@@ -9,6 +9,7 @@ import sweeps
 from sweeps import SweepError
 from sweeps.config import tasks
 from tests.support import InlinePool, configure, read_csv, read_json, sweep_inline
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.tasks import lenet
 

@@ -12,6 +12,7 @@ from sweeps import SweepError
 from sweeps.results.lock import exclusive
 from sweeps.results.writer import ResultsWriter
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError, fit
 from trainables.storage import Location
 

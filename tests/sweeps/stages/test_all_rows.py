@@ -7,6 +7,7 @@ import yaml
 
 import sweeps
 from tests.support import InlinePool, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 
 REGIMES = '''
 from dataclasses import dataclass

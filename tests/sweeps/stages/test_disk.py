@@ -9,6 +9,7 @@ import pytest
 
 from sweeps.commands import clean
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.storage import Location
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 TASKS = """
 from dataclasses import dataclass

@@ -6,6 +6,7 @@ from sweeps import SweepError
 from tests.support import InlinePool, read_json, sweep_inline, write_space
 from tests.sweeps.tracking.test_registry import holders
 from tests.tracking import client, mirror_inline, new_store
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 LOSS = "return nn.functional.cross_entropy(model(batch[0]), batch[1])"
 FORWARD = "return self.head(self.drop(self.hidden(x).relu()))"

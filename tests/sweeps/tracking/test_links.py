@@ -11,6 +11,7 @@ from sweeps.commands import clean
 from tests.support import sweep_inline, write_space
 from tests.sweeps.tracking.test_registry import X, load
 from tests.tracking import mirror_inline, new_store
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 WORDS = ("trials=2", "train.epochs=2", "stopping=none", "pruning=oneshot")
 

@@ -14,6 +14,7 @@ from sweeps.tracking.runs import Runs, SqliteRuns
 from sweeps.tracking.views import safe_key
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
 from tests.tracking import assert_mirrored, client, mirror_inline, new_store, runs_of, series
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 
 def artifacts(run):

@@ -16,6 +16,7 @@ from sweeps.tracking import registry
 from sweeps.tracking.store import mlflow_uri
 from tests.support import read_json, sweep_inline, write_space
 from tests.tracking import client, free_port, mirror_inline, new_store, running, runs_of, wait_for_port
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 X = torch.randn(300, 8, generator=torch.Generator().manual_seed(0))
 SEQUENCES = """
