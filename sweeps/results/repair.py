@@ -25,13 +25,17 @@ def repair(folder: SweepFolder) -> list[str]:
 def _repair_trials(folder: SweepFolder) -> Iterator[str]:
     """Rebuild each unreadable trial.json from values.json, and mark the trial as interrupted.
 
-    Its folds find their own results and checkpoints, so running it again costs little.
+    Its folds find their own results and checkpoints, so running it again costs little. A damaged values.json is
+    rebuilt the other way round, so that it is there when it is needed.
     """
     for number in folder.trial_numbers():
         file = folder.trial(number) / "trial.json"
-        if readable_record(file) is not None:
-            continue
-        if (values := readable_record(folder.trial(number) / SPARE_VALUES)) is not None:
+        spare = folder.trial(number) / SPARE_VALUES
+        record = readable_record(file)
+        values = readable_record(spare)
+        if record is not None and values is None:
+            spare.write_json(record["values"])
+        elif record is None and values is not None:
             trial = Trial(number, values)
             trial.interrupt()
             file.write_json(trial.to_json())

@@ -90,3 +90,11 @@ def test_a_data_file_that_is_replaced_ends_the_sweep_before_anything_trains_on_i
     with pytest.raises(SweepError, match="rows.npy was changed during the sweep"):
         sweep_inline(space, "name=s", "train.epochs=1", pool=InlinePool(on_event=replace))
     assert [row["score"] != "" for row in read_csv(tmp_path / "results/s/trials.csv")] == [True, False]
+
+
+def test_a_damaged_spare_is_replaced_before_the_record_that_it_guards_is_damaged_too(finished, tmp_path):
+    space, original = finished
+    folder = shutil.copytree(original, tmp_path / "s")
+    for name in ("values.json", "trial.json"):
+        truncate(folder / "trials/0001" / name)
+        assert outcome(sweep_inline(space, *WORDS, results=tmp_path)) == outcome(original)
