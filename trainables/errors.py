@@ -46,3 +46,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise SettingError(
             f"{purpose} needs the {extra!r} extra. In the sweep-and-prune checkout: pip install '.[{extra}]'"
         ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an allocation failed. torch raises a `RuntimeError`, which on a CPU says so only in its text."""
+    text = str(error).lower()
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text))
+    )

@@ -13,9 +13,8 @@ import trainables
 from sweeps.config import cells
 from sweeps.protocol import Failure, Job
 from sweeps.redaction import redact
-from trainables.errors import SettingError
+from trainables.errors import SettingError, is_out_of_memory
 from trainables.storage import StorageError
-from trainables.training.diagnostics import is_out_of_memory
 
 MAX_NOTES = 20
 """For each job."""

@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainables.errors import SettingError
+from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.weights import Weights, is_whole
 from trainables.storage import PARTIAL, Location
-from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.parallel import Ranks
 from trainables.training.spec import RunResult
 

@@ -104,14 +104,6 @@ def histograms(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Tell whether an allocation failed. On a CPU, torch says so only in the text of a plain `RuntimeError`."""
-    text = str(error).lower()
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
-    )
-
-
 @dataclass(frozen=True)
 class Counter:
     """A hardware counter of the joules spent so far."""

@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainables.data.parts import Fold
-from trainables.errors import SettingError, nearest
+from trainables.errors import SettingError, is_out_of_memory, nearest
 from trainables.models.state import differing, load_state, unsaved_state
 from trainables.models.weights import snapshot
 from trainables.seeds import Purpose, derive
@@ -256,7 +256,7 @@ class Training:
         try:
             yield
         except RuntimeError as error:
-            if self.at.step == 0 and not diagnostics.is_out_of_memory(error):
+            if self.at.step == 0 and not is_out_of_memory(error):
                 self._refuse_single_complex_tensors(error)
                 self._refuse_half_inputs(error)
             raise

@@ -13,14 +13,13 @@ import torch
 from torch import nn
 
 from trainables.data.parts import Part, RowPart, some_rows
-from trainables.errors import SettingError
+from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.state import differing, leaving_no_trace, load_state, unsaved_state
 from trainables.models.weights import Weights
 from trainables.seeds import generator_states, seed_all
 from trainables.task import Progress, Task
 from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.comparison import LOSS, Finding, compare_model, tolerance_of
-from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.evaluation import Evaluator
 from trainables.training.parallel import Ranks
 from trainables.training.precision import autocast

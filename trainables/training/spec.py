@@ -1,16 +1,20 @@
-"""What a run is given, and what it gives back."""
+"""What a run is given, and what it gives back. This module does not import torch."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from torch import Tensor, nn
-
-from trainables.models.masks import Masks
 from trainables.settings import Objective
 from trainables.task import Task
 from trainables.training.history import Report
 from trainables.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from trainables.models.masks import Masks
 
 
 @dataclass(frozen=True)

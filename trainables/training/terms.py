@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from trainables.errors import SettingError, nearest
+from trainables.errors import SettingError, is_out_of_memory, nearest
 from trainables.models.huggingface import is_model_output
 from trainables.task import Mean, Metric
-from trainables.training.diagnostics import is_out_of_memory
 
 T = TypeVar("T")
 

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainables.data.batches import Placement
-from trainables.errors import SettingError
+from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.masks import Masks
 from trainables.models.state import leaving_no_trace
 from trainables.seeds import seed_all
 from trainables.task import Task
-from trainables.training.diagnostics import is_out_of_memory
 from trainables.training.feed import Share
 from trainables.training.optimizers import QuickStep, moment_strides
 from trainables.training.parallel import Ranks, average_gradients, has_custom_backward, wrap_for_ddp

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sweeps.programs.failures import Edited
 from sweeps.programs.own_loop import config_file
@@ -30,8 +30,10 @@ from sweeps.results.folder import SweepFolder, readable_record
 from trainables.errors import SettingError
 from trainables.own_loop import FOLDER_VARIABLE, RESUMABLE_VARIABLE
 from trainables.storage import Location, StorageError
-from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
+
+if TYPE_CHECKING:  # the driver uses this module too, and needs no torch for a script
+    from trainables.training.parallel import Ranks
 
 EDITED = "The training code was edited during the sweep, and a slot has just read the new version."
 NEARBY = re.compile(r"(?<![\w./-])(?:\.\./)+[\w][\w.-]*")
@@ -86,7 +88,7 @@ class Run:
 class OwnLoopRunner(ABC):
     """Keeps a run's folder and its reports, and the slot's working folder. A subclass starts the code."""
 
-    def __init__(self, ranks: Ranks, host: str) -> None:
+    def __init__(self, ranks: "Ranks", host: str) -> None:
         self.ranks = ranks
         self.host = host
         self.workplace: Workplace | None = None  # of the first rank on each node
@@ -255,7 +257,7 @@ def _record(job: OwnLoopJob, folder: Path, curve: Curve) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _on_disk(folder: Location, ranks: Ranks, pulse: Callable[[], None]) -> Iterator[Path]:
+def _on_disk(folder: Location, ranks: "Ranks", pulse: Callable[[], None]) -> Iterator[Path]:
     """A script needs a real folder. With results in an object store, a copy is fetched, and sent back at the end."""
     if folder.local:
         with _alone_in(Path(folder.uri), pulse) if ranks.leads else contextlib.nullcontext(), _noticing_full_disk():

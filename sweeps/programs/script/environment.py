@@ -7,14 +7,17 @@ import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch.distributed as dist
+from typing import TYPE_CHECKING
 
 import trainables
 from sweeps.config.code import is_installed
 from sweeps.programs.own_loop.invocation import Invocation, search_path
 from sweeps.programs.own_loop.workplace import Site
-from trainables.training.parallel import Ranks
+
+if TYPE_CHECKING:  # the driver uses this module too, and needs no torch for a script
+    from torch.distributed import TCPStore
+
+    from trainables.training.parallel import Ranks
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -50,7 +53,7 @@ def is_of_launcher(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def slot_variables(ranks: Ranks, host: str, cpus: int) -> Iterator[dict[str, str]]:
+def slot_variables(ranks: "Ranks", host: str, cpus: int) -> Iterator[dict[str, str]]:
     """Ray has already narrowed this worker's `CUDA_VISIBLE_DEVICES` to the GPUs of its slot."""
     variables = dict.fromkeys(THREAD_VARIABLES, str(cpus))
     if ranks.device.type != "cuda":
@@ -62,14 +65,16 @@ def slot_variables(ranks: Ranks, host: str, cpus: int) -> Iterator[dict[str, str
     yield variables | _torchrun_variables(ranks, host, store.port if store else 0)
 
 
-def _open_store(host: str) -> dist.TCPStore:
+def _open_store(host: str) -> "TCPStore":
     """As under torchrun, the launcher holds the store. No other trial can take its port, and it is on one interface."""
+    from torch.distributed import TCPStore
+
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _torchrun_variables(ranks: Ranks, host: str, port: int) -> dict[str, str]:
+def _torchrun_variables(ranks: "Ranks", host: str, port: int) -> dict[str, str]:
     hosts = ranks.gather(host)
     port, run_id = ranks.agree((port, uuid.uuid4().hex))
     nodes = list(dict.fromkeys(hosts))
