@@ -436,7 +436,7 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _tell(parser: str, options: list[dict[str, Any]], words: list[str], values: Mapping[str, Any]) -> None:
-    """Send what a parser returned. Each option has the fields of `sweeps.config.script_options.Option`."""
+    """Send what a parser returned. Each option has the fields of `sweeps.programs.own_loop.options.Option`."""
     plain = {name: _plain(value) for name, value in values.items()}
     _parsed.update(plain)
     send({"kind": "parsed", "parser": parser, "options": options, "words": words, "values": plain})

@@ -8,9 +8,9 @@ from typing import Any
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.code import is_installed, module_root, walk_imports
-from sweeps.config.script_options import Option
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_named
+from sweeps.programs.own_loop.options import Option
 from sweeps.programs.own_loop.program import OwnLoopJob, OwnLoopProgram
 from trainables.errors import SettingError, nearest
 from trainables.settings import idle_message

@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typing import Any
 
 from sweeps.config import keys
-from sweeps.config.script_options import Option, by_name, plain_name
 from sweeps.config.words import as_switch
 from sweeps.programs.failures import Unreported
+from sweeps.programs.own_loop.options import Option, by_name, plain_name
 from sweeps.redaction import redact
 from trainables.errors import nearest
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeps.config import keys
-from sweeps.config.script_options import Option, command_words
 from sweeps.programs.own_loop import config_file
+from sweeps.programs.own_loop.options import Option, command_words
 from sweeps.redaction import redact
 from trainables.probe.sweeps_probe import WANDB_VARIABLE
 

@@ -17,11 +17,11 @@ from sweeps.config.code import file_marks
 from sweeps.config.compose import Composed, absolute_path
 from sweeps.config.program import ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
-from sweeps.config.script_options import Option, plain_name
 from sweeps.config.settings import SweepSettings
 from sweeps.identity import digest
 from sweeps.programs.own_loop import config_file
 from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FOLDER, Invocation, seed_key
+from sweeps.programs.own_loop.options import Option, plain_name
 from sweeps.protocol import Job, Setup
 from sweeps.redaction import is_real, redact, secrets_in, secrets_in_source
 from sweeps.results.folder import readable_record

@@ -7,8 +7,8 @@ from typing import Any
 from sweeps.config.code import script_files
 from sweeps.config.compose import absolute_path
 from sweeps.config.recipes import Recipe
-from sweeps.config.script_options import command_words, plain_name
 from sweeps.config.settings import SweepSettings
+from sweeps.programs.own_loop.options import command_words, plain_name
 from sweeps.programs.own_loop.program import OwnLoopJob, OwnLoopProgram
 from sweeps.programs.script import short_runs
 from trainables.errors import SettingError, nearest

@@ -12,13 +12,13 @@ from typing import Any
 
 from sweeps.config import keys
 from sweeps.config.first_attempts import VALIDATION_NAME, script_draft
-from sweeps.config.script_options import Option, by_name, plain_name
 from sweeps.errors import SweepError
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.arrival import Arrival
 from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.invocation import Invocation
 from sweeps.programs.own_loop.listener import Listener
+from sweeps.programs.own_loop.options import Option, by_name, plain_name
 from sweeps.programs.script.process import ScriptProcess
 from sweeps.programs.script.starting import Start, throwaway
 from sweeps.redaction import redact

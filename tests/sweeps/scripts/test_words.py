@@ -4,10 +4,10 @@ import argparse
 
 import pytest
 
-from sweeps.config.script_options import command_words
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.listener import Listener
+from sweeps.programs.own_loop.options import command_words
 from sweeps.programs.own_loop.printed import Lines, named_numbers, without_bar
 from tests.scripted import own_space
 from tests.support import configure
