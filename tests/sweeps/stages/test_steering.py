@@ -184,7 +184,10 @@ print(f"acc={x}")
 @pytest.mark.slow
 def test_on_real_slots_more_trials_start_at_once_and_a_stop_ends_a_silent_script(tmp_path):
     settings = {"args": {"x": 1}, "search": {"args.x": [1, 2]}, "also": [{"args.x": 2}], "trials": 2, "name": "s"}
-    space, folder = own_space(tmp_path, STUCK, reports_per_run=2, **settings), tmp_path / "results" / "s"
+    space, folder = (
+        own_space(tmp_path, STUCK, reports_per_run=2, shared=["pid.log"], **settings),
+        tmp_path / "results" / "s",
+    )
     words = [sys.executable, "-m", "sweeps", "run", f"space={space}", "tracking.uri=none"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 0}'}
     page = folder / "report.html"
