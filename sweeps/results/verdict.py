@@ -9,7 +9,7 @@ MOST_SEEDS_ADVISED = 100
 MOST_PARETO_LINES = 20
 NO_TEST_SET = (
     "There is no test score, as the sweep has no test set. These scores come from the rows that chose the winner, so "
-    "expect a little less on new rows."
+    "expect somewhat worse ones on new rows."
 )
 ON_ALL_ROWS = "That score is from the last fold. The model was then trained in the same way on all rows, as best/ was."
 

@@ -102,7 +102,7 @@ class Confirm:
         score = self.config.settings.objective[0].cost  # changing the sign again gives back the score
         finalists = []
         for one in standing.estimates:
-            low, high = sorted((score(one.low), score(one.high)))
+            low, high = sorted((score(one.low) + 0.0, score(one.high) + 0.0))  # adding 0.0 makes -0.0 plain
             scores = list(map(score, one.costs))
             finalists.append(
                 Finalist(trial=one.trial, mean=score(one.mean), low=low, high=high, behind=one.behind, scores=scores)
