@@ -97,6 +97,7 @@ class PretendGpu(TorchFunctionMode):
 def pretend_gpu():
     """Inside the block, `GPU` can be used as a device. Yields the mode, which counts the operations on it."""
     cuda = {
+        "set_device": lambda device: None,
         "default_generators": (torch.Generator(),),
         "get_rng_state": lambda device: torch.zeros(1),
         "max_memory_allocated": lambda device: 0,
