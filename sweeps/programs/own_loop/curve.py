@@ -99,8 +99,9 @@ class Curve:
         """Whether a resumed run's counter has leapt further than ever before. It was cut off after it had saved."""
         for name in COUNTERS:
             counts = [report["metrics"].get(name, math.nan) for report in self.reports]
-            leaps = [later - earlier for earlier, later in itertools.pairwise(counts)]
-            if leaps and min(leaps) > 0 and numbers.get(name, math.nan) - counts[-1] > 1.5 * max(leaps):
+            # After a single report, the only leap known is that from the start. An epoch may count from 0.
+            leaps = [later - earlier for earlier, later in itertools.pairwise(counts)] or [counts[0] or 1]
+            if min(leaps) > 0 and numbers.get(name, math.nan) - counts[-1] > 1.5 * max(leaps):
                 return True
         return False
 

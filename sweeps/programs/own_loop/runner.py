@@ -230,7 +230,9 @@ def _downloads(job: OwnLoopJob) -> Downloads | None:
 def _can_go_on(job: OwnLoopJob, folder: Path) -> bool:
     """Whether the run's files are those of its reports. A job that was killed has lost its working folder."""
     state = RunState.read(Location(str(folder)))
-    has_ended = read_reports(folder)[1]
+    reports, has_ended = read_reports(folder)
+    if not reports:
+        return False  # a checkpoint would hold progress that nobody has heard of
     if state.is_open:
         return job.resumable and not has_ended and _uses_trial_folder(folder / "files", state.collected)
     return (job.resumable or has_ended) and Location(str(folder / "files")).has_sizes(state.sizes)

@@ -172,7 +172,7 @@ def test_only_a_baseline_of_the_users_values_is_called_their_own(tmp_path, defau
     assert ("middle of the range where no value of yours was known: args.x=5" in text) != bool(default)
 
 
-@pytest.mark.parametrize("cut_at", [3, 4])
+@pytest.mark.parametrize("cut_at", [1, 2, 3, 4])
 def test_a_run_that_was_cut_off_between_saving_and_reporting_starts_again(tmp_path, cut_at):
     source = f"""import os, trainables
 def main():
