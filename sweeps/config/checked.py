@@ -54,7 +54,7 @@ class Config:
         """The costs that are measured on each complete trial. A pruning level measures its own."""
         if not self.program.holds_model or self.searches_pruning:
             return []
-        return [one.metric for one in self.settings.objective if one.metric in ("bytes", "latency_ms")]
+        return list(self.settings.cost_objectives)
 
     def recipe(self, values: Mapping[str, Any]) -> Recipe:
         """The recipe for these searched values. A key that was not yet searched in a trial takes the baseline's."""

@@ -203,6 +203,11 @@ class SweepSettings(Settings):
         return name
 
     @property
+    def cost_objectives(self) -> tuple[str, ...]:
+        """The objectives that are measured on a trained model, since the loop does not count them."""
+        return tuple(one.metric for one in self.objective if one.metric in ("bytes", "latency_ms"))
+
+    @property
     def trial_limit(self) -> int | None:
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 

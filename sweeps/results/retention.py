@@ -68,6 +68,9 @@ class LevelUse:
         return LevelUse(self.reads | other.reads, {**self.by_trial, **other.by_trial})
 
 
+NO_LEVELS = LevelUse()
+
+
 @dataclass(frozen=True)
 class Retention:
     """Runs, as paths within the sweep's folder.
@@ -85,7 +88,7 @@ def plan_retention(
     policy: Policy,
     hopeless: Sequence[int] = (),
     levels: Collection[str] = (),
-    use: LevelUse = LevelUse(),
+    use: LevelUse = NO_LEVELS,
 ) -> Retention:
     """Decide for the trials and for the `levels` in the folder. `hopeless` lists halted trials, worst first."""
     trials = standings.trials

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from sweeps.config.checked import Config
 from sweeps.results.retention import (
+    NO_LEVELS,
     RUN_FILE,
     LevelUse,
     Policy,
@@ -30,7 +31,6 @@ from trainables.errors import SettingError
 
 TIME_SHARE = 0.01
 """While the bound is far away, listing the folder takes no more than this share of the driver's time."""
-NO_LEVELS = LevelUse()
 
 
 class DiskBound:

@@ -16,7 +16,7 @@ from sweeps.identity.settings import digest, model_settings
 from sweeps.programs.task.jobs import LevelJob
 from sweeps.protocol import Job, Outcome
 from sweeps.results.records import LevelRecord, LevelRow, Manifest, RunRecord
-from sweeps.results.retention import LevelUse
+from sweeps.results.retention import NO_LEVELS, LevelUse
 from sweeps.results.trial import Run
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.disk import DiskBound
@@ -66,9 +66,9 @@ class ChainOwner:
 
     deadline: float | None = None
 
-    def __init__(self, orders: Sequence[ChainOrder] = (), use: LevelUse | None = None) -> None:
+    def __init__(self, orders: Sequence[ChainOrder] = (), use: LevelUse = NO_LEVELS) -> None:
         self.orders = list(orders)
-        self._use = use or LevelUse()
+        self._use = use
 
     def add_order(self) -> bool:
         """Called when a slot would otherwise idle. Returns whether it is worth looking at `orders` again."""
@@ -243,7 +243,7 @@ class ChainScheduler:
         return run
 
     def level_use(self) -> LevelUse:
-        use = LevelUse()
+        use = NO_LEVELS
         for owner in self._owners:
             use |= owner.level_use()
         return use

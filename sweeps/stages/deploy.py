@@ -13,7 +13,7 @@ from sweeps.programs.task.jobs import CandidatesJob, DeployCheckJob, ScoreFileJo
 from sweeps.results.exports import CandidatesRecord, ExportFolder, candidates_folder, deploy_folder, model_folder
 from sweeps.results.folder import readable_record
 from sweeps.results.records import CANDIDATE_COLUMNS, Candidate, Deployed
-from sweeps.results.retention import LevelUse
+from sweeps.results.retention import NO_LEVELS
 from sweeps.results.standings import Standings
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
@@ -334,7 +334,7 @@ class Deploy:
         source = (best / "model.safetensors" if trial is winner else self._runs.on_all_rows(trial)).uri
         if self._prunes:
             level = self._levels.on_all_rows(checkpoint.level, source)
-            self._levels.ensure(level, checkpoint.recipe, LevelUse())
+            self._levels.ensure(level, checkpoint.recipe, NO_LEVELS)
             twin = self._checkpoint(checkpoint.trial, checkpoint.recipe, level)
         else:
             twin = dataclasses.replace(

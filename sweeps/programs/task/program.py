@@ -39,7 +39,6 @@ SCRIPT_KEYS = (
     "resumable",
     "reports_per_run",
 )
-MEASURED_COSTS = ("bytes", "latency_ms")
 INDIRECT_READS = {"asdict", "astuple", "fields", "getattr", "vars", "__dict__"}
 """Code that holds one of these may read a field without naming it."""
 
@@ -224,7 +223,7 @@ class TaskProgram(Program):
             seed=plan.seed,
             resumes=plan.resumes,
             refit=plan.refit,
-            costs=tuple(one.metric for one in settings.objective if one.metric in MEASURED_COSTS),
+            costs=settings.cost_objectives,
             timed_rows=settings.deploy.batch_size,
         )
 
