@@ -116,6 +116,7 @@ class SweepSettings(Settings):
         {}, description="A YAML or JSON file, of which each trial gets a copy. `config.KEY` sets or searches a value."
     )
     shared: Several[str] = Field((), description="Paths that all trials use in place, from the script's folder.")
+    private: Several[str] = Field((), description="Arguments, as `args.out`, whose absolute paths no two runs share.")
     seed_arg: str | None = Field(None, description="The argument, `env.NAME` or `config.KEY` that gets the seeds.")
     resumable: bool = Field(False, description="The script carries on from its trial folder, so it can be paused.")
     reports_per_run: Int | None = Field(

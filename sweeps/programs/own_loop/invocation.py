@@ -30,11 +30,20 @@ class Invocation:
     program: dict[str, Any]
 
     @classmethod
-    def of(cls, program: Mapping[str, Any], seed: int | None, files: object, config: object = "") -> "Invocation":
+    def of(
+        cls, program: Mapping[str, Any], seed: int | None, files: object, config: object = "", tree: str = ""
+    ) -> "Invocation":
+        """With `tree`, each private path leads to its image below that folder."""
+
         def filled(text: str) -> str:
             return text.replace(TRIAL_FOLDER, str(files)).replace(TRIAL_CONFIG, str(config))
 
-        found = keys.map_texts(copy.deepcopy(dict(program)), filled)
+        found = copy.deepcopy(dict(program))
+        images = {text: tree + path for text, path in private_paths(program).items()} if tree else {}
+        for key in program.get("private", ()):
+            if (value := keys.get(found, key)) is not None:
+                keys.put(found, key, keys.map_texts(value, lambda text: images.get(text, text)))
+        found = keys.map_texts(found, filled)
         if seed is not None and program["seed_arg"]:
             keys.put(found, seed_key(program["seed_arg"]), seed)
         return cls(found)
@@ -91,6 +100,18 @@ class Invocation:
             settings.append(f"{WANDB_VARIABLE}={shlex.quote(f'{folder}/{WANDB_FILE}')}")
         words = shlex.join(redact(self.command(options)))
         return redact(" ".join(["cd", shlex.quote(redact(code)), "&&", *settings, words]))
+
+
+def private_paths(program: Mapping[str, Any]) -> dict[str, str]:
+    """The absolute paths in the `private` arguments, by their text. A link to a file keeps its own name."""
+    values = [keys.get(program, key) for key in program.get("private", ())]
+    texts = [text for value in values for text in (value if isinstance(value, list) else [value])]
+    found = {}
+    for text in texts:
+        if isinstance(text, str) and os.path.isabs(path := os.path.expanduser(text)):
+            folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)
+            found[text] = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    return found
 
 
 def seed_key(seed_arg: str) -> str:

@@ -220,7 +220,7 @@ class Mirror:
 
     def _add_unguarded(self, folder: _Folder, name: str, source: str) -> None:
         is_added = source in self._added.values()
-        is_wanted = folder.copies_small_files or source in self._nearby or is_added
+        is_wanted = folder.copies_small_files or is_added or not self._nearby.isdisjoint((source, folder.source))
         is_circle = os.path.islink(source) and Path(folder.source).resolve().is_relative_to(os.path.realpath(source))
         is_sweep = os.path.exists(f"{source}/{SWEEP_MARK}") and source not in self._nearby
         if not is_wanted or is_circle or is_sweep or name == ".git" or not os.access(source, os.R_OK):

@@ -22,6 +22,7 @@ from sweeps.identity import digest
 from sweeps.programs.own_loop import config_file
 from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FOLDER, Invocation, seed_key
 from sweeps.programs.own_loop.options import Option, plain_name
+from sweeps.programs.own_loop.write_trap import SWEEP_MARK
 from sweeps.protocol import Job, Setup
 from sweeps.redaction import is_real, redact, secrets_in, secrets_in_source
 from sweeps.results.folder import readable_record
@@ -166,6 +167,10 @@ class OwnLoopProgram(Program):
 
     def _refuse_unknown_keys(self) -> None:
         """Refuse a key that the configuration file lacks, and a searched variable that has no value to start from."""
+        arguments = [key for key in self.given_keys() if key.startswith("args.")]
+        for key in listed(self.composed.tree.get("private") or []):
+            if key not in arguments:
+                raise SettingError(f"private={key} is none of the space's `args`.", "private", nearest(key, arguments))
         for key in self.given_keys():
             section, _, name = key.partition(".")
             if section == "config" and key != CONFIG_KEY and name not in self._config_values:
@@ -264,8 +269,16 @@ class OwnLoopProgram(Program):
 
     def origin(self, key: str, values: Mapping[str, Any]) -> Path:
         is_drawn = key in values and values[key] != keys.get(self.composed.tree, key)
-        is_own_default = key.startswith("args.") and not is_drawn and key not in self.composed.origins
-        return Path(self.code) if is_own_default else super().origin(key, values)
+        is_own_default = not is_drawn and key not in self.composed.origins
+        is_from_code = is_own_default or (self._is_stored_space and key not in self.composed.overridden)
+        return Path(self.code) if key.startswith("args.") and is_from_code else super().origin(key, values)
+
+    @cached_property
+    def _is_stored_space(self) -> bool:
+        """Whether a sweep wrote this space. It holds the arguments as the code got them."""
+        path = self.composed.path
+        sweep = {"config.yaml": path.parent, "space.yaml": path.parent.parent}.get(path.name)
+        return sweep is not None and (sweep / SWEEP_MARK).exists()
 
     def is_made_absolute(self, key: str, text: str, values: Mapping[str, Any]) -> bool:
         if not key.startswith("args."):
@@ -282,8 +295,12 @@ class OwnLoopProgram(Program):
         for key in searched:
             if key not in values and not getattr(self._option(key), "required", False):
                 keys.drop(tree, key)
+        private = set(listed(tree.get("private") or []))
         for key, value in keys.flatten(tree.get("args") or {}, "args.").items():
-            keys.put(tree, key, self._found_from_code(value, self.origin(key, values)))
+            origin = self.origin(key, values)
+            keys.put(tree, key, self._found_from_code(value, origin))
+            if any(self._found_from_code(one, origin) != one for one in _relative_texts(value)):
+                private.add(key)
         args = tree.get("args") or {}
         style = tree.get("args_style") or "argparse"
         if style != "equals":
@@ -291,12 +308,14 @@ class OwnLoopProgram(Program):
         how = {"args": args, "args_style": style, "seed_arg": self._seed_arg}
         how |= {key: tree[key] for key in ("python", "env") if tree.get(key)}
         how |= {key: list(map(str, listed(tree[key]))) for key in ("command", "shared") if tree.get(key)}
+        if private:
+            how["private"] = sorted(private)
         if file := self._config_file:
             how["config"] = tree["config"] | {config_file.FILE: str(file)}
         return OwnLoopRecipe(self.named | how)
 
     def _found_from_code(self, value: Any, origin: Path) -> Any:
-        """A script runs in the code's folder. A path that was written for another folder is made absolute."""
+        """A script runs in the code's folder. An existing path that was written for another one is made absolute."""
         if isinstance(value, list):
             return [self._found_from_code(item, origin) for item in value]
         if not isinstance(value, str) or not re.search(r"[./]", value) or "\0" in value:
@@ -333,6 +352,7 @@ class OwnLoopProgram(Program):
         recipe = self.recipe({})
         texts = listed(recipe.flat().get(key, self.default(key))) or ()
         is_absolute = any(isinstance(text, str) and text.startswith(("/", "~")) for text in texts)
+        is_absolute = is_absolute and key not in recipe.program.get("private", ())
         shared = [absolute_path(one, Path(self.code)) for one in recipe.program.get("shared", ())]
         is_shared = any(os.path.commonpath([path, one]) in (path, one) for one in shared)
         return is_absolute or is_shared or key in self.composed.search
@@ -410,6 +430,12 @@ class OwnLoopProgram(Program):
         """There is no model or test score, only the run's own files."""
         plan.outputs[0].copy_to(plan.folder / "files")
         return {"own_loop": self.written(plan.recipe), "test": {}, "report": {}}
+
+
+def _relative_texts(value: Any) -> list[str]:
+    """The texts in an argument's value that do not begin as an absolute path does."""
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, str) and not item.startswith(("/", "~"))]
 
 
 def source_marks(files: Mapping[str, Path]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from sweeps.programs.own_loop import config_file
 from sweeps.programs.own_loop.arrival import Arrival
 from sweeps.programs.own_loop.curve import LOST, Curve, read_reports
 from sweeps.programs.own_loop.downloads import Downloads
-from sweeps.programs.own_loop.invocation import Invocation
+from sweeps.programs.own_loop.invocation import Invocation, private_paths
 from sweeps.programs.own_loop.listener import Listener
 from sweeps.programs.own_loop.program import RUN_FILE, OwnLoopJob, source_marks, trial_config_name
 from sweeps.programs.own_loop.scoring import saved_at_best, with_last_score
@@ -136,7 +136,8 @@ class OwnLoopRunner(ABC):
         first_here = hosts.index(self.host)
         prepared = self._prepare(job, folder, state) if ranks.rank == first_here else None
         site, config = ranks.gather(prepared)[first_here]  # type: ignore[misc]
-        run = Run(job, Invocation.of(job.setup.program, job.seed, files, config), site, files, state.collected)
+        invocation = Invocation.of(job.setup.program, job.seed, files, config, site.tree)
+        run = Run(job, invocation, site, files, state.collected)
         if ranks.leads:
             state.is_open = True
             state.write(folder)
@@ -217,9 +218,9 @@ def give_config(invocation: Invocation, workplace: Workplace) -> str:
 
 
 def nearby_paths(program: Mapping[str, Any], sources: Iterable[Path]) -> list[str]:
-    """The paths such as `../data` that the settings or the sources name. They matter where links cannot be guarded."""
+    """What the image must hold outside the code's folder: the private paths, and named ones such as `../data`."""
     texts = [repr(program), *(file.read_text(errors="replace") for file in sources)]
-    return sorted({path for text in texts for path in NEARBY.findall(text)})
+    return sorted({path for text in texts for path in NEARBY.findall(text)}.union(private_paths(program).values()))
 
 
 def _downloads(job: OwnLoopJob) -> Downloads | None:

@@ -85,4 +85,4 @@ def throwaway(program: Mapping[str, Any], code: str) -> Iterator[Start]:
         files.mkdir()
         workplace.prepare()
         config = give_config(Invocation.of(program, None, files), workplace)
-        yield Start(Invocation.of(program, None, files, config), workplace, files)
+        yield Start(Invocation.of(program, None, files, config, workplace.site.tree), workplace, files)

@@ -31,6 +31,7 @@ SCRIPT_KEYS = (
     "env",
     "config",
     "shared",
+    "private",
     "script",
     "function",
     "args",

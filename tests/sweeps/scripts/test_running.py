@@ -11,6 +11,7 @@ import pytest
 import sweeps
 from sweeps.errors import SweepError
 from sweeps.programs.failures import Cancelled
+from sweeps.programs.own_loop import workplace
 from sweeps.programs.own_loop.runner import RunState
 from sweeps.programs.script.runner import _crash
 from sweeps.results.folder import SweepFolder
@@ -55,6 +56,58 @@ def main(x):
     assert not (tmp_path / "beside.txt").exists() and not (tmp_path / "outputs").exists()
     files = folder / "best" / "files"
     assert [(files / name).read_text() for name in ("model.txt", "outputs/today/x.txt", "beside.txt")] == ["3"] * 3
+
+
+OVERWRITER = """import os, pathlib
+def main(x, data, save, out):
+    assert pathlib.Path(data, "rows.txt").read_text() == "rows"
+    assert pathlib.Path(save).read_text() == "mine"
+    os.makedirs(f"{out}/today")  # it fails if another trial's is there
+    pathlib.Path(save).write_text(str(int(x)))
+    print(f"acc={x}")
+if __name__ == "__main__":
+    import argparse
+    parser = argparse.ArgumentParser()
+    for name in ("x", "data", "save", "out"):
+        parser.add_argument(f"--{name}")
+    main(**vars(parser.parse_args()))
+"""
+
+
+@pytest.mark.parametrize(("kind", "is_guarded"), [("script", True), ("function", True), ("function", False)])
+def test_paths_given_from_another_folder_are_found_and_stay_the_users(tmp_path, monkeypatch, kind, is_guarded):
+    if not is_guarded:
+        monkeypatch.setattr(workplace, "can_trap", lambda: False)
+    code = tmp_path / "far" / "from" / "the" / "shell" / "code"
+    shell = tmp_path / "shell"
+    code.mkdir(parents=True)
+    (shell / "data").mkdir(parents=True)
+    (shell / "data" / "rows.txt").write_text("rows")
+    (shell / "model.pt").write_text("mine")
+    monkeypatch.chdir(shell)
+    space = own_space(code, OVERWRITER, args={"x": 1}, search={"args.x": [1, 3]}, trials=2, **KINDS[kind])
+
+    folder = sweep_inline(space, "args.data=./data", "args.save=model.pt", "args.out=.", "stopping=none")
+    again = sweep_inline(folder / "best" / "space.yaml", results=tmp_path / "again")
+
+    assert (shell / "model.pt").read_text() == "mine"
+    assert sorted(os.listdir(shell)) == ["data", "model.pt"]
+    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 2
+    for sweep in (folder, again):
+        assert [file.read_text() for file in (sweep / "best" / "files").rglob("model.pt")] == ["3"]
+
+
+def test_the_winners_space_finds_the_codes_folder_where_the_sweep_did(tmp_path):
+    source = "import os\ndef main(x, data):\n    print(f'acc={len(open(os.path.join(data, \"rows\")).read())}')\n"
+    (tmp_path / "rows").write_text("four")
+    folder = sweep_inline(own_space(tmp_path, source, function="train.main", args={"x": 1, "data": "."}))
+    again = sweep_inline(folder / "best" / "space.yaml", results=tmp_path / "again")
+    assert curve(again, 0, "acc") == [4]
+
+
+def test_private_names_an_argument(tmp_path):
+    with pytest.raises(SettingError, match="private=args.y is none of the space's"):
+        sweep_inline(space_of(tmp_path, "def main(x): pass", private="args.y"))
 
 
 DOWNLOADER = """import os, time
