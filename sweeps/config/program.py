@@ -242,6 +242,13 @@ class Program(Template, ABC):
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
         """The job that trains one run. Its result is a `RunRecord`."""
 
+    def own_job(self, job: Job, settings: SweepSettings, sweep: Location, facts: Mapping[str, Any]) -> Job:
+        """The job by which this program does what a stage asks of its model, such as a pruning level or an export.
+
+        A stage states that as a task's job, which says what is wanted. Any other job is returned as it is.
+        """
+        return job
+
     def command_line(self, job: Job) -> str:
         """What a person would type to do what this job does, without secrets. Empty if there is no such thing."""
         return ""

@@ -5,8 +5,9 @@ from typing import Any
 
 from sweeps.config.checked import Config
 from sweeps.config.recipes import Recipe
-from sweeps.identity.inputs import Fingerprints, mark_as_output, stamp, watched_files
+from sweeps.identity.inputs import mark_as_output, stamp, watched_files
 from sweeps.protocol import WRITING_JOBS, Event, Job, Outcome, Setup
+from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.stage import Pool, raise_if_fatal, result_of
 from sweeps.scheduling.status import Status
 
@@ -14,10 +15,11 @@ from sweeps.scheduling.status import Status
 class Dispatcher:
     """Sets up the jobs of one command, and runs those that involve no decision. Stages run the rest on `pool`."""
 
-    def __init__(self, config: Config, fingerprints: Fingerprints, pool: Pool, status: Status) -> None:
+    def __init__(self, config: Config, writer: ResultsWriter, pool: Pool, status: Status) -> None:
         self.pool = pool
         self._config = config
-        self._fingerprints = fingerprints
+        self._writer = writer
+        self._fingerprints = writer.manifest["fingerprints"]
         self._status = status
 
     def setup(self, recipe: Recipe) -> Setup:
@@ -32,6 +34,12 @@ class Dispatcher:
             folds=config.settings.folds,
             secrets=config.secrets,
         )
+
+    def own_job(self, job: Job) -> Job:
+        """The job by which the sweep's program does this one."""
+        config = self._config
+        writer = self._writer
+        return config.program.own_job(job, config.settings, writer.folder.root, writer.manifest.get("facts", {}))
 
     def run(self, job: Job) -> Any:
         """The result of a job whose failure ends the sweep."""
@@ -53,7 +61,7 @@ class Dispatcher:
                     if stamp(path, record) != before:
                         mark_as_output(record)
 
-        self.pool.run(job, on_event)
+        self.pool.run(self.own_job(job), on_event)
         raise_if_fatal(outcomes[0])
         return outcomes[0]
 

@@ -199,7 +199,8 @@ class Levels:
         self._disk.make_room_for_level(len(self.running), use)
         setup = self._dispatcher.setup(order.recipe)
         folder = self._writer.folder.levels.uri
-        return LevelJob(label=order.label(level), setup=setup, deadline=deadline, level=level, folder=folder)
+        job = LevelJob(label=order.label(level), setup=setup, deadline=deadline, level=level, folder=folder)
+        return self._dispatcher.own_job(job)
 
     def extend(self, level: Level, reports: Sequence[Report]) -> None:
         run = self.run(level)

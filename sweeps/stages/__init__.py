@@ -31,7 +31,7 @@ def run_stages(steering: Steering, writer: ResultsWriter, status: Status, pool: 
     """Run a sweep to its end. `steering.config` holds its settings, of which only the search follows changes."""
     config = steering.config
     settings = config.settings
-    dispatcher = Dispatcher(config, writer.manifest["fingerprints"], pool, status)
+    dispatcher = Dispatcher(config, writer, pool, status)
     is_measured = check(config, writer, status, dispatcher)
 
     costs = CostLimits(config, writer, status, dispatcher)
