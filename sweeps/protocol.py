@@ -98,10 +98,11 @@ class Event(NamedTuple):
     """Something that a running job tells the driver.
 
     reports   a list of validations
+    updates   a point of the training curve
     note      a warning for the user
     rung      the run has saved itself at one of its `pauses`, and waits to hear whether it goes on
     end       the job's `Outcome`
     """
 
-    kind: Literal["reports", "note", "rung", "end"]
+    kind: Literal["reports", "updates", "note", "rung", "end"]
     content: Any = None

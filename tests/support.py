@@ -70,7 +70,11 @@ class InlinePool:
             self.on_event(job, event)
             return decision == "CONTINUE"
 
-        callbacks = Callbacks(report=lambda reports: send("reports", reports), go_on=lambda: send("rung"))
+        callbacks = Callbacks(
+            report=lambda reports: send("reports", reports),
+            go_on=lambda: send("rung"),
+            log=lambda updates: send("updates", updates),
+        )
         outcome = self.runner.run(pickle.loads(pickle.dumps(job)), callbacks, lambda text: send("note", text))
         if decision != "PAUSE":
             send("end", outcome)

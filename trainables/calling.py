@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from trainables.graphs import is_graph
 from trainables.models.huggingface import is_cache, is_model_output, is_peft_model, is_transformers_model
 
 TARGET_KEYS = ("y", "target", "targets", "label", "labels")
@@ -15,7 +16,8 @@ def call_model(model: Any, batch: Any) -> Any:
     """A tuple's first item is the input. A dict's entries go by name if `forward` has such arguments, else whole."""
     if isinstance(batch, tuple | list):
         batch = batch[0]
-    keywords = _keywords(model, batch) if isinstance(batch, Mapping) else {}
+    entries = batch.to_dict() if is_graph(batch) else batch
+    keywords = _keywords(model, entries) if isinstance(entries, Mapping) else {}
     if not keywords:
         return model(batch)
     if len(keywords) == 1 and not (is_transformers_model(model) or is_peft_model(model)):

@@ -12,6 +12,7 @@ import torch
 
 from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Data, Fold, Part, RowPart
+from trainables.graphs import is_graph
 from trainables.identity import SPLIT, WHOLE, RowHashes
 from trainables.models.weights import fingerprint
 from trainables.seeds import seed_all
@@ -45,6 +46,8 @@ def fold_fingerprint(fold: Fold) -> RowHashes:
             found[name] = _hashes(part, (end - time.process_time()) / (len(parts) - index))
         else:
             found[name] = _total(part)
+    if isinstance(fold.train, RowPart) and fold.train.weights is not None:
+        found["its weights"] = [fingerprint({"": torch.tensor(fold.train.weights).float()})]
     return found
 
 
@@ -78,7 +81,7 @@ def _tensors_hash(part: RowPart, batch_rows: int) -> str:
     hasher = hashlib.sha256(repr((len(part.dataset), len(part))).encode())
     seed_all(0)
     for span in part.spans(batch_rows):
-        for tensor in tensors_in(list(_batches(part, *span))):
+        for tensor in tensors_in([batch for batch in _batches(part, *span) if not is_graph(batch)]):
             hasher.update(fingerprint({"": tensor.to_dense()}).encode())
     return hasher.hexdigest()[:16]
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A finite dataset: anything with `len` and integer indexing.
+    """A dataset: anything with `len` and integer indexing, or an `IterableDataset`.
 
     `labels`, `groups` and `times` hold one value per row and choose the split: in time order if there are times, by
     whole groups if there are groups, stratified if there are labels, and otherwise at random. `split` names one of
@@ -27,6 +27,10 @@ class Rows:
 
     `transform` is a function of one row, such as an augmentation. Only the training batches go through it. Held-out
     rows must be the same at every reading, unless `noisy` says that their randomness is part of what is scored.
+
+    With `weights`, one for each row, an epoch draws as many rows as train, with replacement and in proportion to them.
+
+    An `IterableDataset` trains in its own order. It cannot be split, so `val` must be a dataset of its own, or 0.
     """
 
     dataset: Any
@@ -39,6 +43,7 @@ class Rows:
     val: Any = None
     test: Any = None
     transform: Callable[[Any], Any] | None = None
+    weights: Any = None
     noisy: bool = False
 
 
@@ -116,8 +121,8 @@ class Task:
     def prepare(self, train: Any) -> Any:
         """Fit what the model needs on the training fold alone: JSON values and tensors, saved with the weights.
 
-        `train` is a `torch.utils.data.Subset` (with `.tensors` when the dataset is a `TensorDataset`), or the `Stream`.
-        Its rows have not been through `Rows.transform`, like those that the model is scored on.
+        `train` is a `torch.utils.data.Subset` (with `.tensors` when the dataset is a `TensorDataset`), the `Stream` or
+        the `IterableDataset`. Its rows have not been through `Rows.transform`, like those that the model is scored on.
         """
         return {}
 

@@ -27,7 +27,7 @@ from trainables.training.settings import TrainSettings
 
 PATH_KEYS = {"results", "code", "warm_start", "train.init_from", "pruning.checkpoint"}
 RANGE_FIELDS = ("choices", "low", "high", "step")
-OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.")
+OPEN_KEYS = ("train.optimizer.", "pruning.train.optimizer.", "train.schedule.", "pruning.train.schedule.")
 TOKEN = re.compile("\ue001(.*?)\ue002")
 """Stands for a variable of the environment while a tree is interpolated, to show where its value goes."""
 OTHER_KEY = re.compile(r"(?<!\\)\$\{([A-Za-z_][\w.]*)\}")

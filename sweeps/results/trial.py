@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sweeps.results.records import RunRecord
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 
 State = Literal["running", "paused", "complete", "stopped", "diverged", "failed"]
 
@@ -18,12 +18,18 @@ class Run:
 
     history: list[Report] = field(default_factory=list)
     result: RunRecord | None = None
+    updates: list[Updates] = field(default_factory=list)
 
     def extend(self, reports: Sequence[Report]) -> None:
         """A resumed run tells its history again. What is recorded stays as it is, so every step appears once."""
         for report in reports:
             if not self.history or report["step"] > self.history[-1]["step"]:
                 self.history.append(report)
+
+    def log(self, updates: Updates) -> None:
+        """Add a point to the training curve, unless a run that resumed has come by that step before."""
+        if not self.updates or updates["step"] > self.updates[-1]["step"]:
+            self.updates.append(updates)
 
     @property
     def complete(self) -> bool:

@@ -10,7 +10,7 @@ from sweeps.protocol import Event, Job, Outcome
 from sweeps.redaction import redact
 from sweeps.scheduling.status import Status
 from trainables.errors import SettingError
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 
 Decision = Literal["CONTINUE", "PAUSE", "STOP"]
 """These are the values of Tune's own decisions."""
@@ -50,6 +50,9 @@ class StageTrial(ABC):
     def on_reports(self, reports: Sequence[Report]) -> None:  # noqa: B027 - not every trial keeps its curve
         """A run that resumes sends its earlier validations again."""
 
+    def on_updates(self, updates: Updates) -> None:  # noqa: B027 - nor its training curve
+        """Take a point between two validations. It decides nothing."""
+
     def on_rung(self) -> Decision:
         return "CONTINUE"
 
@@ -62,6 +65,8 @@ class StageTrial(ABC):
         match event.kind:
             case "reports":
                 self.on_reports(event.content)
+            case "updates":
+                self.on_updates(event.content)
             case "note":
                 self.status.note(event.content)
             case "rung":

@@ -22,7 +22,7 @@ from sweeps.search.samplers.sampler import sampler_for
 from trainables.errors import SettingError
 from trainables.settings import Objective
 from trainables.storage import Location
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 from trainables.training.settings import TrainSettings
 
 SAME_FAILURES = 3
@@ -106,6 +106,10 @@ class Trials:
         """Reports come often, so the trial's summary is only brought up to date when it is next asked for."""
         trial.runs[-1].extend(reports)
         self._grown.add(trial.number)
+        self._writer.save_trial(trial, now=False)
+
+    def log(self, trial: Trial, updates: Updates) -> None:
+        trial.runs[-1].log(updates)
         self._writer.save_trial(trial, now=False)
 
     def current(self) -> list[TrialSummary]:

@@ -15,7 +15,7 @@ from sweeps.serving.predictor import COLUMN_KINDS, Predictor, named_arrays
 from trainables.data.batches import map_leaves
 from trainables.data.parts import Fold
 from trainables.storage import Location, StorageError
-from trainables.task import Stream, Task, overrides
+from trainables.task import Task, overrides
 
 ROWS = 7
 """Few, and unlikely to be the length of another axis."""
@@ -34,8 +34,7 @@ def describe(task: Task, folder: Location, weights: str, fold: Fold, pulse: Call
             (folder / "code" / name).write(file.read_bytes())
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             predictor = Predictor(task, folder / weights)
-            part = fold.sets.get("val", fold.train)
-            batch = part.sample(ROWS, torch.Generator()) if isinstance(part, Stream) else next(iter(part.batches(ROWS)))
+            batch = next((fold.sets.get("val") or fold.sample(ROWS)).batches(ROWS))
             batch = map_leaves(batch, lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf)
             found = _table(predictor, batch) if overrides(task, "inputs") else _tensors(predictor, batch, pulse)
         if found["kind"] == "tensors" and overrides(task, "forecast"):

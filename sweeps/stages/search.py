@@ -29,7 +29,7 @@ from sweeps.scheduling.trials import Trials
 from sweeps.stages.prune import LevelExport, open_experiment, planned_chains
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 
 SEARCH_SHARE = 0.75
 """The search's share of `budget.hours`, when finalists need the rest."""
@@ -325,6 +325,9 @@ class SearchTrial(StageTrial):
 
     def on_reports(self, reports: Sequence[Report]) -> None:
         self.trials.extend(self.trial, reports)
+
+    def on_updates(self, updates: Updates) -> None:
+        self.trials.log(self.trial, updates)
 
     def on_rung(self) -> Decision:
         progress = self.trials.refresh(self.trial).progress

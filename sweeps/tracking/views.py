@@ -14,7 +14,7 @@ from sweeps.results.records import ExperimentRecord, LevelRow, Manifest, Summary
 from sweeps.results.trial import Trial
 from sweeps.results.verdict import pruning_verdict, search_verdict
 from trainables.storage import Location, is_partial
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 
 Point = tuple[str, float, int, int]
 """A metric's name, value, time in milliseconds, and step."""
@@ -91,6 +91,15 @@ def _curve(history: list[Report], prefix: str = "") -> list[Point]:
         (prefix + _curve_name(name), value, int(report["time"] * 1000), report["step"])
         for report in history
         for name, value in {"epoch": report["epoch"], **report["metrics"]}.items()
+    ]
+
+
+def _training_curve(updates: list[Updates], prefix: str = "") -> list[Point]:
+    """Turn what a run logged between its validations into points."""
+    return [
+        (prefix + name, value, int(point["time"] * 1000), point["step"])
+        for point in updates
+        for name, value in (("train/loss_step", point["loss"]), ("train/lr_step", point["lr"]))
     ]
 
 
@@ -181,6 +190,9 @@ def trial_view(folder: SweepFolder, manifest: Manifest, trial: Trial, summary: S
     if trial.command:
         view.tags["command"] = trial.command
     view.curves = [_curve(run.history, _fold_prefix(fold, folds)) for fold, run in enumerate(trial.runs)]
+    if any(run.updates for run in trial.runs):
+        view.curves += [[] for _ in range(len(trial.runs), folds)]  # a curve is known by its place
+        view.curves += [_training_curve(run.updates, _fold_prefix(fold, folds)) for fold, run in enumerate(trial.runs)]
     if state not in ("running", "paused"):
         # Only a complete trial has a `score`, so that sorting by it never mixes in partial ones.
         score = "score" if state == "complete" else "partial_score"

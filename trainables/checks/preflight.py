@@ -4,7 +4,6 @@ The model trains, is scored and is saved. A model built from the saved weights m
 model and optimiser load the checkpoint, and the run is known to resume exactly if they go on alike.
 """
 
-import copy
 import gc
 import math
 import tempfile
@@ -12,23 +11,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from trainables.data.batches import map_leaves
+from trainables.data.batches import own_copy
 from trainables.data.parts import Fold, some_rows
 from trainables.errors import SettingError
 from trainables.models.lora import plain_name
 from trainables.models.state import magnitude, unsaved_state
 from trainables.models.weights import read_weights
 from trainables.storage import Location, StorageError
-from trainables.task import Stream
 from trainables.training import diagnostics
 from trainables.training.adapting import rebuild
 from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
 from trainables.training.feed import Share
-from trainables.training.loop import Training, with_val_alias
+from trainables.training.loop import with_val_alias
 from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
+from trainables.training.run import Training
 from trainables.training.saved_model import Claim, WarmUp, check_export
 from trainables.training.setup import Setup, set_up, trains_batch_norm
 from trainables.training.spec import Callbacks, Pruner, RunSpec
@@ -113,8 +110,7 @@ def _train(training: Training, shares: list[Share]) -> None:
     """Make an update from a copy of each share. A loss may work in place, and these batches are used again."""
     training.setup.adapted.train()
     for share in shares:
-        batches = map_leaves(share.batches, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.copy(leaf))
-        training.update(share._replace(batches=batches))
+        training.update(share._replace(batches=own_copy(share.batches)))
     training.metric_totals.read()
 
 
@@ -145,7 +141,7 @@ def _first_update(training: Training, fold: Fold) -> Preflight:
     return Preflight(
         metrics=names,
         counts=counts,
-        stream=isinstance(fold.train, Stream),
+        stream=feed.is_endless,
         steps_per_epoch=feed.steps_per_epoch,
         epoch_examples=feed.epoch_rows,
         total_examples=feed.examples(setup.schedule.total),
@@ -196,11 +192,12 @@ def _save_and_go_on(training: Training, fold: Fold, checkpoints: Checkpoints) ->
     _train(training, [setup.feed[step] for step in range(1, min(UPDATES, total))])
     training.updater.drop_gradients()
     training.ranks.share_buffers(setup.model)
-    claim = _claim(training, fold)
     tries_resume = not setup.pruner and total > UPDATES  # a level resumes as its dense run does
     has_checkpoint = False
     try:
-        checkpoints.write_weights("model.safetensors", setup.weights())
+        with training.averaged():
+            claim = _claim(training, fold)
+            checkpoints.write_weights("model.safetensors", setup.weights())
         has_checkpoint = tries_resume and _write_latest(training, checkpoints)
         has_room = True
     except StorageError:

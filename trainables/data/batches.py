@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from trainables.errors import SettingError
+from trainables.graphs import is_graph
 
 
 def _entries(batch: Any) -> Mapping[str, Any]:
@@ -35,14 +36,25 @@ def _like(batch: Any, items: Any) -> Any:
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild tuples, lists, dicts and dataclasses around changed leaves. A `PackedSequence` is a leaf."""
+    """Rebuild tuples, lists, dicts, dataclasses and graphs around changed leaves. A `PackedSequence` is a leaf."""
     if isinstance(batch, Tensor | PackedSequence):
         return change(batch)
     if isinstance(batch, tuple | list):
         return _like(batch, [map_leaves(item, change) for item in batch])
     if isinstance(batch, Mapping) or dataclasses.is_dataclass(type(batch)):
         return _like(batch, {key: map_leaves(item, change) for key, item in _entries(batch).items()})
+    if is_graph(batch):
+        changed = copy.copy(batch)
+        for store in changed.stores:
+            for key, item in store.to_dict().items():
+                store[key] = map_leaves(item, change)
+        return changed
     return change(batch)
+
+
+def own_copy(row: Any) -> Any:
+    """Copy a row or a batch, so that code which changes it in place leaves the original as it is."""
+    return map_leaves(row, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf))
 
 
 def tensors_in(batch: Any) -> list[Tensor]:

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from trainables.graphs import is_graph
+
 FEWEST_DISTINCT_ROWS = 32
 """With fewer, the data is a table of counts, and holding out all copies of a row would hold out a whole case."""
 SAMPLED_ROWS = 5000
@@ -160,6 +162,8 @@ def words_of(value: Any) -> np.ndarray:
     """The content of a row or a batch of any type, as 64-bit words: one for each number, text or other object."""
     if isinstance(value, Tensor):
         return _tensor_words(value).reshape(-1)
+    if is_graph(value):
+        return words_of(value.to_dict())
     if isinstance(value, Mapping):
         return words_of([value[key] for key in sorted(value, key=str)])
     if dataclasses.is_dataclass(type(value)):

@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Collection, Mapping
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from trainables.errors import import_extra
 from trainables.export import hf
 from trainables.export.calls import quietly
 from trainables.models.huggingface import conv1d_kinds, is_peft_model, is_transformers_model
-from trainables.models.lora import Adapter, adapters
+from trainables.models.lora import Adapter, adapters, plain_name, rounded_weights
 from trainables.models.patterns import inside
 from trainables.models.weights import Weights, decode_state, read_weights, snapshot
 from trainables.storage import Location
@@ -73,7 +74,7 @@ def _converted(checks: FileChecks, checkpoint: Weights) -> tuple[str, Any, nn.Mo
     # The adapter must bring what a base built afresh lacks: tensors that trained, and those drawn at random.
     saved_whole = set(differing(part.state_dict(), base.state_dict()))
     if saved_whole & detached.keys():  # the base itself is random, and will be saved beside the adapter
-        saved_whole = {name.removeprefix(prefix) for name in checkpoint.tensors} & saved_whole
+        saved_whole = {plain_name(name).removeprefix(prefix) for name in checkpoint.tensors} & saved_whole
     return path, as_peft_model(part, detached, saved_whole), base
 
 
@@ -188,12 +189,16 @@ def _with_adapter(folder: Path, base: nn.Module) -> Any:
 def detach_adapters(model: nn.Module) -> dict[str, Adapter]:
     """Take the adapters off, unmerged. Returns them by the name of the weight that each changed."""
     found = adapters(model)
+    rounded = {name: attrgetter(name)(model).dtype for name in rounded_weights(model)}
     for name, adapter in found.items():
         if adapter.mask is not None:
             raise LeftOut(f"{name} is pruned, and peft cannot keep its zeros")
+    for name in [*found, *rounded]:
         path, _, attribute = name.rpartition(".")
         if parametrize.is_parametrized(model.get_submodule(path), attribute):  # a shared layer has several names
             parametrize.remove_parametrizations(model.get_submodule(path), attribute, leave_parametrized=False)
+    for name, dtype in rounded.items():
+        model.get_parameter(name).data = model.get_parameter(name).data.to(dtype)
     return found
 
 

@@ -23,7 +23,7 @@ def batch_of(fold: Fold, rows: int) -> Any:
     seed_all(derive(Purpose.EVALUATE))
     if isinstance(fold.train, Stream):
         return fold.train.sample(rows, generator(Purpose.EVALUATE))
-    part = fold.sets.get("val", fold.train)
+    part = fold.sets.get("val") or fold.sample(rows)
     assert isinstance(part, RowPart)
     return dataclasses.replace(part, indices=np.resize(part.indices, rows)).batch(0, rows)
 

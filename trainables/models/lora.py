@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from trainables.errors import SettingError
 from trainables.models.huggingface import conv1d_kinds
 from trainables.models.patterns import inside, select
+from trainables.models.state import is_half
 
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.MultiheadAttention)
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.(?:original|\d+\.(lora_\w+))$")
@@ -66,6 +67,31 @@ class Adapter(nn.Module):
         return (F.embedding(indices, weight, layer.padding_idx) + low_rank @ self.lora_a).to(weight.dtype)
 
 
+class Rounding(nn.Module):
+    """weight -> the weight in half precision. It is kept and updated in fp32, and fits the frozen layers around it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype)
+
+
+def keep_master_weights(model: nn.Module) -> None:
+    """Keep each half-precision parameter that trains in fp32. Its layer still reads it in its own precision."""
+    found = [
+        (name, parameter, parameter.dtype)
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if parameter.requires_grad and is_half(parameter)
+    ]
+    for name, parameter, dtype in found:
+        path, _, attribute = plain_name(name).rpartition(".")
+        parameter.data = parameter.data.float()
+        parametrize.register_parametrization(model.get_submodule(path), attribute, Rounding(dtype), unsafe=True)
+
+
 def _train_in_low_rank(layer: Any) -> None:
     """Give a parametrized layer a forward pass that leaves the factors apart, if its own is one that we know."""
     plain = type(layer).forward
@@ -81,7 +107,8 @@ def _train_in_low_rank(layer: Any) -> None:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         steps = self.parametrizations.weight
         # A mask applies to the merged weight. Validation merges too, to give exactly the score of the exported file.
-        if len(args) != 1 or kwargs or steps[0].mask is not None or not torch.is_grad_enabled():
+        must_merge = steps[0].mask is not None or len(steps) > 1 or not torch.is_grad_enabled()
+        if len(args) != 1 or kwargs or must_merge:
             return plain(self, *args, **kwargs)
         return factored(steps[0], self, steps.original, args[0])
 
@@ -133,6 +160,15 @@ def adapters(model: nn.Module) -> dict[str, Adapter]:
     }
 
 
+def rounded_weights(model: nn.Module) -> list[str]:
+    """The names of the parameters that `keep_master_weights` has widened."""
+    return [
+        plain_name(f"{path.rpartition('.')[0]}.original")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, Rounding)
+    ]
+
+
 def conv1d_factors(model: nn.Module) -> dict[str, Tensor]:
     """Return fresh factors for `Conv1D` layers, which change nothing. The first release's checkpoints lack them."""
     return {
@@ -151,7 +187,7 @@ def plain_name(name: str) -> str:
 @torch.no_grad()
 def merged_state(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of the model without adapters that gives the same outputs."""
-    adapted = adapters(model)
+    adapted = dict.fromkeys([*adapters(model), *rounded_weights(model)])
     state = {
         name: tensor
         for name, tensor in model.state_dict().items()

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from trainables.data.parts import Fold
 from trainables.errors import SettingError
-from trainables.models.lora import adapters, add_adapters, conv1d_factors, merged_state, plain_name
+from trainables.models.huggingface import peft_parameters
+from trainables.models.lora import adapters, add_adapters, conv1d_factors, keep_master_weights, merged_state, plain_name
 from trainables.models.masks import Masks, masks_of
 from trainables.models.patterns import inside, matches, select
 from trainables.models.state import (
@@ -28,7 +29,6 @@ from trainables.models.weights import (
     encode_state,
     fingerprint,
     read_weights,
-    snapshot,
     unwrapped,
 )
 from trainables.seeds import Purpose, derive, seed_all
@@ -73,11 +73,16 @@ def fresh_model(task: Task, state: Any, settings: TrainSettings, seed: int) -> n
 
 
 def _updates_half_weights(task: Task, model: nn.Module, settings: TrainSettings) -> bool:
-    """Tell whether a parameter in half precision would train, or trail one that trains. Adapters are always fp32."""
+    """Tell whether a parameter in half precision would train, or trail one that trains.
+
+    Beside adapters, what trains gets master weights instead, and the base stays as it is.
+    """
     half = {name: parameter for name, parameter in model.named_parameters() if is_half(parameter)}
     if not half:
         return False
     copies = task.copies(model)
+    if settings.lora or peft_parameters(model):
+        return any(inside(name, copies) for name in half)
     held = {id(parameter) for parameter in _parameters_to_freeze(model, settings, copies)}
     return any(inside(name, copies) or (one.requires_grad and id(one) not in held) for name, one in half.items())
 
@@ -193,6 +198,8 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
     for name in copies:
         model.get_submodule(name).requires_grad_(False)
     if not (settings.freeze or settings.lora):
+        if settings.fp32_weights:
+            keep_master_weights(model)
         return Adapted(model, [], set(), None, read_modes(model))
 
     held = set()
@@ -206,6 +213,8 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
         add_adapters(model, settings.lora, settings.lora_rank, alpha, copies, settings.fp32_weights)
         live = _modules_around_adapters(model)
         still = [module for module in still if id(module) not in live]
+    if settings.fp32_weights:
+        keep_master_weights(model)
     if not settings.frozen_eval:
         # Dropout and recomputation also hang on the mode, and go on in frozen parts.
         still = [module for module in still if _keeps_statistics(module)]
@@ -279,7 +288,7 @@ def whole_weights(task: Task, weights: Weights, origin: object) -> Weights:
     if not weights.facts.get("base"):
         return weights
     facts = {name: fact for name, fact in weights.facts.items() if name not in ("base", "adapting")}
-    return Weights(snapshot(merged_state(adapted_model(task, weights, origin))), facts)
+    return Weights(merged_state(adapted_model(task, weights, origin)), facts)
 
 
 def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:

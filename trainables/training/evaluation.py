@@ -16,6 +16,7 @@ from trainables.csv_text import table_csv
 from trainables.data.batches import Placement, join_rows, to_host
 from trainables.data.parts import Fold, Part
 from trainables.errors import SettingError
+from trainables.graphs import is_graph
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task, overrides
@@ -35,7 +36,7 @@ def predict_pair(task: Task, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         return predicted, batch[-1]
     if isinstance(batch, Mapping):
         return predicted, next((batch[key] for key in TARGET_KEYS if key in batch), None)
-    return predicted, None
+    return predicted, getattr(batch, "y", None) if is_graph(batch) else None
 
 
 def _call_score(task: Task, predictions: Any, targets: Any) -> Any:

@@ -1,10 +1,12 @@
-"""The training batches of each update, as a function of the step alone."""
+"""The training batches of each update. They depend on the step, and on nothing that ran before it."""
 
 import copy
+import hashlib
+import itertools
 import math
 import multiprocessing
 import pickle
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +16,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from trainables.data.batches import slice_rows, tensors_in
-from trainables.data.parts import Fold, RowPart, stream_layout
+from trainables.data.copies import words_of
+from trainables.data.iterables import IterablePart
+from trainables.data.parts import Fold, RowPart, stream_layout, training_batch
 from trainables.errors import SettingError
 from trainables.models.weights import fingerprint
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.task import Stream
 from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
+
+UNCOUNTED_EPOCH_STEPS = 100
+"""What counts as an epoch of iterable data whose length nothing needs."""
 
 
 class Share(NamedTuple):
@@ -29,6 +36,13 @@ class Share(NamedTuple):
     batches: list[Any]
     sizes: list[int]
     rows: int
+
+
+class Read(NamedTuple):
+    """The rows of an update, as an iterable dataset gave them."""
+
+    step: int
+    rows: list[Any]
 
 
 class Feed(Dataset):
@@ -46,14 +60,17 @@ class Feed(Dataset):
             raise SettingError("train.batch_groups needs the task's data to be Rows(..., groups=...).")
         if isinstance(self.source, Stream):
             self.layout = stream_layout(self.source)
-            self.steps_per_epoch = self.source.steps_per_epoch
+        rows = _rows_per_pass(self.source, settings)
+        self.is_endless = rows is None  # an epoch is then a number of updates, and not of rows
+        if rows is None:
+            self.steps_per_epoch = getattr(self.source, "steps_per_epoch", UNCOUNTED_EPOCH_STEPS)
             self.epoch_rows = self.steps_per_epoch * settings.batch_size
             return
-        self.epoch_rows = len(self.source)
+        self.epoch_rows = rows
         self.steps_per_epoch = math.ceil(self.epoch_rows / settings.batch_size)
         if self.steps_per_epoch > 1 and 0 < self.epoch_rows % settings.batch_size < min_rows:
             self.steps_per_epoch -= 1  # the last row joins the batch before it
-        self.groups = np.asarray(fold.groups).reshape(-1)[self.source.indices] if settings.batch_groups else None
+        self.groups = np.asarray(fold.groups).reshape(-1) if settings.batch_groups else None
 
     def examples(self, step: int) -> int:
         """Return the rows seen after this many updates."""
@@ -65,11 +82,14 @@ class Feed(Dataset):
         epochs, within = divmod(examples, self.epoch_rows)
         return epochs * self.steps_per_epoch + min(math.ceil(within / self.settings.batch_size), self.steps_per_epoch)
 
-    def __getitem__(self, step: int) -> Share:
+    def __getitem__(self, step: int | Read) -> Share:
+        if isinstance(step, Read):
+            return self._share_of(step)
+        if isinstance(self.source, IterablePart):
+            return self._share_of(next(self._reads(self.source, step)))
         rows = self.examples(step + 1) - self.examples(step)
-        count = max(1, min(self.ranks * self.settings.accumulation, rows // self.min_rows))
-        spans = [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
-        if isinstance(self.source, Stream) and self.source.split_draws and count > 1:
+        spans = self._spans(rows)
+        if isinstance(self.source, Stream) and self.source.split_draws and spans != [(0, rows)]:
             batches = [self._draw(self.source, stop - start, step, start) for start, stop in spans]
         elif isinstance(self.source, Stream):
             # Every rank draws the whole batch, so that the split cannot change what is drawn.
@@ -81,8 +101,43 @@ class Feed(Dataset):
             epoch, within = divmod(step, self.steps_per_epoch)
             order = self.order(epoch)
             first = within * self.settings.batch_size
-            batches = [self.source.fetch(order[first + start : first + stop]) for start, stop in spans]
+            seed = derive(self.seed, Purpose.FETCH, step)
+            batches = [self.source.fetch(order[first + start : first + stop], seed + start) for start, stop in spans]
         return Share(batches, [stop - start for start, stop in spans], rows)
+
+    def _spans(self, rows: int) -> list[tuple[int, int]]:
+        """Return where this rank's micro-batches start and stop, in an update of so many rows."""
+        count = max(1, min(self.ranks * self.settings.accumulation, rows // self.min_rows))
+        return [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
+
+    def _share_of(self, read: Read) -> Share:
+        """Keep this rank's part of the rows that every rank has read."""
+        assert isinstance(self.source, IterablePart)
+        seed_all(derive(self.seed, Purpose.FETCH, read.step, self.rank))
+        spans = self._spans(len(read.rows))
+        seed = derive(self.seed, Purpose.FETCH, read.step)
+        batches = [training_batch(self.source, read.rows[start:stop], seed + start) for start, stop in spans]
+        return Share(batches, [stop - start for start, stop in spans], len(read.rows))
+
+    def _reads(self, source: IterablePart, start: int) -> Iterator[Read]:
+        """Yield the rows of each update from `start` on. Earlier passes are skipped if their length is known."""
+        first_epoch = 0 if self.is_endless else start // self.steps_per_epoch
+        step = first_epoch * self.steps_per_epoch
+        for epoch in itertools.count(first_epoch):
+            count = 0
+            for rows in source.read_pass(epoch, self.seed, self.settings.batch_size, self.min_rows):
+                count += len(rows)
+                if step >= start:
+                    yield Read(step, rows)
+                step += 1
+                if not self.is_endless and count > self.epoch_rows:
+                    break
+            if not self.is_endless and count != self.epoch_rows:
+                raise SettingError(
+                    f"Pass {epoch + 1} over the training data gave {'more' if count > self.epoch_rows else 'fewer'} "
+                    f"than the {self.epoch_rows} rows of an epoch.",
+                    way_out="Correct its __len__. If the passes differ, drop it and set train.steps, not train.epochs.",
+                )
 
     def _draw(self, stream: Stream, rows: int, *place: int) -> Any:
         seed_all(derive(self.seed, Purpose.DRAW, *place))
@@ -90,13 +145,18 @@ class Feed(Dataset):
 
     def order(self, epoch: int) -> Tensor:
         """Return the epoch's row numbers, in the order of training."""
-        assert not isinstance(self.source, Stream)
+        assert isinstance(self.source, RowPart)
         if self._order is None or self._order[0] != epoch:
             rng = np.random.default_rng(derive(self.seed, Purpose.ORDER, epoch))
-            order = rng.permutation(self.epoch_rows)
+            indices = self.source.indices
+            if self.source.weights is None:
+                order = indices[rng.permutation(len(indices))]
+            else:
+                weights = self.source.weights[indices]
+                order = rng.choice(indices, len(indices), p=weights / weights.sum())
             if self.groups is not None:
                 order = order[_by_group(self.groups[order], self.settings.batch_groups == "distinct", rng)]
-            self._order = epoch, torch.from_numpy(self.source.indices[order])
+            self._order = epoch, torch.from_numpy(order)
         return self._order[1]
 
     def shares(self, start: int, stop: int, ranks: Ranks) -> Generator[Share, None, None]:
@@ -104,15 +164,17 @@ class Feed(Dataset):
         if start < stop:
             self.refuse_repeated_draws(start, ranks)
         source = self.source
-        steps = range(start, stop)
+        steps: Iterable[int | Read] = range(start, stop)
+        if isinstance(source, IterablePart):
+            steps = itertools.islice(self._reads(source, start), stop - start)
         if self.settings.loader_workers:
             return (share for share in self._load_ahead(steps, self.settings.loader_workers, ranks))
         if self.ranks == self.settings.accumulation == 1 and isinstance(source, RowPart) and source.plain_tensors:
             return self._whole_batches(source, start, stop)
         return (self[step] for step in steps)
 
-    def _load_ahead(self, steps: Sequence[int], workers: int, ranks: Ranks) -> Iterator[Share]:
-        """Start processes that load these steps, each taking one in turn."""
+    def _load_ahead(self, steps: Iterable[int | Read], workers: int, ranks: Ranks) -> Iterator[Share]:
+        """Start processes that load these steps, each taking one in turn. An iterable is still read in this one."""
         loader = partial(
             DataLoader,
             self,
@@ -134,20 +196,24 @@ class Feed(Dataset):
         """Refuse data with a generator of its own, if several processes are seen to draw the same from their copies."""
         source = self.source
         workers = self.settings.loader_workers
+        key: int | Read = step
+        if isinstance(source, IterablePart):
+            key = next(self._reads(source, 0))
+            _refuse_other_rows(key, ranks)
         if not self.settings.strict or (isinstance(source, RowPart) and source.plain_tensors):
             return
         # Ranks that each keep a part of one draw are meant to draw alike.
-        ranks_should_differ = ranks.size > 1 and (isinstance(source, RowPart) or source.split_draws)
+        ranks_should_differ = ranks.size > 1 and (not isinstance(source, Stream) or source.split_draws)
         if workers < 2 and not ranks_should_differ:
             return
         leader = copy.copy(self)
         leader.rank = 0
-        draws = ranks.gather({_digest(leader[step]) for _ in range(2)})
+        draws = ranks.gather({_digest(leader[key]) for _ in range(2)})
         if all(len(own) == 1 for own in draws):  # the run's seed reaches all that is random
             return
         if ranks_should_differ and draws[0] & draws[1]:
             setting = f"workers={ranks.size}"
-        elif workers > 1 and len(set(map(_digest, leader._load_ahead([step, step], 2, ranks)))) == 1:
+        elif workers > 1 and len(set(map(_digest, leader._load_ahead([key, key], 2, ranks)))) == 1:
             setting = f"train.loader_workers={workers}"
         else:
             return
@@ -167,6 +233,24 @@ class Feed(Dataset):
             first = within * size
             count = size if within < steps - 1 else self.epoch_rows - first
             yield Share([source.fetch(self.order(epoch)[first : first + count])], [count], count)
+
+
+def _rows_per_pass(source: RowPart | IterablePart | Stream, settings: TrainSettings) -> int | None:
+    """Return the rows of an epoch. An iterable without a `len` is counted only for a run that is given in epochs."""
+    if isinstance(source, RowPart):
+        return len(source)
+    if isinstance(source, IterablePart) and (source.has_length or settings.epochs or not settings.steps):
+        return source.length
+    return None
+
+
+def _refuse_other_rows(first: Read, ranks: Ranks) -> None:
+    """Refuse iterable data that starts differently on each rank. Keeping a part of each would lose or repeat rows."""
+    if ranks.size > 1 and len(set(ranks.gather(hashlib.sha256(words_of(first.rows).tobytes()).digest()))) > 1:
+        raise SettingError(
+            f"With workers={ranks.size}, the training data gives each worker other rows, but the loop splits them.",
+            way_out="Let it yield all rows on every worker, and shuffle with a fixed seed or the global generators.",
+        )
 
 
 def _digest(share: Share) -> str:

@@ -1,4 +1,4 @@
-"""The record of one validation. This module does not import torch."""
+"""The records of a validation, and of the updates between two. This module does not import torch."""
 
 from typing import TypedDict
 
@@ -14,3 +14,12 @@ class Report(TypedDict):
     metrics: dict[str, float]
     score: float | None
     warm: bool
+
+
+class Updates(TypedDict):
+    """A point of the training curve: the mean loss since the point before, and the rate of the last update."""
+
+    step: int
+    time: float
+    loss: float
+    lr: float

@@ -1,49 +1,34 @@
-"""The training loop: updates, then a validation, which may pick a checkpoint, pause the run or end it.
-
-`Training` makes the updates and holds all that a resume needs. The preflight drives one too. `_Loop` decides when to
-validate, and what follows from each validation.
-"""
+"""The training loop: updates, then a validation, which may pick a checkpoint, pause the run or end it."""
 
 import contextlib
-import copy
 import json
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
-
-import torch
-from torch.optim import Optimizer
 
 from trainables.data.parts import Fold
-from trainables.errors import SettingError, is_out_of_memory, nearest
-from trainables.models.state import differing, load_state, unsaved_state
-from trainables.models.weights import snapshot
-from trainables.seeds import Purpose, derive
-from trainables.settings import Objective
+from trainables.errors import SettingError, nearest
+from trainables.models.state import differing, unsaved_state
 from trainables.storage import Location
-from trainables.task import Progress, overrides
 from trainables.training import diagnostics
-from trainables.training.adapting import Adapted
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.diagnostics import EnergyMeter, find_counters
-from trainables.training.evaluation import Evaluator, make_report, save_report
+from trainables.training.evaluation import make_report, save_report
 from trainables.training.feed import Share
-from trainables.training.history import Report
-from trainables.training.optimizers import load_optimizer, set_rates, switch_to_amsgrad
+from trainables.training.history import Report, Updates
 from trainables.training.parallel import Ranks
-from trainables.training.precision import HALF, torch_flags
+from trainables.training.precision import torch_flags
+from trainables.training.rollback import Rollback
+from trainables.training.run import Training
 from trainables.training.saved_model import Claim, check_export
-from trainables.training.settings import TrainSettings
-from trainables.training.setup import Setup, set_up
+from trainables.training.selection import TRAINED, Ending
+from trainables.training.setup import set_up
 from trainables.training.spec import Callbacks, Pruner, RunResult, RunSpec
-from trainables.training.update import MetricTotals, Totals, Updater
 
 WINDOW = 50
 """Updates between two looks at the device: for skipped updates, the clock and the energy counters."""
-GOOD_FACTOR = 1.1
-"""With `train.rollback`, a training loss below this many times the reference makes new good weights."""
+MOST_POINTS = 200
+"""Of a run's training curve, unless `train.log_every` is set."""
 
 
 def train(
@@ -76,223 +61,6 @@ def train(
             return _Loop(training, fold, checkpoints, checks_export).run()
 
 
-class Ending(NamedTuple):
-    """How a run ends, and why."""
-
-    state: Literal["complete", "paused", "stopped", "diverged"]
-    reason: str
-
-
-TRAINED = Ending("complete", "trained to the end")
-
-
-@dataclass
-class Position:
-    """How far a run has come. `weights` names the file of its best checkpoint."""
-
-    step: int = 0
-    validations: int = 0
-    seconds: float = 0.0
-    joules: float | None = None
-    weights: str | None = None
-    history: list[Report] = field(default_factory=list)
-
-
-@dataclass
-class Selection:
-    """The best checkpoint so far. Smoothing only picks it: `score` is that checkpoint's raw value."""
-
-    smoothed: float | None = None
-    best_smoothed: float | None = None
-    since_best: int = 0
-    score: float | None = None
-    step: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-
-    def observe(self, step: int, metrics: dict[str, float], objective: Objective, smoothing: float) -> bool:
-        """Take in a validation. Returns whether it is the best so far."""
-        value = metrics[objective.metric]
-        self.smoothed = value if self.smoothed is None else smoothing * self.smoothed + (1 - smoothing) * value
-        if self.best_smoothed is not None and objective.cost(self.smoothed) >= objective.cost(self.best_smoothed):
-            self.since_best += 1
-            return False
-        self.best_smoothed = self.smoothed
-        self.since_best = 0
-        self.score = value
-        self.step = step
-        self.metrics = metrics
-        return True
-
-    def ending(self, epoch: float, objective: Objective, settings: TrainSettings) -> Ending | None:
-        """Tell whether the scores so far end the run early."""
-        if self.smoothed is None:
-            return None
-        cost = objective.cost(self.smoothed)
-        if settings.stop_at is not None and cost <= objective.cost(settings.stop_at):
-            return Ending("complete", f"{objective.metric} reached train.stop_at={settings.stop_at}")
-        hopeless = settings.give_up_at is not None and cost > objective.cost(settings.give_up_at)
-        if hopeless and epoch >= settings.give_up_epoch:
-            return Ending("stopped", f"{objective.metric} was worse than train.give_up_at={settings.give_up_at}")
-        if settings.patience and self.since_best >= settings.patience:
-            return Ending("complete", f"no new best in train.patience={settings.patience} validations")
-        return None
-
-
-class Rollback:
-    """Keeps the last good weights and moments, starting with the untrained ones, for when the loss blows up.
-
-    The step count does not go back. So the batches that follow are new, and every limit still ends the run.
-    """
-
-    def __init__(self, factor: float, adapted: Adapted, optimizer: Optimizer) -> None:
-        self.factor = factor
-        self.adapted = adapted
-        self.optimizer = optimizer
-        self.state: dict[str, Any] = {"reference": None, "count": 0}
-        self._keep()
-
-    def check(self, loss: float, broken: bool) -> bool:
-        """Judge the training loss since the last validation. Returns whether the run was rolled back."""
-        if broken or not math.isfinite(loss) or self._is_above(loss, self.factor):
-            load_state(self.adapted.as_built(), self.state["model"])
-            load_optimizer(self.optimizer, copy.deepcopy(self.state["optimizer"]))
-            self.state["count"] += 1
-            return True
-        if not self._is_above(loss, GOOD_FACTOR):
-            self.state["reference"] = loss
-            self._keep()
-        return False
-
-    def _keep(self) -> None:
-        self.state["model"] = snapshot(self.adapted.trained_state())
-        self.state["optimizer"] = copy.deepcopy(self.optimizer.state_dict())
-
-    def _is_above(self, loss: float, factor: float) -> bool:
-        reference = self.state["reference"]
-        return reference is not None and loss - reference >= (factor - 1) * abs(reference)
-
-
-class Training:
-    """A model in training, with all that changes as it trains. `dump` and `restore` are the content of `latest.pt`."""
-
-    def __init__(self, setup: Setup, ranks: Ranks, callbacks: Callbacks) -> None:
-        task = setup.spec.task
-        settings = setup.spec.train
-        self.setup = setup
-        self.ranks = ranks
-        self.callbacks = callbacks
-        self.at = Position()
-        self.selection = Selection()
-        self.metric_totals = MetricTotals(ranks)
-        penalty = setup.pruner.penalty if setup.pruner else None
-        self.updater = Updater(
-            task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.metric_totals, penalty
-        )
-        self.evaluator = Evaluator(task, setup.model, settings, ranks, callbacks.pulse)
-        self.rollback = Rollback(settings.rollback, setup.adapted, setup.optimizer) if settings.rollback else None
-        self.after_update = task.after_update if overrides(task, "after_update") else None
-        self.unsaved_as_built = unsaved_state(setup.model)
-
-    def progress(self, step: int) -> Progress:
-        """Return where the run stands after this many updates."""
-        return Progress(step, self.setup.schedule.total, step / self.setup.feed.steps_per_epoch)
-
-    def update(self, share: Share) -> None:
-        """Make the next update. The model must be in its training modes."""
-        setup = self.setup
-        spec = setup.spec
-        step = self.at.step
-        if setup.pruner:
-            setup.pruner.before_update(step, setup.schedule.total, setup.model, setup.masks)
-        if spec.refit and setup.schedule.plateau:
-            setup.schedule.repeat_plateau_cuts(spec.refit.rates, step)
-        if spec.train.amsgrad_epoch is not None and step >= spec.train.amsgrad_epoch * setup.feed.steps_per_epoch:
-            switch_to_amsgrad(setup.optimizer)
-        set_rates(setup.optimizer, setup.schedule.rate(step), setup.schedule.weight_decay(step))
-        self.updater.update(share, derive(spec.seed, Purpose.UPDATE, step, self.ranks.rank))
-        setup.masks.apply()
-        self.at.step += 1
-        if self.after_update:
-            with torch.no_grad():
-                self.after_update(setup.model, self.progress(self.at.step))
-            setup.masks.apply()
-        self.callbacks.pulse()
-
-    def dump(self) -> dict[str, Any]:
-        """Return all that the run needs to go on exactly where it is."""
-        setup = self.setup
-        scaler = self.updater.scaler
-        return {
-            "loop": json.dumps([vars(self.at), vars(self.selection), vars(self.metric_totals.totals)]),
-            "state": json.dumps(setup.state),
-            "base": setup.adapted.base,
-            "model": setup.adapted.trained_state(),
-            "masks": setup.masks.kept,
-            "optimizer": setup.optimizer.state_dict(),
-            "schedule": setup.schedule.state_dict(),
-            "scaler": scaler.state_dict() if scaler else None,
-            "rollback": self.rollback.state if self.rollback else None,
-        }
-
-    def restore(self, latest: dict[str, Any], origin: object) -> None:
-        """Go on from what `dump` returned."""
-        setup = self.setup
-        position, selection, totals = json.loads(latest["loop"])
-        self.at = Position(**position)
-        self.selection = Selection(**selection)
-        self.metric_totals.totals = Totals(**totals)
-        setup.adapted.load_trained(latest["model"], latest["base"], origin)
-        setup.masks.set(latest["masks"])
-        load_optimizer(setup.optimizer, latest["optimizer"])
-        setup.schedule.load_state_dict(latest["schedule"])
-        if self.updater.scaler:
-            self.updater.scaler.load_state_dict(latest["scaler"])
-        if self.rollback:
-            self.rollback.state = latest["rollback"]
-
-    @contextlib.contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Refuse by name a first batch whose types do not fit the model's at this `train.precision`."""
-        try:
-            yield
-        except RuntimeError as error:
-            if self.at.step == 0 and not is_out_of_memory(error):
-                self._refuse_single_complex_tensors(error)
-                self._refuse_half_inputs(error)
-            raise
-
-    def _refuse_single_complex_tensors(self, error: RuntimeError) -> None:
-        """Name a tensor that `model.double()` left as it was. It is not converted here: a model may rely on that."""
-        if self.setup.spec.train.precision != "fp64":
-            return
-        for name, value in self.setup.model.state_dict().items():
-            if getattr(value, "dtype", None) == torch.complex64:
-                raise SettingError(
-                    f"With train.precision=fp64, {name} is still complex64: {error}.",
-                    way_out="Build it with dtype=torch.get_default_dtype().to_complex(), or use fp32.",
-                ) from error
-
-    def _refuse_half_inputs(self, error: RuntimeError) -> None:
-        """Point to autocast if the first batch fails without it, and passes with it."""
-        if self.setup.spec.train.precision != "fp32" or self._first_batch_passes(None):
-            return
-        for precision, dtype in HALF.items():
-            if self._first_batch_passes(dtype):
-                raise SettingError(
-                    f"The task mixes tensors in half precision with weights that are kept in fp32 to train: {error}.",
-                    way_out=f"Leave them in fp32. To compute in half precision, set train.precision={precision}.",
-                ) from error
-
-    def _first_batch_passes(self, autocast_dtype: torch.dtype | None) -> bool:
-        try:
-            batch = self.updater.place(self.setup.feed[0].batches[0])
-            with torch.autocast(self.ranks.device.type, autocast_dtype, enabled=autocast_dtype is not None):
-                self.setup.spec.task.loss(self.setup.model, batch)
-        except Exception:
-            return False
-        return True
-
-
 class _Loop:
     """Takes a `Training` from where it stands to its end, or to a pause."""
 
@@ -309,7 +77,9 @@ class _Loop:
         self.selection = training.selection
         self.metric_totals = training.metric_totals
         self.per_epoch = self.setup.feed.steps_per_epoch
+        self.interval = self.settings.val_steps or self.per_epoch
         self.last = self._last_step()
+        self.log_every = self.settings.log_every or self._usual_log_interval()
         self.energy = EnergyMeter(self.ranks, find_counters(self.ranks.device))
         self.gauge = diagnostics.MemoryGauge(self.ranks.device)
         self.timing = diagnostics.Timing()
@@ -326,6 +96,11 @@ class _Loop:
             # The levels that rewind need their weights, even if the fold was at its best before that step.
             limits.append(max(round(self.spec.refit.epochs * self.per_epoch), self.spec.snapshot_step or 0))
         return min(limits)
+
+    def _usual_log_interval(self) -> int | None:
+        """Return the updates between two points of the training curve, or None if validations are about as close."""
+        updates = WINDOW * math.ceil(self.setup.schedule.total / (WINDOW * MOST_POINTS))
+        return updates if 2 * updates <= self.interval else None
 
     def run(self) -> RunResult:
         """Train until the run ends or is paused."""
@@ -357,7 +132,6 @@ class _Loop:
         warmup = self.setup.schedule.warmup
         asked = map(self.setup.feed.step_at, self.callbacks.pauses)
         pauses = sorted(step for step in asked if warmup <= step < self.last)
-        interval = self.settings.val_steps or self.per_epoch
         deadline = self.callbacks.deadline
         while True:
             step = self.at.step
@@ -367,12 +141,14 @@ class _Loop:
                 if not self.ranks.agree(self.ranks.leads and self.callbacks.go_on()):
                     return Ending("paused", "paused by the stopping rule")
                 self.clock = time.perf_counter()
-            multiples = [step - step % size + size for size in (WINDOW, interval)]
+            multiples = [step - step % size + size for size in (WINDOW, self.interval, self.log_every) if size]
             until = min(self.last, *multiples, *pauses[:1])
             self._train_until(until, shares)
+            if self.log_every and until % self.log_every == 0:
+                self._log()
             ending = self._look()
             is_late = deadline is not None and self.ranks.agree(time.time() >= deadline)
-            if ending or until == self.last or until % interval == 0:
+            if ending or until == self.last or until % self.interval == 0:
                 ending = self._validate(ending)
             elif until in pauses or is_late:
                 self._probe()
@@ -397,6 +173,13 @@ class _Loop:
         self.metric_totals.read()
         examples = self.setup.feed.examples(until) - self.setup.feed.examples(first)
         self.timing.add(until - first, examples, time.perf_counter() - started, waited)
+
+    def _log(self) -> None:
+        """Send a point of the training curve."""
+        step = self.at.step
+        loss = self.metric_totals.take_recent_loss(self.settings.loss_weights)
+        if self.ranks.leads:
+            self.callbacks.log(Updates(step=step, time=time.time(), loss=loss, lr=self.setup.schedule.rate(step - 1)))
 
     def _keep_snapshot(self) -> None:
         """Save the weights that a pruning level will rewind to, if this is their step."""
@@ -441,7 +224,7 @@ class _Loop:
             self._select(metrics, final=ending is not None)
             early = self._early_ending()
             if early and not extras_are_due:
-                metrics |= self._measure_extra_sets()
+                metrics |= self._score(self.fold.extras)
             ending = ending or early
             if self.ranks.leads:
                 self._keep_asked_files(with_figures=extras_are_due or early is not None)
@@ -460,16 +243,16 @@ class _Loop:
         metrics["train/lr"] = self.setup.schedule.rate(last_update)
         if self.settings.weight_decay_end is not None:
             metrics["train/weight_decay"] = self.setup.schedule.weight_decay(last_update)
-        if "val" in self.fold.sets:
-            metrics |= self.training.evaluator.metrics("val", self.fold.sets["val"])
-        if with_extras:
-            metrics |= self._measure_extra_sets()
+        names = ["val"] if "val" in self.fold.sets else []
+        metrics |= self._score(names + self.fold.extras if with_extras else names)
         return with_val_alias(metrics, self.fold)
 
-    def _measure_extra_sets(self) -> dict[str, float]:
+    def _score(self, names: list[str]) -> dict[str, float]:
+        """Return the metrics of these held-out sets."""
         metrics: dict[str, float] = {}
-        for name in self.fold.extras:
-            metrics |= self.training.evaluator.metrics(name, self.fold.sets[name])
+        with self.training.averaged():
+            for name in names:
+                metrics |= self.training.evaluator.metrics(name, self.fold.sets[name])
         return metrics
 
     def _divergence(self, metrics: dict[str, float]) -> Ending | None:
@@ -522,11 +305,12 @@ class _Loop:
             self.selection.since_best = 0
         if not is_best:
             return
-        if step and "val" in self.fold.sets:
-            self._check_saved_model(metrics)
         self.at.weights = f"best-{step}.safetensors"
-        if self.ranks.leads:
-            self.checkpoints.write_weights(self.at.weights, setup.weights())
+        with self.training.averaged():
+            if step and "val" in self.fold.sets:
+                self._check_saved_model(metrics)
+            if self.ranks.leads:
+                self.checkpoints.write_weights(self.at.weights, setup.weights())
 
     def _check_saved_model(self, metrics: dict[str, float]) -> None:
         """Refuse a checkpoint that would miss its score. That is tried whenever a further unsaved value has changed."""
@@ -552,11 +336,14 @@ class _Loop:
         folder = self.checkpoints.folder
         name = f"step-{self.at.step}"
         if settings.keep_every and self.at.validations % settings.keep_every == 0:
-            self.checkpoints.write_weights(f"{name}.safetensors", self.setup.weights())
+            with self.training.averaged():
+                self.checkpoints.write_weights(f"{name}.safetensors", self.setup.weights())
         if settings.diagnostics == "histograms":
             (folder / "histograms" / f"{name}.json").write_json(diagnostics.histograms(self.setup.model))
         if settings.extra_val_figures and with_figures and not self.spec.refit:
-            save_report(make_report(self.training.evaluator, self.fold, with_test=False), folder / "figures" / name)
+            with self.training.averaged():
+                report = make_report(self.training.evaluator, self.fold, with_test=False)
+                save_report(report, folder / "figures" / name)
 
     def _probe(self) -> None:
         """Validate for the stopping rule alone, between regular validations. This changes nothing in the run."""

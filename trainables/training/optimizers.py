@@ -26,7 +26,7 @@ def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Op
     if settings.optimizer != "sgd":
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
         betas = (settings.beta1, settings.beta2)
-        return kind(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=fused)
+        return kind(groups, settings.lr, betas, settings.eps, weight_decay=settings.weight_decay, fused=fused)
     optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=fused)
     for group in optimizer.param_groups:
         if not group["momentum"]:
@@ -140,6 +140,15 @@ def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
         group["lr"] = rate * group["lr_scale"]
         if "weight_decay_scale" in group:
             group["weight_decay"] = weight_decay * group["weight_decay_scale"]
+
+
+def set_momentum(optimizer: Optimizer, momentum: float) -> None:
+    """Set each group's momentum, or Adam's first beta, where the optimiser has one."""
+    for group in optimizer.param_groups:
+        if "betas" in group:
+            group["betas"] = (momentum, *group["betas"][1:])
+        elif "momentum" in group:
+            group["momentum"] = momentum
 
 
 def switch_to_amsgrad(optimizer: Optimizer) -> None:

@@ -8,6 +8,7 @@ from trainables.settings import Float, Int, Settings, Several
 
 DEFAULT_EPOCHS = 10
 BUILT_IN_OPTIMIZERS = ("adamw", "adam", "sgd")
+BUILT_IN_SCHEDULES = ("constant", "linear", "cosine", "restarts", "exponential", "plateau", "onecycle")
 
 
 class TrainSettings(Settings):
@@ -39,6 +40,7 @@ class TrainSettings(Settings):
     momentum: Float = Field(0.9, ge=0, lt=1, description="SGD's momentum.")
     beta1: Float = Field(0.9, ge=0, lt=1, description="Adam's first-moment decay.")
     beta2: Float = Field(0.999, ge=0, lt=1, description="Adam's second-moment decay.")
+    eps: Float = Field(1e-8, gt=0, description="The term that Adam adds to its denominator.")
     amsgrad_epoch: Int | None = Field(None, ge=0, description="Switch Adam to AMSGrad after this many epochs.")
     weight_decay: Float = Field(0.0, ge=0, description="Weight decay, decoupled for AdamW.")
     weight_decay_end: Float | None = Field(None, ge=0, description="Ramp the decay linearly to this value.")
@@ -46,10 +48,16 @@ class TrainSettings(Settings):
     clip: Float | None = Field(None, gt=0, description="Largest gradient norm.")
     l1: Float | None = Field(None, ge=0, description="Penalty on the L1 norm of trainable matrices and kernels.")
     loss_weights: dict[str, Float] = Field({}, description="Weights of named loss terms; 1 for the rest.")
-
-    schedule: Literal["constant", "cosine", "restarts", "exponential", "plateau"] = Field(
-        "constant", description="How the rate moves after the warm-up."
+    ema: Float | None = Field(
+        None, gt=0, lt=1, description="Decay of a moving average of the weights, which is then scored and saved."
     )
+
+    schedule: str | dict[str, Any] = Field(
+        "constant",
+        description="How the rate moves after the warm-up: `constant`, `linear`, `cosine`, `restarts`, `exponential`, "
+        "`plateau`, `onecycle`, or `{_target_: a.Scheduler, ...}` with its arguments.",
+    )
+    schedule_interval: Literal["update", "epoch"] = Field("update", description="When a `_target_` scheduler steps.")
     warmup_epochs: Float | None = Field(None, ge=0, description="Length of a linear warm-up, in epochs.")
     warmup_steps: Int | None = Field(None, ge=0, description="The same, in updates.")
     warmup_start: Float = Field(0.01, ge=0, le=1, description="The first rate, as a fraction of `lr`.")
@@ -66,6 +74,11 @@ class TrainSettings(Settings):
     plateau_patience: Int = Field(2, ge=0, description="Validations without improvement that are tolerated.")
 
     val_steps: Int | None = Field(None, ge=1, description="Validate every N updates instead of every epoch.")
+    log_every: Int | None = Field(
+        None,
+        ge=1,
+        description="Log the training loss and rate every N updates; if unset, every 50 in a long epoch.",
+    )
     val_batch_size: Int | None = Field(
         None,
         ge=1,
@@ -112,6 +125,13 @@ class TrainSettings(Settings):
             raise ValueError(f"Set train.{min(taken)} instead of giving it to the optimiser")
         return value
 
+    @field_validator("schedule")
+    @classmethod
+    def _known_schedule(cls, value: str | dict[str, Any]) -> str | dict[str, Any]:
+        if not ("_target_" in value if isinstance(value, dict) else value in BUILT_IN_SCHEDULES):
+            raise ValueError(f"Input should be {', '.join(map(repr, BUILT_IN_SCHEDULES))} or a mapping with _target_")
+        return value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.warmup_epochs is not None and self.warmup_steps is not None:
@@ -131,16 +151,23 @@ class TrainSettings(Settings):
 
     def idle_reasons(self) -> dict[str, str | bool]:
         adam = self.optimizer not in ("adam", "adamw") and "train.optimizer=adamw or adam"
+        is_own_schedule = isinstance(self.schedule, dict)
+        has_no_floor = is_own_schedule or self.schedule == "constant"
+        one_cycle = self.schedule == "onecycle" and "another train.schedule than onecycle, which has its own"
         reasons: dict[str, str | bool] = {
             "loss_scaling": self.precision != "fp16" and "train.precision=fp16",
             "tf32": bool(self.tf32) and self.precision == "fp64" and "a precision below fp64",
             "momentum": self.optimizer != "sgd" and "train.optimizer=sgd",
             "beta1": adam,
             "beta2": adam,
+            "eps": adam,
             "amsgrad_epoch": adam,
+            "schedule_interval": not is_own_schedule and "a train.schedule with _target_",
+            "warmup_epochs": bool(self.warmup_epochs) and one_cycle,
+            "warmup_steps": bool(self.warmup_steps) and one_cycle,
             "weight_decay_epochs": self.weight_decay_end is None and "train.weight_decay_end",
             "warmup_start": not (self.warmup_epochs or self.warmup_steps) and "a warm-up",
-            "min_lr": self.schedule == "constant" and "a train.schedule that falls",
+            "min_lr": one_cycle or (has_no_floor and "a train.schedule that falls to it"),
             "give_up_epoch": self.give_up_at is None and "train.give_up_at",
             "init_skip": self.init_from is None and "train.init_from",
             "freeze": bool(self.lora) and "no train.lora, which freezes everything already",

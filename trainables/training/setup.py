@@ -115,6 +115,9 @@ def _check_settings(task: Task, settings: TrainSettings, fold: Fold, schedule: S
     for name, need in needs.items():
         if need and settings.given(name):
             raise SettingError(f"train.{name} would have no effect: it needs {need}.")
+    for name in ("momentum", "beta1"):
+        if settings.given(name) and schedule.momentum(0) is not None:
+            warnings.warn(f"train.schedule cycles the momentum, as in torch, in place of train.{name}.", stacklevel=2)
     for problem in _beyond_the_end(settings, schedule, in_level):
         # A run that was given a length may be a quick try of settings that are meant for a long one.
         if not (settings.epochs or settings.steps):

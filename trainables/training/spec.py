@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from trainables.settings import Objective
 from trainables.task import Task
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 from trainables.training.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Callbacks:
     """The run's link to whoever started it. All but `pulse` are called on the leading rank alone.
 
     At each of `pauses`, a number of examples seen, the run validates, saves itself and asks `go_on`. At the
-    `deadline`, a Unix time, it pauses unasked.
+    `deadline`, a Unix time, it pauses unasked. `log` gets the training curve between the validations.
     """
 
     report: Callable[[Sequence[Report]], None] = lambda reports: None
@@ -75,6 +75,7 @@ class Callbacks:
     go_on: Callable[[], bool] = lambda: True
     pulse: Callable[[], None] = lambda: None
     deadline: float | None = None
+    log: Callable[[Updates], None] = lambda updates: None
 
 
 @dataclass(frozen=True)

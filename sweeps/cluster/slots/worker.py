@@ -26,7 +26,7 @@ from sweeps.programs.failures import Cancelled
 from sweeps.programs.runner import JobRunner
 from sweeps.protocol import SLOT_FAULTS, Event, Job, Outcome
 from sweeps.redaction import redact
-from trainables.training.history import Report
+from trainables.training.history import Report, Updates
 from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
@@ -61,7 +61,7 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
             raise Cancelled("the trial was stopped")
         watchdog.pulse()
 
-    callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=pulse)
+    callbacks = Callbacks(report=link.report, go_on=link.go_on, pulse=pulse, log=link.log)
     note = link.note if ranks.leads else lambda text: None
     while True:
         job = link.take(spec.idle_s) if ranks.leads else None
@@ -120,6 +120,10 @@ class QueueLink:
     def report(self, reports: Sequence[Report]) -> None:
         """Gather validations for the next batch."""
         self._gather(Event("reports", list(reports)))
+
+    def log(self, updates: Updates) -> None:
+        """Gather a point of the training curve."""
+        self._gather(Event("updates", updates))
 
     def note(self, text: str) -> None:
         """Gather a note for the user."""

@@ -109,6 +109,13 @@ def test_a_new_head_is_in_both_folders_whether_it_trained_or_not(tmp_path, bases
     assert transformers.AutoTokenizer.from_pretrained(result / "best" / "hf")("cat").input_ids == [2, 5, 3]
 
 
+def test_a_bf16_base_stays_in_bf16_beside_adapters_and_a_new_head(tmp_path):
+    transformers.BertModel(tiny.bert_config()).bfloat16().save_pretrained(base := tmp_path / "bert")
+    result = sweep(tmp_path, "Classes", NEW_HEAD | {"unfreeze": ["classifier"]}, pretrained=str(base))
+    assert outcomes(result, "best") == dict.fromkeys(["model.safetensors", "hf", "adapter"], "same")
+    assert {one.dtype for one in load_file(result / "best" / "model.safetensors").values()} == {torch.bfloat16}
+
+
 def test_a_submodule_is_saved_alone_with_the_adapter_that_fits_it(tmp_path, bases):
     result = sweep(tmp_path, "Wrapped", NEW_HEAD | {"unfreeze": ["head"]}, pretrained=bases["bert"])
     whole, batch = tiny.Pooled(bases["bert"]).eval(), validation_batch(result, tiny.labelled)

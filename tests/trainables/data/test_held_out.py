@@ -204,9 +204,8 @@ class Counted(IterableDataset):
 
 
 def test_data_that_cannot_be_read_by_row_number_is_refused():
-    for rows in (Rows(Counted()), Rows(CLEAN, test=Counted())):
-        with pytest.raises(SettingError, match=r"IterableDataset.*list\(dataset\)"):
-            load(rows)
+    with pytest.raises(SettingError, match=r"No val rows can be split off.*iterable.*list\(dataset\)"):
+        load(Rows(Counted()))
     with pytest.raises(SettingError, match="indexed by name"):
         load(Rows({"x": X, "y": Y}))
 

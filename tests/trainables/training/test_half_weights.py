@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+import peft
 import pytest
 import torch
 from torch.nn import functional as F
 
 from tests.trainables.small import Net, Small, Trailed, assert_same, rows, run
 from trainables import SettingError, fit, load_model
+from trainables.fitting import read_arguments
 from trainables.models.weights import read_weights
 from trainables.pruning.single import prune
 from trainables.storage import Location
+from trainables.training.parallel import Ranks
+from trainables.training.setup import set_up
 
 GENTLE = {"epochs": 10, "batch_size": 4, "lr": 2e-5}
 """Each update is below the rounding of most of these weights in half precision."""
@@ -38,7 +42,7 @@ def validation_loss(task, file):
 
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("settings", [{}, {"freeze": "body"}, {"lora": "body", "unfreeze": "head"}])
+@pytest.mark.parametrize("settings", [{}, {"freeze": "body"}])
 def test_half_weights_train_exactly_like_their_fp32_copy_and_load_again(tmp_path, half, settings):
     task = Rounded(rounding=half, held=half)
     best = fit(task, GENTLE | settings, folder=tmp_path)
@@ -60,6 +64,37 @@ def test_adapters_on_a_half_base_are_fp32_and_the_base_stays_half(tmp_path):
     assert {one.dtype for one in read_weights(Location(str(file))).tensors.values()} == {torch.float32}
     assert {one.dtype for one in best.model.parameters()} == {torch.bfloat16}
     assert validation_loss(Rounded(), file) == pytest.approx(best.score, rel=1e-6)
+
+
+@pytest.mark.parametrize("unfreeze", ["head", "body"])
+def test_what_trains_beside_adapters_has_master_weights_and_the_base_stays_half(tmp_path, unfreeze):
+    settings = {"epochs": 30, "batch_size": 4, "lr": 1e-4, "lora": "body", "unfreeze": unfreeze}
+    start = fit(Rounded(), settings | {"epochs": 1, "lr": 1e-12}).score
+    reference = fit(Rounded(held=torch.float32), settings).score
+    best = fit(Rounded(), settings, folder=tmp_path)
+    assert start - best.score == pytest.approx(start - reference, rel=0.1)  # both compute and save in bf16
+    in_training = set_up(*read_arguments(Rounded(), settings, None, None, 0, 0), Ranks()).model
+    kinds = {(one.requires_grad, one.dtype) for one in in_training.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    assert {one.dtype for one in best.model.parameters()} == {torch.bfloat16}
+    assert validation_loss(Rounded(), next(tmp_path.glob("best-*"))) == pytest.approx(best.score, rel=1e-6)
+
+
+def test_the_bf16_base_of_a_peft_model_stays_in_bf16_while_its_head_trains():
+    class Tuned(Rounded):
+        def model(self, state):
+            config = peft.LoraConfig(r=2, target_modules=["body.0"], modules_to_save=["head"])
+            return peft.get_peft_model(super().model(state), config)
+
+        def predict(self, model, batch):
+            return model(batch[0].bfloat16()).float()
+
+    def moved(**settings):
+        model = fit(Tuned(), {"epochs": 30, "batch_size": 4, "lr": 1e-5} | settings).model
+        assert model.body[0].base_layer.weight.dtype == torch.bfloat16
+        return (model.head.modules_to_save["default"].weight != model.head.original_module.weight).sum()
+
+    assert moved() > 5 * moved(fp32_weights=False)  # each update alone is below the rounding of nearly all
 
 
 def test_fp32_starting_weights_are_not_rounded_on_their_way_into_a_half_model(tmp_path):

@@ -5,6 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.trainables.small import Small, run, series
+from trainables import SettingError
 from trainables.settings import Objective
 from trainables.training.schedules import Schedule
 from trainables.training.settings import TrainSettings
@@ -42,6 +43,37 @@ def test_constant_after_a_warm_up_matches_torch():
     assert ours(warmup_steps=7, warmup_start=0.5) == torchs(
         lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.5, total_iters=7)
     )
+
+
+def test_linear_and_onecycle_match_torch():
+    assert ours(schedule="linear", min_lr=0.01) == torchs(
+        lambda optimizer: lr_scheduler.LinearLR(optimizer, 1, 0.1, 100)
+    )
+    assert ours(schedule="onecycle") == torchs(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 100))
+
+
+def halved(step, every):
+    return 0.5 ** (step // every)
+
+
+def test_any_scheduler_can_be_named_with_others_or_functions_inside_it():
+    def target(name, **arguments):
+        return {"_target_": f"torch.optim.lr_scheduler.{name}", **arguments}
+
+    parts = [target("ConstantLR", factor=0.3, total_iters=7), target("CosineAnnealingLR")]
+    assert ours(schedule=target("SequentialLR", schedulers=parts, milestones=[7])) == torchs(
+        lambda optimizer: lr_scheduler.SequentialLR(
+            optimizer, [lr_scheduler.ConstantLR(optimizer, 0.3, 7), lr_scheduler.CosineAnnealingLR(optimizer, 100)], [7]
+        )
+    )
+    expected = pytest.approx([0.1 * halved(step, 15) for step in range(100)])
+    assert ours(schedule=target("StepLR", step_size=3, gamma=0.5), schedule_interval="epoch") == expected
+    function = {"_target_": f"{__name__}.halved", "_partial_": True, "every": 15}
+    assert ours(schedule=target("LambdaLR", lr_lambda=function)) == expected
+    with pytest.raises(SettingError, match="StepLR cannot be built.*step_size"):
+        ours(schedule=target("StepLR"))
+    with pytest.raises(SettingError, match="train.schedule=plateau"):
+        ours(schedule=target("ReduceLROnPlateau"))
 
 
 def test_exponential_matches_torch():
