@@ -18,6 +18,7 @@ from sweeps.search.confirmation import Rounds
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule
+from trainables.intervals import bare
 
 EPOCHS, REPEATS = 27, 10
 ROUNDS = Rounds(baseline=0, most_seeds=8)
@@ -39,14 +40,14 @@ def simulate_verdicts(means: tuple[int, ...], deviations: tuple[int, ...], repea
     for _ in range(repeats):
         own_noise = np.c_[list(deviations)] * chance.normal(size=(len(means), ROUNDS.most_seeds))
         costs = 20 + np.c_[list(means)] + chance.normal(size=ROUNDS.most_seeds) + own_noise
-        standing = ROUNDS.standing(dict(enumerate(costs.tolist())))
+        standing = ROUNDS.standing({trial: list(map(bare, each)) for trial, each in enumerate(costs.tolist())})
         found = standing.comparison
         assert found is not None
         rows.append(
             {
                 "better": found.outcome == "better",
                 "any difference claimed": found.outcome == "better" or any(one.behind for one in standing.estimates),
-                "interval holds the truth": abs(found.gain - (means[0] - means[found.challenger])) <= found.reach,
+                "interval holds the truth": found.at_least <= means[0] - means[found.challenger] <= found.at_most,
                 "ends within 3 seeds": standing.seeds <= 3,
                 "seeds each": np.mean([len(one.costs) for one in standing.estimates]),
             }

@@ -36,6 +36,17 @@ class RefitPlan(NamedTuple):
     rates: tuple[tuple[float, float], ...]
 
 
+class RerunPlan(NamedTuple):
+    """How to train a trial again, if the program lets us choose its rows: for this `length`, to read these `metrics`.
+
+    With `keeps_validation`, the validation rows do not train in place of those that are held out.
+    """
+
+    length: RefitPlan
+    metrics: tuple[str, ...]
+    keeps_validation: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """One piece of work for one slot. Running it again after a crash is always safe.

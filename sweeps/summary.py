@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sweeps.config.checked import Config
 from sweeps.redaction import redact
@@ -15,6 +16,15 @@ from sweeps.search.confirmation import Comparison
 from sweeps.search.curves import nothing_learnt
 
 
+@dataclass(frozen=True)
+class Confirmed:
+    """What a confirmation found. `may_be_untrained`: the rows' noise could explain all that the winner has learnt."""
+
+    record: Confirmation
+    comparison: Comparison | None
+    may_be_untrained: bool
+
+
 def objective_on_test(config: Config, test: Mapping[str, float]) -> float | None:
     """The objective's value among the metrics of the test set, where `val/fit/loss` is `test/fit/loss`."""
     return test.get("test/" + config.settings.objective[0].metric.partition("/")[2])
@@ -26,11 +36,14 @@ def search_summary(
     status: Status,
     winner: Trial,
     exported: ModelRecord,
-    confirmation: Confirmation | None = None,
-    comparison: Comparison | None = None,
+    confirmed: Confirmed | None = None,
     baseline_test: dict[str, float] | None = None,
 ) -> Summary:
     config = trials.config
+    confirmation = confirmed.record if confirmed else None
+    comparison = confirmed.comparison if confirmed else None
+    is_better = comparison is not None and comparison.outcome == "better"
+    is_noise = confirmed is not None and confirmed.may_be_untrained and not is_better
     best: Winner = {
         **_contender(config, winner, confirmation, exported["test"]),
         "settings": redact(config.settings_of(winner.values)),
@@ -53,7 +66,7 @@ def search_summary(
         "counts": dict(Counter(trial.state for trial in writer.trials.values())),
         "notes": status.notes,
         "no_effect": trials.no_effect,
-        "nothing_learnt": nothing_learnt(trials.current()),
+        "nothing_learnt": is_noise or nothing_learnt(trials.current()),
         "pruning": None,
     }
 
@@ -75,14 +88,17 @@ def _against_baseline(
         return None
     seeds = len(confirmation["seeds"]) if confirmation else 0
     found: AgainstBaseline = {"outcome": "baseline", "difference": 0.0, "low": 0.0, "high": 0.0, "seeds": seeds}
+    found["judged_on"] = confirmation["judged_on"] if confirmation else "seeds"
     if comparison is None:
         if winner is baseline:
             return found
         difference = (winner.score or 0.0) - baseline.score
-        return {"outcome": "undecided", "difference": difference, "low": None, "high": None, "seeds": 0}
-    difference = config.settings.objective[0].cost(-comparison.gain)
-    low = difference - comparison.reach
-    high = difference + comparison.reach
+        found |= {"outcome": "undecided", "difference": difference, "low": None, "high": None, "seeds": 0}
+        found["judged_on"] = "seeds"
+        return found
+    cost = config.settings.objective[0].cost
+    difference = cost(-comparison.gain)
+    low, high = sorted((cost(-comparison.at_least), cost(-comparison.at_most)))
     if winner is baseline:
         found["runner_up"] = {"trial": comparison.challenger, "difference": difference, "low": low, "high": high}
         return found

@@ -7,7 +7,15 @@ from sweeps.identity import sweep_name
 from sweeps.results.folder import SweepFolder
 from sweeps.results.manifest import open_manifest
 from sweeps.results.trial import Run, Trial
+from trainables.intervals import bare
 from trainables.storage import Location
+
+
+def judge(rounds, costs):
+    """Where a confirmation stands on costs that come without rows, as a script's do."""
+    return rounds.standing(
+        {trial: [None if one is None else bare(one) for one in each] for trial, each in costs.items()}
+    )
 
 
 def flat(score):

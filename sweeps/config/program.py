@@ -13,7 +13,7 @@ from sweeps.config.cells import saved_variables
 from sweeps.config.compose import absolute_path
 from sweeps.config.recipes import PATH_KEYS, Recipe, Template
 from sweeps.config.settings import SweepSettings
-from sweeps.protocol import Job, RefitPlan, Setup
+from sweeps.protocol import Job, RefitPlan, RerunPlan, Setup
 from sweeps.redaction import Secrets
 from trainables.errors import SettingError
 from trainables.pruning.levels import Level
@@ -57,6 +57,7 @@ class RunPlan:
     seed: int
     resumes: bool
     refit: RefitPlan | None = None
+    rerun: RerunPlan | None = None
     pauses: tuple[int, ...] = ()
     deadline: float | None = None
     score: Literal["best", "last"] | None = None

@@ -213,9 +213,9 @@ class SweepSettings(Settings):
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 
     def idle_reasons(self) -> dict[str, str | bool]:
-        unconfirmed = (not self.finalists or len(self.objective) > 1) and "finalists above 0, and one objective"
+        unconfirmed = not self.finalists and "finalists above 0"
         return {
-            "finalist_seeds": not self.finalists and "finalists above 0",
+            "finalist_seeds": unconfirmed,
             "max_finalist_seeds": unconfirmed or (self.finalist_seeds is not None and "finalist_seeds unset"),
             "finalist_margin": unconfirmed,
             "warm_start": self.sampler in ("random", "qmc", "grid") and "a sampler that learns: sampler=tpe or gp",

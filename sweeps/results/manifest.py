@@ -29,6 +29,7 @@ LASTING_FIELDS: Final = (
     "test_scorings",
     "commanded",
     "levels_by_reference",
+    "judges_rows",
 )
 
 
@@ -97,6 +98,7 @@ def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Mani
         "default_values": default_values(config),
         "fingerprints": fingerprints(config, known),
         "levels_by_reference": True,
+        "judges_rows": True,
         "rows": {},
         "test_scorings": 0,
         "writes_until": None,

@@ -56,6 +56,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     manifest["default_values"] = {}
     manifest["levels_by_reference"] = not (root / "pruning" / "levels").exists()  # stored levels keep their keys
     manifest["unset_score"] = "best"
+    manifest["judges_rows"] = False  # reruns used the search's rows, and a tolerance took scores at their word
     manifest["fingerprints"] = _typed_fingerprints(stored["fingerprints"])
     manifest["rows"] = {key: {"train": [one]} if one else {} for key, one in stored.get("rows", {}).items()}
     if facts := stored.get("facts"):
@@ -108,6 +109,10 @@ def upgrade_summary(stored: dict[str, Any], root: Location) -> Any:
     summary: dict[str, Any] = {"against_baseline": None} | stored
     if baseline := summary["baseline"]:
         summary["baseline"] = {"test_score": None, "test_metrics": {}} | baseline
+    if confirmation := summary["confirmation"]:
+        summary["confirmation"] = confirmation | {"judged_on": "seeds", "rows": "unknown"}
+    if against := summary["against_baseline"]:
+        summary["against_baseline"] = against | {"judged_on": "seeds"}
     return summary
 
 

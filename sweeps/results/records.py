@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, Required, TypedDict
 from sweeps.identity.inputs import Fingerprints
 from sweeps.results.ruler import Ruler
 from trainables.identity import RowHashes
+from trainables.intervals import Reading
 from trainables.training.history import Report
 
 
@@ -59,6 +60,7 @@ class Manifest(TypedDict):
     problem: dict[str, Any]
     default_values: dict[str, Any]
     levels_by_reference: bool
+    judges_rows: bool
     fingerprints: Fingerprints
     objective: list[ObjectiveRecord]
     folds: int
@@ -87,6 +89,22 @@ class RunRecord(TypedDict):
     layers: NotRequired[dict[str, list[int]]]
     source: NotRequired[str | None]
     resumes_exactly: NotRequired[bool]
+
+
+JudgedOn = Literal["new_rows", "seeds"]
+RowKind = Literal["new", "searched", "unknown"]
+"""Rows that the search never scored; the search's own, whose noise was measured; or rows that we know nothing of."""
+
+
+class Rerun(TypedDict):
+    """What a run on a fresh seed scored, by metric: on `new` rows, on those that were `searched` on, or on both.
+
+    `learnt` is its score less that of the model which it started as.
+    """
+
+    new: dict[str, Reading]
+    searched: dict[str, Reading]
+    learnt: Reading | None
 
 
 class LevelRecord(TypedDict):
@@ -173,6 +191,16 @@ class Winner(Contender):
     test_scorings: NotRequired[int]
 
 
+class ObjectiveDifference(TypedDict):
+    """A finalist's value of one objective, less the baseline's."""
+
+    metric: str
+    outcome: Literal["better", "worse", "same", "undecided"]
+    difference: float
+    low: float
+    high: float
+
+
 class Finalist(TypedDict):
     trial: int
     mean: float
@@ -180,12 +208,15 @@ class Finalist(TypedDict):
     high: float
     behind: bool
     scores: list[float]
+    objectives: NotRequired[list[ObjectiveDifference]]
 
 
 class Confirmation(TypedDict):
     seeds: list[int]
     finalists: list[Finalist]
     broken: list[int]
+    judged_on: JudgedOn
+    rows: RowKind
 
 
 class RunnerUp(TypedDict):
@@ -203,6 +234,7 @@ class AgainstBaseline(TypedDict, total=False):
     low: float | None
     high: float | None
     seeds: int
+    judged_on: JudgedOn
     margin: float
     seeds_needed: int | None
     runner_up: RunnerUp

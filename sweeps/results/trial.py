@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sweeps.results.records import RunRecord
+from sweeps.results.records import Rerun, RunRecord
 from trainables.training.history import Report, Updates
 
 State = Literal["running", "paused", "complete", "stopped", "diverged", "failed"]
@@ -55,6 +55,7 @@ class Run:
 class Trial:
     """`values` are the active searched settings. `reruns` holds scores by seed and fold; None is a failure.
 
+    `readings` holds, in the same way, all that each rerun measured.
     An `interrupted` trial was cut off by the end of the command rather than by the stopping rule, and goes on first.
     A `final` one can never go on. `command` started it, unless its program is a task.
     """
@@ -69,6 +70,7 @@ class Trial:
     ended: float | None = None
     runs: list[Run] = field(default_factory=list)
     reruns: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    readings: dict[str, dict[str, Rerun]] = field(default_factory=dict)
     traceback: str = ""
     command: str = ""
 
@@ -126,7 +128,8 @@ class Trial:
     def to_json(self) -> dict[str, Any]:
         """A copy that another thread can write. It shares only the histories, which grow but never change."""
         reruns = {seed: dict(scores) for seed, scores in self.reruns.items()}
-        return vars(self) | {"runs": [dict(vars(run)) for run in self.runs], "reruns": reruns}
+        readings = {seed: dict(folds) for seed, folds in self.readings.items()}
+        return vars(self) | {"runs": [dict(vars(run)) for run in self.runs], "reruns": reruns, "readings": readings}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Trial":

@@ -3,13 +3,24 @@
 from typing import Any
 
 from sweeps.config.words import as_word
-from sweeps.results.records import AgainstBaseline, Confirmation, Contender, RunnerUp, Summary, Winner, candidate_name
+from sweeps.results.records import (
+    AgainstBaseline,
+    Confirmation,
+    Contender,
+    JudgedOn,
+    ObjectiveDifference,
+    RowKind,
+    RunnerUp,
+    Summary,
+    Winner,
+    candidate_name,
+)
 
 MOST_SEEDS_ADVISED = 100
 MOST_PARETO_LINES = 20
 NO_TEST_SET = (
-    "There is no test score, as the sweep has no test set. These scores come from the rows that chose the winner, so "
-    "expect somewhat worse ones on new rows."
+    "There is no test score, as the sweep has no test set. Expect somewhat worse scores on new rows than on those that "
+    "chose the winner."
 )
 ON_ALL_ROWS = "That score is from the last fold. The model was then trained in the same way on all rows, as best/ was."
 
@@ -34,15 +45,19 @@ def search_verdict(summary: Summary) -> list[str]:
     lines = [_headline(summary, best)]
     if summary.get("nothing_learnt"):
         lines.append(
-            "Nothing seems to have learnt: no trial improved on the typical first validation by more than 1.5%. "
-            "Unless that score is already good, check the data and the ranges, or train for longer."
+            "Nothing seems to have learnt: training gained less than 1.5%, or no more than the noise of the rows. "
+            "Unless the score is already good, check the data and the ranges, or train for longer."
         )
     if (baseline := summary["baseline"]) and (invented := baseline.get("invented")):
         middles = settings_text({key: baseline["searched"][key] for key in invented})
         lines.append(f"The baseline took the middle of the range where no value of yours was known: {middles}.")
     if against := summary.get("against_baseline"):
-        lines += _against_baseline(against, advises=not (summary.get("no_effect") or summary.get("nothing_learnt")))
+        lines += _against_baseline(summary, against)
     if confirmation := summary["confirmation"]:
+        lines.append(
+            f"{judged_on_text(confirmation['judged_on'], confirmation['rows'])} best/ is the search's own run, "
+            f"which scored {best['score']:.5g} in validation."
+        )
         lines += _finalists(confirmation, summary["baseline"]["trial"] if summary["baseline"] else None)
     if best["test_score"] is not None:
         lines.append(_test_scores(best, summary["baseline"]))
@@ -55,6 +70,31 @@ def search_verdict(summary: Summary) -> list[str]:
         names = " and ".join(objective["metric"] for objective in summary["objective"])
         lines.append(f"The Pareto front of {names}: trials {', '.join(map(str, summary['pareto']))}.")
         lines += _pareto_points(summary)
+        lines += _confirmed_points(confirmation) if confirmation else []
+    return lines
+
+
+def judged_on_text(judged_on: JudgedOn, rows: RowKind) -> str:
+    """The sentence that says what an interval has tested."""
+    if judged_on == "new_rows":
+        return "The reruns were scored on rows that the search never scored, and the intervals cover rows and seeds."
+    if rows == "searched":
+        return (
+            "The reruns were scored on the search's own validation rows, as no others can stand in for them. The "
+            "intervals cover rows and seeds, and allow for the luck of the best of many trials."
+        )
+    return (
+        "Only the seeds were fresh: the intervals leave out the luck of the validation rows, so on new rows a "
+        "difference may be smaller, or gone."
+    )
+
+
+def _confirmed_points(confirmation: Confirmation) -> list[str]:
+    lines = []
+    for finalist in confirmation["finalists"]:
+        if found := finalist.get("objectives"):
+            figures = "; ".join(f"{one['metric']} {_difference(one)}, {one['outcome']}" for one in found)
+            lines.append(f"Trial {finalist['trial']} less the baseline, with all objectives tested at once: {figures}.")
     return lines
 
 
@@ -81,6 +121,7 @@ def _headline(summary: Summary, best: Winner) -> str:
     text = f"Winner: trial {best['trial']}, {summary['objective'][0]['metric']} "
     if confirmation:
         text += f"{confirmation['finalists'][0]['mean']:.5g} on {len(confirmation['seeds'])} fresh seeds"
+        text += " and new rows" if confirmation["judged_on"] == "new_rows" else ""
     else:
         text += f"{best['score']:.5g}"
         if best["score_std"] is not None:
@@ -95,29 +136,48 @@ def _headline(summary: Summary, best: Winner) -> str:
     return f"{text}." if score is None else f"{text}, against {score:.5g} for the baseline."
 
 
-def _difference(found: AgainstBaseline | RunnerUp) -> str:
+def _difference(found: AgainstBaseline | RunnerUp | ObjectiveDifference) -> str:
     return f"{found['difference']:+.3g} (interval {found['low']:+.3g} to {found['high']:+.3g})"
 
 
-def _against_baseline(against: AgainstBaseline, advises: bool) -> list[str]:
+def _against_baseline(summary: Summary, against: AgainstBaseline) -> list[str]:
     if against["outcome"] == "baseline":
-        other = against.get("runner_up")
-        return [f"The best other finalist, trial {other['trial']}, differs by {_difference(other)}."] if other else []
+        if not (other := against.get("runner_up")):
+            return []
+        text = f"The best other finalist, trial {other['trial']}, differs by {_difference(other)}."
+        return [text + _gain_at_most(summary, other)]
     if against["low"] is None:
         return [f"Undecided: the difference from the baseline, {against['difference']:+.3g}, is not confirmed."]
+    confirmation = summary["confirmation"]
+    knows_rows = confirmation is not None and confirmation["rows"] != "unknown"
     if against["outcome"] == "better":
-        return [f"The winner is better than the baseline, beyond chance. The difference is {_difference(against)}."]
+        claim = ", beyond chance" if knows_rows else " on the rows that chose it, beyond the noise of seeds"
+        return [f"The winner is better than the baseline{claim}. The difference is {_difference(against)}."]
+    advises = not (summary.get("no_effect") or summary.get("nothing_learnt"))
     if against["outcome"] == "same":
         text = f"The winner is the same as the baseline to within {against['margin']:.3g}"
         if advises:
             text += ", so you can stop tuning these settings"
         return [f"{text}. The difference is {_difference(against)}."]
-    text = f"Undecided: the difference from the baseline is {_difference(against)}."
+    text = f"Undecided: the difference from the baseline is {_difference(against)}.{_gain_at_most(summary, against)}"
+    needed = against.get("seeds_needed")
     if not advises:
         return [text]
-    if (against["seeds_needed"] or 0) > MOST_SEEDS_ADVISED:
-        return [f"{text} It is so small beside the noise that about {against['seeds_needed']:,} seeds would be needed."]
-    return [f"{text} This would probably settle it: finalist_seeds={against['seeds_needed']}"]
+    if needed is None:
+        return [f"{text} More seeds are unlikely to settle it: that takes more rows."]
+    if needed > MOST_SEEDS_ADVISED:
+        return [f"{text} It is so small beside the noise that about {needed:,} seeds would be needed."]
+    return [f"{text} This would probably settle it: finalist_seeds={needed}"]
+
+
+def _gain_at_most(summary: Summary, found: AgainstBaseline | RunnerUp) -> str:
+    """The kinder end of the interval, also as a share of the baseline's score."""
+    gain = (found["high"] or 0.0) if summary["objective"][0]["mode"] == "max" else -(found["low"] or 0.0)
+    if gain <= 0:
+        return ""
+    score = summary["baseline"]["confirmed_score"] if summary["baseline"] else None
+    share = f", or {gain / abs(score):.1%} of the baseline's score" if score else ""
+    return f" The gain is at most {gain:.3g}{share}."
 
 
 def _finalists(confirmation: Confirmation, baseline: int | None) -> list[str]:

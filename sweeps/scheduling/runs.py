@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sweeps.config.checked import Config
 from sweeps.config.program import RunPlan
 from sweeps.errors import SweepError
-from sweeps.protocol import Job, RefitPlan
+from sweeps.protocol import Job, RefitPlan, RerunPlan
 from sweeps.results.trial import Run, Trial
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.disk import DiskBound
@@ -37,6 +37,7 @@ class Runs:
         seed: int | None = None,
         pauses: tuple[int, ...] = (),
         deadline: float | None = None,
+        rerun: RerunPlan | None = None,
     ) -> Job:
         """The job for one fold of a trial; with no fold, for its refit; with a seed, for a rerun."""
         self._disk.make_room_for_run()
@@ -49,6 +50,7 @@ class Runs:
             seed=config.settings.seed if seed is None else seed,
             resumes=self.can_pause,
             refit=refit_plan(trial.runs) if fold is None else None,
+            rerun=rerun,
             pauses=pauses,
             deadline=deadline,
             facts=self._writer.manifest.get("facts", {}),
@@ -97,5 +99,9 @@ def refit_plan(runs: Sequence[Run]) -> RefitPlan:
     nearest = min(range(len(lengths)), key=lambda index: abs(lengths[index] - epochs))
     # A report gives the rate of the updates before it.
     pairs = itertools.pairwise(runs[nearest].history)
-    rates = tuple((before["epoch"], after["metrics"]["train/lr"]) for before, after in pairs if before["warm"])
+    rates = tuple(
+        (before["epoch"], after["metrics"]["train/lr"])
+        for before, after in pairs
+        if before["warm"] and "train/lr" in after["metrics"]
+    )
     return RefitPlan(epochs, rates)

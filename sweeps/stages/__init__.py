@@ -19,7 +19,7 @@ from sweeps.scheduling.status import Status
 from sweeps.scheduling.steering import Steering
 from sweeps.scheduling.trials import Trials, read_standings
 from sweeps.stages.check import check
-from sweeps.stages.confirm import Confirm
+from sweeps.stages.confirm import Confirm, is_confirmed
 from sweeps.stages.deploy import Deploy, deploy_recipe
 from sweeps.stages.export import WinnerExport, refuse_missed_checks
 from sweeps.stages.prune import Experiment, LevelExport, TrialChains, planned_chains
@@ -75,20 +75,16 @@ def run_stages(steering: Steering, writer: ResultsWriter, status: Status, pool: 
         joint.export(leader, level_export)
     else:
         trials = open_trials()
-        confirms = settings.finalists > 0 and len(settings.objective) == 1
+        confirms = is_confirmed(config, writer)
         search(trials, writer, status, pool, runs, disk, confirms)
         winner = choose_leader(standings)
-        confirmation = comparison = None
-        if confirms:
-            confirmation, comparison = Confirm(steering.config, writer, status, standings, runs).run(pool)
-        if confirmation:
-            winner = writer.trials[confirmation["finalists"][0]["trial"]]
+        confirmed = Confirm(steering.config, writer, status, standings, runs).run(pool) if confirms else None
+        if confirmed:
+            winner = writer.trials[confirmed.record["finalists"][0]["trial"]]
         writer.stop_clock()
         record = winner_export.export(winner)
         baseline_test = winner_export.score_baseline(standings.baseline, winner, record)
-        writer.summary |= search_summary(
-            trials, writer, status, winner, record, confirmation, comparison, baseline_test
-        )
+        writer.summary |= search_summary(trials, writer, status, winner, record, confirmed, baseline_test)
         _save_summary(writer, status, winner, stale=("pruning.png", "pruning.csv"))
         refuse_missed_checks("best", record)
         winner_export.refit(winner, record)

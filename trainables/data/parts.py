@@ -44,7 +44,7 @@ class TrainRows(Subset):
 class RowPart:
     """Some rows of a dataset. Only `fetch`, which training calls, applies the `transform`.
 
-    `weights` has an entry for each row of the dataset, and so stays right for any `indices`.
+    `weights` and the split's `units` have an entry for each row of the dataset, and so stay right for any `indices`.
     """
 
     dataset: Any
@@ -53,6 +53,7 @@ class RowPart:
     place: Callable[[Any], Any] = field(default_factory=Placement)
     transform: Callable[[Any], Any] | None = None
     weights: np.ndarray | None = None
+    units: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -113,6 +114,8 @@ class DrawnPart:
     layout: Any
     place: Callable[[Any], Any] = field(default_factory=Placement)
     indices: None = None
+    origin: str = ""
+    """Tells these draws from others of the stream."""
 
     def __len__(self) -> int:
         return self.rows
@@ -166,7 +169,7 @@ class Fold:
     def sample(self, rows: int) -> Part:
         """Training rows to look at outside training, as in calibration. They are not transformed."""
         if isinstance(self.train, Stream):
-            return _draw(self.train, rows, 0, "train")
+            return draw_rows(self.train, rows, 0, "train")
         if isinstance(self.train, IterablePart):
             return _whole("training", self.train.first_rows(rows), self.train.collate)
         return dataclasses.replace(self.train, transform=None)
@@ -213,7 +216,8 @@ class Data:
             train = np.union1d(train, val)
             val = val[:0]
         held = {"val": val, "test": self.splits.test}
-        cut = {name: RowPart(rows.dataset, part, rows.collate) for name, part in held.items() if len(part)}
+        units = self.splits.units
+        cut = {name: RowPart(rows.dataset, part, rows.collate, units=units) for name, part in held.items() if len(part)}
         return Fold(self.training_rows(train), cut | self.sets, rows.groups, self.val_alias)
 
 
@@ -410,7 +414,7 @@ def _stream_sets(stream: Stream, named: dict[str, Any], settings: FoldSettings) 
     if named["val"] is None:
         named["val"] = DEFAULT_DRAWN_ROWS
     return {
-        name: _draw(stream, given, settings.seed, name) if isinstance(given, int) else _whole(name, given, None)
+        name: draw_rows(stream, given, settings.seed, name) if isinstance(given, int) else _whole(name, given, None)
         for name, given in named.items()
         if given is not None and not (isinstance(given, int) and given == 0)
     }
@@ -423,7 +427,8 @@ def stream_layout(stream: Stream) -> Any:
     return row_layout(small, large, sizes)
 
 
-def _draw(stream: Stream, rows: int, seed: int, name: str) -> DrawnPart:
+def draw_rows(stream: Stream, rows: int, seed: int, name: str) -> DrawnPart:
+    """Draw a set of rows. Sets of different names share none, whatever their seeds."""
     source = generator(seed, Purpose.DRAW, zlib.crc32(name.encode()))
     draws = [stream.sample(min(DRAW_SIZE, rows - done), source) for done in range(0, rows, DRAW_SIZE)]
-    return DrawnPart(draws, rows, stream_layout(stream))
+    return DrawnPart(draws, rows, stream_layout(stream), origin=f"{name} {seed}")

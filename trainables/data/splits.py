@@ -1,7 +1,8 @@
 """Which rows train, validate and test."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,27 @@ MOST_LEFT_OUT = 0.1
 
 @dataclass(frozen=True)
 class Splits:
-    """Row numbers: a (train, val) pair for each fold, and the test rows, which no fold sees."""
+    """Row numbers: a (train, val) pair for each fold, and the test rows, which no fold sees.
+
+    The `cutter` made them, unless a column marks them. `copies` numbers the rows so that copies share a number.
+    """
 
     kind: str
     folds: list[tuple[np.ndarray, np.ndarray]]
     test: np.ndarray
+    cutter: "Cutter"
+    is_val_marked: bool = False
+    copies: np.ndarray | None = None
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """A number for each row, which rows share if no cut may part them. They are in time order, or else in none."""
+        cutter = self.cutter
+        if cutter.kind == "time":
+            return np.unique(cutter.times, return_inverse=True)[1]
+        shared = cutter.groups if cutter.kind == "grouped" else self.copies
+        numbers = np.arange(cutter.size) if shared is None else np.unique(shared, return_inverse=True)[1]
+        return np.random.default_rng([cutter.seed, 1]).permutation(numbers.max() + 1)[numbers]
 
 
 def split_rows(rows: Rows, settings: FoldSettings, val: float, test: float, copies: np.ndarray | None = None) -> Splits:
@@ -33,7 +50,7 @@ def split_rows(rows: Rows, settings: FoldSettings, val: float, test: float, copi
     """
     size = len(rows.dataset)
     columns = {name: row_values(rows, name) for name in ("labels", "groups", "times")}
-    cutter = _Cutter(_kind(rows, settings, columns), settings.seed, **columns)
+    cutter = Cutter(_kind(rows, settings, columns), settings.seed, size, **columns)
     if rows.split is not None and not isinstance(rows.split, str):
         splits = _split_as_marked(_marks(rows), cutter, settings, val, test)
     elif copies is not None and cutter.kind in ("random", "stratified"):
@@ -45,14 +62,14 @@ def split_rows(rows: Rows, settings: FoldSettings, val: float, test: float, copi
     return splits if copies is None else _without_held_copies(splits, copies, size)
 
 
-def _split(everything: np.ndarray, cutter: "_Cutter", count: int, val: float, test: float) -> Splits:
+def _split(everything: np.ndarray, cutter: "Cutter", count: int, val: float, test: float) -> Splits:
     pool, held = cutter.hold_out(everything, test, "test")
     if count > 1:
-        return Splits(cutter.kind, cutter.folds(pool, count), held)
-    return Splits(cutter.kind, [cutter.hold_out(pool, val * len(everything) / len(pool), "val")], held)
+        return Splits(cutter.kind, cutter.folds(pool, count), held, cutter)
+    return Splits(cutter.kind, [cutter.hold_out(pool, val * len(everything) / len(pool), "val")], held, cutter)
 
 
-def _split_with_copies(copies: np.ndarray, cutter: "_Cutter", count: int, val: float, test: float) -> Splits:
+def _split_with_copies(copies: np.ndarray, cutter: "Cutter", count: int, val: float, test: float) -> Splits:
     """Split the distinct rows, and send each copy where its first row went."""
     distinct = _split(np.unique(copies), cutter, count, val, test)
 
@@ -60,10 +77,10 @@ def _split_with_copies(copies: np.ndarray, cutter: "_Cutter", count: int, val: f
         return np.flatnonzero(np.isin(copies, part))
 
     folds = [(with_copies(train), with_copies(held)) for train, held in distinct.folds]
-    return Splits(distinct.kind, folds, with_copies(distinct.test))
+    return Splits(distinct.kind, folds, with_copies(distinct.test), cutter)
 
 
-def _split_as_marked(marks: np.ndarray, cutter: "_Cutter", settings: FoldSettings, val: float, test: float) -> Splits:
+def _split_as_marked(marks: np.ndarray, cutter: "Cutter", settings: FoldSettings, val: float, test: float) -> Splits:
     """Follow a column of train, val and test. A part that it does not mark is held out from the training rows."""
     pool, marked_val, held = (np.flatnonzero(marks == name) for name in ("train", "val", "test"))
     for name, part in (("val", marked_val), ("test", held)):
@@ -77,7 +94,7 @@ def _split_as_marked(marks: np.ndarray, cutter: "_Cutter", settings: FoldSetting
         folds = [(pool, marked_val)]
     else:
         folds = [cutter.hold_out(pool, val * len(marks) / max(1, len(pool)), "val")]
-    return Splits("column", folds, held)
+    return Splits("column", folds, held, cutter, is_val_marked=len(marked_val) > 0)
 
 
 def _without_held_copies(splits: Splits, copies: np.ndarray, size: int) -> Splits:
@@ -96,7 +113,7 @@ def _without_held_copies(splits: Splits, copies: np.ndarray, size: int) -> Split
             warnings.warn(f"{leaks.sum()} training row(s) have a held-out copy, and are left out.", stacklevel=2)
         is_tested = np.isin(copies[val], tested)
         folds.append((train[~leaks], val if is_tested.all() else val[~is_tested]))
-    return Splits(splits.kind, folds, splits.test)
+    return replace(splits, folds=folds, copies=copies[:size])
 
 
 def row_values(rows: Rows, name: str) -> Any:
@@ -130,11 +147,12 @@ def _kind(rows: Rows, settings: FoldSettings, columns: dict[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class _Cutter:
+class Cutter:
     """Cuts a pool of row numbers in two, or into folds, by one kind of split."""
 
     kind: str
     seed: int
+    size: int
     labels: Any
     groups: Any
     times: Any
@@ -153,7 +171,7 @@ class _Cutter:
             # Evenly spaced picks from rows sorted by class give each class its share, however rare it is.
             order = np.random.default_rng(self.seed).permutation(len(pool))
             if self.kind == "stratified":
-                order = order[np.argsort(self._classes(pool)[order], kind="stable")]
+                order = order[np.argsort(self.classes(pool)[order], kind="stable")]
             held = np.zeros(len(pool), dtype=bool)
             held[order[((np.arange(wanted) + 0.5) * len(pool) / wanted).astype(int)]] = True
         if held.all():
@@ -166,7 +184,7 @@ class _Cutter:
     def _whole_groups(self, pool: np.ndarray, wanted: int) -> np.ndarray:
         """Of several random choices of groups, the one whose class counts come nearest to their share."""
         _, group, sizes = np.unique(self.groups[pool], return_inverse=True, return_counts=True)
-        classes = self._classes(pool)
+        classes = self.classes(pool)
         target = np.bincount(classes) * wanted / len(pool)
         rng = np.random.default_rng(self.seed)
         choices = []
@@ -178,7 +196,7 @@ class _Cutter:
             choices, key=lambda held: np.abs(np.bincount(classes[held], minlength=len(target)) / target - 1).sum()
         )
 
-    def _classes(self, pool: np.ndarray) -> np.ndarray:
+    def classes(self, pool: np.ndarray) -> np.ndarray:
         """A class number for each row. Continuous labels count by quintile."""
         if self.labels is None:
             return np.zeros(len(pool), dtype=int)
@@ -206,7 +224,7 @@ class _Cutter:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The number of unique classes")
                 pairs = kinds[self.kind](count, shuffle=True, random_state=self.seed).split(
-                    pool, self._classes(pool), groups
+                    pool, self.classes(pool), groups
                 )
                 folds = [(pool[train], pool[val]) for train, val in pairs]
             if not all(len(val) for _, val in folds):

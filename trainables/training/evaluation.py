@@ -2,21 +2,26 @@
 
 import dataclasses
 import io
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainables.calling import TARGET_KEYS, without_caches
 from trainables.csv_text import table_csv
 from trainables.data.batches import Placement, join_rows, to_host
-from trainables.data.parts import Fold, Part
-from trainables.errors import SettingError
+from trainables.data.parts import DrawnPart, Fold, Part, RowPart
+from trainables.errors import SettingError, is_out_of_memory
 from trainables.graphs import is_graph
+from trainables.intervals import PARTS, Reading, jackknife
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task, overrides
@@ -61,6 +66,36 @@ def _is_ragged(joined: Any) -> bool:
     return isinstance(joined, list) and any(isinstance(row, Tensor) for row in joined)
 
 
+class _Measured(NamedTuple):
+    """One batch: the kind of each term, its total and its weight, and the predictions with their targets."""
+
+    kinds: dict[str, tuple[bool, bool]]
+    sums: dict[str, tuple[float, float]]
+    pair: Any
+
+
+def _in_parts(part: Part) -> tuple[Part, list[int]]:
+    """Order the rows so that the parts of a jackknife follow each other. Also returns the places where they meet.
+
+    Each holds whole units: groups, moments, or a row with its copies. Where those are unknown, neighbours stay
+    together, since they are the likeliest to depend on each other.
+    """
+    starts = np.arange(len(part))
+    if isinstance(part, RowPart) and part.units is not None:
+        units = part.units[part.indices]
+        order = np.argsort(units, kind="stable")
+        starts = np.unique(units[order], return_index=True)[1]
+        part = dataclasses.replace(part, indices=part.indices[order])
+    count = min(PARTS, len(starts), max(1, len(part) // 2))
+    return part, [*starts[np.arange(count) * len(starts) // count].tolist(), len(part)]
+
+
+def _rows_name(part: Part) -> str:
+    if isinstance(part, DrawnPart):
+        return f"{part.origin} {len(part)}"
+    return f"{zlib.crc32(part.indices.astype(np.int64).tobytes()):08x}"
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """Scores a model. Whole batches are dealt to the ranks and summed in order, so ranks cannot change a result."""
@@ -77,25 +112,64 @@ class Evaluator:
 
     def metrics(self, name: str, part: Part) -> dict[str, float]:
         """Score a set of rows: `<name>/loss`, each term, and each of the task's scores."""
-        scored = overrides(self.task, "score")
-
-        def measure(batch: Any, rows: int) -> Any:
-            terms = read_terms(self.task.loss(self.model, batch), self.ranks.device)
-            sums = {
-                key: (value.item() * rows, rows) if weight is None else (value.item(), weight.item())
-                for key, (value, weight, _) in terms.items()
-            }
-            return kinds(terms), sums, to_host(predict_pair(self.task, self.model, batch)) if scored else None
-
-        layouts, batch_sums, pairs = zip(*self._over_batches(part, measure), strict=True)
-        for layout in layouts:
-            check_same_kinds(layouts[0], layout)
-        sums = {key: [sum(one[key][side] for one in batch_sums) for side in (0, 1)] for key in layouts[0]}
-        found = means(sums, [key for key, (_, added) in layouts[0].items() if added], self.settings.loss_weights)
-        # Metric libraries raise on NaN, which would make a diverged run look like a bug.
-        if scored and math.isfinite(found["loss"]):
-            found |= self.scores(*join_rows(pairs))
+        found = self._combine(self._over_batches(part, self._measure))
         return {f"{name}/{key}": value for key, value in found.items()}
+
+    def readings(self, name: str, part: Part, metrics: Sequence[str]) -> dict[str, Reading]:
+        """Take these metrics of a set of rows, each with its noise over the rows.
+
+        The batches end where the parts do. So a loss that depends on the rows in a batch differs from that of
+        `metrics`, and one that cannot take such batches gets a reading without noise.
+        """
+        ordered, edges = _in_parts(part)
+        rows = _rows_name(ordered)
+        usual = ordered.spans(self.settings.validation_rows)
+        cuts = sorted({*edges, *(start for start, _ in usual)})
+        spans = list(itertools.pairwise(cuts))
+        keys = {metric: metric.removeprefix(f"{name}/") for metric in metrics}
+        try:
+            batches = self._over_batches(ordered, self._measure, spans)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            found = self.metrics(name, part)
+            return {metric: jackknife(found[metric], [], rows, len(part)) for metric in metrics}
+        with_scores = not set(keys.values()) <= {"loss", *batches[0].kinds}
+        whole = self._combine(batches, with_scores)
+        left_out = []
+        for first, last in itertools.pairwise(edges if len(edges) > 2 else ()):
+            self.pulse()
+            others = [one for one, (start, _) in zip(batches, spans, strict=True) if not first <= start < last]
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    left_out.append(self._combine(others, with_scores))
+            except Exception:  # a score may need a class that only this part holds
+                left_out.append({})
+        return {
+            metric: jackknife(whole.get(key, math.nan), [one.get(key, math.nan) for one in left_out], rows, len(part))
+            for metric, key in keys.items()
+        }
+
+    def _measure(self, batch: Any, rows: int) -> "_Measured":
+        terms = read_terms(self.task.loss(self.model, batch), self.ranks.device)
+        sums = {
+            key: (value.item() * rows, rows) if weight is None else (value.item(), weight.item())
+            for key, (value, weight, _) in terms.items()
+        }
+        is_scored = overrides(self.task, "score")
+        return _Measured(kinds(terms), sums, to_host(predict_pair(self.task, self.model, batch)) if is_scored else None)
+
+    def _combine(self, batches: Sequence["_Measured"], with_scores: bool = True) -> dict[str, float]:
+        """Return the metrics of these batches together."""
+        first = batches[0].kinds
+        for batch in batches:
+            check_same_kinds(first, batch.kinds)
+        sums = {key: [sum(batch.sums[key][side] for batch in batches) for side in (0, 1)] for key in first}
+        found = means(sums, [key for key, (_, added) in first.items() if added], self.settings.loss_weights)
+        # Metric libraries raise on NaN, which would make a diverged run look like a bug.
+        if with_scores and batches[0].pair is not None and math.isfinite(found["loss"]):
+            found |= self.scores(*join_rows([batch.pair for batch in batches]))
+        return found
 
     def scores(self, predictions: Any, targets: Any) -> dict[str, float]:
         """Return the task's scores of these predictions, by name."""
@@ -109,12 +183,14 @@ class Evaluator:
         """Return the predictions and targets of all rows, in order."""
         return join_rows(self._over_batches(part, lambda batch, _: to_host(predict_pair(self.task, self.model, batch))))
 
-    def _over_batches(self, part: Part, measure: Callable[[Any, int], Any]) -> list[Any]:
+    def _over_batches(
+        self, part: Part, measure: Callable[[Any, int], Any], spans: Sequence[tuple[int, int]] = ()
+    ) -> list[Any]:
         """Call `measure` on each batch and its size, in eval mode. Every rank gets all the results, in order."""
         settings = self.settings
         ranks = self.ranks
         part = dataclasses.replace(part, place=self.place)
-        spans = part.spans(settings.validation_rows)
+        spans = spans or part.spans(settings.validation_rows)
         self.model.eval()
 
         def one(start: int, stop: int) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from sweeps.protocol import Job, RefitPlan
+from sweeps.protocol import Job, RefitPlan, RerunPlan
 from trainables.export.settings import DeploySettings
 from trainables.pruning.levels import Level
 
@@ -58,6 +58,7 @@ class TrainJob(TaskJob):
     refit: RefitPlan | None
     costs: tuple[str, ...]
     timed_rows: int
+    rerun: RerunPlan | None = None
 
     @property
     def position(self) -> dict[str, Any]:

@@ -224,6 +224,7 @@ class TaskProgram(Program):
             seed=plan.seed,
             resumes=plan.resumes,
             refit=plan.refit,
+            rerun=plan.rerun,
             costs=settings.cost_objectives,
             timed_rows=settings.deploy.batch_size,
         )

@@ -5,7 +5,9 @@ from typing import Any
 from sweeps.programs.task.costs import costs_of
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import LevelJob, TrainJob
+from sweeps.programs.task.rerunning import score_rerun
 from sweeps.results.retention import clear_run
+from trainables.data.new_rows import rerun_rows
 from trainables.models.weights import read_weights
 from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
@@ -23,13 +25,25 @@ def _plain(result: RunResult) -> dict[str, Any]:
 
 
 def train_run(inputs: JobInputs, job: TrainJob) -> dict[str, Any]:
-    """Train a fold or a refit, and add the costs that the loop does not count itself."""
-    spec = inputs.spec(job.setup.train, job.seed, refit=job.refit and Refit(*job.refit))
+    """Train a fold, a refit or a rerun. A fold gets the costs that the loop does not count itself."""
+    fold = inputs.data.fold(job.fold)
+    length = job.refit
+    rows = None
+    if job.rerun and job.fold is not None:
+        name = inputs.objective.metric.partition("/")[0]
+        if rows := rerun_rows(inputs.task, inputs.data, job.fold, name, job.seed, job.rerun.keeps_validation):
+            fold = rows.fold
+            length = job.rerun.length
+    spec = inputs.spec(job.setup.train, job.seed, refit=length and Refit(*length))
     folder = Location(job.folder)
     if not job.resumes:
         _start_afresh(folder, inputs.ranks)
-    result = run_loop(spec, inputs.data.fold(job.fold), folder, inputs.ranks, inputs.callbacks)
-    if not (job.costs and result.state == "complete" and result.weights and inputs.ranks.leads):
+    result = run_loop(spec, fold, folder, inputs.ranks, inputs.callbacks)
+    if not (result.state == "complete" and result.weights and inputs.ranks.leads):
+        return _plain(result)
+    if rows:
+        return _plain(result) | score_rerun(inputs, job, spec, rows, folder / result.weights)
+    if not job.costs:
         return _plain(result)
     figures = costs_of(inputs, job.setup.train, read_weights(folder / result.weights), job.costs, job.timed_rows)
     return _plain(result) | {"metrics": result.metrics | figures}

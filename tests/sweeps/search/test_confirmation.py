@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sweeps.search.confirmation import Rounds
+from tests.simulated import judge
 
 ROUNDS = Rounds(baseline=0, most_seeds=8)
 
@@ -12,7 +13,7 @@ def simulate(means, noise=(1, 1, 1), repeats=500, step=None):
     for _ in range(repeats):
         table = 20 + np.c_[list(means)] + chance.normal(size=8) + np.c_[list(noise)] * chance.normal(size=(3, 8))
         table = np.round(table / step) * step if step else table
-        found.append(ROUNDS.standing(dict(enumerate(table.tolist()))))
+        found.append(judge(ROUNDS, dict(enumerate(table.tolist()))))
     return found
 
 
@@ -20,7 +21,7 @@ def simulate(means, noise=(1, 1, 1), repeats=500, step=None):
 def test_equal_trials_are_called_different_in_at_most_one_sweep_of_twenty(noise, step):
     found = simulate((0, 0, 0), noise, step=step)
     rate = np.mean([one.comparison.outcome == "better" or any(e.behind for e in one.estimates) for one in found])
-    covered = np.mean([abs(one.comparison.gain) <= one.comparison.reach for one in found])
+    covered = np.mean([one.comparison.at_least <= 0 <= one.comparison.at_most for one in found])
     print(f"false claims {rate:.1%}, covered {covered:.1%}, seeds {np.mean([one.seeds for one in found]):.1f}")
     assert rate <= 0.05 and covered >= 0.95
 
@@ -38,39 +39,37 @@ def test_a_real_gap_is_found_and_a_clear_one_with_three_seeds(means, least):
 
 def test_rounds_are_asked_for_one_by_one_and_a_finalist_far_behind_is_dropped():
     costs = {0: [5.0, 6.1, 4.0], 1: [4.0, 5.0, 3.05], 2: [30.0, 31.1]}
-    start = ROUNDS.standing({0: [], 1: [], 2: []})
+    start = judge(ROUNDS, {0: [], 1: [], 2: []})
     assert (start.pending, start.seeds_wanted, start.estimates) == ((0, 1, 2), 2, [])
-    later = ROUNDS.standing({trial: each[:2] for trial, each in costs.items()})
+    later = judge(ROUNDS, {trial: each[:2] for trial, each in costs.items()})
     assert (later.pending, later.seeds_wanted) == ((0, 1), 3)
-    end = ROUNDS.standing(costs)
+    end = judge(ROUNDS, costs)
     assert (end.pending, end.comparison.outcome, [one.trial for one in end.estimates]) == ((), "better", [1, 0, 2])
     assert end.comparison.gain == pytest.approx(3.05 / 3)
 
 
 def test_a_dropped_finalist_comes_back_if_the_leader_breaks():
-    found = ROUNDS.standing({0: [50.0, 51.0, 52.0], 1: [4.0, 5.0, None], 2: [30.0, 31.1]})
+    found = judge(ROUNDS, {0: [50.0, 51.0, 52.0], 1: [4.0, 5.0, None], 2: [30.0, 31.1]})
     assert (found.broken, found.pending, found.estimates[0].trial) == ((1,), (0, 2), 2)
 
 
 def test_a_gain_that_is_surely_within_the_margin_is_the_same():
     costs = {0: [1.0, 1.1, 0.9], 1: [1.0004, 1.0993, 0.8999]}
-    assert ROUNDS.standing(costs).comparison.outcome == "same"
-    assert Rounds(0, 3, margin=1e-5).standing(costs).comparison.outcome == "undecided"
+    assert judge(ROUNDS, costs).comparison.outcome == "same"
+    assert judge(Rounds(0, 3, margin=1e-5), costs).comparison.outcome == "undecided"
 
 
 def test_the_seeds_that_an_undecided_verdict_asks_for_usually_settle_it():
     wobble = np.array([1, -1, 1, -1]) * 0.866  # a standard deviation of 1
-    found = Rounds(0, 4, fixed=True).standing(
-        {0: (np.arange(4) / 99 + 21 + wobble).tolist(), 1: [20, 20.01, 20.02, 20]}
-    )
+    found = judge(Rounds(0, 4, fixed=True), {0: (np.arange(4) / 99 + 21 + wobble).tolist(), 1: [20, 20.01, 20.02, 20]})
     assert found.comparison.outcome == "undecided"
     assert found.comparison.seeds_needed == 10  # a paired t-test's textbook size for a gap of one deviation
 
 
 def test_a_task_that_ignores_its_seed_is_settled_with_three():
-    found = ROUNDS.standing({0: [-0.834] * 3, 1: [-0.894] * 3})
+    found = judge(ROUNDS, {0: [-0.834] * 3, 1: [-0.894] * 3})
     assert (found.comparison.outcome, found.pending) == ("better", ())
 
 
 def test_the_interval_of_an_accuracy_ends_at_one():
-    assert ROUNDS.standing({0: [-0.9, -0.99]}).estimates[0].low == -1
+    assert judge(ROUNDS, {0: [-0.9, -0.99]}).estimates[0].low == -1

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from sweeps.search.confirmation import LEVEL, Rounds
+from tests.simulated import judge
 
 REPEATS = 1500
 
@@ -12,7 +13,7 @@ REPEATS = 1500
 def compare(costs):
     """As with `finalist_seeds`: every trial on the same seeds, and one test."""
     costs = {trial: list(each) for trial, each in costs.items()}
-    return Rounds(0, min(map(len, costs.values())), fixed=True).standing(costs).estimates
+    return judge(Rounds(0, min(map(len, costs.values())), fixed=True), costs).estimates
 
 
 def test_means_intervals_and_claims_match_a_hand_worked_case():
