@@ -13,6 +13,7 @@ from sweeps.scheduling.runs import Runs, refit_plan
 from sweeps.scheduling.stage import Decision, Pool, StageTrial
 from sweeps.scheduling.status import Status
 from trainables.intervals import Reading, bare, over_folds
+from trainables.settings import Objective
 
 COMPARISON_OFFSET = 1000
 """A confirmation takes at most this many seeds after the sweep's own."""
@@ -27,6 +28,20 @@ def comparison_seeds(seed: int, count: int) -> list[int]:
 def starts_from_weights(config: Config) -> bool:
     """Whether a trial may start from weights, which may have trained on the rows that a rerun holds out."""
     return config.settings.train.init_from is not None or "train.init_from" in config.space.keys
+
+
+def rerun_plan(config: Config, trial: Trial, keeps_validation: bool) -> RerunPlan:
+    metrics = tuple(objective.metric for objective in config.settings.objective)
+    return RerunPlan(refit_plan(trial.runs), metrics, keeps_validation)
+
+
+def rerun_of(result: Mapping[str, Any], objectives: Sequence[Objective]) -> Rerun:
+    """What a complete rerun measured. One that scored itself did so on rows that we know nothing of."""
+    if "rerun" in result:
+        return result["rerun"]
+    metrics = {**result.get("metrics", {}), objectives[0].metric: result["score"]}
+    readings = {one.metric: bare(metrics[one.metric]) for one in objectives if one.metric in metrics}
+    return Rerun(new={}, searched=readings, learnt=None)
 
 
 class Reruns:
@@ -75,6 +90,7 @@ class Reruns:
 
     def results(self, trial: Trial, seeds: Sequence[int]) -> list[Rerun | None]:
         """The mean over folds for each seed, up to the first that is unfinished. None stands for a run that broke."""
+        objectives = self.config.settings.objective
         found: list[Rerun | None] = []
         for seed in seeds:
             if not self.is_finished(trial, seed):
@@ -84,15 +100,12 @@ class Reruns:
                 found.append(None)
                 continue
             stored = trial.readings.get(str(seed), {})
-            folds = [stored.get(fold) or self._bare_rerun(scores[fold], {}) for fold in sorted(scores)]
-            found.append(_over_folds(folds))
+            folds = [stored.get(fold) or rerun_of({"score": scores[fold]}, objectives) for fold in sorted(scores)]
+            found.append(mean_over_folds(folds))
         return found
 
     def job(self, label: str, trial: Trial, fold: int, seed: int) -> Job:
-        plan = None
-        if self._on_new_rows:
-            metrics = tuple(objective.metric for objective in self.config.settings.objective)
-            plan = RerunPlan(refit_plan(trial.runs), metrics, self._keeps_validation)
+        plan = rerun_plan(self.config, trial, self._keeps_validation) if self._on_new_rows else None
         return self._runs.job(label, trial, fold, seed, deadline=self.deadline, rerun=plan)
 
     def record(self, trial: Trial, fold: int, seed: int, result: Mapping[str, Any] | None) -> None:
@@ -100,19 +113,13 @@ class Reruns:
         score = result["score"] if result and result["state"] == "complete" else None
         trial.reruns.setdefault(str(seed), {})[str(fold)] = score
         if result and ("rerun" in result or score is not None):
-            rerun = result.get("rerun") or self._bare_rerun(score, result["metrics"])
+            rerun = rerun_of(result, self.config.settings.objective)
             trial.readings.setdefault(str(seed), {})[str(fold)] = rerun
         self.writer.save_trial(trial)
         self.writer.after_trial(trial.number, self.writer.folder.run(trial.number, fold, seed).delete)
 
-    def _bare_rerun(self, score: Any, metrics: Mapping[str, float]) -> Rerun:
-        """That of a run which scored itself, on rows that we know nothing of."""
-        first, *others = (objective.metric for objective in self.config.settings.objective)
-        scores = {metric: metrics[metric] for metric in others if metric in metrics} | {first: score}
-        return Rerun(new={}, searched={metric: bare(value) for metric, value in scores.items()}, learnt=None)
 
-
-def _over_folds(folds: Sequence[Rerun]) -> Rerun:
+def mean_over_folds(folds: Sequence[Rerun]) -> Rerun:
     def joined(each: list[dict[str, Reading]]) -> dict[str, Reading]:
         shared = [metric for metric in each[0] if all(metric in readings for readings in each)]
         return {metric: over_folds([readings[metric] for readings in each]) for metric in shared}
