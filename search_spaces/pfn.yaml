@@ -6,7 +6,9 @@ task:
   horizon: 24
   prior: steps
   context_channel: true
+  summarised: 1
   width: 16
+  heads: 1
   conv_layers: 6
   steps_per_epoch: 40
   val_examples: 96

@@ -17,7 +17,9 @@ class Attention(nn.Module):
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         if self.query_scale is not None:
             queries = queries * self.query_scale
-        return self.heads(queries, keys, keys, need_weights=False)[0]
+        # Given one tensor twice, torch projects it in one piece and splits the result, which costs a CPU more.
+        values = keys.view_as(keys)
+        return self.heads(queries, keys, values, need_weights=False)[0]
 
 
 class Block(nn.Module):
@@ -47,13 +49,17 @@ class SeparableConv(nn.Module):
         self.pointwise = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Cut into rows of `dilation` points, the sequence needs only a plain kernel down each column.
-        # On a CPU that is five times as fast as a dilated Conv1d.
-        length = tokens.shape[1]
+        # The whole batch becomes one image, whose rows hold `dilation` points of every sequence. A plain kernel down
+        # its columns is then the dilated one. On a CPU that is many times as fast as a dilated Conv1d.
+        by_time = tokens.transpose(0, 1)  # (length, batch, width)
+        length, _, width = by_time.shape
         spare = -length % self.dilation
-        rows = (functional.pad(tokens, (0, 0, 0, spare)) if spare else tokens).unflatten(1, (-1, self.dilation))
-        mixed = self.depthwise(rows.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
-        return tokens + self.pointwise(functional.relu(mixed[:, :length] if spare else mixed))
+        padded = functional.pad(by_time, (0, 0, 0, 0, 0, spare)) if spare else by_time
+        image = padded.reshape(1, (length + spare) // self.dilation, -1, width)
+        mixed = self.depthwise(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).reshape(padded.shape)
+        if spare:
+            mixed = mixed[:length]
+        return (by_time + self.pointwise(functional.relu(mixed))).transpose(0, 1)
 
 
 class Embedder(nn.Module):
@@ -66,8 +72,13 @@ class Embedder(nn.Module):
         self.block = Block(width, heads, mup)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, points: Tensor) -> Tensor:
-        return self.norm(self.block(self.convs(self.lift(points))))
+    def forward(self, points: Tensor, asked: Tensor | None = None) -> Tensor:
+        """Embed every point, or only those that `asked` (batch, n) indexes. Each attends to all points either way."""
+        tokens = self.convs(self.lift(points))
+        if asked is None:
+            return self.norm(self.block(tokens))
+        chosen = tokens.gather(1, asked[..., None].expand(-1, -1, tokens.shape[-1]))
+        return self.norm(self.block(chosen, memory=self.block.norm(tokens)))
 
 
 class Pooling(nn.Module):

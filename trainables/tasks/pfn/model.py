@@ -62,7 +62,10 @@ def start_smooth(head: Readout) -> None:
 
 
 class Forecaster(nn.Module):
-    """`width_ratio` is the width over muP's base width, or None for the standard parametrisation."""
+    """`width_ratio` is the width over muP's base width, or None for the standard parametrisation.
+
+    Only the last `summarised` context series are embedded, or all if it is None. Their mean always covers all.
+    """
 
     ema_decay: Tensor
 
@@ -76,11 +79,13 @@ class Forecaster(nn.Module):
         layers: int,
         width_ratio: float | None,
         context_channel: bool = False,
+        summarised: int | None = None,
     ) -> None:
         super().__init__()
         mup = width_ratio is not None
         self.horizon = horizon
         self.context_channel = context_channel
+        self.summarised = summarised
         self.embedder = Embedder(width, heads, conv_layers, mup, channels=4 if context_channel else 3)
         self.pooling = Pooling(width, heads, mup)
         self.encoder = nn.Sequential(*(Block(width, heads, mup) for _ in range(layers)), nn.LayerNorm(width))
@@ -108,9 +113,15 @@ class Forecaster(nn.Module):
         origin = history.shape[-1]
         centre, spread = units(history)
         held_out = nn.functional.pad((history - centre) / spread, (0, self.horizon))
-        is_prompt = torch.arange(origin + self.horizon, device=history.device) >= origin
-        prompts = self.embed(held_out, is_prompt, origin, self.context_mean(context, origin))[:, :, origin:]
-        return self.head(self.answer(prompts, self.summarise(context, origin)))
+        index = torch.arange(origin + self.horizon, device=history.device).expand_as(held_out)
+        mean = self.context_mean(context, origin)
+        points = self.points(held_out, index >= origin, origin, mean)
+        prompts = self.embedder(points, index[..., origin:].flatten(0, 1)).unflatten(0, (-1, history.shape[1]))
+        return self.head(self.answer(prompts, self.summarise(self.to_summarise(context), origin, mean)))
+
+    def to_summarise(self, context: Tensor) -> Tensor:
+        """Select the context series that are embedded, along the second axis."""
+        return context if self.summarised is None else context[:, -self.summarised :]
 
     def context_mean(self, context: Tensor, origin: int) -> Tensor | None:
         """The scaled context series' mean at each time index (batch, 1, points), if the model has that channel."""
@@ -119,7 +130,10 @@ class Forecaster(nn.Module):
         return scaled_by_past(context, origin).clamp(-LIMIT, LIMIT).mean(dim=1, keepdim=True)
 
     def points(self, values: Tensor, is_prompt: Tensor | None, origin: int, mean: Tensor | None = None) -> Tensor:
-        """The embedder's input (batch * series, points, channels). Time is 0 at `origin`, and counts horizons."""
+        """The embedder's input (batch * series, points, channels). Prompts' values are hidden.
+
+        Time is 0 at `origin`, and counts horizons.
+        """
         time = (torch.arange(values.shape[-1], device=values.device, dtype=values.dtype) - origin) / self.horizon
         flags = torch.zeros_like(values) if is_prompt is None else is_prompt.expand_as(values).to(values.dtype)
         shown = values.clamp(-LIMIT, LIMIT) * (1 - flags)
@@ -128,14 +142,10 @@ class Forecaster(nn.Module):
             channels.append(mean.expand_as(values))
         return torch.stack(channels, dim=-1).flatten(0, 1)
 
-    def embed(self, values: Tensor, is_prompt: Tensor | None, origin: int, mean: Tensor | None = None) -> Tensor:
-        """Scaled values (batch, series, points) -> (batch, series, points, width). Prompts' values are hidden."""
-        return self.embedder(self.points(values, is_prompt, origin, mean)).unflatten(0, (-1, values.shape[1]))
-
-    def summarise(self, context: Tensor, origin: int) -> Tensor:
-        """Raw context series -> (batch, series, queries, width)."""
-        embedded = self.embed(scaled_by_past(context, origin), None, origin, self.context_mean(context, origin))
-        return self.pooling(embedded.flatten(0, 1)).unflatten(0, (-1, context.shape[1]))
+    def summarise(self, series: Tensor, origin: int, mean: Tensor | None) -> Tensor:
+        """Whole raw series (batch, series, points) -> (batch, series, queries, width)."""
+        points = self.points(scaled_by_past(series, origin), None, origin, mean)
+        return self.pooling(self.embedder(points)).unflatten(0, (-1, series.shape[1]))
 
     def answer(self, prompts: Tensor, summaries: Tensor) -> Tensor:
         """Prompt embeddings (batch, held-out, prompts, width) -> predicted latents of the same shape."""

@@ -57,6 +57,7 @@ class Pfn(Task):
 
     prior: Literal["calendar", "steps"] = ChangedDefault("steps")  # type: ignore[assignment]
     context_channel: bool = True
+    summarised: Count | None = None
     series_period: Count | None = None
 
     prior_ranges: dict[str, tuple[float, float]] = field(default_factory=dict, hash=False)
@@ -86,6 +87,8 @@ class Pfn(Task):
             )
         if self.width % self.heads:
             raise SettingError(f"task.width={self.width} must be a multiple of task.heads={self.heads}.")
+        if self.summarised is not None and self.summarised > self.context:
+            raise SettingError(f"task.summarised={self.summarised} must be at most task.context={self.context}.")
         for name in SERIES_FIELDS:
             if self.series is None and getattr(self, name):
                 raise SettingError(f"task.{name} would have no effect: it needs task.series=FILE.csv.")
@@ -171,6 +174,7 @@ class Pfn(Task):
             layers=self.layers,
             width_ratio=self.width / self.mup_base_width if self.mup_base_width else None,
             context_channel=self.context_channel,
+            summarised=self.summarised,
         )
         model.ema_decay.fill_(self.ema_decay)
         return model
@@ -191,14 +195,16 @@ class Pfn(Task):
         values = (batch["held_out"] - centre) / spread
         is_prompt = torch.zeros_like(values, dtype=torch.bool).scatter(-1, asked, True)
 
-        summaries = model.summarise(batch["context"], origin)
         mean = model.context_mean(batch["context"], origin)
-        prompts = model.embed(values, is_prompt, origin, mean).take_along_dim(asked[..., None], dim=2)
+        summaries = model.summarise(model.to_summarise(batch["context"]), origin, mean)
+        examples = values.shape[:2]  # (batch, held-out), which the embedders see as one axis
+        masked = model.points(values, is_prompt, origin, mean)
+        prompts = model.embedder(masked, asked.flatten(0, 1)).unflatten(0, examples)
         predicted = model.answer(prompts, summaries)
         logits = model.head(predicted.detach() if self.detach_head else predicted)
         with torch.no_grad():
-            whole = model.target(model.points(values, None, origin, mean)).unflatten(0, values.shape[:2])
-            target = whole.take_along_dim(asked[..., None], dim=2)
+            whole = model.points(values, None, origin, mean)
+            target = model.target(whole, asked.flatten(0, 1)).unflatten(0, examples)
 
         bins = bin_of(values.gather(-1, asked))
         terms = {
@@ -211,9 +217,12 @@ class Pfn(Task):
             "ema_decay": Metric(model.ema_decay.clone()),
         }
         if "parameters" in batch:  # real series have none
+            parameters = model.to_summarise(batch["parameters"][:, : self.context])
             if self.identify_held_out:
-                summaries = torch.cat([summaries, model.summarise(batch["held_out"], origin)], dim=1)
-            misses = (model.identifier(summaries.flatten(2)) - batch["parameters"]).square().mean(dim=(0, 1))
+                own_mean = model.context_mean(batch["held_out"], origin)
+                summaries = torch.cat([summaries, model.summarise(batch["held_out"], origin, own_mean)], dim=1)
+                parameters = torch.cat([parameters, batch["parameters"][:, self.context :]], dim=1)
+            misses = (model.identifier(summaries.flatten(2)) - parameters).square().mean(dim=(0, 1))
             terms["identification"] = misses.mean()
             names = step_prior.RANGES if self.prior == "steps" else RANGES
             terms |= {f"identify_{name}": Metric(miss) for name, miss in zip(names, misses.detach(), strict=True)}

@@ -82,6 +82,24 @@ def test_a_prompt_attends_to_the_context_and_not_to_other_prompts():
     assert not torch.allclose(model.answer(prompts[:, :1, :1], summaries.flip(-1)), alone)
 
 
+def test_embedding_only_the_asked_points_equals_picking_them_from_all():
+    embedder = built()[0].embedder
+    points = torch.randn(2, 10, embedder.lift.in_features)
+    asked = torch.tensor([[7, 0, 3], [9, 8, 1]])
+    torch.testing.assert_close(embedder(points, asked), embedder(points).take_along_dim(asked[..., None], dim=1))
+
+
+@pytest.mark.parametrize("context_channel", [False, True])
+def test_a_series_that_is_not_summarised_counts_only_in_the_mean(context_channel):
+    task = dataclasses.replace(TINY, summarised=1, context_channel=context_channel, identify_held_out=True)
+    model, batch = built(task)
+    terms = task.loss(model, batch)
+    for series, matters in ((0, context_channel), (-1, True)):
+        context = batch["context"].clone()
+        context[:, series] = context[:, series].flip(-1)
+        assert (task.loss(model, batch | {"context": context})["forecast"] != terms["forecast"]) == matters
+
+
 def test_forecasts_follow_the_units_of_the_history_even_if_it_is_flat():
     model, batch = built()
     context, history = batch["context"], batch["held_out"][..., : TINY.history]
@@ -193,6 +211,7 @@ def test_activations_stay_level_over_widths_with_mup_and_grow_without():
         ({"width": 30, "heads": 4}, "multiple of task.heads"),
         ({"infill": 8}, "below task.horizon=8"),
         ({"context": 0}, "task.context=0"),
+        ({"summarised": 5}, "at most task.context=4"),
         ({"ema_decay": 1.1}, "task.ema_decay=1.1"),
         ({"series_windows": 5}, "needs task.series"),
         ({"series": "x.csv", "series_stride": 7}, "values to be forecast"),
