@@ -1,19 +1,28 @@
 """How good a configuration each search method finds for a given amount of training, replayed on recorded curves.
 
     python benchmarks/search.py TABLE.npz... [--json] [--seeds 50] [--first-seed 0] [--budgets 5 10 20]
+        [--half tuning|held-out] [--methods default asha_cqr ...] [--cache FOLDER]
 
 A table holds `names`, `configs` (rows x settings, scaled to 0-1) and `loss` (rows x epochs). A suggestion takes the
 nearest row not yet tried, and a trial's score is its best loss so far. The result is the percentile, among all rows,
 of the best fully trained trial, averaged over tables and seeds. Lower is better. Budgets are in full trainings.
 The part of a file's name before the first `_` is its family, and each family gets a table of its own.
+
+In the order of their names, the tables go in turn to the `tuning` half, on which constants may be chosen, and to the
+`held-out` half. `asha_cqr` is Syne Tune's ASHACQR (pip install syne-tune). It takes most of a second for a suggestion,
+so it only runs if `--methods` names it. `--cache` keeps the peers' results, which no change to this project alters.
 """
 
 import argparse
 import json
+import logging
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from datetime import datetime
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +35,7 @@ from sweeps.search.samplers.sampler import Sampler
 from sweeps.search.stopping.rule import StoppingRule
 
 FACTOR = 3  # of all peers
+HALVES = {"tuning": slice(0, None, 2), "held-out": slice(1, None, 2)}
 
 
 class Table:
@@ -37,6 +47,7 @@ class Table:
         finite = np.isfinite(loss)
         self.best = np.minimum.accumulate(np.where(finite, loss, loss[finite].max() + 1), axis=1)  # (row, epoch)
         self.rows, self.epochs = loss.shape
+        self.checksum = zlib.crc32(path.read_bytes())
 
     def take(self, point: Sequence[float], tried: list[int]) -> int:
         """The nearest row that is not in `tried`, which it joins."""
@@ -132,7 +143,40 @@ def optuna_tpe(table: Table, budgets: Sequence[int], seed: int, hyperband: bool)
             elif trial.should_prune():
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 break
-    return [table.percentile([r for r, at in finished_at.items() if at <= b * table.epochs]) for b in budgets]
+    return percentiles_by(budgets, table, finished_at)
+
+
+def asha_cqr(table: Table, budgets: Sequence[int], seed: int) -> list[float]:
+    """Syne Tune's ASHA with conformal quantile regression, at its defaults. It takes no account of a budget either."""
+    logging.getLogger("syne_tune").setLevel(logging.ERROR)
+    trial_class = import_module("syne_tune.backend.trial_status").Trial
+    space = dict.fromkeys(table.names, import_module("syne_tune.config_space").uniform(0, 1))
+    np.random.seed(seed)
+    scheduler = import_module("syne_tune.optimizer.baselines").ASHACQR(
+        space, metric="loss", time_attr="epoch", max_t=table.epochs, reduction_factor=FACTOR, random_seed=seed
+    )
+    rows: list[int] = []
+    finished_at: dict[int, int] = {}
+    spent = 0
+    while spent + table.epochs <= max(budgets) * table.epochs and len(rows) < table.rows:
+        trial = trial_class(len(rows), scheduler.suggest().config, datetime.now())
+        scheduler.on_trial_add(trial)
+        row = table.take([trial.config[name] for name in table.names], rows)
+        for epoch in range(1, table.epochs + 1):
+            spent += 1
+            if scheduler.on_trial_result(trial, {"loss": table.best[row, epoch - 1], "epoch": epoch}) == "STOP":
+                break
+        if epoch == table.epochs:
+            finished_at[row] = spent
+    return percentiles_by(budgets, table, finished_at)
+
+
+def percentiles_by(budgets: Sequence[int], table: Table, finished_at: dict[int, int]) -> list[float]:
+    """The result at each budget, given how many epochs had been spent in all when each row finished."""
+    return [
+        table.percentile([row for row, spent in finished_at.items() if spent <= budget * table.epochs])
+        for budget in budgets
+    ]
 
 
 Method = Callable[[Table, Sequence[int], int], list[float]]
@@ -146,6 +190,7 @@ METHODS: dict[str, Method] = {
     "random": at_each_budget(random_search),
     "tpe_hyperband": partial(optuna_tpe, hyperband=True),
     "tpe_asha": partial(optuna_tpe, hyperband=False),
+    "asha_cqr": asha_cqr,
     "planned_halving": at_each_budget(planned_halving),
     "default": at_each_budget(default),
 }
@@ -153,9 +198,18 @@ METHODS: dict[str, Method] = {
 load = cache(Table)
 
 
-def replay(method: str, paths: Sequence[Path], budgets: Sequence[int], seed: int) -> np.ndarray:
-    """One seed's percentiles (table, budget). Each table gets its own random stream."""
-    runs = [METHODS[method](load(path), budgets, seed * len(paths) + index) for index, path in enumerate(paths)]
+def replay(method: str, paths: Sequence[Path], budgets: Sequence[int], kept: Path | None, seed: int) -> np.ndarray:
+    """One seed's percentiles (table, budget). Each table gets its own random stream, whichever others run."""
+    runs = []
+    for table in map(load, paths):
+        name = "-".join(map(str, [method, table.checksum, seed, *budgets]))
+        file = kept / f"{name}.json" if kept else None
+        if file and file.exists():
+            runs.append(json.loads(file.read_text()))
+            continue
+        runs.append(METHODS[method](table, budgets, (table.checksum + seed) % 2**31))
+        if file:
+            file.write_text(json.dumps(runs[-1]))
     return np.array(runs)
 
 
@@ -170,7 +224,7 @@ def markdown(title: str, runs: dict[str, np.ndarray], budgets: Sequence[int]) ->
     results = {name: values.mean(axis=1) for name, values in runs.items()}
     rows = [[f"{title}, at a budget of", *map(str, budgets)], ["---"] * (1 + len(budgets))]
     rows += [[name, *with_error(values)] for name, values in results.items()]
-    for peer in ("planned_halving", "tpe_asha"):
+    for peer in ("planned_halving", "tpe_asha", "asha_cqr"):
         if peer in results and "default" in results:
             rows.append([f"lead over {peer}, paired by seed", *with_error(results[peer] - results["default"])])
     if "default" in runs:
@@ -195,18 +249,27 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--budgets", nargs="+", type=int, default=[5, 10, 20])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=[name for name in METHODS if name != "asha_cqr"]
+    )
+    parser.add_argument("--half", choices=HALVES, help="default: all tables")
+    parser.add_argument("--cache", type=Path, help="a folder for the peers' results")
     parser.add_argument("--processes", type=int, help="default: one per core")
     args = parser.parse_args()
     if args.seeds < 2 or min(args.budgets) < 1:
         parser.error("a standard error needs 2 seeds or more, and a budget is 1 or more")
     if missing := [path for path in args.tables if not path.is_file()]:
         parser.error(f"{missing[0]} is not a file")
+    if args.half:
+        args.tables = sorted(args.tables, key=lambda path: path.name)[HALVES[args.half]]
+    if args.cache:
+        args.cache.mkdir(parents=True, exist_ok=True)
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     results = {}
     with ProcessPoolExecutor(args.processes) as pool:
         for method in args.methods:
-            results[method] = np.array(list(pool.map(partial(replay, method, args.tables, args.budgets), seeds)))
+            run = partial(replay, method, args.tables, args.budgets, None if method == "default" else args.cache)
+            results[method] = np.array(list(pool.map(run, seeds)))
             print(f"{method}: {', '.join(with_error(results[method].mean(axis=1)))}", file=sys.stderr)
     means = {name: dict(zip(args.budgets, runs.mean((0, 1)).tolist(), strict=True)) for name, runs in results.items()}
     print(json.dumps(means) if args.json else report(results, args.tables, args.budgets, args.by_table))
