@@ -1,17 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# For test-oldest and test-newest. Each environment takes about 8 GB, most of it torch's CUDA libraries.
+ENVIRONMENTS ?= $(HOME)/.cache/sweep-and-prune
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+VERSION_TESTS ?= --numprocesses 2 --dist loadfile -m 'not slow or every_version'
 
-.PHONY: install sweep test test-gpu quick lint docs
+.PHONY: install sweep test test-gpu quick lint docs install-oldest install-newest test-oldest test-newest
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/.runnable $@
+
+# Without the extras and the development tools.
+.venv/.runnable: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-sweep: install
+sweep: .venv/.runnable
 	$(BIN)/python -m sweeps.run space=pfn
 
 test: install
@@ -22,6 +33,29 @@ test-gpu: install
 
 quick: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-oldest test-newest: test-%: install-%
+	PYTHONPATH=$(CURDIR) $(ENVIRONMENTS)/$*/bin/python -m pytest $(VERSION_TESTS)
+
+install-oldest install-newest: install-%: $(ENVIRONMENTS)/%/.installed
+
+# Every lower bound of pyproject.toml, exactly. The project then goes in as a user installs it, and must change nothing.
+$(ENVIRONMENTS)/oldest/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	grep -oE '"[a-z0-9-]+(\[[a-z,]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/; /setuptools/d' > $(@D)/bounds.txt
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --requirements $< --extra dev --constraints $(@D)/bounds.txt
+	$(@D)/bin/pip freeze --exclude sweep-and-prune > $(@D)/before.txt
+	$(@D)/bin/pip install --quiet --editable '.[dev]'
+	$(@D)/bin/pip freeze --exclude sweep-and-prune | diff $(@D)/before.txt -
+	touch $@
+
+# No constraints at all. Delete the environment to get later releases.
+$(ENVIRONMENTS)/newest/.installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --editable '.[dev]'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

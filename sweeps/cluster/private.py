@@ -25,13 +25,14 @@ def lean_head() -> Iterator[None]:
     """Start a head without the API server and the monitors, for which `ray.init` has no options.
 
     Users gain a Ray that contacts nobody: the API server probes cloud metadata addresses, even with the dashboard and
-    usage statistics off. They also gain the seconds that each of these processes spends on imports. The constant keeps
-    Ray on loopback even if the user's program imported Ray before the environment was set.
+    usage statistics off. They also gain the seconds that each of these processes spends on imports. If the user's program
+    imported Ray before the environment was set, the constant keeps it on loopback, and it reads its settings again.
     """
 
     def skip(*arguments: Any, **options: Any) -> None:
         pass
 
+    ray._config.initialize("")  # among them is whether to ask for a token
     with (
         replaced(node.Node, "start_api_server", skip),
         replaced(node.Node, "start_monitor", skip),

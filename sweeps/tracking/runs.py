@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sweeps.tracking.store import TESTED_SCHEMA, database_file
+from sweeps.tracking.store import database_file
 from sweeps.tracking.views import Point
+
+TESTED_SCHEMAS = {"6953534de441", "f4a9b2c7d1e6", "a8f7c2d654e9"}
+"""Those of MLflow 3.0, 3.18 and 3.19, on which `SqliteRuns` has been compared with the client."""
 
 
 @dataclass
@@ -91,12 +94,12 @@ KEEP_LATEST = f"""
 
 
 def open_runs(client: Any, experiment: str, uri: str) -> Runs:
-    """Open an experiment's runs: directly if the store is a file of the tested schema, and else through the client."""
+    """Open an experiment's runs: directly if the store is a file of a tested schema, and else through the client."""
     path = database_file(uri)
     if path is not None:
         runs = SqliteRuns(client, experiment, path)
         (schema,) = runs.database.execute("SELECT version_num FROM alembic_version").fetchone()
-        if schema == TESTED_SCHEMA:
+        if schema in TESTED_SCHEMAS:
             return runs
     return Runs(client, experiment)
 

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import hashlib
 import importlib.metadata
+import importlib.util
 import logging
 import os
 import re
@@ -29,8 +30,6 @@ SQLITE = "sqlite:///"
 DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 ARTIFACT_LIBRARIES = {"s3": "boto3", "gs": "google-cloud-storage", "wasbs": "azure-storage-blob"}
 WAY_OUT = "Choose another tracking.uri=, or tracking.uri=none."
-TESTED_SCHEMA = "f4a9b2c7d1e6"
-"""The schema that the pinned MLflow creates. A test fails when that changes."""
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -111,7 +110,7 @@ def check_store(uri: str | None) -> None:
         return
     path = database_file(uri)
     schema = _file_revision(path) if path else _server_revision(uri)
-    if schema not in (None, TESTED_SCHEMA):
+    if schema is not None:
         _check_schema(uri, str(schema))
 
 
@@ -168,7 +167,7 @@ def _server_revision(uri: str) -> str | None:
     postgres = uri.startswith("postgresql")
     try:
         options = {"connect_timeout": 5} if postgres else {}
-        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, connect_args=options)
+        engine = sqlalchemy.create_engine(mlflow_uri(uri), poolclass=sqlalchemy.NullPool, connect_args=options)
     except ImportError as error:
         if postgres and "+" not in uri.partition(":")[0].removesuffix("+psycopg"):
             mend = "the 'postgres' extra. In the sweep-and-prune checkout: pip install '.[postgres]'"
@@ -191,20 +190,28 @@ def _server_revision(uri: str) -> str | None:
         return None
 
 
-def _check_schema(uri: str, schema: str) -> None:
-    """Refuse a database unless its schema is the latest that the installed MLflow knows.
+def known_schemas() -> tuple[str, set[str]]:
+    """Return the schema that the installed MLflow creates, and the earlier ones that it can upgrade.
 
-    Alembic is asked about MLflow's migrations, whose package is not a public interface. Users gain a refusal before
-    any training, and a database that stays as it is: MLflow's client would migrate an old one without asking.
+    They are read from its migration scripts, which are not a public interface, and take seconds to import. Users gain
+    a refusal before any training, and a database that stays as it is: MLflow would migrate an old one without asking.
     """
-    os.environ.update(ENVIRONMENT)
-    from alembic.script import ScriptDirectory
-    from mlflow.store import db_migrations
+    spec = importlib.util.find_spec("mlflow")
+    assert spec is not None and spec.origin is not None
+    named: dict[str, set[str]] = {"revision": set(), "down_revision": set()}
+    for script in Path(spec.origin).parent.glob("store/db_migrations/versions/*.py"):
+        for name, value in re.findall(r"^(revision|down_revision)\b.*=(.*)", script.read_text("utf-8"), re.MULTILINE):
+            named[name].update(re.findall(r"""["'](\w+)["']""", value))
+    (latest,) = named["revision"] - named["down_revision"]
+    return latest, named["down_revision"]
 
-    migrations = ScriptDirectory(db_migrations.__path__[0])
-    if schema == migrations.get_current_head():
+
+def _check_schema(uri: str, schema: str) -> None:
+    """Refuse a database unless its schema is the latest that the installed MLflow knows."""
+    latest, earlier = known_schemas()
+    if schema == latest:
         return
-    if schema in {script.revision for script in migrations.walk_revisions()}:
+    if schema in earlier:
         mend = f"is an older MLflow's. Back it up and run `mlflow db upgrade {redact(uri)}`"
     else:
         mend = "is unknown to this MLflow. Upgrade MLflow"
@@ -237,15 +244,19 @@ def open_client(uri: str) -> Any:
 
 
 def mlflow_uri(uri: str) -> str:
-    """Write one of our URIs for MLflow. Ours hold a plain path, in which SQLAlchemy would read `%20` as a space."""
-    return uri.replace("%", "%25") if uri.startswith(SQLITE) else uri
+    """Write one of our URIs for MLflow and SQLAlchemy."""
+    if uri.startswith(SQLITE):
+        return uri.replace("%", "%25")  # ours hold a plain path, in which `%20` would be read as a space
+    if uri.startswith("postgresql://") and importlib.util.find_spec("psycopg"):
+        return uri.replace("://", "+psycopg://", 1)  # SQLAlchemy 2.0 would look for psycopg2
+    return uri
 
 
 def _reach(uri: str) -> None:
     """Fail at once if the database server is away. MLflow would try for two minutes."""
     import sqlalchemy
 
-    sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+    sqlalchemy.create_engine(mlflow_uri(uri), poolclass=sqlalchemy.NullPool).connect().close()
 
 
 @contextlib.contextmanager

@@ -34,10 +34,12 @@ def serve(uri: str, port: int) -> None:
     # The URI goes in the environment, where `ps` does not show its password.
     os.environ.update(MLFLOW_BACKEND_STORE_URI=mlflow_uri(uri), MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
     os.environ.update(PYTHONWARNINGS="ignore", MLFLOW_LOGGING_LEVEL="ERROR")
+    # Which of these two servers MLflow runs depends on its release.
+    os.environ.update(UVICORN_LOG_LEVEL="error", UVICORN_TIMEOUT_GRACEFUL_SHUTDOWN="2")
+    os.environ.update(GUNICORN_CMD_ARGS="--log-level error --graceful-timeout 2")
     artifacts = (database_file(uri) or Path.cwd() / "mlflow.db").with_name("mlflow-artifacts")
     words = ["server", f"--host={HOST}", f"--port={port}", "--workers=1", "--no-serve-artifacts"]
     words += [f"--default-artifact-root={artifacts.as_uri()}"]
-    words += ["--uvicorn-opts=--log-level error --timeout-graceful-shutdown 2"]
     from mlflow.cli import cli  # the `mlflow` command, run in this process to save importing MLflow once more
 
     # Its own messages are advice on flags that `sweeps.ui` does not take. The worker's errors are still shown.

@@ -102,7 +102,9 @@ def wrap_for_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
     """Wrap the model. Call the result with a function that computes the loss, and with its `module.anchor`."""
     ranks.share_start(model)
     wrapper = _Wrapper(model, ranks.device)
-    return DistributedDataParallel(wrapper, find_unused_parameters=True, forward_sync_buffers=False, init_sync=False)
+    wrapped = DistributedDataParallel(wrapper, find_unused_parameters=True, init_sync=False)
+    wrapped.broadcast_buffers = False  # as an argument, this has another name in newer releases of torch
+    return wrapped
 
 
 def has_custom_backward(loss: Tensor | None) -> bool:

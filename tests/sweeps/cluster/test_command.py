@@ -34,7 +34,8 @@ def assert_all_end(processes):
     assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_the_embedded_ray_stays_on_loopback_asks_nobody_and_leaves_the_home_folder_alone(tmp_path):
+@pytest.mark.every_version
+def test_a_sweep_with_pruning_stays_on_loopback_asks_nobody_and_leaves_the_home_folder_alone(tmp_path):
     isolate = next(
         (
             words
@@ -55,10 +56,12 @@ def test_the_embedded_ray_stays_on_loopback_asks_nobody_and_leaves_the_home_fold
         "HOME": str(home),
         "PYTHONPATH": f"{tmp_path}:{ROOT}",
         "SPY_LOG": str(log),
+        "MPLCONFIGDIR": str(tmp_path / "fonts"),  # matplotlib keeps a list of them, for pruning.png
     }
     space = write_space(tmp_path / "mine", task={"step_seconds": 0.02})
     prefix = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    driver = start(f"space={space}", "workers=2", "trials=2", prefix=prefix, env=environment, cwd=space.parent)
+    words = [f"space={space}", "workers=2", "trials=2", "pruning=oneshot", "pruning.sparsity=0.5", "name=s"]
+    driver = start(*words, prefix=prefix, env=environment, cwd=space.parent)
     listening, family = set(), set()
     while driver.poll() is None:
         try:
@@ -76,6 +79,10 @@ def test_the_embedded_ray_stays_on_loopback_asks_nobody_and_leaves_the_home_fold
     assert not [
         line for line in output.splitlines() if "WARNING" in line or "INFO" in line or "ERROR" in line or "pid=" in line
     ]
+
+    results = space.parent / "results"
+    assert read_json(results / "s/summary.json")["pruning"]["sparsity"] == pytest.approx(0.5, abs=0.01)
+    assert query(results, "SELECT count(*) FROM model_versions") == [(2,)]  # the best and the pruned model
 
     hosts = {bytes.fromhex(address.partition(":")[0]) for address in listening}
     hosts = {ipaddress.ip_address(b"".join(raw[n : n + 4][::-1] for n in range(0, len(raw), 4))) for raw in hosts}
@@ -140,6 +147,7 @@ def test_after_each_signal_no_run_stays_open_and_the_same_command_ends_with_ten_
     assert curve(again, 0) == curve(results / "s", best)
 
 
+@pytest.mark.every_version
 def test_python_can_run_two_sweeps_in_one_process_also_if_it_imported_ray_first(tmp_path):
     spaces = [write_space(tmp_path / name, trials=2, results="out", tracking={"uri": "none"}) for name in ("a", "b")]
     source = spaces[1].with_name("toy.py")

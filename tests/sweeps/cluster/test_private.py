@@ -13,10 +13,10 @@ import pytest
 from tests.support import ROOT
 from tests.sweeps.cluster.test_command import assert_all_end
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_version]
 
 LOOK_AROUND = """
-import json, os, psutil, subprocess
+import json, os, psutil, subprocess, sys
 from sweeps.cluster.connection import connected
 with connected() as runtime:
     import ray
@@ -25,6 +25,9 @@ with connected() as runtime:
     seen["commands"] = [child.cmdline() for child in psutil.Process().children()]
     seen["mode"] = os.stat(runtime.scratch).st_mode & 0o777
     seen["logs"] = [os.path.realpath(runtime.logs), os.listdir(runtime.logs)]
+    join = f"import ray; ray.init({ray.get_runtime_context().gcs_address!r})"
+    tokenless = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": ""}
+    seen["stranger"] = subprocess.run([sys.executable, "-c", join], env=tokenless, capture_output=True).stderr.decode()
 print(json.dumps(seen))
 """
 
@@ -43,6 +46,10 @@ def test_the_head_runs_no_api_server_and_no_monitor(seen):
     programs = {Path(word).name for command in seen["commands"] for word in command[:3]}
     assert {"gcs_server", "raylet"} <= programs
     assert {name for name in programs if name.endswith(".py")} == {"reaper.py"}
+
+
+def test_a_process_without_the_token_cannot_join(seen):
+    assert "AuthenticationError" in seen["stranger"]
 
 
 def test_rays_files_lie_in_a_folder_that_no_other_user_can_enter_and_go_with_it(seen):

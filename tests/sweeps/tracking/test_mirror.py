@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from sweeps.tracking import mirror
 from sweeps.tracking.runs import Runs, SqliteRuns
+from sweeps.tracking.store import known_schemas
 from sweeps.tracking.views import safe_key
 from tests.support import InlinePool, read_csv, read_json, sweep_inline, write_space
 from tests.tracking import assert_mirrored, client, mirror_inline, new_store, runs_of, series
@@ -75,7 +76,7 @@ def test_writing_everything_again_changes_nothing(swept):
 
 
 def test_the_direct_rows_equal_those_of_mlflows_client(swept, tmp_path, monkeypatch):
-    """When this fails on a new schema's name alone, and passes with that as TESTED_SCHEMA, it may stay so."""
+    """Where this passes, the installed MLflow's schema may be added to TESTED_SCHEMAS."""
     folder = shutil.copytree(swept[0], tmp_path / "sweep")
     trial = read_json(file := folder / "trials/0000/trial.json")
     for report, value in zip(trial["runs"][0]["history"], [math.inf, -math.inf, 1.0, math.nan], strict=False):
@@ -94,8 +95,9 @@ def test_the_direct_rows_equal_those_of_mlflows_client(swept, tmp_path, monkeypa
         return sorted(line for line in text.splitlines() if not line.startswith('INSERT INTO "experiments"'))
 
     monkeypatch.setattr(mirror.os, "environ", dict(mirror.os.environ))
+    monkeypatch.setattr("sweeps.tracking.runs.TESTED_SCHEMAS", {known_schemas()[0]})
     direct = tables(new_store(tmp_path / "a"), SqliteRuns)
-    monkeypatch.setattr("sweeps.tracking.runs.TESTED_SCHEMA", "another")
+    monkeypatch.setattr("sweeps.tracking.runs.TESTED_SCHEMAS", set())
     assert direct == tables(new_store(tmp_path / "b"), Runs)
 
 

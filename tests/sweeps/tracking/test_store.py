@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from sweeps.tracking.store import TESTED_SCHEMA, check_store
+from sweeps.tracking.store import check_store, known_schemas
 from tests.support import InlinePool, sweep_inline, write_space
 from tests.tracking import new_store
 from trainables import SettingError
@@ -57,11 +57,10 @@ def test_a_store_that_can_never_work_is_refused_before_training(make, message, t
 def test_the_latest_schema_is_the_one_that_mlflow_creates(tmp_path):
     check_store(new_store(tmp_path))
     created = sqlite3.connect(tmp_path / "mlflow.db").execute("SELECT version_num FROM alembic_version").fetchone()
-    assert created == (TESTED_SCHEMA,)
+    assert created == (known_schemas()[0],)
 
 
-def test_a_schema_that_only_the_installed_mlflow_knows_as_its_latest_is_accepted(tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeps.tracking.store.TESTED_SCHEMA", "451aebb31d03")
+def test_checking_a_store_leaves_it_as_it_is(tmp_path):
     uri = new_store(tmp_path)
     before = (tmp_path / "mlflow.db").read_bytes()
     check_store(uri)

@@ -204,5 +204,5 @@ def _frame(header: list[str], body: Grid, source: Source) -> pd.DataFrame:
             name = name or f"column_{column + 1}"
             if name in columns:
                 raise SettingError(f"{source.path} has two columns called {name!r}. Rename one.")
-            columns[name] = pd.arrays.ArrowStringArray(body.column(column), dtype=text)
+            columns[name] = pd.array(body.column(column), dtype=text)
     return pd.DataFrame(columns, index=pd.Index(body.lines, name="line"), copy=False)
