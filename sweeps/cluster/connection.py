@@ -43,6 +43,9 @@ EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
     "RAY_worker_niceness": "0",
+    # Ray would start an idle process for each core. Slots and Tune cannot use those, as they bring their own variables.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     # Nothing reads these without a dashboard, and each call between actors would pay for them.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
@@ -130,7 +133,8 @@ def _embedded_environment() -> dict[str, str]:
     """Return the variables that keep an embedded Ray on loopback, and give it a token."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     sockets = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return EMBEDDED | sockets | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}  # older releases ask for none unless they are told to
+    return EMBEDDED | sockets | {name: os.environ.get(name, value) for name, value in token.items()}
 
 
 def _make_scratch() -> str:

@@ -65,6 +65,7 @@ class RayPool:
             directory=os.getcwd(),
             logs=logs,
             peers_fail_s=PEERS_FAIL_SECONDS,
+            preload=config.program.preload,
             transfer=transfer,
         )
         # Tune's own folder is only worth keeping for what the user's loggers write into it.

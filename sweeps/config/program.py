@@ -89,6 +89,8 @@ class Program(Template, ABC):
     """The sections whose keys can be searched."""
     holds_model: ClassVar[bool] = False
     """Whether the sweep has the model and the data, which a test score, pruning and deploying all need."""
+    preload: ClassVar[tuple[str, ...]] = ()
+    """The slow imports of its jobs, which a slot makes while it starts."""
     secrets_in_code: Sequence[str] = ()
     """The keys that are written out in the code, once that is loaded."""
 

@@ -28,7 +28,7 @@ class SlotSpec:
     """What a slot is told when it starts.
 
     `cpus` and `gpus` are for each worker. If `local`, all of Ray is on this machine, and ranks meet on loopback. A rank
-    that has failed waits `peers_fail_s` for the others.
+    that has failed waits `peers_fail_s` for the others. Workers import the modules in `preload` before their first job.
     """
 
     workers: int
@@ -40,6 +40,7 @@ class SlotSpec:
     directory: str
     logs: str
     peers_fail_s: float
+    preload: tuple[str, ...] = ()
     transfer: Any = None
     number: int = 0
     queue: Any = None

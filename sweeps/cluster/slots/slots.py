@@ -6,23 +6,20 @@ inside every trial, pays for new processes and their imports each time.
 
 import contextlib
 import dataclasses
-import gc
 import itertools
 import pickle
 import re
-import signal
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.backend import Backend, BackendConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from sweeps.cluster.slots.entry import OwnGroup, serve_slot
 from sweeps.cluster.slots.private import LeanTrainer, found_no_resources, train_environment
 from sweeps.cluster.slots.queue import JobQueue, SlotSpec
 from sweeps.errors import SweepError
@@ -129,23 +126,6 @@ class Slots:
                     return
 
 
-class _Backend(Backend):
-    """Sets up nothing but the devices that the workers see."""
-
-    share_cuda_visible_devices = True  # NCCL needs to see its peers' devices
-
-
-@dataclass
-class _OwnGroup(BackendConfig):
-    """The workers form their process group themselves: on loopback where they can, and anew after an exception."""
-
-    backend: str = "gloo"  # TorchTrainer only reads it to see whether a TPU is meant
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _Backend
-
-
 def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
     """Run a slot's trainer until its workers return. Raise if one dies, or if the resources do not come in time."""
     resources = {"CPU": spec.cpus} | ({"GPU": spec.gpus} if spec.gpus else {})
@@ -154,7 +134,7 @@ def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
     LeanTrainer(
         serve_slot,
         train_loop_config={"spec": spec},
-        torch_config=_OwnGroup(),  # type: ignore[arg-type]
+        torch_config=OwnGroup(),  # type: ignore[arg-type]
         scaling_config=ScalingConfig(num_workers=spec.workers, use_gpu=bool(spec.gpus), resources_per_worker=resources),
         run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees Train v1's classes
             name=name,
@@ -181,18 +161,3 @@ def startup_error(error: BaseException | None) -> str:
         messages.append(str(error).strip() or type(error).__name__)
         error = getattr(error, "controller_failure", error).__cause__
     return "\n".join(messages)
-
-
-def serve_slot(config: dict[str, SlotSpec]) -> None:
-    """Import what a worker needs, and serve jobs. The slot's trainer runs this on each of its workers."""
-    # An embedded Ray is started with SIGTERM blocked. Processes that the task starts must not inherit that.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-    # Imports make many objects and no garbage. Once they are frozen, no later collection has to look at them.
-    gc.disable()
-    import torch._dynamo  # noqa: F401 - the first optimiser would import it, while a trial waits
-
-    from sweeps.cluster.slots.worker import serve
-
-    gc.freeze()
-    gc.enable()
-    serve(config["spec"])

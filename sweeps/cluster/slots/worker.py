@@ -20,7 +20,6 @@ import ray.train
 import torch
 
 from sweeps.cluster.shipping.transfer import receiving
-from sweeps.cluster.slots.group import Group
 from sweeps.cluster.slots.queue import SlotSpec
 from sweeps.programs.failures import Cancelled
 from sweeps.programs.runner import JobRunner
@@ -53,7 +52,11 @@ def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     log = open_log(spec, ranks.rank)
     runner = JobRunner(ranks, localise, host)
     link = QueueLink(spec.queue, spec.number, _place(spec))
-    group = Group(ranks, spec, host, give_up=link.end_now) if ranks.size > 1 else None
+    group = None
+    if ranks.size > 1:
+        from sweeps.cluster.slots.group import Group  # its imports take a second
+
+        group = Group(ranks, spec, host, give_up=link.end_now)
     watchdog = Watchdog(spec.queue, spec.number, spec.timeout_s, link.flush)
 
     def pulse() -> None:

@@ -22,17 +22,24 @@ from trainables.errors import SettingError
 TICK_SECONDS = 0.1
 
 
-class _Ticker(Stateless, tune.Callback):
-    """Gives the driver its turn within Tune's loop, for signals, the terminal and pending writes."""
+class _Ticker(Stateless, tune.Stopper):
+    """Gives the driver its turn within Tune's loop, for signals, the terminal and pending writes. It stops nothing.
+
+    It is no callback, since Tune imports MLflow and W&B as soon as it is given one, which takes seconds.
+    """
 
     def __init__(self, tick: Callable[[], None]) -> None:
         self._tick = tick
         self._last = 0.0
 
-    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
         if time.monotonic() - self._last > TICK_SECONDS:
             self._tick()
             self._last = time.monotonic()
+        return False
 
 
 def run_tuner(scheduler: StageScheduler, callbacks: "UserCallbacks", tick: Callable[[], None], storage: str) -> None:
@@ -62,7 +69,8 @@ def run_tuner(scheduler: StageScheduler, callbacks: "UserCallbacks", tick: Calla
             run_config=tune.RunConfig(
                 name=f"{stage}-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{uuid.uuid4().hex[:6]}",
                 storage_path=storage,
-                callbacks=[callbacks, _Ticker(tick)],
+                callbacks=[callbacks] if callbacks.callbacks else None,
+                stop=_Ticker(tick),
                 failure_config=tune.FailureConfig(fail_fast="raise"),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,

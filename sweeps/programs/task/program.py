@@ -52,6 +52,7 @@ class TaskProgram(Program):
     sections = ("task", "train")
     searchable = ("task", "train", "pruning")
     holds_model = True
+    preload = ("sweeps.programs.task.runner", "torch._dynamo")  # every optimiser imports the second
 
     def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
         super().__init__(composed, launch)
