@@ -25,8 +25,8 @@ def lean_head() -> Iterator[None]:
     """Start a head without the API server and the monitors, for which `ray.init` has no options.
 
     Users gain a Ray that contacts nobody: the API server probes cloud metadata addresses, even with the dashboard and
-    usage statistics off. They also gain the seconds that each of these processes spends on imports. If the user's program
-    imported Ray before the environment was set, the constant keeps it on loopback, and it reads its settings again.
+    usage statistics off. They also gain the seconds that each of these processes spends on imports. If the user's
+    program imported Ray before the environment was set, the constant keeps it on loopback, and it rereads its settings.
     """
 
     def skip(*arguments: Any, **options: Any) -> None:
