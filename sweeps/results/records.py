@@ -87,6 +87,7 @@ class RunRecord(TypedDict):
     weights: str | None
     best_epoch: float | None
     layers: NotRequired[dict[str, list[int]]]
+    reading: NotRequired[Reading | None]
     source: NotRequired[str | None]
     resumes_exactly: NotRequired[bool]
 
@@ -132,13 +133,25 @@ class LevelRow(TypedDict):
     latency_ms: float | None
 
 
+class SparserLevel(TypedDict):
+    """A level whose score is within the tolerance, while its `worst_loss` is not."""
+
+    sparsity: float
+    worst_loss: float
+
+
 class ChosenLevel(TypedDict, total=False):
-    """The level that `pruned/` holds. `name` is only in the summary, and `layers` only in the experiment."""
+    """The level that `pruned/` holds. `name` is only in the summary, and `layers` only in the experiment.
+
+    On new rows it is at most `worst_loss` worse than dense. That is missing where the noise of the rows is unknown.
+    """
 
     name: str
     trial: int | None
     schedule: str
     within_tolerance: bool | None
+    worst_loss: float
+    sparser: SparserLevel
     key: str
     level: int
     seed: int

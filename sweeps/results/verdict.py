@@ -1,10 +1,12 @@
 """A sweep's outcome in plain sentences, for the terminal and the report."""
 
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from sweeps.config.words import as_word
 from sweeps.results.records import (
     AgainstBaseline,
+    ChosenLevel,
     Confirmation,
     Contender,
     JudgedOn,
@@ -22,6 +24,7 @@ NO_TEST_SET = (
     "There is no test score, as the sweep has no test set. Expect somewhat worse scores on new rows than on those that "
     "chose the winner."
 )
+NOISE_UNKNOWN = "That holds on the validation rows. Their noise was not measured, so it may not hold on others."
 ON_ALL_ROWS = "That score is from the last fold. The model was then trained in the same way on all rows, as best/ was."
 
 
@@ -209,6 +212,33 @@ def _milliseconds(value: float) -> str:
     return f"{value:.3g} ms" if value < 100 else f"{value:,.0f} ms"
 
 
+def _tolerance_of_level(chosen: ChosenLevel) -> list[str]:
+    if "worst_loss" not in chosen:
+        if chosen["within_tolerance"]:
+            return [f"That is the sparsest level within the tolerance. {NOISE_UNKNOWN}"]
+        return ["No level is within the tolerance; that is the nearest."]
+    bound = _at_worst(chosen["worst_loss"], "dense")
+    if chosen["within_tolerance"]:
+        lines = [f"That is the sparsest level within the tolerance, allowing for the noise of the rows. {bound}"]
+    else:
+        lines = [f"No level is within the tolerance, allowing for the noise of the rows; that is the nearest. {bound}"]
+    if sparser := chosen.get("sparser"):
+        risk = _rounded_up(sparser["worst_loss"])
+        lines.append(
+            f"At {sparser['sparsity']:.1%} sparse the score is within it too, but the validation rows are too few to "
+            f"be sure. Hold out more, or accept that risk with pruning.tolerance_abs={risk}"
+        )
+    return lines
+
+
+def _at_worst(loss: float, reference: str) -> str:
+    return f"On new rows it is {f'at most {loss:.3g}' if loss > 0 else 'no'} worse than {reference} (95%)."
+
+
+def _rounded_up(value: float) -> str:
+    return f"{Context(prec=3, rounding=ROUND_CEILING).create_decimal(value):f}"
+
+
 def pruning_verdict(summary: Summary) -> list[str]:
     if not (chosen := summary.get("pruning")):
         return []
@@ -218,8 +248,7 @@ def pruning_verdict(summary: Summary) -> list[str]:
         f"{metric} {chosen['score']:.5g}, against {chosen['dense_score']:.5g} dense."
     ]
     if chosen["within_tolerance"] is not None:
-        within = "That is the sparsest level within the tolerance."
-        lines.append(within if chosen["within_tolerance"] else "No level is within the tolerance; that is the nearest.")
+        lines += _tolerance_of_level(chosen)
     if chosen.get("on_all_rows"):
         lines.append(ON_ALL_ROWS)
     if chosen["test_score"] is not None:

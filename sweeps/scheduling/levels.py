@@ -25,6 +25,7 @@ from sweeps.scheduling.runs import refit_plan
 from sweeps.scheduling.stage import Decision, StageTrial
 from sweeps.scheduling.status import Status
 from trainables.file_fingerprints import content_of, weight_file
+from trainables.intervals import Reading, bare
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
 from trainables.training.history import Report
@@ -114,6 +115,13 @@ class Levels:
                 run.result = None
             self._runs[level.key] = run
         return self._runs[level.key]
+
+    def reading(self, level: Level) -> Reading:
+        """A complete level's score with its noise over rows, if that is known and the sweep's rules count it."""
+        result = self.run(level).result
+        assert result is not None
+        reading = result.get("reading") if self._writer.manifest["judges_rows"] else None
+        return reading or bare(result["score"] or 0.0)
 
     def weights(self, level: Level) -> Location:
         return self._writer.folder.levels / level.key / self.run(level).weights

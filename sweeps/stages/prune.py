@@ -24,6 +24,7 @@ from sweeps.scheduling.status import Status
 from sweeps.stages.export import note_checks, refuse_missed_checks
 from sweeps.summary import objective_on_test
 from trainables.csv_text import rows_csv
+from trainables.intervals import bare, worst_loss
 from trainables.pruning.levels import Chain, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
@@ -36,7 +37,7 @@ def planned_chains(config: Config, manifest: Manifest, recipe: Recipe) -> list[C
 
 
 class Candidate(NamedTuple):
-    """A level that could be handed out. `shortfall` is how far it lies outside the tolerance; 0 or less is inside."""
+    """A level that could be handed out. `shortfall` is how far it may lie outside the tolerance, if above 0."""
 
     chain: Chain
     level: Level
@@ -72,6 +73,7 @@ class TrialChains(ChainOwner):
         self._config = config
         self._status = status
         self._on_change: Callable[[], None] = lambda: None
+        self._choices = len(list(self._by_level()))
         super().__init__([self._order(chain, stage) for chain in self.chains])
 
     def _order(self, chain: Chain, stage: str) -> ChainOrder:
@@ -92,10 +94,10 @@ class TrialChains(ChainOwner):
         self.levels.train([self])
 
     def wanted(self, chain: Chain) -> list[Level]:
-        """With `stop_early`, a chain ends after its first level outside the tolerance."""
+        """With `stop_early`, a chain ends after its first level whose score is outside the tolerance."""
         if self.settings.stop_early and chain.control != "reinit":
             for index, level in enumerate(chain.levels):
-                if self.levels.run(level).complete and self._shortfall([level]) > 0:
+                if self.levels.run(level).complete and self._shortfall([level], with_noise=False) > 0:
                     return chain.levels[: index + 1]
         return chain.levels
 
@@ -162,12 +164,31 @@ class TrialChains(ChainOwner):
             for seeds in list(zip(*(chain.levels for chain in chains), strict=True))[1:]:
                 yield chains[0], list(seeds)
 
-    def _shortfall(self, seeds: list[Level]) -> float:
-        """How far the mean score of one level over these seeds lies outside the tolerance; 0 or less is inside."""
-        cost = self._config.settings.objective[0].cost
-        own = statistics.fmean(self.levels.run(level).score or 0.0 for level in seeds)
+    def claims(self, choice: Candidate) -> ChosenLevel:
+        """Say how sure the choice is, and name the sparsest level that only the noise of the rows has kept out."""
+        found = ChosenLevel(within_tolerance=choice.shortfall <= 0)
+        if not self.levels.reading(choice.level)["effects"]:
+            return found
+        complete = [seeds for _, seeds in self._by_level() if all(self.levels.run(one).complete for one in seeds)]
+        found["worst_loss"] = self._loss(next(seeds for seeds in complete if choice.level in seeds))
+        near = [seeds for seeds in complete if self._shortfall(seeds, with_noise=False) <= 0]
+        sparsest = max(near, key=lambda seeds: seeds[0].sparsity, default=None)
+        if sparsest and sparsest[0].sparsity > choice.level.sparsity:
+            sparsity = self.levels.row(self.trial, choice.chain, sparsest[0])["sparsity"]
+            found["sparser"] = {"sparsity": sparsity, "worst_loss": self._loss(sparsest)}
+        return found
+
+    def _shortfall(self, seeds: list[Level], with_noise: bool = True) -> float:
+        """How far one level, averaged over these seeds, may lie outside the tolerance; 0 or less is inside."""
         dense = statistics.fmean(self.levels.run(level.dense).score or 0.0 for level in seeds)
-        return cost(own) - cost(dense) - self.settings.allowance(dense) - 1e-12
+        return self._loss(seeds, with_noise) - self.settings.allowance(dense) - 1e-12
+
+    def _loss(self, seeds: list[Level], with_noise: bool = True) -> float:
+        """How much worse than dense a level is, or `with_noise` may be, given that every level has its chance."""
+        readings = [self.levels.reading(one) for level in seeds for one in (level, level.dense)]
+        if not with_noise:
+            readings = [bare(reading["score"]) for reading in readings]
+        return worst_loss(readings[::2], readings[1::2], self._config.settings.objective[0], self._choices)
 
 
 def open_experiment(writer: ResultsWriter, name: str, trial: int | None, settings: dict[str, Any]) -> ExperimentRecord:
@@ -207,11 +228,7 @@ class Experiment:
             self._save()
             choice = self._choose()  # on a GPU, a level that trains again may score differently
         schedule = choice.chain.schedule
-        self._record["chosen"] = {
-            "trial": chains.trial,
-            "schedule": schedule,
-            "within_tolerance": choice.shortfall <= 0,
-        }
+        self._record["chosen"] = ChosenLevel(trial=chains.trial, schedule=schedule) | chains.claims(choice)
         chain = next(one for one in chains.chains if one.schedule == schedule and choice.level in one.levels)
         self._export.export(self._record, chains.recipe, choice.level, chain.levels, chains.level_use())
 

@@ -36,24 +36,24 @@ class RerunRows:
     turns: int = 1
 
 
-def rerun_rows(task: Task, data: Data, index: int, name: str, seed: int, keeps_validation: bool) -> RerunRows | None:
-    """Choose the rows for a rerun of a fold whose objective is taken on the set `name`. None if there is no such set.
+def rerun_rows(task: Task, data: Data, index: int, metric: str, seed: int, keeps_validation: bool) -> RerunRows | None:
+    """Choose the rows for a rerun of a fold that is ranked on `metric`. None if that is of no validation set.
 
     The validation rows usually train in place of the new ones. A validation set of the user's own never does, nor any
     with `keeps_validation`. It is scored too, since only that can show whether the training rows are like it.
     """
     fold = data.fold(index)
-    name = "val" if name == fold.val_alias else name
-    if name == "test" or (searched := fold.sets.get(name)) is None:
+    if (searched := fold.rows_of(metric)) is None:
         return None
     training = dataclasses.replace(fold, sets={})
     if isinstance(fold.train, Stream) and isinstance(searched, DrawnPart):
-        drawn = draw_rows(fold.train, DRAWN_FACTOR * len(searched), seed, f"new {name}")
+        drawn = draw_rows(fold.train, DRAWN_FACTOR * len(searched), seed, "new")
         return RerunRows(training, new=drawn, turns=ENDLESS)
 
     reused = RerunRows(training, searched=searched)
     splits = data.splits
-    if name != "val" or splits is None or len(splits.folds) > 1 or not isinstance(fold.train, RowPart):
+    is_extra = searched is not fold.sets.get("val")
+    if is_extra or splits is None or len(splits.folds) > 1 or not isinstance(fold.train, RowPart):
         return reused  # with folds, the search has scored every row
     assert isinstance(searched, RowPart)
     is_own = splits.is_val_marked or "val" in data.sets

@@ -159,6 +159,11 @@ class Fold:
     def extras(self) -> list[str]:
         return [name for name in self.sets if name not in ("val", "test")]
 
+    def rows_of(self, metric: str) -> Part | None:
+        """The validation set on which this metric is taken, if there is one."""
+        name = metric.partition("/")[0]
+        return None if name == "test" else self.sets.get("val" if name == self.val_alias else name)
+
     def for_prepare(self) -> Any:
         """What `Task.prepare` takes."""
         train = self.train

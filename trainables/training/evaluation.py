@@ -21,7 +21,7 @@ from trainables.data.batches import Placement, join_rows, to_host
 from trainables.data.parts import DrawnPart, Fold, Part, RowPart
 from trainables.errors import SettingError, is_out_of_memory
 from trainables.graphs import is_graph
-from trainables.intervals import PARTS, Reading, jackknife
+from trainables.intervals import PARTS, Reading, bare, jackknife
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task, overrides
@@ -202,6 +202,13 @@ class Evaluator:
 
         shares = ranks.gather(without_gradients(lambda: [one(*span) for span in spans[ranks.rank :: ranks.size]]))
         return [shares[index % ranks.size][index // ranks.size] for index in range(len(spans))]
+
+
+def objective_reading(evaluator: Evaluator, fold: Fold, metric: str, score: float) -> Reading:
+    """Add its noise over rows to the `score` that the evaluator's model has. A metric of no held-out set has none."""
+    if (rows := fold.rows_of(metric)) is None:
+        return bare(score)
+    return evaluator.readings(metric.partition("/")[0], rows, [metric])[metric] | {"score": score}
 
 
 def make_report(evaluator: Evaluator, fold: Fold, with_test: bool = True) -> Mapping[str, Any]:

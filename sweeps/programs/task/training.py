@@ -13,7 +13,7 @@ from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
 from trainables.storage import Location
 from trainables.training.adapting import rebuild
-from trainables.training.evaluation import Evaluator
+from trainables.training.evaluation import Evaluator, objective_reading
 from trainables.training.loop import train as run_loop
 from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
@@ -30,8 +30,8 @@ def train_run(inputs: JobInputs, job: TrainJob) -> dict[str, Any]:
     length = job.refit
     rows = None
     if job.rerun and job.fold is not None:
-        name = inputs.objective.metric.partition("/")[0]
-        if rows := rerun_rows(inputs.task, inputs.data, job.fold, name, job.seed, job.rerun.keeps_validation):
+        metric = inputs.objective.metric
+        if rows := rerun_rows(inputs.task, inputs.data, job.fold, metric, job.seed, job.rerun.keeps_validation):
             fold = rows.fold
             length = job.rerun.length
     spec = inputs.spec(job.setup.train, job.seed, refit=length and Refit(*length))
@@ -69,5 +69,9 @@ def train_pruning_level(inputs: JobInputs, job: LevelJob) -> dict[str, Any]:
     weights = level_weights(folder, level)
     with torch_flags(spec.train, alone.device):
         model = rebuild(inputs.task, weights, level.key).to(alone.device)
-        figures = measure_level(Evaluator(inputs.task, model, spec.train, alone, inputs.callbacks.pulse), fold, weights)
-    return _plain(result) | {"layers": figures.pop("layers"), "metrics": result.metrics | figures}
+        evaluator = Evaluator(inputs.task, model, spec.train, alone, inputs.callbacks.pulse)
+        figures = measure_level(evaluator, fold, weights)
+        reading = (
+            None if result.score is None else objective_reading(evaluator, fold, spec.objective.metric, result.score)
+        )
+    return _plain(result) | {"layers": figures.pop("layers"), "metrics": result.metrics | figures, "reading": reading}

@@ -1,5 +1,6 @@
 """Pruning experiments as parts of a sweep."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -39,7 +40,12 @@ def test_the_sparsest_level_within_the_tolerance_is_chosen_and_exported_three_wa
     assert float(rows[0]["score"]) == summary["best"]["score"]
     assert [int(row["nonzeros"]) - 18 for row in rows] == [160, 80, 40, 20, 10, 5, 3]
     within = [int(row["level"]) for row in rows if float(row["score"]) <= 1.1 * summary["best"]["score"]]
-    assert 0 < chosen["level"] == max(within) < 6
+    assert chosen["sparser"]["sparsity"] == float(rows[max(within)]["sparsity"]) and max(within) < 6
+    levels = [read_json(file)["result"]["reading"] for file in sorted(folder.glob("pruning/levels/*/level.json"))]
+    errors = [math.dist(one["effects"], levels[0]["effects"]) for one in levels]
+    # 2.625 is Student's t with 19 degrees of freedom, at 5% shared among six levels.
+    sure = [number for number in within if levels[number]["score"] + 2.625 * errors[number] <= 1.1 * levels[0]["score"]]
+    assert 0 < chosen["level"] == max(sure)
     assert (chosen["score"], chosen["test_score"]) == tuple(
         loss_of(folder / "pruned/model.safetensors", 16, part) for part in ("val", "test")
     )
