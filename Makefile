@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Where PYTHONDONTWRITEBYTECODE is set, each of a sweep's processes would otherwise compile the source anew.
+COMPILE := $(BIN)/python -m compileall -q sweeps trainables search_spaces
 # For test-oldest and test-newest. Each environment takes about 8 GB, most of it torch's CUDA libraries.
 ENVIRONMENTS ?= $(HOME)/.cache/sweep-and-prune
 OLDEST_PYTHON ?= python3.11
@@ -23,19 +25,23 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 sweep: .venv/.runnable
+	$(COMPILE)
 	$(BIN)/python -m sweeps.run space=pfn
 
 test: install
+	$(COMPILE)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/gpu
 
 quick: install
+	$(COMPILE)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
+# uv compiles nothing, so Python must be allowed to keep what it compiles.
 test-oldest test-newest: test-%: install-%
-	PYTHONPATH=$(CURDIR) $(ENVIRONMENTS)/$*/bin/python -m pytest $(VERSION_TESTS)
+	PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(CURDIR) $(ENVIRONMENTS)/$*/bin/python -m pytest $(VERSION_TESTS)
 
 install-oldest install-newest: install-%: $(ENVIRONMENTS)/%/.installed
 
