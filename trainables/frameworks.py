@@ -1,34 +1,58 @@
-"""Connecting the Trainer of Lightning or of transformers to a sweep. Neither library is imported until it is used."""
+"""`attach`: connecting a model, or the Trainer of Lightning or of transformers, to a sweep. It imports none of them."""
 
 import contextlib
 import copy
 import functools
 import os
-import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainables.own_loop import CANNOT_RESUME, FOLDER_VARIABLE, RESUMABLE_VARIABLE, log, trial_folder
+from trainables.own_loop import (
+    CANNOT_RESUME,
+    FOLDER_VARIABLE,
+    ORDER_VARIABLE,
+    RESUMABLE_VARIABLE,
+    log,
+    random_state,
+    set_random_state,
+    trial_folder,
+)
 from trainables.probe.sweeps_probe import LightningEvents, TransformersEvents
 
 T = TypeVar("T")
 
 
-def attach(trainer: T) -> T:
-    """Add a callback that reports each validation. Call it before `fit` or `train`. Outside a sweep it adds nothing.
+def attach(trained: T) -> T:
+    """Let a sweep hold a model, so that it can save, prune and deploy it. Outside a sweep this does nothing.
 
-    With `resumable: true`, the callback also saves a checkpoint in the trial's folder before each report, and the
-    trainer starts from the last one. A trainer that would not go on exactly from there is never paused.
+    Give the model before its optimiser is built, or a Trainer before `fit` or `train`. It is returned, as the same
+    object. In a pruning level, the model then holds the previous level's weights, cut.
+
+    A Trainer also gets a callback that reports each validation. With `resumable: true`, that saves a checkpoint in the
+    trial's folder before each report, and the trainer starts from the last one. A trainer that would not go on exactly
+    from there is never paused.
     """
+    if "torch" in sys.modules and isinstance(trained, sys.modules["torch"].nn.Module):
+        _hold(trained)
+        return trained
     libraries = {"lightning.pytorch": _attach_lightning, "pytorch_lightning": _attach_lightning}
     for name, connect in (libraries | {"transformers": _attach_transformers}).items():
-        if name in sys.modules and isinstance(trainer, sys.modules[name].Trainer):
+        if name in sys.modules and isinstance(trained, sys.modules[name].Trainer):
             if FOLDER_VARIABLE in os.environ:
-                connect(sys.modules[name], trainer, bool(os.environ.get(RESUMABLE_VARIABLE)))
-            return trainer
-    raise TypeError(f"attach takes a Trainer of Lightning or of transformers, not a {type(trainer).__name__}.")
+                connect(sys.modules[name], trained, bool(os.environ.get(RESUMABLE_VARIABLE)))
+            return trained
+    raise TypeError(
+        f"attach takes an nn.Module, or a Trainer of Lightning or of transformers, not a {type(trained).__name__}."
+    )
+
+
+def _hold(model: Any, tokenizer: Any = None) -> None:
+    if ORDER_VARIABLE in os.environ:
+        from trainables.attached.session import hold
+
+        hold(model, tokenizer)
 
 
 def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
@@ -41,6 +65,18 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
         random_state: Any = None
         has_resumed = False
 
+        def setup(self, trainer: Any, module: Any, stage: str) -> None:
+            # The module may yet build its layers. The strategy then wraps it, and builds its optimisers.
+            strategy = trainer.strategy
+            set_up = strategy.setup
+
+            def hold_and_set_up(*args: Any) -> None:
+                del strategy.setup
+                _hold(module)
+                set_up(*args)
+
+            strategy.setup = hold_and_set_up
+
         def on_save_checkpoint(self, trainer: Any, module: Any, saved: dict[str, Any]) -> None:
             if self.random_state is not None:
                 saved["sweep_random_state"] = self.random_state
@@ -51,7 +87,7 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
         def on_train_start(self, trainer: Any, module: Any) -> None:
             self.has_resumed = self.random_state is not None
             if self.has_resumed:
-                _set_random_state(self.random_state[trainer.global_rank])
+                set_random_state(self.random_state[trainer.global_rank])
                 self.random_state = None
 
         def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -103,27 +139,13 @@ def _has_own_randomness(trainer: Any) -> bool:
 
 
 def _every_ranks_random_state(trainer: Any) -> list[Any]:
-    import numpy as np
     import torch
 
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    state = (random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+    state = random_state()
     states = [state] * trainer.world_size
     if trainer.world_size > 1:
         torch.distributed.all_gather_object(states, state)
     return states
-
-
-def _set_random_state(state: Any) -> None:
-    import numpy as np
-    import torch
-
-    python, numpy, cpu, cuda = state
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(cpu)
-    if cuda is not None:
-        torch.cuda.set_rng_state(cuda)
 
 
 @contextlib.contextmanager
@@ -163,7 +185,18 @@ def _attach_transformers(transformers: Any, trainer: Any, resumable: bool) -> No
         on_save = handler("on_save")
         on_train_end = handler("on_train_end")
 
+    def build_and_hold(*args: Any, **options: Any) -> Any:
+        model = build(*args, **options)
+        _hold(model, tokenizer)
+        return model
+
     trainer.add_callback(SweepCallback())
+    tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    if trainer.model_init is None:
+        _hold(trainer.model, tokenizer)
+    else:  # `train` builds the model anew
+        build = trainer.call_model_init
+        trainer.call_model_init = build_and_hold
     if resumable:
         _resume_transformers(trainer)
 

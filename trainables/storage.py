@@ -61,6 +61,11 @@ class Location:
     def name(self) -> str:
         return os.path.basename((self.uri if self.local else self.uri.partition("?")[0]).rstrip("/"))
 
+    @property
+    def parent(self) -> "Location":
+        base, mark, options = (self.uri, "", "") if self.local else self.uri.partition("?")
+        return Location(os.path.dirname(base.rstrip("/")) + mark + options)
+
     def _on_store(self, action: Callable[[Any, str], Any]) -> Any:
         """Calls `action(store, path)`. If a store that has answered before stops doing so, that is waited out."""
         base, mark, options = self.uri.partition("?")

@@ -16,7 +16,9 @@ from sweeps.config.settings import SweepSettings
 from sweeps.protocol import Job, RefitPlan, RerunPlan, Setup
 from sweeps.redaction import Secrets
 from trainables.errors import SettingError
-from trainables.pruning.levels import Level
+from trainables.pruning.levels import Chain, Level, Retraining, plan_chains
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import parse
 from trainables.storage import Location
 
 MODEL_KEYS = ("task", "train", "pruning", "folds", "deploy", "refit")
@@ -88,7 +90,9 @@ class Program(Template, ABC):
     searchable: ClassVar[tuple[str, ...]]
     """The sections whose keys can be searched."""
     holds_model: ClassVar[bool] = False
-    """Whether the sweep has the model and the data, which a test score, pruning and deploying all need."""
+    """Whether the sweep builds the model and has the data, which a test score, folds and a model's costs all need."""
+    model_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of `MODEL_KEYS` that it takes all the same, since it can be handed the model. See `own_job`."""
     preload: ClassVar[tuple[str, ...]] = ()
     """The slow imports of its jobs, which a slot makes while it starts."""
     secrets_in_code: Sequence[str] = ()
@@ -158,7 +162,8 @@ class Program(Template, ABC):
         if self.holds_model:
             return
         for key in self.given_keys():
-            if key.partition(".")[0] in MODEL_KEYS and str(keys.get(self.composed.tree, key)) not in ("none", "False"):
+            is_foreign = key.partition(".")[0] in set(MODEL_KEYS) - set(self.model_keys)
+            if is_foreign and str(keys.get(self.composed.tree, key)) not in ("none", "False"):
                 raise SettingError(
                     f"{key} is for tasks, whose model, data and loop the sweep holds itself (see docs/tasks.md).",
                     key,
@@ -185,6 +190,21 @@ class Program(Template, ABC):
     @abstractmethod
     def recipe(self, values: Mapping[str, Any], searched: tuple[str, ...] = ()) -> Recipe:
         """The checked settings of a trial with these `values`. A `searched` key that is not among them is inactive."""
+
+    def checked_pruning(
+        self, tree: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """A resolved tree's `pruning.*` values that take effect, and what each of the others would need."""
+        pruning = {name: value for name, value in (tree.get("pruning") or {}).items() if value is not None}
+        idle = {f"pruning.{name}": need for name, need in parse(PruningSettings, pruning, "pruning.").idle().items()}
+        self.refuse_idle_values(idle, values)
+        return {name: value for name, value in pruning.items() if f"pruning.{name}" not in idle}, idle
+
+    def refuse_idle_values(self, idle: Mapping[str, str], values: Mapping[str, Any]) -> None:
+        """Refuse a searched value that would have no effect."""
+        for key, need in idle.items():
+            if key in values and values[key] != self.default(key):
+                raise SettingError(f"{key} would have no effect: it needs {need}.", key, "Give its range a `when`.")
 
     @abstractmethod
     def stored(self, recipe: Recipe) -> dict[str, Any]:
@@ -240,6 +260,18 @@ class Program(Template, ABC):
     def check_job(self, setup: Setup, plan: CheckPlan) -> Job | None:
         """The job that tries the baseline briefly. If there is none, the baseline first runs alone to its end."""
         return None
+
+    def rehearsal_job(self, setup: Setup, plan: CheckPlan) -> Job | None:
+        """For a program without a `check_job`: the job that tries `plan.level` before the search."""
+        return None
+
+    def chains(self, dense: Level, recipe: Recipe) -> list[Chain]:
+        """The chains of levels that the recipe's pruning makes of this dense one."""
+        return plan_chains(dense, parse(PruningSettings, recipe.pruning), self.retraining(recipe))
+
+    def retraining(self, recipe: Recipe) -> Retraining:
+        """How the recipe trains after a cut."""
+        return Retraining()
 
     @abstractmethod
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:

@@ -178,10 +178,11 @@ def model_settings(config: Config, recipe: Recipe, by_reference: bool) -> dict[s
     program = config.program
     home = program.composed.path.parent
     kept = kept_values(config).keys() - set(config.space.keys)
+    prefixes = (*(f"{name}." for name in program.searchable if name not in ("train", "pruning")), "train.init_from")
     found = {
         key: portable(value, home) if program.holds_paths(key) else value
         for key, value in recipe.flat().items()
-        if key.startswith((f"{program.key}.", "train.init_from")) and key not in kept
+        if key.startswith(prefixes) and key not in kept
     }
     if not by_reference:
         return found

@@ -42,7 +42,7 @@ class FileCheck(TypedDict, total=False):
 
 
 class ModelRecord(TypedDict, total=False):
-    """The record of `best/`, `refit/` or `pruned/`. A program that holds no model has `own_loop` in place of `task`."""
+    """The record of `best/`, `refit/` or `pruned/`. A script or function has `own_loop` in place of `task`."""
 
     format: int
     trial: int

@@ -90,10 +90,10 @@ def code_folder(saved: Location, original: str | None) -> str:
 
 def refuse_own_loop(folder: Location, exported: Mapping[str, Any]) -> None:
     if not holds_model(exported):
-        raise SettingError(
-            f"This sweep ran a script or function, so it has no model that it could load. What the winner saved is in "
-            f"{folder / 'files'}. For a model that loads and serves, write a task (see docs/tasks.md)."
-        )
+        saved = f"What the winner saved is in {folder / 'files'}. Let it call trainables.attach, or write a task."
+        if weights := [name for name in exported.get("files", ()) if name.startswith("model.")]:
+            saved = f"Load one of these from {folder} yourself (see docs/pruning.md): {', '.join(sorted(weights))}."
+        raise SettingError(f"This sweep ran a script or function, so it has no model that it could load. {saved}")
 
 
 def _refuse_edited_modules(target: str) -> None:

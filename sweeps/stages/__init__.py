@@ -52,7 +52,9 @@ def run_stages(steering: Steering, writer: ResultsWriter, status: Status, pool: 
         chains = TrialChains(config, status, levels, recipe, trial.number if trial else None, source)
         Experiment(chains, writer, status, level_export).run()
 
-    if not is_measured:
+    if settings.pruning.checkpoint or config.searches_pruning:
+        writer.manifest.setdefault("facts", {"total_examples": 1})  # no run is stopped, so none need be measured
+    elif not is_measured:
         measure_run(open_trials, settings.reports_per_run, writer, status, pool, runs, disk)
     writer.summary = {"format": FORMAT, "name": writer.manifest["name"], "objective": writer.manifest["objective"]}
 

@@ -39,6 +39,10 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
         checkpoint=settings.pruning.checkpoint,
     )
     if (job := config.program.check_job(dispatcher.setup(recipe), plan)) is None:
+        rehearsal = config.program.rehearsal_job(dispatcher.setup(recipe), plan)
+        if rehearsal and not writer.folder.experiment_names():
+            status.begin("checking that the model can be pruned")
+            dispatcher.run(rehearsal)
         return False
 
     pool = dispatcher.pool

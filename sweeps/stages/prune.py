@@ -25,7 +25,7 @@ from sweeps.stages.export import note_checks, refuse_missed_checks
 from sweeps.summary import objective_on_test
 from trainables.csv_text import rows_csv
 from trainables.intervals import bare, worst_loss
-from trainables.pruning.levels import Chain, Level, plan_chains
+from trainables.pruning.levels import Chain, Level
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
 from trainables.storage import Location
@@ -33,7 +33,7 @@ from trainables.storage import Location
 
 def planned_chains(config: Config, manifest: Manifest, recipe: Recipe) -> list[Chain]:
     """The chains that a recipe's pruning would train from nothing."""
-    return plan_chains(dense_level(config, manifest, recipe), parse(PruningSettings, recipe.pruning))
+    return config.program.chains(dense_level(config, manifest, recipe), recipe)
 
 
 class Candidate(NamedTuple):
@@ -68,7 +68,7 @@ class TrialChains(ChainOwner):
         self.recipe = recipe
         self.trial = trial
         self.settings = parse(PruningSettings, recipe.pruning)
-        self.chains = plan_chains(levels.dense(recipe, source), self.settings)
+        self.chains = config.program.chains(levels.dense(recipe, source), recipe)
         self.first_failure: tuple[str, Outcome] | None = None
         self._config = config
         self._status = status

@@ -22,6 +22,8 @@ from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model_package import platform_zip, save_deployed, save_package
 from sweeps.tracking.store import store_lock
 
+PROGRAM = "model.pt2"
+
 Save = Callable[[str, str, str], None]
 """Writes a model's MLflow folder, given the path, the model's id and the run's."""
 
@@ -56,8 +58,8 @@ def scoring_basis(folder: SweepFolder, manifest: Manifest, data_fields: list[str
     basis |= {"objective": objective} | comparable_data(prints, manifest["rows"])
     if (folder / "splits.npz").exists():
         basis["splits"] = [entry.CRC for entry in zipfile.ZipFile(BytesIO((folder / "splits.npz").read())).infolist()]
-    if manifest["facts"]["stream"]:
-        # A Stream has no rows, so its code and the settings that it reads stand for its data.
+    if manifest["facts"].get("stream", True):
+        # We hold no rows of a Stream or of a script, so its code and the settings that it reads stand for them.
         basis["code"] = [prints["code"], prints["cells"], prints["versions"]]
         fields = {key.split(".")[1]: key for key in problem if key.startswith("task.")}
         read = tuple(f"task.{name}." for name in fields if data_fields is None or name in data_fields)
@@ -96,20 +98,23 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         exported = model_folder(mirror.folder, part).record()
         if not chosen or not exported or exported.get(key) != chosen.get(key):
             continue  # a command was cut off while it replaced this model
-        if not holds_model(exported) or any(missed_checks(exported)):
+        # A script's class exists only in the script, so its model is logged as a program, which needs no class.
+        if not (holds_model(exported) or PROGRAM in exported["files"]) or any(missed_checks(exported)):
             continue
         mark = _digest([mirror.manifest["id"], part, exported.get(key), exported.get("problem"), chosen["score"]])
         if mirror.runs["sweep"].tags.get(f"sweep.model.{part}") == mark:
             _link_again(mirror, part)
             continue
-        interface = exported["interface"]
+        interface = exported.get("interface", {})
         if "error" in interface:
             note(f"{part}/{WEIGHTS[part]} is not in MLflow's registry: {interface['error']}")
             mirror.set_tags("sweep", {f"sweep.model.{part}": mark})
             continue
         figures = {name: chosen.get(name) for name in ("trial", "score", "confirmed_score", "test_score", "sparsity")}
-        save = partial(save_package, mirror.folder / part, part, dict(exported))
-        basis = _basis(mirror, part, interface["data_fields"])
+        save = partial(save_deployed, mirror.folder / part / PROGRAM)
+        if holds_model(exported):
+            save = partial(save_package, mirror.folder / part, part, dict(exported))
+        basis = _basis(mirror, part, interface.get("data_fields"))
         if chosen.get("within_tolerance") is False:
             address = _register(mirror, part, mark, figures, basis, save, None)
             note(f"{address} is outside the pruning tolerance, so it does not take the alias {part}.")

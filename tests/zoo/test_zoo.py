@@ -241,7 +241,7 @@ def test_one_command_leaves_files_that_give_its_scores(tmp_path):
     checks = {part: read_json(result / part / "export.json")["checks"] for part in ("best", "pruned")}
     assert {part: {name: one["outcome"] for name, one in found.items()} for part, found in checks.items()} == {
         "best": dict.fromkeys(["model.safetensors", "hf"], "same"),
-        "pruned": dict.fromkeys(["model.sparse.safetensors", "hf", "model.pt2"], "same"),
+        "pruned": dict.fromkeys(["model.sparse.safetensors", "load.py", "hf", "model.pt2"], "same"),
     }
     assert (stock.config.num_attention_heads, stock.config.num_key_value_heads) == (2, 1)
     program = torch.export.load(result / "pruned/model.pt2").module()

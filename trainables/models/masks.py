@@ -48,6 +48,11 @@ class Masks:
         self._values = [weight.detach() for weight in self._weights]
         self.apply()
 
+    def follow(self) -> None:
+        """Go after a model that has been moved to another device or type since the masks were set."""
+        if self._weights and self._weights[-1].data_ptr() != self._values[-1].data_ptr():
+            self.set(self.kept)
+
     def apply(self) -> None:
         """Zero the pruned weights. Momentum and weight decay would revive them, so this follows every update."""
         if self._weights:

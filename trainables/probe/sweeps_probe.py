@@ -10,6 +10,8 @@ Each message is a line of JSON, whose `kind` is one of these:
     numbers    a `source` was given `numbers`, perhaps with a `step` and the name of a `writer`
     parsed     a `parser` with these `options` got `words`, and returned `values`
     handed_on  the script has read the `words` that its parser did not know
+    validation an attached model is about to be validated, or trains again; it asks whether to write the last weights
+    pulse      `attach` is still at work, and waits for an answer
     importing  the script is still starting; only sent while it is being described
 """
 

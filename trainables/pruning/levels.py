@@ -39,6 +39,8 @@ class Level:
 
     `identity` stands for the task, the data and those weights. A level with no `cut` keeps its parent's masks.
     It trains on `fold` or, if that is None, on all rows, for the epochs and with the rates that `refit` gives.
+
+    A script has no `train`. It is run with these other `args`, and its optimiser's rates are multiplied by `lr_scale`.
     """
 
     identity: str
@@ -56,6 +58,8 @@ class Level:
     trains: bool = True
     fold: int | None = 0
     refit: tuple[float, tuple[tuple[float, float], ...]] | None = None
+    args: dict[str, Any] | None = None
+    lr_scale: float = 1.0
 
     @cached_property
     def key(self) -> str:
@@ -121,8 +125,29 @@ def level_training(train: dict[str, Any], settings: PruningSettings) -> dict[str
     return values
 
 
-def plan_chains(dense: Level, settings: PruningSettings) -> list[Chain]:
+class Retraining:
+    """How a task trains after a cut. A program with a loop of its own has another way to say that."""
+
+    def after_cut(self, level: Level, settings: PruningSettings) -> Level:
+        """Return the level, which so far trains as the dense one does, with the changes that these settings ask for."""
+        return replace(level, train=level_training(level.train, settings))
+
+    def from_scratch(self, level: Level, settings: PruningSettings) -> Level:
+        """Return the level at the full rate, for as long as its own weights have trained in all."""
+        train = level_training(level.dense.train, settings.model_copy(update={"after": "fresh"}))
+        if level.start == "trained":
+            units = {"steps" if one.get("steps") else "epochs" for one in (level.dense.train, train)}
+            if len(units) > 1 or any(one.get("steps") and one.get("epochs") for one in (level.dense.train, train)):
+                raise SettingError("The reinit control adds up runs, so give all of them in epochs, or all in steps.")
+            unit = units.pop()
+            before, own = (one.get(unit) or DEFAULT_EPOCHS for one in (level.dense.train, train))
+            train = {**train, unit: before + own * level.number}
+        return replace(level, train=train)
+
+
+def plan_chains(dense: Level, settings: PruningSettings, retraining: Retraining | None = None) -> list[Chain]:
     """Every chain of the experiment. `dense.source` serves the first seed, or every seed if it is the user's file."""
+    retraining = retraining or Retraining()
     chains = []
     for seed in range(dense.seed, dense.seed + settings.seeds):
         rewinds = settings.after == "rewind_weights"
@@ -130,21 +155,25 @@ def plan_chains(dense: Level, settings: PruningSettings) -> list[Chain]:
         source = dense.source if adopted else None
         root = replace(dense, seed=seed, source=source, snapshot_step=settings.rewind_step if rewinds else None)
         for schedule in dict.fromkeys(settings.schedule):
-            levels = _levels(root, settings, schedule, random=False)
+            levels = _levels(root, settings, schedule, retraining, random=False)
             chains.append(Chain(schedule, "none", seed, levels))
             if "random" in settings.controls:
-                chains.append(Chain(schedule, "random", seed, _levels(root, settings, schedule, random=True)))
+                random = _levels(root, settings, schedule, retraining, random=True)
+                chains.append(Chain(schedule, "random", seed, random))
             if "reinit" in settings.controls:
-                chains.append(Chain(schedule, "reinit", seed, [root, *(_reinit(one, settings) for one in levels[1:])]))
+                fresh = [_reinit(one, settings, retraining) for one in levels[1:]]
+                chains.append(Chain(schedule, "reinit", seed, [root, *fresh]))
     return chains
 
 
-def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool) -> list[Level]:
+def _levels(
+    dense: Level, settings: PruningSettings, schedule: str, retraining: Retraining, random: bool
+) -> list[Level]:
     s = settings
     first = Level(
         dense.identity,
         dense.seed,
-        level_training(dense.train, s),
+        dense.train,
         fold=dense.fold,
         cut=Cut(
             structure=s.structure,
@@ -163,20 +192,13 @@ def _levels(dense: Level, settings: PruningSettings, schedule: str, random: bool
         distill=(s.distill, s.distill_temperature) if s.distill else None,
         trains=s.after != "none",
     )
+    first = retraining.after_cut(first, settings)
     levels = [dense]
     for number, sparsity in enumerate(sparsities(s, schedule), start=1):
         levels.append(replace(first, number=number, sparsity=sparsity, parent=levels[-1]))
     return levels
 
 
-def _reinit(level: Level, settings: PruningSettings) -> Level:
-    """The level's mask on fresh weights, at the full rate, for as long as the level's own weights have trained."""
-    train = level_training(level.dense.train, settings.model_copy(update={"after": "fresh"}))
-    if level.start == "trained":
-        units = {"steps" if one.get("steps") else "epochs" for one in (level.dense.train, train)}
-        if len(units) > 1 or any(one.get("steps") and one.get("epochs") for one in (level.dense.train, train)):
-            raise SettingError("The reinit control adds up runs, so give all of them in epochs, or all in steps.")
-        unit = units.pop()
-        before, own = (one.get(unit) or DEFAULT_EPOCHS for one in (level.dense.train, train))
-        train = {**train, unit: before + own * level.number}
-    return replace(level, parent=level, train=train, cut=None, start="fresh", gradual=None)
+def _reinit(level: Level, settings: PruningSettings, retraining: Retraining) -> Level:
+    """The level's mask on fresh weights."""
+    return replace(retraining.from_scratch(level, settings), parent=level, cut=None, start="fresh", gradual=None)

@@ -34,6 +34,11 @@ class FunctionProgram(OwnLoopProgram):
     def named(self) -> dict[str, Any]:
         return {"function": self.target}
 
+    @property
+    def can_be_seeded(self) -> bool:
+        """The slot seeds the usual generators before each call."""
+        return True
+
     def source_files(self) -> dict[str, Path]:
         return function_files(self.target)
 

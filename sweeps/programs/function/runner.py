@@ -15,8 +15,9 @@ from sweeps.config.code import file_marks
 from sweeps.programs.failures import Edited, ScriptFailed
 from sweeps.programs.function.program import function_files, import_function
 from sweeps.programs.own_loop import guard
+from sweeps.programs.own_loop.holding import HoldingRunner
 from sweeps.programs.own_loop.listener import Listener
-from sweeps.programs.own_loop.runner import EDITED, OwnLoopRunner, Run
+from sweeps.programs.own_loop.runner import EDITED, Run
 from sweeps.programs.script.environment import is_of_launcher
 from sweeps.redaction import redact
 from trainables.own_loop import listening
@@ -49,7 +50,7 @@ class Output:
         return getattr(self.stream, name)
 
 
-class FunctionRunner(OwnLoopRunner):
+class FunctionRunner(HoldingRunner):
     def __init__(self, ranks: Ranks, host: str) -> None:
         super().__init__(ranks, host)
         self._stdout = Output()
@@ -112,6 +113,11 @@ class FunctionRunner(OwnLoopRunner):
                 listener.logged(numbers)
                 return curve.send()
 
+        def asked(message: dict[str, Any]) -> bool:
+            with lock:
+                pulse()
+                return listener.asked(message)
+
         def printed(stream: Output, text: str) -> None:
             if os.getpid() != caller[0] or curve.halted:  # a stopped function may print while it cleans up
                 return
@@ -126,7 +132,7 @@ class FunctionRunner(OwnLoopRunner):
         with restored_flags():
             self._stdout.hear = self._stderr.hear = printed
             try:
-                with listening(logged):
+                with listening(logged, asked):
                     returned = function()
             except SystemExit as ending:
                 if ending.code and not curve.halted:

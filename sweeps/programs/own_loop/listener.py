@@ -5,6 +5,7 @@ that has the objective is the run's voice, and the others are passed over.
 """
 
 import contextlib
+import itertools
 import math
 import time
 from collections import defaultdict, deque
@@ -18,6 +19,7 @@ from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.invocation import WANDB_FILE
 from sweeps.programs.own_loop.logged import Heard, LoggedReports
 from sweeps.programs.own_loop.printed import MOST_NAMES, REDRAWN, Lines, PrintedReports, without_controls
+from sweeps.programs.own_loop.validations import Scores, Validations
 from sweeps.redaction import redact
 from trainables.errors import nearest
 from trainables.own_loop import CANNOT_RESUME
@@ -48,6 +50,7 @@ class Listener:
     ) -> None:
         self.curve = curve
         self.arrival = Arrival({})
+        self.validations: Validations | None = None
         self._metrics = metrics
         self._metric = metrics[0]
         self._log = log
@@ -87,6 +90,25 @@ class Listener:
             self.arrival.told(message)
             if "file" in message:  # the recorded command names it
                 self._log.with_name(WANDB_FILE).write_text(redact(message["file"]), encoding="utf-8")
+
+    def asked(self, message: dict[str, Any]) -> bool:
+        """Answer a question of `attach`. All that the run has said before it has been heard."""
+        if message["kind"] == "validation" and self.validations:
+            return self.validations.told(message, self.scores_since)
+        return True
+
+    def scores_since(self, start: float) -> Scores:
+        """Return the objective's values from this Unix time on, also those whose source may yet be chosen."""
+        made = itertools.takewhile(lambda report: report["time"] >= start, reversed(self.curve.reports))
+        heard = defaultdict(list, {source: list(reports) for source, reports in self._waiting.items()})
+        heard[self._voice or ""] += [Heard(one["metrics"], one["time"]) for one in made][::-1]
+        for source, logger in self._loggers.items():
+            if logger.open_report and self._voice in (None, source) and self._only in (None, source):
+                heard[source].append(logger.open_report)
+        return {
+            source: [(one.time, one.numbers.get(self._metric, math.nan)) for one in reports if one.time >= start]
+            for source, reports in heard.items()
+        }
 
     def logged(self, numbers: dict[str, float]) -> None:
         """Take in a call of `trainables.log`."""

@@ -30,6 +30,10 @@ class LoggedReports:
         self._earlier: dict[str, tuple[float, float | None]] = {}  # by name: the number, and its step
         self._leading: set[str] | None = None  # the names that came before the first report
 
+    @property
+    def open_report(self) -> Heard | None:
+        return self._open
+
     def add(self, numbers: dict[str, float], step: float | None, writer: str) -> list[Heard]:
         """Take in one call of the logger. Returns the report that this call has closed, if any."""
         numbers = {self._full_name(name, writer): number for name, number in numbers.items()}

@@ -7,35 +7,38 @@ import shutil
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from sweeps.config import environment, keys
 from sweeps.config.code import file_marks
 from sweeps.config.compose import Composed, absolute_path
-from sweeps.config.program import ExportPlan, Program, RunPlan
+from sweeps.config.program import CheckPlan, ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
 from sweeps.config.settings import SweepSettings
 from sweeps.identity import digest
 from sweeps.programs.own_loop import config_file
 from sweeps.programs.own_loop.invocation import SECTIONS, TRIAL_CONFIG, TRIAL_FOLDER, Invocation, seed_key
 from sweeps.programs.own_loop.options import Option, plain_name
+from sweeps.programs.own_loop.retraining import LENGTH_NAME, ScriptRetraining
 from sweeps.programs.own_loop.write_trap import SWEEP_MARK
+from sweeps.programs.task.jobs import TaskJob
 from sweeps.protocol import Job, Setup
 from sweeps.redaction import is_real, redact, secrets_in, secrets_in_source
 from sweeps.results.folder import readable_record
 from sweeps.results.ruler import Ruler
 from sweeps.uploads import located
 from trainables.errors import SettingError, nearest
-from trainables.settings import listed
+from trainables.pruning.levels import Level
+from trainables.pruning.settings import PruningSettings
+from trainables.settings import listed, parse
 from trainables.storage import Location
 
 KINDS = ("script", "function", "command")
 CONFIG_KEY = f"config.{config_file.FILE}"
 RUN_FILE = "run.json"
-LENGTH_NAME = re.compile(r"(.*\.)?((n|num|max|total)[_-]?)?(train[_-])?(epochs?|steps|iters|iterations)")
 OUTPUT_NAME = re.compile(r"(^|[._-])(out|output|outdir|save|log|logs|logdir|logging|results?|metrics)([._-]|$)")
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".npz", ".npy", ".txt", ".jsonl", ".fasta", ".yaml", ".yml")
 
@@ -47,6 +50,8 @@ class OwnLoopJob(Job):
     `sources` are the files that must stay unedited, by their paths from the code's folder. `marks` stand for the run's
     searched values. `score` says which report is the score, or is None if the run's files are to show that.
     `source`, `ruler` and `length` are what the baseline has shown of the reports, if it has.
+
+    With `work`, the code is run in order to do that job on the model that it attaches. `folder` is then not used.
     """
 
     kind: ClassVar[str] = "train"
@@ -66,10 +71,32 @@ class OwnLoopJob(Job):
     source: str | None
     ruler: Ruler | None
     length: int | None
+    work: Job | None = None
 
     @property
     def position(self) -> dict[str, Any]:
-        return {"fold": 0}
+        return self.work.position if self.work else {"fold": 0}
+
+    def relocated(self, code: str | None, move: Callable[[Any], Any]) -> Self:
+        return replace(super().relocated(code, move), work=self.work and self.work.relocated(code, move))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RehearsalJob(TaskJob):
+    """Show that the code attaches a model and validates it, and try the cut of `level` on the untrained model."""
+
+    kind: ClassVar[str] = "check"
+    level: Level
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportWeightsJob(TaskJob):
+    """Write a trial's `weights` and their converted forms into `folder`. If they are `needed`, they must pass."""
+
+    kind: ClassVar[str] = "export"
+    weights: str
+    folder: str
+    needed: bool
 
 
 @dataclass(frozen=True)
@@ -80,14 +107,16 @@ class OwnLoopRecipe(Recipe):
         program = self.program
         named = {key: program[key] for key in (*KINDS, "python") if key in program}
         named = {key: " ".join(value) if isinstance(value, list) else value for key, value in named.items()}
-        return named | keys.flatten({section: program[section] for section in SECTIONS if program.get(section)})
+        sections = {section: program.get(section) for section in SECTIONS} | {"pruning": self.pruning}
+        return named | keys.flatten({section: values for section, values in sections.items() if values})
 
 
 class OwnLoopProgram(Program):
     """After `load_code`, `options` holds the arguments that the code declares."""
 
     sections = (*KINDS, *SECTIONS, "args_style", "python")
-    searchable = SECTIONS
+    searchable = (*SECTIONS, "pruning")
+    model_keys = ("pruning", "deploy")
     extra_names: ClassVar[dict[str, Any]] = {"trial_folder": TRIAL_FOLDER, "trial_config": TRIAL_CONFIG}
     job_class: ClassVar[type[OwnLoopJob]]
     seeding_parsers: ClassVar[tuple[str, ...]] = ("", "argparse", "extended", "click")
@@ -185,7 +214,8 @@ class OwnLoopProgram(Program):
     def _default_stopping(self) -> dict[str, Any]:
         """Make ASHA, which never pauses a trial, the default rule of a program that cannot resume."""
         tree = self.composed.tree
-        if tree.get("resumable") or keys.get(tree, "stopping._target_"):
+        searches_pruning = any(key.startswith("pruning.") for key in self.composed.search)  # no trial is stopped
+        if tree.get("resumable") or keys.get(tree, "stopping._target_") or searches_pruning:
             return {}
         if keys.get(tree, "stopping.rule") == "halving":
             raise SettingError(
@@ -312,7 +342,22 @@ class OwnLoopProgram(Program):
             how["private"] = sorted(private)
         if file := self._config_file:
             how["config"] = tree["config"] | {config_file.FILE: str(file)}
-        return OwnLoopRecipe(self.named | how)
+        pruning, idle = self.checked_pruning(tree, values)
+        recipe = OwnLoopRecipe(self.named | how, pruning=pruning, idle=idle)
+        if (settings := parse(PruningSettings, pruning)).on:
+            self.retraining(recipe).refuse_unsupported(settings)
+        return recipe
+
+    def retraining(self, recipe: Recipe) -> ScriptRetraining:
+        defaults = {name: option.default for name, option in self.options.items()}
+        return ScriptRetraining(self.key, recipe.program["args"], defaults, self.can_be_seeded)
+
+    @property
+    def can_be_seeded(self) -> bool:
+        return self._seed_arg is not None
+
+    def is_open_key(self, key: str) -> bool:
+        return key.startswith("pruning.train.") or super().is_open_key(key)
 
     def _found_from_code(self, value: Any, origin: Path) -> Any:
         """A script runs in the code's folder. An existing path that was written for another one is made absolute."""
@@ -383,6 +428,22 @@ class OwnLoopProgram(Program):
         return 1.0
 
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
+        return self._job(setup, settings, plan)
+
+    def own_job(self, job: Job, settings: SweepSettings, sweep: Location, facts: Mapping[str, Any]) -> Job:
+        if not isinstance(job, TaskJob):
+            return job
+        score = settings.objective[0].score
+        plan = RunPlan(
+            job.label, sweep, sweep, 0, settings.seed, False, deadline=job.deadline, score=score, facts=facts
+        )
+        return replace(self._job(job.setup, settings, plan), work=job)
+
+    def rehearsal_job(self, setup: Setup, plan: CheckPlan) -> Job | None:
+        return plan.level and RehearsalJob(label="the check of the model", setup=setup, level=plan.level)
+
+    def _job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> OwnLoopJob:
+        searched = [key for key in self.composed.search if key.partition(".")[0] in SECTIONS]
         return self.job_class(
             label=plan.label,
             setup=setup,
@@ -397,7 +458,7 @@ class OwnLoopProgram(Program):
             sweep=plan.sweep.uri,
             options=self.options,
             sources=self.watched_sources(),
-            marks={key: digest(redact(keys.get(setup.program, key), key)) for key in self.composed.search},
+            marks={key: digest(redact(keys.get(setup.program, key), key)) for key in searched},
             score=plan.score,
             patterns={one.metric: one.pattern for one in settings.objective if one.pattern},
             source=plan.facts.get("source"),
@@ -422,14 +483,36 @@ class OwnLoopProgram(Program):
         return "Let the script take its seed as an argument, args.seed or the one that seed_arg names."
 
     def output(self, run: Location, weights: str | None) -> Location | None:
-        """The run's trial folder, unless a file of it is gone or cut short. Its reports are deleted with its files."""
+        """The weights of an attached model, or else the run's trial folder, unless a file is gone or cut short.
+
+        Its reports are deleted with its files.
+        """
         sizes = (readable_record(run / RUN_FILE) or {}).get("sizes", {})
-        return run / "files" if (run / "reports.jsonl").exists() and (run / "files").has_sizes(sizes) else None
+        if not ((run / "reports.jsonl").exists() and (run / "files").has_sizes(sizes)):
+            return None
+        if weights is None:
+            return run / "files"
+        return run / weights if has_weights(run, weights) else None
 
     def export(self, setup: Setup, plan: ExportPlan, run_job: Callable[[Job], Any]) -> dict[str, Any]:
-        """There is no model or test score, only the run's own files."""
-        plan.outputs[0].copy_to(plan.folder / "files")
-        return {"own_loop": self.written(plan.recipe), "test": {}, "report": {}}
+        """There is no test score. There are the run's own files and, if it has attached one, its model."""
+        output = plan.outputs[0]
+        (output.parent / "files").copy_to(plan.folder / "files")
+        record = self.model_record(plan.recipe) | {"test": {}, "report": {}}
+        if output.name == "files":
+            return record
+        needed = parse(PruningSettings, plan.recipe.pruning).on
+        job = ExportWeightsJob(label=plan.label, setup=setup, weights=output.uri, folder=plan.folder.uri, needed=needed)
+        return record | run_job(job)
+
+    def model_record(self, recipe: Recipe) -> dict[str, Any]:
+        return {"own_loop": self.written(recipe)}
+
+
+def has_weights(run: Location, name: str) -> bool:
+    from trainables.models.weights import is_whole  # it imports torch
+
+    return is_whole(run / name)
 
 
 def _relative_texts(value: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,14 +22,26 @@ from sweeps.programs.own_loop.curve import LOST, Curve, read_reports
 from sweeps.programs.own_loop.downloads import Downloads
 from sweeps.programs.own_loop.invocation import Invocation, private_paths
 from sweeps.programs.own_loop.listener import Listener
-from sweeps.programs.own_loop.program import RUN_FILE, OwnLoopJob, source_marks, trial_config_name
-from sweeps.programs.own_loop.scoring import saved_at_best, with_last_score
+from sweeps.programs.own_loop.program import RUN_FILE, OwnLoopJob, has_weights, source_marks, trial_config_name
+from sweeps.programs.own_loop.scoring import saved_at_best, with_score_of
 from sweeps.programs.own_loop.scrubbing import scrub
+from sweeps.programs.own_loop.validations import Validations
 from sweeps.programs.own_loop.workplace import Site, Workplace
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder, readable_record
+from trainables.attached.order import (
+    ANSWER_FILE,
+    CALLS,
+    ORDER_FILE,
+    REFUSAL_FILE,
+    Answer,
+    Order,
+    Train,
+    read_pickle,
+    write_pickle,
+)
 from trainables.errors import SettingError
-from trainables.own_loop import FOLDER_VARIABLE, RESUMABLE_VARIABLE
+from trainables.own_loop import FOLDER_VARIABLE, ORDER_VARIABLE, RESUMABLE_VARIABLE
 from trainables.storage import Location, StorageError
 from trainables.training.spec import Callbacks
 
@@ -45,12 +58,15 @@ class RunState:
 
     While a job `is_open`, what it writes to its working folder has yet to arrive. `collected` came from there.
     `at_best` are the series of files that were saved at the best report. `sizes` are as the last job left them.
+    `weights` names the file of an attached model, which belongs to the report with the index `report`.
     """
 
     is_open: bool = False
     collected: list[str] = field(default_factory=list)
     at_best: list[str] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
+    weights: str | None = None
+    report: int = 0
 
     @classmethod
     def read(cls, folder: Location) -> "RunState":
@@ -69,6 +85,7 @@ class Run:
     site: Site
     files: Path
     collected: list[str]
+    order_folder: str
     silences: list[float] = field(default_factory=list)
 
     def resumes_from(self) -> list[Path]:
@@ -82,7 +99,38 @@ class Run:
     @property
     def variables(self) -> dict[str, str]:
         """The environment variables that `trainables.trial_folder` and `attach` read."""
-        return {FOLDER_VARIABLE: str(self.files), RESUMABLE_VARIABLE: "1" if self.job.resumable else ""}
+        resumable = "1" if self.job.resumable else ""
+        return {FOLDER_VARIABLE: str(self.files), RESUMABLE_VARIABLE: resumable, ORDER_VARIABLE: self.order_folder}
+
+
+@dataclass
+class Exchange:
+    """What a run's `attach` is given, and what comes back. `calls` are the files of the model's recorded calls.
+
+    `answer` stays None if the code never attaches a model. An order to train gets the run's own folder.
+    """
+
+    order: Order
+    calls: dict[str, bytes] = field(default_factory=dict)
+    answer: Answer | None = None
+
+    @contextlib.contextmanager
+    def opened(self, run_folder: Path) -> Iterator[str]:
+        """Yield the private folder through which this happens. A refusal of `attach` replaces the run's own failure."""
+        order = replace(self.order, folder=str(run_folder)) if isinstance(self.order, Train) else self.order
+        with tempfile.TemporaryDirectory(prefix="sweep-order-") as name:
+            folder = Path(name)
+            write_pickle(order, folder / ORDER_FILE)
+            (folder / CALLS).mkdir()
+            for file, content in self.calls.items():
+                (folder / CALLS / file).write_bytes(content)
+            try:
+                yield name
+            finally:
+                self.answer = read_pickle(folder / ANSWER_FILE)
+                self.calls = self.calls or {file.name: file.read_bytes() for file in (folder / CALLS).glob("*.pt")}
+                if (folder / REFUSAL_FILE).exists():
+                    raise SettingError((folder / REFUSAL_FILE).read_text(encoding="utf-8")) from None
 
 
 class OwnLoopRunner(ABC):
@@ -99,16 +147,21 @@ class OwnLoopRunner(ABC):
     def start(self, run: Run, listener: Listener, callbacks: Callbacks) -> None:
         """Run the code until it ends or is halted."""
 
-    def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
+    @contextlib.contextmanager
+    def ran(self, job: OwnLoopJob, callbacks: Callbacks, exchange: Exchange) -> Iterator[tuple[Path, Curve]]:
+        """Run the code to its end or its halt, and yield its folder on this machine's disk, and its reports."""
         ranks = self.ranks
         with _on_disk(Location(job.folder), ranks, callbacks.pulse) as folder, tempfile.TemporaryDirectory() as unheard:
             heard_in = folder if ranks.leads else Path(unheard)
-            curve = self._attempt(job, callbacks, folder, heard_in, goes_on=ranks.leads and _can_go_on(job, folder))
+            attempt = functools.partial(self._attempt, job, callbacks, exchange, folder, heard_in)
+            curve = attempt(goes_on=ranks.leads and _can_go_on(job, folder))
             if ranks.agree(curve.halted == LOST):
-                curve = self._attempt(job, callbacks, folder, heard_in, goes_on=False)
-            return _record(job, folder, curve) if ranks.leads else None
+                curve = attempt(goes_on=False)
+            yield folder, curve
 
-    def _attempt(self, job: OwnLoopJob, callbacks: Callbacks, folder: Path, heard_in: Path, goes_on: bool) -> Curve:
+    def _attempt(
+        self, job: OwnLoopJob, callbacks: Callbacks, exchange: Exchange, folder: Path, heard_in: Path, goes_on: bool
+    ) -> Curve:
         """Run the code once, from nothing unless it `goes_on`. Its reports are kept in the folder `heard_in`."""
         ranks = self.ranks
         if not goes_on:
@@ -118,16 +171,22 @@ class OwnLoopRunner(ABC):
         if ranks.agree(ranks.leads and curve.send() and not curve.has_ended):
             log = folder / ("output.log" if ranks.leads else f"output-rank-{ranks.rank}.log")
             listener = Listener(curve, job.metrics, log, job.patterns, job.source)
+            listener.validations = validations = validations_of(job, heard_in)
             (folder / "files").mkdir(parents=True, exist_ok=True)
-            with self._working(job, folder, curve) as run:
+            with exchange.opened(folder) as order_folder, self._working(job, folder, curve, order_folder) as run:
                 listener.arrival = Arrival(run.invocation.args)
-                self.start(run, listener, callbacks)
-            if ranks.leads and not (curve.reports or curve.halted):
+                try:
+                    self.start(run, listener, callbacks)
+                finally:
+                    validations.match(listener.scores_since)
+                    validations.save()
+            has_ended_it = exchange.answer is not None and exchange.answer.has_ended_run
+            if ranks.leads and not (curve.reports or curve.halted or has_ended_it):
                 raise listener.unreported()
         return curve
 
     @contextlib.contextmanager
-    def _working(self, job: OwnLoopJob, folder: Path, curve: Curve) -> Iterator[Run]:
+    def _working(self, job: OwnLoopJob, folder: Path, curve: Curve, order_folder: str) -> Iterator[Run]:
         """Make the working folder ready. However the run ends, what it wrote there is then moved to its `files/`."""
         ranks = self.ranks
         files = folder / "files"
@@ -137,7 +196,7 @@ class OwnLoopRunner(ABC):
         prepared = self._prepare(job, folder, state) if ranks.rank == first_here else None
         site, config = ranks.gather(prepared)[first_here]  # type: ignore[misc]
         invocation = Invocation.of(job.setup.program, job.seed, files, config, site.tree)
-        run = Run(job, invocation, site, files, state.collected)
+        run = Run(job, invocation, site, files, state.collected, order_folder)
         if ranks.leads:
             state.is_open = True
             state.write(folder)
@@ -234,6 +293,8 @@ def _can_go_on(job: OwnLoopJob, folder: Path) -> bool:
     reports, has_ended = read_reports(folder)
     if not reports:
         return False  # a checkpoint would hold progress that nobody has heard of
+    if state.weights and not has_weights(Location(str(folder)), state.weights):
+        return False
     if state.is_open:
         return job.resumable and not has_ended and _uses_trial_folder(folder / "files", state.collected)
     return (job.resumable or has_ended) and Location(str(folder / "files")).has_sizes(state.sizes)
@@ -250,13 +311,22 @@ def _best_index(curve: Curve) -> int | None:
     return None if score is None else [report["score"] for report in curve.reports].index(score)
 
 
-def _record(job: OwnLoopJob, folder: Path, curve: Curve) -> dict[str, Any]:
-    """The run's record, with the score that belongs to its files unless `objective.score` says which it is."""
+def validations_of(job: OwnLoopJob, folder: Path) -> Validations:
+    return Validations(folder, job.setup.objective, keeps_last=job.score == "last")
+
+
+def run_record(job: OwnLoopJob, folder: Path, curve: Curve) -> dict[str, Any]:
+    """The run's record, with the score that belongs to its weights or files unless `objective.score` says which."""
     record = curve.result()
-    is_best = job.score == "best" or (job.score is None and RunState.read(Location(str(folder))).at_best)
-    if record["state"] != "complete" or is_best:
+    if record["state"] != "complete":
         return record
-    return with_last_score(record, curve.reports[-1], job.setup.objective.metric)
+    state = RunState.read(Location(str(folder)))
+    metric = job.setup.objective.metric
+    if state.weights:
+        return with_score_of(record, curve.reports[state.report], metric) | {"weights": state.weights}
+    if job.score == "best" or (job.score is None and state.at_best):
+        return record
+    return with_score_of(record, curve.reports[-1], metric)
 
 
 @contextlib.contextmanager

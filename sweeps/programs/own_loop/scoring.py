@@ -66,7 +66,7 @@ def _saved_files(files: Path) -> list[_Saved]:
     return [file for file in found if file.size]
 
 
-def with_last_score(record: dict[str, Any], last: Report, metric: str) -> dict[str, Any]:
-    """The record of a complete run, with the score and metrics of its last report."""
-    metrics = {"seconds": last["seconds"]} | last["metrics"]
-    return record | {"score": last["metrics"][metric], "metrics": metrics, "best_epoch": last["epoch"]}
+def with_score_of(record: dict[str, Any], report: Report, metric: str) -> dict[str, Any]:
+    """The record of a complete run, with the score and metrics of this report. Its time stays that of the whole run."""
+    metrics = {"seconds": record["metrics"]["seconds"]} | report["metrics"]
+    return record | {"score": report["metrics"][metric], "metrics": metrics, "best_epoch": report["epoch"]}

@@ -24,6 +24,7 @@ EXIT_SECONDS = 10
 """A script that was told to stop has this long to clean up."""
 SAVE_SECONDS = 120
 """A resumable script that is writing a checkpoint has this long to finish it."""
+QUESTIONS = ("validation", "pulse")
 LOG_SUFFIXES = (".log", ".txt", ".csv", ".jsonl", ".out", ".err", ".wandb")
 
 
@@ -33,6 +34,7 @@ class ScriptProcess:
     def __init__(self, spawn: Callable[[dict[str, str]], subprocess.Popen[bytes]], listener: Listener) -> None:
         self._listener = listener
         self.is_waiting = False
+        self._question: dict[str, Any] | None = None
         self.heard_at = time.monotonic()
         with contextlib.ExitStack() as stack:
             self._scratch = stack.enter_context(guard.guarded())
@@ -72,6 +74,14 @@ class ScriptProcess:
 
     def read(self, seconds: float) -> bool:
         """Give the listener whatever arrives within this time. Returns whether anything did."""
+        has_arrived = self._read_once(seconds)
+        if question := self._question:
+            self._question = None
+            self._read_once(0)  # what was printed just before it
+            os.write(self._answers, GO_ON if self._listener.asked(question) else STOP)
+        return has_arrived
+
+    def _read_once(self, seconds: float) -> bool:
         if len(self._selector.get_map()) == 2:  # the output has closed, so the script is about to end
             seconds = min(seconds, 0.005)
         events = self._selector.select(seconds)
@@ -88,6 +98,9 @@ class ScriptProcess:
                 printed.append((key.fd, key.data.decode(data)))
         # The messages are read after the text and heard before it, so no line overtakes one that was sent earlier.
         for message in self._messages():
+            if message["kind"] in QUESTIONS:
+                self._question = message
+                continue
             self.is_waiting = self.is_waiting or message["kind"] == "log"
             self._listener.told(message)
         for stream, text in printed:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sweeps.programs.failures import Cancelled, ScriptFailed, kind_of_crash, with_original_paths
+from sweeps.programs.own_loop.holding import HoldingRunner
 from sweeps.programs.own_loop.listener import Listener
-from sweeps.programs.own_loop.runner import OwnLoopRunner, Run
+from sweeps.programs.own_loop.runner import Run
 from sweeps.programs.script.environment import own_variables, slot_variables
 from sweeps.programs.script.process import ScriptProcess
 from sweeps.programs.script.starting import spawn
@@ -26,7 +27,7 @@ ERROR_WORD = re.compile(r"(?<!_)error(?!_)", re.I)
 """Not as part of a name, such as that of the variable which Hydra advises to set."""
 
 
-class ScriptRunner(OwnLoopRunner):
+class ScriptRunner(HoldingRunner):
     def start(self, run: Run, listener: Listener, callbacks: Callbacks) -> None:
         job = run.job
         invocation = run.invocation

@@ -21,6 +21,7 @@ from trainables.export.adapters import export_adapter
 from trainables.export.hf import export_pretrained, outermost
 from trainables.export.pt2 import exported_bytes
 from trainables.models.weights import Weights, decode_state, read_weights
+from trainables.pruning.loader import export_loader
 from trainables.pruning.measure import compare_latency, example_batch
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location, StorageError
@@ -38,7 +39,7 @@ PROGRAM = "model.pt2"
 MOST_COLUMNS = 100_000
 
 
-def _open(inputs: JobInputs, train: dict[str, Any], file: str) -> tuple[Weights, Evaluator]:
+def open_checkpoint(inputs: JobInputs, train: dict[str, Any], file: str) -> tuple[Weights, Evaluator]:
     """Read a checkpoint as a whole model's weights, and build that model on this rank's device."""
     weights = dataclasses.replace(whole_weights(inputs.task, read_weights(Location(file)), file), masks={})
     alone = Ranks(device=inputs.ranks.device)
@@ -71,10 +72,9 @@ def _interface(inputs: JobInputs, folder: Location, weights: str) -> dict[str, A
 
 def _reported(file: str) -> dict[str, float]:
     """Return what the run measured for this checkpoint. Its result lies beside it."""
-    name = Location(file).name
-    before, _, after = file.rpartition(name)  # a store's options may follow the name
-    result = Checkpoints(Location(before + after)).read_result()
-    return result.metrics if result and result.weights == name else {}
+    location = Location(file)
+    result = Checkpoints(location.parent).read_result()
+    return result.metrics if result and result.weights == location.name else {}
 
 
 def _checks(inputs: JobInputs, weights: Weights, evaluator: Evaluator, file: str, fold: int, title: str) -> FileChecks:
@@ -95,7 +95,7 @@ def export_best(inputs: JobInputs, job: ExportJob) -> Any:
     best = Location(job.folder)
     file = job.refit or folds[0]
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
-        weights, evaluator = _open(inputs, train, file)
+        weights, evaluator = open_checkpoint(inputs, train, file)
         weights.write(best / MODEL)
         checks = _checks(inputs, weights, evaluator, file, 0, Location(job.destination).name)
         checks.check_weights(best, MODEL)
@@ -113,7 +113,7 @@ def export_best(inputs: JobInputs, job: ExportJob) -> Any:
         for index, fold_file in enumerate(folds):
             found["checks"] |= _export_fold(inputs, train, fold_file, index, best)
         # The report shows validation rows, which the refit has trained on, so it is made from the first fold.
-        first = _test_and_report(inputs, _open(inputs, train, folds[0])[1], 0, best)
+        first = _test_and_report(inputs, open_checkpoint(inputs, train, folds[0])[1], 0, best)
         return first | _export_fold_predictions(inputs, train, folds, best) | found
 
 
@@ -123,12 +123,12 @@ def score_on_test(inputs: JobInputs, job: ScoreOnTestJob) -> Any:
         return None
     with torch_flags(inputs.spec(job.setup.train).train, inputs.ranks.device):
         test = inputs.data.fold(job.fold).sets.get("test")
-        return _open(inputs, job.setup.train, job.weights)[1].metrics("test", test) if test else {}
+        return open_checkpoint(inputs, job.setup.train, job.weights)[1].metrics("test", test) if test else {}
 
 
 def _export_fold(inputs: JobInputs, train: dict[str, Any], file: str, index: int, best: Location) -> dict[str, Any]:
     """Write one fold's weights, and return their check."""
-    weights, evaluator = _open(inputs, train, file)
+    weights, evaluator = open_checkpoint(inputs, train, file)
     name = f"fold-{index}/{MODEL}"
     weights.write(best / name)
     checks = _checks(inputs, weights, evaluator, file, index, "best")
@@ -151,7 +151,7 @@ def _export_fold_predictions(
     tests = []
     try:
         for index, file in enumerate(files):
-            weights, evaluator = _open(inputs, train, file)
+            weights, evaluator = open_checkpoint(inputs, train, file)
             sets = inputs.data.fold(index).sets
             _refuse_token_logits(evaluator, sets["val"])
             columns = _columns(inputs, sets["val"], evaluator.predictions(sets["val"])[0], weights)
@@ -196,19 +196,16 @@ def export_pruned(inputs: JobInputs, job: ExportPrunedJob) -> Any:
     target = Location(job.folder)
     fold = inputs.data.fold(job.fold)
     with torch_flags(inputs.spec(train).train, inputs.ranks.device):
-        weights, evaluator = _open(inputs, train, job.pruned)
+        weights, evaluator = open_checkpoint(inputs, train, job.pruned)
         checks = _checks(inputs, weights, evaluator, job.pruned, job.fold, "pruned")
-        for name in [SPARSE_MODEL] if weights.facts.get("cuts") else [MODEL, SPARSE_MODEL]:
-            weights.write(target / name, compact=name == SPARSE_MODEL)
-            checks.check_weights(target, name)
-        export_pretrained(checks, weights, target)
-        reference = _open(inputs, train, job.dense)[1]
+        write_pruned_weights(checks, weights, target)
+        reference = open_checkpoint(inputs, train, job.dense)[1]
         batch = example_batch(evaluator, fold)
         latency = compare_latency(evaluator, reference.model, batch, seconds=1.0)
 
         # The report shows validation rows, so it is made from a model that has not trained on them.
-        shown = evaluator if job.validated == job.pruned else _open(inputs, train, job.validated)[1]
-        models = ((sparsity, _open(inputs, train, file)[1].model) for sparsity, file in job.levels)
+        shown = evaluator if job.validated == job.pruned else open_checkpoint(inputs, train, job.validated)[1]
+        models = ((sparsity, open_checkpoint(inputs, train, file)[1].model) for sparsity, file in job.levels)
         found = _test_and_report(inputs, shown, job.fold, target, lambda: make_level_report(shown, fold, models))
         test = fold.sets.get("test")
         if test and shown is not evaluator:
@@ -216,12 +213,21 @@ def export_pruned(inputs: JobInputs, job: ExportPrunedJob) -> Any:
         found["dense_test"] = reference.metrics("test", test) if test else {}
         found |= _interface(inputs, target, SPARSE_MODEL)
         found["scoring"] = scoring_signature(reference, inputs.data.fold(0), inputs.objective.metric)
-        _export_program(checks, batch, target)
+        export_program(checks, batch, target)
         found["checks"] = checks.as_json()
     return found | latency
 
 
-def _export_program(checks: FileChecks, batch: Any, target: Location) -> None:
+def write_pruned_weights(checks: FileChecks, weights: Weights, target: Location) -> None:
+    """Write and check the weight files, `load.py` and `hf/`."""
+    for name in [SPARSE_MODEL] if weights.facts.get("cuts") else [MODEL, SPARSE_MODEL]:
+        weights.write(target / name, compact=name == SPARSE_MODEL)
+        checks.check_weights(target, name)
+    export_loader(checks, weights, target / SPARSE_MODEL)
+    export_pretrained(checks, weights, target)
+
+
+def export_program(checks: FileChecks, batch: Any, target: Location) -> None:
     """Write `model.pt2` if it gives the model's outputs on the validation batches. This moves the model to the CPU."""
     evaluator = checks.evaluator
     rows = dataclasses.replace(checks.rows, place=Placement(double=evaluator.place.double))

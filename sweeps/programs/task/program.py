@@ -136,21 +136,15 @@ class TaskProgram(Program):
                 keys.drop(tree, key)
         task = self._without_nulls("task", tree.get("task") or {})
         train = self._without_nulls("train", tree.get("train") or {})
-        pruning = self._without_nulls("pruning", tree.get("pruning") or {})
         build_task(self.task_class, task)
 
         idle = {f"train.{name}": need for name, need in parse(TrainSettings, train, "train.").idle().items()}
         train = {name: value for name, value in train.items() if f"train.{name}" not in idle}
-        settings = parse(PruningSettings, pruning, "pruning.")
-        idle |= {f"pruning.{name}": need for name, need in settings.idle().items()}
-        pruning = {name: value for name, value in pruning.items() if f"pruning.{name}" not in idle}
-        if settings.on:
+        self.refuse_idle_values(idle, values)
+        pruning, idle_pruning = self.checked_pruning(tree, values)
+        if (settings := parse(PruningSettings, pruning)).on:
             level_training(train, settings)
-
-        for key, need in idle.items():
-            if key in values and values[key] != self.default(key):
-                raise SettingError(f"{key} would have no effect: it needs {need}.", key, "Give its range a `when`.")
-        return Recipe(task, train, pruning, idle, section=self.key)
+        return Recipe(task, train, pruning, idle | idle_pruning, section=self.key)
 
     def _without_nulls(self, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Drop each `null`, which restores a default, unless it is the value of a task's field that can be None."""

@@ -188,7 +188,7 @@ def test_a_script_sees_only_its_own_cores_and_no_gpu_in_a_cpu_slot(tmp_path):
     [
         ("train.lr=0.1", "train.lr is for tasks"),
         ("train.lr=choice(0.1,0.2)", "train.lr is for tasks"),
-        ("pruning=imp", "pruning.preset is for tasks"),
+        ("refit=true", "refit is for tasks"),
         ("folds.count=3", "folds.count is for tasks"),
         ("stopping=halving", "needs resumable=true"),
         ("args.seed=choice(1,2)", "args.seed cannot be searched"),

@@ -86,7 +86,7 @@ def sweep(folder, oddity, *words):
 def test_every_file_of_an_honest_model_has_exactly_the_reported_score(tmp_path):
     result, found, _ = sweep(tmp_path, "dropout", *PRUNE, "folds.count=2")
     files = ["model.safetensors", "fold-0/model.safetensors", "fold-1/model.safetensors"]
-    pruned = ["model.safetensors", "model.sparse.safetensors", "model.pt2"]
+    pruned = ["model.safetensors", "model.sparse.safetensors", "load.py", "model.pt2"]
     assert found.keys() == {f"best/{name}" for name in files} | {f"pruned/{name}" for name in pruned}
     assert {finding["outcome"] for finding in found.values()} == {"same"}
     summary = read_json(result / "summary.json")

@@ -74,7 +74,7 @@ def test_a_language_model_with_lora_loads_merged_as_an_adapter_and_pruned(tmp_pa
     assert (torch.cat(matrices) == 0).float().mean() == 0.5
     assert outcomes(result, "best") == dict.fromkeys(["model.safetensors", "hf", "adapter"], "same")
     assert outcomes(result, "pruned") == dict.fromkeys(
-        ["model.safetensors", "model.sparse.safetensors", "hf", "model.pt2"], "same"
+        ["model.safetensors", "model.sparse.safetensors", "load.py", "hf", "model.pt2"], "same"
     )
     interface, batch = read_json(result / "best" / "export.json")["interface"], validation_batch(result)
     assert [spec["name"] for spec in interface["inputs"]] == ["input_ids", "attention_mask"]

@@ -1,0 +1,451 @@
+"""The jobs on a model that a script or function has attached: its trials, levels, exports and deployed files.
+
+Only the script can build the model and score it, so each step is a run of the script. A *visit* is such a run that is
+thrown away: it ends at `attach` once an errand is done, or at its first report, which then scores the given weights.
+All of a slot's ranks take the same steps, and the leader alone touches files.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import json
+import math
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sweeps.config import keys
+from sweeps.programs.failures import ScriptFailed
+from sweeps.programs.own_loop import errands
+from sweeps.programs.own_loop.curve import Curve
+from sweeps.programs.own_loop.program import ExportWeightsJob, OwnLoopJob, RehearsalJob
+from sweeps.programs.own_loop.retraining import ScriptRetraining
+from sweeps.programs.own_loop.runner import Exchange, OwnLoopRunner, RunState, run_record, validations_of
+from sweeps.programs.task.exporting import MODEL, SPARSE_MODEL
+from sweeps.programs.task.jobs import (
+    CandidatesJob,
+    DeployCheckJob,
+    ExportPrunedJob,
+    LevelJob,
+    ScoreFileJob,
+    TimeFilesJob,
+)
+from sweeps.protocol import Job
+from sweeps.redaction import Secrets
+from trainables.attached.order import Answer, Errand, LevelStart, Order, Score, Train
+from trainables.attached.recorded import TRAINING
+from trainables.errors import SettingError
+from trainables.export import candidates
+from trainables.models.weights import Weights, read_weights
+from trainables.pruning.levels import Level
+from trainables.seeds import Purpose, derive
+from trainables.storage import Location
+from trainables.training.comparison import ON_A_CPU, Finding, compare_scores
+from trainables.training.history import Report
+from trainables.training.parallel import Ranks
+from trainables.training.spec import Callbacks
+
+UNSEEN = (
+    "No report of the script follows a validation of the model that it has attached, or of a copy of that model. "
+    "Call the model after model.eval() or under torch.no_grad(), outside any compiled function, before each report."
+)
+UNMATCHED = (
+    "So the reported score does not follow from the attached model's state_dict() alone. Report the score of one "
+    "validation of that model, and keep what it learns in parameters and buffers."
+)
+
+
+class HoldingRunner(OwnLoopRunner):
+    """`calls` has the recorded calls of the recipe that was last worked on. They are never stored with the results."""
+
+    def __init__(self, ranks: Ranks, host: str) -> None:
+        super().__init__(ranks, host)
+        self.calls: dict[str, dict[str, bytes]] = {}
+
+    def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
+        script = AttachedScript(self, job, callbacks)
+        result = STEPS[type(job.work)](script, job.work) if job.work else script.train(job, Train())
+        return result if self.ranks.leads else None
+
+
+@dataclass(frozen=True)
+class Visit:
+    answer: Answer
+    reports: list[Report]
+
+
+class AttachedScript:
+    """The runs of the script that one job makes. `job` has the dense run's settings."""
+
+    def __init__(self, runner: HoldingRunner, job: OwnLoopJob, callbacks: Callbacks) -> None:
+        self.job = job
+        self.callbacks = callbacks
+        self.metric = job.setup.objective.metric
+        self._runner = runner
+
+    def by_leader(self, step: Callable[[], Any]) -> Any:
+        """Take a step on the leading rank, and give every rank its result."""
+        ranks = self._runner.ranks
+        return ranks.agree(step() if ranks.leads else None)
+
+    def facts(self, weights: str) -> dict[str, Any]:
+        return self.by_leader(lambda: read_weights(Location(weights)).facts)
+
+    def as_trained(self, weights: str) -> dict[str, Any]:
+        """Take the seed of the run that made these weights, since it may have split the data. Returns their facts."""
+        facts = self.facts(weights)
+        self.job = replace(self.job, seed=facts.get("run_seed", self.job.seed))
+        return facts
+
+    # Visits
+
+    def visit(self, order: Order, reports: int = 1, seed: int | None = None) -> Visit:
+        """Run the script with this order, up to so many reports."""
+        ranks = self._runner.ranks
+        needs_calls = isinstance(order, Errand) or (isinstance(order, Score) and bool(order.start or order.file))
+        exchange = Exchange(order, self.calls() if needs_calls else {})
+        callbacks = Callbacks(pauses=(reports,), go_on=lambda: False, pulse=self.callbacks.pulse)
+        with tempfile.TemporaryDirectory(prefix="sweep-visit-") as temporary:
+            job = replace(self.job, folder=f"{temporary}/run", resumable=False, score="last", ruler=None, length=None)
+            job = replace(job, seed=job.seed if seed is None else seed)
+            with self._runner.ran(job, callbacks, exchange) as (_, curve):
+                answer, heard = ranks.agree((exchange.answer, curve.reports[:reports]))
+        if isinstance(order, Score) and order.records:
+            self._runner.calls = {self._recipe_key: ranks.agree(exchange.calls)}
+        return Visit(self._heard(answer), heard)
+
+    def _heard(self, answer: Answer | None) -> Answer:
+        """Pass on the notes of `attach`, and refuse code that has not called it."""
+        if answer is None:
+            raise SettingError(
+                "pruning= and deploy= need the model, and this run did not attach one.",
+                way_out="Add `model = trainables.attach(model)` before its optimiser is built, or attach its Trainer.",
+            )
+        for note in answer.notes:
+            warnings.warn(note, stacklevel=1)
+        return answer
+
+    @property
+    def _recipe_key(self) -> str:
+        return json.dumps([self.job.sweep, self.job.setup.program, self.job.seed], sort_keys=True)
+
+    def calls(self) -> dict[str, bytes]:
+        """Return the first calls that the dense run makes of its model, in training and in validation."""
+        if self._recipe_key not in self._runner.calls:
+            visit = self.score(Score(None, records=True))
+            if not any(name.startswith(TRAINING) for name in self._runner.calls[self._recipe_key]):
+                self.visit(Score(None, records=True), reports=2)  # it validates before it trains
+            if visit.answer.misfit:
+                self._runner.calls.clear()
+                raise SettingError(
+                    f"The script changes the model's layers after trainables.attach: {visit.answer.misfit} is not as "
+                    "it was then.",
+                    way_out="Call trainables.attach after the last such change.",
+                )
+        return self._runner.calls[self._recipe_key]
+
+    def score(self, order: Score) -> Visit:
+        """Have the script's own validation score what the order names."""
+        visit = self.visit(order)
+        if not visit.answer.rows:
+            self._runner.calls.clear()
+            raise SettingError(UNSEEN)
+        return visit
+
+    def score_of(self, visit: Visit) -> float:
+        return visit.reports[0]["metrics"].get(self.metric, math.nan)
+
+    def compare(self, order: Score, facts: dict[str, Any], first: Visit | None = None) -> Finding:
+        """Compare what the script's validation gives for an order with the score that was reported for its weights."""
+        first = first or self.score(order)
+        visits = itertools.chain([first], (self.score(replace(order, draw=draw)) for draw in itertools.count(1)))
+        # Unless other kernels have run, nothing is rounded otherwise, and no row can have been tipped.
+        is_exact = first.answer.tolerance == ON_A_CPU and not (order.file or facts.get("compiled"))
+        rows: Any = math.inf if is_exact else first.answer.rows
+        expected = {self.metric: facts["score"]}
+        return compare_scores(
+            lambda: {self.metric: self.score_of(next(visits))}, expected, first.answer.tolerance, rows
+        )
+
+    def errand(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Call `work` inside the script, with these arguments and its model."""
+        return self.visit(Errand(partial(work, *map(_without_setup, args)))).answer.result
+
+    # Training
+
+    def train(self, job: OwnLoopJob, order: Train) -> dict[str, Any]:
+        """Run the script to its end or its halt, and keep the weights of its best report. Returns the run's record."""
+        exchange = Exchange(order, self.calls() if order.start else {})
+        with self._runner.ran(job, self.callbacks, exchange) as (folder, curve):
+            answer, is_complete = self.by_leader(lambda: (exchange.answer, curve.result()["state"] == "complete"))
+            if answer and self._heard(answer).problem:
+                warnings.warn(f"The sweep saves no model of its own, since {answer.problem}.", stacklevel=1)
+            if is_complete:
+                self._keep_weights(job, folder, curve)
+            return self.by_leader(lambda: run_record(job, folder, curve))
+
+    def _keep_weights(self, job: OwnLoopJob, folder: Path, curve: Curve) -> None:
+        validations = validations_of(job, folder)
+        match = self.by_leader(lambda: validations.chosen(curve.reports))
+        if match is None:
+            self.by_leader(validations.clear)
+            return
+        files = self.by_leader(lambda: [str(folder / name) for name in match.names])
+        file = files[0] if match.is_certain else self._closest(files, match.score)
+
+        def keep() -> None:
+            state = RunState.read(Location(str(folder)))
+            state.report = [report["time"] for report in curve.reports].index(match.time)
+            state.weights = f"best-{state.report + 1}.safetensors"
+            facts = {"score": match.score, "run_seed": job.seed, "updates": validations.updates}
+            _copy_weights(file, Location(str(folder)) / state.weights, facts)
+            state.write(folder)
+            validations.clear()
+
+        self.by_leader(keep)
+
+    def _closest(self, files: Sequence[str], score: float) -> str:
+        """Of several weights that were validated for one report, as are a model and its average, find the report's."""
+        gaps = {}
+        for file in reversed(files):
+            gap = abs(self.score_of(self.score(Score(file))) - score)
+            gaps[file] = gap if math.isfinite(gap) else math.inf
+            if gap == 0:
+                break
+        return min(gaps, key=gaps.__getitem__)
+
+
+def _without_setup(value: Any) -> Any:
+    """A job goes to the script without the sweep's settings and secrets."""
+    if not isinstance(value, Job):
+        return value
+    return replace(value, setup=replace(value.setup, program={}, secrets=Secrets()))
+
+
+def _copy_weights(source: str, target: Location, facts: dict[str, Any], with_masks: bool = True) -> None:
+    weights = read_weights(Location(source))
+    Weights(weights.tensors, {"state": {}} | weights.facts | facts, weights.masks if with_masks else {}).write(target)
+
+
+# Pruning
+
+
+def rehearse(script: AttachedScript, job: RehearsalJob) -> None:
+    script.errand(errands.rehearse, job.level)
+
+
+def run_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
+    """Train or only score a level, and measure its size and its speed."""
+    level = job.level
+    script.job = replace(script.job, seed=level.seed)
+    folder = Location(job.folder) / level.key
+    with _naming_the_cut(level):
+        record = _train_level(script, job) if level.trains and not level.source else _score_level(script, job)
+    if record["state"] != "complete":
+        return record
+    figures = script.errand(errands.measure, (folder / record["weights"]).uri)
+    return record | {"layers": figures.pop("layers"), "metrics": record["metrics"] | figures}
+
+
+@contextlib.contextmanager
+def _naming_the_cut(level: Level) -> Iterator[None]:
+    """Say what a script that has run on the dense model is likely to have done, if it fails on the smaller one."""
+    try:
+        yield
+    except Exception as error:
+        is_bug = error.failure.kind == "bug" if isinstance(error, ScriptFailed) else type(error) is RuntimeError
+        if not (is_bug and level.cut and level.cut.structure in ("channels", "layers")):
+            raise
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise SettingError(
+            f"With pruning.structure={level.cut.structure} the model has other shapes, and {reason}.",
+            way_out="Load weights before trainables.attach, and make other instances by copy.deepcopy after it.",
+        ) from error
+
+
+def _level_start(script: AttachedScript, job: LevelJob) -> LevelStart | None:
+    level = job.level
+    if level.parent is None:
+        return None
+
+    def file_of(one: Level) -> str:
+        state = RunState.read(Location(job.folder) / one.key)
+        assert state.weights is not None
+        return (Location(job.folder) / one.key / state.weights).uri
+
+    files = script.by_leader(lambda: {one.key: file_of(one) for one in (level.parent, level.dense)})
+    start = LevelStart(level, job.folder, files)
+    if not level.gradual:
+        return start
+    if not (updates := script.facts(files[level.dense.key]).get("updates")):
+        problem = "pruning.schedule=gradual counts the steps of a torch optimiser, and none are known of the dense run."
+        raise SettingError(problem, "pruning.schedule", "Use another schedule.")
+    defaults = {name: option.default for name, option in script.job.options.items()}
+    retraining = ScriptRetraining("script", script.job.setup.program["args"], defaults, can_be_seeded=True)
+    return replace(start, updates=max(1, round(updates * retraining.relative_length(level))))
+
+
+def _score_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
+    """Score the dense weights that the level adopts, or its parent's once they are cut."""
+    level = job.level
+    folder = Location(job.folder) / level.key
+    name = "best-0.safetensors"
+    source = level.source or (folder / name).uri
+    script.by_leader(folder.delete)
+    visit = script.score(Score(source, _level_start(script, job)))
+    report = visit.reports[0]
+    script.by_leader(lambda: script.callbacks.report([report]))
+    score = script.score_of(visit)
+    record = {"score": score, "metrics": report["metrics"], "weights": name, "best_epoch": 0.0}
+    if not math.isfinite(score):
+        return record | {"state": "diverged", "reason": f"{script.metric} was not finite", "score": None}
+
+    def keep() -> None:
+        _copy_weights(source, folder / name, {"score": score, "run_seed": level.seed, "compiled": False})
+        (folder / "reports.jsonl").write(json.dumps(report) + "\n")
+        (folder / "run.json").write_json(dataclasses.asdict(RunState(weights=name)))
+
+    script.by_leader(keep)
+    return record | {"state": "complete", "reason": "was scored"}
+
+
+def _train_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
+    level = job.level
+    folder = Location(job.folder) / level.key
+    program = copy.deepcopy(script.job.setup.program)
+    for name, value in (level.args or {}).items():
+        keys.put(program, f"args.{name}", value)
+    own = replace(script.job, folder=folder.uri, setup=replace(script.job.setup, program=program))
+    with _with_fresh_weights(script, _level_start(script, job)) as start:
+        record = script.train(own, Train(start=start, snapshot_step=level.snapshot_step))
+    if record["state"] != "complete":
+        return record
+    if record["weights"] is None and level.gradual:
+        problem = "The script made no report of the attached model after the gradual schedule's last cut."
+        raise SettingError(problem, way_out="Lower pruning.gradual_end, or let it train as long as its dense run.")
+    if record["weights"] is None:
+        raise SettingError(UNSEEN)
+    if level.number <= 1:  # later levels do as the first does, and the chosen one is checked again
+        file = (folder / record["weights"]).uri
+        if not (finding := script.compare(Score(file), script.facts(file))).agrees:
+            raise SettingError(f"With the weights that it validated, the script {finding}. {UNMATCHED}")
+    return record
+
+
+@contextlib.contextmanager
+def _with_fresh_weights(script: AttachedScript, start: LevelStart | None) -> Iterator[LevelStart | None]:
+    """Get new first weights from the script under another seed. The level keeps its own, which may split the data."""
+    if start is None or start.level.start != "fresh":
+        yield start
+        return
+    level = start.level
+    file = Location(start.levels) / level.dense.key / f"fresh-{level.key}.safetensors"
+    try:
+        seed = derive(level.seed, Purpose.PRUNE, level.number) % 2**31
+        script.visit(Train(snapshot_step=0, snapshot=file.uri), reports=2, seed=seed)
+        if script.facts(file.uri)["first"] == script.facts(start.weights[level.dense.key]).get("first"):
+            raise SettingError(
+                "A level is to start from new weights, but the script draws the same ones under another seed.",
+                way_out="Let its seed decide them, or leave out pruning.after=fresh and the reinit control.",
+            )
+        yield replace(start, fresh=file.uri)
+    finally:
+        script.by_leader(file.delete)
+
+
+# Exports
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    return {name: value for name, value in vars(finding).items() if value is not None}
+
+
+def export_best(script: AttachedScript, job: ExportWeightsJob) -> dict[str, Any]:
+    """Write a trial's weights if the script's validation gives their score, and then their converted forms."""
+    facts = script.as_trained(job.weights)
+    file = Location(job.folder) / MODEL
+    script.by_leader(lambda: _copy_weights(job.weights, file, {}, with_masks=False))
+    try:
+        finding = script.compare(Score(file.uri), facts)
+        fault = None if finding.agrees else f"with it, the script {finding}. {UNMATCHED}"
+    except (SettingError, ScriptFailed) as error:
+        fault = str(error)
+    if fault:
+        script.by_leader(file.delete)
+        missed = Finding("failed" if job.needed else "left_out", note=f"There is no best/{MODEL}: {fault}")
+        return {"checks": {MODEL: _as_json(missed)}}
+    try:
+        found = script.errand(errands.export_best, file.uri, job.folder)
+    except (SettingError, ScriptFailed) as error:
+        found = {"checks": {"model.pt2": _as_json(Finding("left_out", note=f"best/{MODEL} is not converted: {error}"))}}
+    return found | {"checks": found["checks"] | {MODEL: _as_json(finding)}}
+
+
+def export_pruned(script: AttachedScript, job: ExportPrunedJob) -> dict[str, Any]:
+    facts = script.as_trained(job.pruned)
+    found = script.errand(errands.export_pruned, job)
+    finding = script.compare(Score((Location(job.folder) / SPARSE_MODEL).uri), facts)
+    if not finding.agrees:
+        finding = replace(finding, note=f"With pruned/{SPARSE_MODEL}, the script {finding}. {UNMATCHED}")
+    found["checks"][SPARSE_MODEL] = _as_json(finding)
+    return found | {"test": {}, "dense_test": {}, "report": {}}
+
+
+# Deploying
+
+
+def check_deploying(script: AttachedScript, job: DeployCheckJob) -> Any:
+    return script.errand(errands.deploy, job)[0]
+
+
+def export_candidates(script: AttachedScript, job: CandidatesJob) -> Any:
+    """Write a checkpoint's files, and score each by the script's own validation.
+
+    If a file cannot take the model's place there, only the one that gives the model's outputs is a candidate.
+    """
+    facts = script.as_trained(job.weights)
+    found, stands_in = script.errand(errands.deploy, job)
+    for precision, entry in list(found["precisions"].items()):
+        file = Location(job.folder) / entry["name"]
+        order = Score(job.weights, file=file.uri, threads=job.deploy.threads)
+        visit = script.score(order) if stands_in else None
+        is_exact = precision in ("fp32", "fp64")
+        if visit and not visit.answer.model_calls:
+            score = script.score_of(visit)
+            if is_exact and not (finding := script.compare(order, facts, visit)).agrees:
+                raise SettingError(f"with its file, the script {finding}.")
+        elif is_exact:
+            score = facts["score"]
+        else:
+            warnings.warn(
+                "The script's validation calls several parts of the model, so no file can take its place there. Only "
+                "files that give the model's own outputs are candidates.",
+                stacklevel=1,
+            )
+            script.by_leader(file.delete)
+            del found["precisions"][precision]
+            continue
+        found["precisions"][precision] = {"name": entry["name"], "score": score}
+    return found
+
+
+def time_files(script: AttachedScript, job: TimeFilesJob) -> Any:
+    files = [(Location(folder), name) for folder, name in job.files]
+    return script.by_leader(lambda: candidates.time_files(files, job.deploy.threads, script.callbacks.pulse))
+
+
+STEPS: dict[type[Job], Callable[[AttachedScript, Any], Any]] = {
+    RehearsalJob: rehearse,
+    LevelJob: run_level,
+    ExportWeightsJob: export_best,
+    ExportPrunedJob: export_pruned,
+    DeployCheckJob: check_deploying,
+    CandidatesJob: export_candidates,
+    TimeFilesJob: time_files,
+    ScoreFileJob: lambda script, job: None,  # there is no test set
+}

@@ -1,0 +1,255 @@
+"""Pruning and deploying a model that the user's own loop has attached. Each score is computed again from its file."""
+
+import runpy
+import shutil
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import trainables
+from sweeps.errors import SweepError
+from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
+from tests.sweeps.scripts import loops
+from trainables import SettingError
+from trainables.export.onnx import onnx_runtime
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+ONE_CUT = ("pruning=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100", "pruning.after=rewind_lr")
+CHANNELS = (*ONE_CUT, "pruning.structure=channels")
+
+
+@pytest.fixture
+def quick_timing(monkeypatch):
+    monkeypatch.setattr("trainables.export.timing.MOST_TURNS", 2)
+
+
+@pytest.fixture
+def no_programs(monkeypatch):
+    """Tracing `model.pt2` takes longer than all the rest of such a sweep."""
+    monkeypatch.setattr("sweeps.programs.own_loop.errands.export_program", lambda *_: None)
+
+
+def space(folder, style="", kind="function", **changes):
+    shutil.copy(loops.__file__, folder / "own_loops.py")
+    named = {"function": "own_loops.main"} if kind == "function" else {"script": "own_loops.py"}
+    settings = {"args": {"style": style}, "objective": "val_loss", "trials": 1, "finalists": 0}
+    (folder / "own.yaml").write_text(yaml.safe_dump(named | settings | changes))
+    return folder / "own.yaml"
+
+
+def pruned_model(folder, model=None):
+    return runpy.run_path(str(folder / "pruned" / "load.py"))["load"](model or loops.Net()).eval()
+
+
+def best_model(folder):
+    model = loops.Net().eval()
+    model.load_state_dict(load_file(folder / "best" / "model.safetensors"))
+    return model
+
+
+def zeros(model):
+    matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+    return sum(int((weight == 0).sum()) for weight in matrices) / sum(weight.numel() for weight in matrices)
+
+
+def printed(score):
+    return pytest.approx(score, abs=1e-6)
+
+
+def test_outside_a_sweep_attach_returns_the_model_and_hooks_nothing():
+    model = loops.Net()
+    assert trainables.attach(model) is model
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_the_best_reports_weights_are_saved_though_the_script_saves_its_last(tmp_path):
+    folder = sweep_inline(space(tmp_path, "worsens"))
+    scores = curve(folder, 0, "val_loss")
+    assert scores[-1] > min(scores) == read_json(folder / "summary.json")["best"]["score"]
+    assert loops.loss_of(best_model(folder)) == printed(min(scores))
+    assert loops.loss_of(torch.export.load(folder / "best" / "model.pt2").module()) == printed(min(scores))
+    assert (folder / "best" / "files" / "last.pt").exists()
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_with_score_last_the_last_weights_are_saved(tmp_path):
+    folder = sweep_inline(space(tmp_path, "worsens"), "objective.score=last")
+    assert loops.loss_of(best_model(folder)) == printed(curve(folder, 0, "val_loss")[-1])
+
+
+STYLES = """
+    early_optimizer+initialised loaded average both swapped built_average teacher by_hand direct parts with_gradients
+    compiled compiled_in_place
+"""
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", STYLES.split())
+def test_masks_hold_and_the_file_has_the_score_of_what_was_validated(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style), *ONE_CUT)
+    summary = read_json(folder / "summary.json")
+    dense = best_model(folder)
+    pruned = pruned_model(folder)
+    assert loops.loss_of(dense) == printed(summary["best"]["score"])
+    assert loops.loss_of(pruned) == printed(summary["pruning"]["score"])
+    assert zeros(pruned) == summary["pruning"]["sparsity"] == 0.5
+    before, after = (torch.cat([w.flatten() for w in one.parameters() if w.ndim > 1]) for one in (dense, pruned))
+    assert before[after == 0].abs().max() <= before[after != 0].abs().min()
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_weights_that_the_script_initialises_after_attach_do_not_replace_the_levels(tmp_path):
+    folder = sweep_inline(space(tmp_path, "initialised"), *ONE_CUT, "pruning.train.lr=1e-9")
+    kept = pruned_model(folder).head.weight
+    assert torch.allclose(kept[kept != 0], best_model(folder).head.weight[kept != 0], atol=1e-6)
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_fine_tuning_scales_the_scripts_own_schedule(tmp_path):
+    tuned = sweep_inline(space(tmp_path), *ONE_CUT, "pruning.after=finetune", "pruning.finetune_lr=0.25")
+    scaled = pruned_model(tuned).head.weight
+    slower = sweep_inline(space(tmp_path), *ONE_CUT, "pruning.train.lr=0.0125")
+    assert torch.allclose(scaled, pruned_model(slower).head.weight, atol=1e-6)
+    assert len(read_json(next(slower.glob("pruning/levels/01-*/level.json")))["history"]) == 3
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", ["early_optimizer+average", "double", "amp", "training_mode", "noisy"])
+def test_channels_go(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style), *CHANNELS)
+    model = pruned_model(folder)
+    assert (model.body[0].out_features, model.head.weight.shape) == (12, (3, 8))
+    assert not torch.equal(model.head.bias.float(), best_model(folder).head.bias)  # it has trained
+    assert read_json(folder / "pruned" / "export.json")["checks"]["model.sparse.safetensors"]["outcome"] == (
+        "within_noise" if style == "noisy" else "same"
+    )
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize(
+    ("words", "share"),
+    [
+        (("pruning=gradual", "pruning.sparsity=0.75", "pruning.train.epochs=4"), 0.75),
+        (("pruning=blocks",), 0.5),
+        (("pruning=wanda",), 0.5),
+    ],
+)
+def test_other_schedules_structures_and_criteria(tmp_path, words, share):
+    folder = sweep_inline(space(tmp_path, "average"), *words, "pruning.tolerance=100")
+    model = pruned_model(folder)
+    assert zeros(model) == share
+    assert loops.loss_of(model) == printed(read_json(folder / "summary.json")["pruning"]["score"])
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_a_lottery_rewinds_to_the_scripts_first_weights_and_its_controls_do_not(tmp_path):
+    words = ["pruning=lottery", "pruning.sparsity=0.2", "pruning.train.lr=1e-9", "pruning.tolerance=100"]
+    folder = sweep_inline(space(tmp_path, "initialised"), *words)
+    torch.manual_seed(0)
+    first = loops.Net().apply(loops.initialise).head.weight
+    rows = read_json(next(folder.glob("pruning/lottery-*/experiment.json")))["rows"]
+    files = {row["control"]: next(folder.glob(f"pruning/levels/{row['key']}/best-*")) for row in rows if row["level"]}
+    own, random, fresh = (load_file(files[control])["head.weight"] for control in ("none", "random", "reinit"))
+    assert torch.allclose(own, first * (own != 0), atol=1e-6)
+    assert torch.allclose(random, first * (random != 0), atol=1e-6) and not torch.equal(random == 0, own == 0)
+    assert torch.equal(fresh == 0, own == 0) and not torch.allclose(fresh, own, atol=0.01)
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize(
+    ("style", "words", "message"),
+    [
+        ("unattached", ONE_CUT, "did not attach one"),
+        ("two_models", ONE_CUT, "a second model"),
+        ("new_head", ONE_CUT, "changes the model's layers after trainables.attach: head.bias"),
+        ("training_mode+with_gradients", ONE_CUT, "No report of the script follows a validation"),
+        ("offset", ONE_CUT, "does not follow from the attached model"),
+        ("early_optimizer+adagrad", CHANNELS, "Adagrad was built before channels were cut"),
+        ("loaded", CHANNELS, "Load weights before trainables.attach"),
+        ("by_hand", ("pruning=gradual",), "counts the steps of a torch optimiser"),
+        ("fixed_seed", (*ONE_CUT, "pruning.after=fresh"), "draws the same ones under another seed"),
+    ],
+)
+def test_what_cannot_come_out_right_is_refused_by_name(tmp_path, style, words, message):
+    with pytest.raises((SettingError, SweepError), match=message):
+        sweep_inline(space(tmp_path, style), *words)
+    assert not list(tmp_path.glob("results/*/pruned"))
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("pruning.distill=1", "pruning.distill needs the loss"),
+        ("pruning.structure=groups", "needs a task's prune_groups"),
+        ("pruning.train.epoch=2", "no such one. Did you mean 'epochs'"),
+        ("folds.count=3", "folds.count is for tasks"),
+    ],
+)
+def test_settings_that_need_a_task_are_refused_before_any_run(tmp_path, word, message):
+    with pytest.raises(SettingError, match=message):
+        configure(space(tmp_path), "pruning=imp", word)
+
+
+@pytest.mark.parametrize("style", ["two_models", "offset"])
+def test_without_pruning_a_model_that_cannot_be_held_is_only_left_out(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style))
+    assert [file.name for file in (folder / "best").rglob("*.*") if file.suffix in (".pt", ".safetensors")] == [
+        "last.pt"
+    ]
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_a_kill_in_a_level_resumes_with_no_finished_level_repeated(tmp_path):
+    words = ["pruning=imp", "pruning.sparsity=0.6", "pruning.tolerance=100"]
+
+    def kill(job, event):
+        if job.label.startswith("level 2") and event.kind == "reports":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep_inline(space(tmp_path), *words, pool=InlinePool(on_event=kill))
+    pool = InlinePool()
+    resumed = sweep_inline(space(tmp_path), *words, pool=pool)
+    assert [job.label[:7] for job in pool.jobs if job.label.startswith(("level", "trial"))] == ["level 2", "level 3"]
+    whole = sweep_inline(space(tmp_path), *words, results=tmp_path / "whole")
+    assert [row["score"] for row in read_csv(resumed / "pruning.csv")] == [
+        row["score"] for row in read_csv(whole / "pruning.csv")
+    ]
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_pruning_settings_are_searched_and_trials_of_other_arguments_share_no_level(tmp_path):
+    search = {"args.lr": [0.05, 0.01], "pruning.sparsity": [0.5, 0.75]}
+    folder = sweep_inline(space(tmp_path, search=search, trials=4, pruning={"preset": "oneshot", "sparsity": 0.5}))
+    assert len(list(folder.glob("pruning/levels/00-*"))) == 2 and zeros(best_model(folder)) in (0.5, 0.75)
+    assert loops.loss_of(best_model(folder)) == printed(read_json(folder / "summary.json")["best"]["score"])
+
+
+def onnx_model(file):
+    session = onnx_runtime().InferenceSession(str(file))
+    return lambda x: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", ["average", "parts"])
+def test_each_deployed_file_has_the_score_of_the_scripts_own_validation(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style), "deploy=smallest", "pruning=none", "deploy.tolerance=100")
+    rows = read_csv(folder / "deploy" / "candidates.csv")
+    assert ({row["precision"] for row in rows} == {"fp32"}) == (style == "parts")
+    for row in rows:
+        assert loops.loss_of(onnx_model(folder / "deploy" / row["file"])) == pytest.approx(
+            float(row["score"]), abs=1e-5
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_programs")
+def test_a_script_in_its_own_process_is_pruned(tmp_path):
+    folder = sweep_inline(space(tmp_path, "worsens", kind="script"), "pruning=wanda", "pruning.tolerance=100")
+    summary = read_json(folder / "summary.json")
+    assert loops.loss_of(best_model(folder)) == printed(min(curve(folder, 0, "val_loss")))
+    assert loops.loss_of(pruned_model(folder)) == printed(summary["pruning"]["score"])
