@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from sweeps.cluster.machine import gpu_count, gpu_variables, refuse_unusable_gpus, usable_cores
 from sweeps.cluster.reaper import reaping
 from sweeps.config.checked import Config
 from sweeps.config.settings import SweepSettings
@@ -111,6 +112,8 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
             stack.enter_context(without_raylet_messages())
             stack.callback(stop_embedded_ray if embedded else ray.shutdown)
             if embedded:
+                stack.enter_context(environment(gpu_variables()))
+                refuse_unusable_gpus(settings)
                 _start(scratch)
                 stack.enter_context(reaping(raylet_pid(), scratch, stop_embedded_ray))
             else:
@@ -192,6 +195,8 @@ def _start(scratch: str) -> None:
         with lean_head(), sigterm_blocked():
             ray.init(
                 address="local",
+                num_cpus=usable_cores(),
+                num_gpus=gpu_count(),
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,

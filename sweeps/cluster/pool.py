@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import psutil
 import ray
 
 from sweeps.cluster.connection import Runtime
+from sweeps.cluster.machine import available_bytes
 from sweeps.cluster.private import autoscaler_limits
 from sweeps.cluster.shipping.transfer import prepare_transfer
 from sweeps.cluster.slots.queue import SlotSpec
@@ -150,7 +150,7 @@ def plan_slots(settings: SweepSettings, runtime: Runtime, note: Callable[[str], 
         note(f"The cluster has room for {fitting} of slots={settings.slots} now. The others start as nodes join.")
     elif (settings.slots or 1) > fitting:
         raise _too_few(settings, gpus, nodes, runtime)
-    affordable = max(1, psutil.virtual_memory().available // 2 // DRIVER_BYTES_PER_SLOT)
+    affordable = max(1, available_bytes() // 2 // DRIVER_BYTES_PER_SLOT)
     if not settings.slots and affordable < fitting:
         note(f"{fitting} slots would fit, but this node's memory allows for {affordable}. slots= overrides that.")
     return settings.slots or min(fitting, affordable), gpus

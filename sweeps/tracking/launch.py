@@ -46,6 +46,9 @@ def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
     if writer.manifest["settings"].get("tracking.uri"):
         writer.manifest["settings"]["tracking.uri"] = redact(uri)  # absolute, for a rebuild from another directory
         writer.save_manifest()
+    elif os.environ.get("MLFLOW_TRACKING_URI", uri) not in ("", uri):
+        way_out = "To use that store, add 'tracking.uri=${oc.env:MLFLOW_TRACKING_URI}'."
+        print(f"MLflow runs go to {uri}, not to MLFLOW_TRACKING_URI. {way_out}", flush=True)
     with _process(writer.folder, uri) as process:
         assert process.stdin is not None
         pipe = process.stdin

@@ -37,11 +37,14 @@ ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
+}
+PATIENCE = {
     # The mirror retries by itself. MLflow's own retries would block each call for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "PGCONNECT_TIMEOUT": "10",
 }
+"""These hold unless the user has set them."""
 ARTIFACT_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -220,7 +223,7 @@ def _check_schema(uri: str, schema: str) -> None:
 
 def open_client(uri: str) -> Any:
     """A client of this store. MLflow takes no lock while it creates a database, so sweeps take turns here."""
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(PATIENCE | dict(os.environ) | ENVIRONMENT)
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")  # boto3 would ask a cloud metadata address
     if path := database_file(uri):
         os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"  # a kept connection would outlive a deleted file
