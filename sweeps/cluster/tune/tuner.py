@@ -14,6 +14,7 @@ from sweeps.cluster.connection import environment
 from sweeps.cluster.tune.live import LiveTrials, Stateless
 from sweeps.cluster.tune.schedulers import StageScheduler
 from sweeps.cluster.tune.trainable import SlotTrainable
+from sweeps.cluster.tune.wandb import fitted
 from sweeps.config.checked import Config
 from sweeps.config.settings import instantiate
 from sweeps.redaction import redact
@@ -124,8 +125,10 @@ class UserCallbacks(Stateless, tune.Callback):
         for described, callback in zip(config.settings.callbacks, self.callbacks, strict=True):
             if not isinstance(callback, tune.Callback):
                 raise SettingError(f"callbacks: {described['_target_']} is not a ray.tune.Callback.")
+        self.callbacks = list(map(fitted, self.callbacks))
         self._note = note
         self._trials: dict[str, Trial] = {}
+        self._ended: set[str] = set()
         self._is_set_up = False
         self._failed: set[tuple[int, str]] = set()
 
@@ -164,13 +167,18 @@ class UserCallbacks(Stateless, tune.Callback):
         # A task's exception does not kill the trainable, so Tune itself takes a failed trial for complete.
         own = self.live.by_id[trial.trial_id].trial
         if own.is_shown:
+            self._ended.add(trial.trial_id)
             hook = "on_trial_error" if own.failed else "on_trial_complete"
             self._call(hook, iteration=iteration, trials=trials, trial=trial, **info)
 
     def close(self) -> None:
-        """End the experiment for the callbacks."""
+        """End the experiment for the callbacks, and first each trial that was cut off. A logger would wait for it."""
+        trials = list(self._trials.values())
+        for trial in trials:
+            if trial.trial_id not in self._ended:
+                self._call("on_trial_error", iteration=0, trials=trials, trial=trial, interrupted=True)
         if self._is_set_up:
-            self._call("on_experiment_end", trials=list(self._trials.values()))
+            self._call("on_experiment_end", trials=trials)
 
     def _call(self, hook: str, **arguments: Any) -> None:
         """Call a hook of every callback. Its first failure gets a note."""

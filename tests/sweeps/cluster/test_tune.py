@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from sweeps.cluster.tune.schedulers import named_scheduler
+from sweeps.errors import SweepError
 from tests.support import configure, curve, read_csv, read_json, write_space
 from tests.sweeps.cluster.test_slots import assert_curves_are_undisturbed, sweep
 from trainables import SettingError
@@ -60,6 +61,50 @@ def test_callbacks_see_each_configuration_confirmation_run_and_pruning_level(tmp
     notes = read_json(folder / "summary.json")["notes"]
     assert sum("Broken failed in on_trial_result" in note and "server is down" in note for note in notes) == 1
     assert tensorboard_curve(folder, "trial-0", "ray/tune/val/loss") == pytest.approx(curve(folder, 0), rel=1e-6)
+
+
+WATCHED_WANDB = """
+import signal
+from ray.air.integrations.wandb import WandbLoggerCallback
+
+class Watched(WandbLoggerCallback):
+    "Notes how many runs are open at each result, and presses Ctrl-C once a paused trial has gone on."
+
+    opened, ended, seen = [], [], []
+
+    def log_trial_start(self, trial):
+        self.opened.append(trial.config["trial"])
+        super().log_trial_start(trial)
+
+    def log_trial_result(self, iteration, trial, result):
+        super().log_trial_result(iteration, trial, result)
+        self.seen.append(len(self.opened) - len(self.ended))
+        if self.opened.count(trial.config["trial"]) == 2 and "ctrl-c" not in self.kwargs["tags"]:
+            self.kwargs["tags"].append("ctrl-c")
+            signal.raise_signal(signal.SIGINT)
+
+    def log_trial_end(self, trial, failed=False):
+        self.ended.append(trial.config["trial"])
+        super().log_trial_end(trial, failed)
+"""
+
+
+@pytest.mark.slow
+def test_wandb_keeps_no_run_open_for_a_paused_trial_and_none_after_ctrl_c(tmp_path, sweep_with, monkeypatch):
+    pytest.importorskip("wandb")
+    (tmp_path / "watched.py").write_text(WATCHED_WANDB)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    callback = {"_target_": "watched.Watched", "project": "p", "mode": "offline", "dir": str(tmp_path), "tags": []}
+    callback["settings"] = {"x_disable_stats": True, "x_disable_meta": True}
+    with pytest.raises(SweepError, match="Interrupted"):
+        sweep_with(callbacks=[callback], trials=4, task={"step_seconds": 0.05})
+    from watched import Watched
+
+    assert sorted(Watched.ended) == sorted(Watched.opened) and len(Watched.opened) > len(set(Watched.opened))
+    assert max(Watched.seen) == 1
+    runs = [folder.name.rpartition("-")[2] for folder in tmp_path.glob("wandb/offline-run-*")]
+    assert len(set(runs)) == 4  # the trial that went on has kept its run's id
 
 
 def tensorboard_curve(folder, name, tag):
