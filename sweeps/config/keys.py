@@ -29,7 +29,7 @@ def get(tree: Any, key: str, default: Any = None) -> Any:
 def _path_in(tree: Any, key: str) -> list[str]:
     """The path of a key in this tree. An argument within a chosen group lies beside it, as `opt.lr` beside `opt`."""
     path = path_of(key)
-    if not _has_groups(tree, key):
+    if not _has_groups(key):
         return path
     for depth, part in enumerate(path[:-1]):
         tree = tree.get(part) if isinstance(tree, Mapping) else None
@@ -38,15 +38,15 @@ def _path_in(tree: Any, key: str) -> list[str]:
     return path
 
 
-def _has_groups(tree: Any, key: str) -> bool:
-    """A command line can hold both `opt=adam` and `opt.lr=0.1`, as Hydra's does. A function's keywords cannot."""
-    return key.startswith("args.") and isinstance(tree, Mapping) and not tree.get("function")
+def _has_groups(key: str) -> bool:
+    """A command line can hold both `opt=adam` and `opt.lr=0.1`, as Hydra's does."""
+    return key.startswith("args.")
 
 
 def put(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a value, and make the levels above it."""
     *parents, last = _path_in(tree, key)
-    is_group = isinstance(value, str) and _has_groups(tree, key)
+    is_group = isinstance(value, str) and _has_groups(key)
     for depth, part in enumerate(parents):
         if isinstance(tree.get(part), list):
             raise SettingError(f"{key} cannot be set: {'.'.join(parents[: depth + 1])} is a list. Give the whole list.")

@@ -1,13 +1,15 @@
 """A function as a program: importing it, and the arguments that its signature declares."""
 
+import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from search_spaces import Space
 from sweeps.config import keys
 from sweeps.config.code import is_installed, module_root, walk_imports
+from sweeps.config.compose import Composed
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import import_named
 from sweeps.programs.own_loop.options import Option
@@ -25,6 +27,17 @@ class FunctionProgram(OwnLoopProgram):
 
     key = code_key = "function"
     job_class = FunctionJob
+
+    def __init__(self, composed: Composed, launch: dict[str, Any] | None = None) -> None:
+        super().__init__(_with_plain_keywords(composed), launch)
+
+    def with_settings(self, composed: Composed, launch: dict[str, Any] | None = None) -> Self:
+        return super().with_settings(_with_plain_keywords(composed), launch)
+
+    def _with_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        tree = super()._with_values(values)
+        _replace_keywords(tree, values)
+        return tree
 
     @property
     def target(self) -> str:
@@ -84,6 +97,37 @@ class FunctionProgram(OwnLoopProgram):
 
     def folder_to_upload(self) -> str | None:
         return self.folder_with_module(self.target)
+
+
+def _with_plain_keywords(composed: Composed) -> Composed:
+    changed = copy.deepcopy(composed)
+    _replace_keywords(changed.tree, sorted(composed.overridden))
+    return changed
+
+
+def _replace_keywords(tree: dict[str, Any], changed: Iterable[str]) -> None:
+    """Let each changed argument replace what it had.
+
+    The tree keeps `opt=adam` beside `opt.lr=0.1`, as a command line can. A keyword is either text or a mapping.
+    """
+    values = {key: keys.get(tree, key, keys.MISSING) for key in changed if key.startswith("args.")}
+    for key, value in values.items():
+        if value is keys.MISSING:
+            continue
+        holder = tree
+        *parents, last = key.split(".")
+        for name in parents:
+            if not isinstance(holder.get(name), dict):
+                _drop_within(holder, name)
+                holder[name] = {}
+            holder = holder[name]
+        _drop_within(holder, last)
+        holder[last] = value
+
+
+def _drop_within(holder: dict[str, Any], name: str) -> None:
+    for within in [key for key in holder if str(key).startswith(f"{name}.")]:
+        del holder[within]
 
 
 def import_function(target: str, code: str, fresh: bool = False) -> Callable[..., Any]:
