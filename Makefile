@@ -9,7 +9,7 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 VERSION_TESTS ?= --numprocesses 2 --dist loadfile -m 'not slow or every_version'
 
-.PHONY: install sweep test test-gpu quick lint docs install-oldest install-newest test-oldest test-newest
+.PHONY: install sweep test test-gpu test-slurm quick lint docs install-oldest install-newest test-oldest test-newest
 
 install: $(INSTALLED)
 
@@ -34,6 +34,10 @@ test: install
 
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/gpu
+
+# On a real Slurm cluster, from a folder that its nodes share. For example: SLURM=slurm.partition=cpu
+test-slurm: install
+	$(BIN)/python benchmarks/slurm.py $(SLURM)
 
 quick: install
 	$(COMPILE)

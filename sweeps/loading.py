@@ -180,6 +180,7 @@ def check_platform_keys(program: Program) -> None:
     composed = copy.deepcopy(program.composed)
     resuming.take_default_values(composed)
     program.refuse_foreign_keys()
+    program.refuse_keys_without_section()
     tree: dict[str, Any] = {}
     for key, value in keys.flatten(composed.tree).items():
         if value == "???":  # Hydra's mark for a value that must be given

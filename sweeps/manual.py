@@ -1,25 +1,21 @@
 """The list of spaces and settings, made from the code: `--help`, and docs/settings.md."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
 from sweeps.config import keys
-from sweeps.config.compose import built_in_spaces, compose
+from sweeps.config.compose import built_in_spaces, compose, find_space
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.settings import SweepSettings
-from sweeps.config.words import as_word
+from sweeps.config.words import as_word, with_space_named
 from sweeps.config.yaml_text import read_yaml
 from sweeps.programs import open_program
+from sweeps.redaction import redact
+from trainables.errors import SettingError, nearest_setting
 from trainables.settings import dotted_fields
-
-USAGE = """usage: python -m sweeps.run space=NAME_OR_PATH [key=value ...]
-
-Searches the space's ranges, confirms the winner and, with pruning=imp, prunes it. The same command resumes.
-A plain value pins a searched key; 'key=choice(a,b)', 'key=interval(0,1)' or 'key=tag(log,interval(1e-5,1))'
-sets its range.
-Add space=NAME to --help for that task's own settings."""
 
 
 def _options(annotation: Any) -> list[str]:
@@ -57,18 +53,38 @@ def settings_page() -> str:
     return "\n".join(lines) + "\n"
 
 
-def help_text(space: Sequence[str]) -> str:
-    lines = [USAGE, "", "Spaces:"]
-    lines += [f"  {name:<20} {read_yaml(path).get('description', '')}" for name, path in built_in_spaces().items()]
-    lines += ["", f"Pruning presets: {', '.join(built_in_spaces('pruning'))}", "", "Settings:"]
-    lines += [f"  {f'{key}={default}':<32} {meaning.replace('`', '')}" for key, default, meaning in settings_rows()]
-    program = open_program(compose(parse_overrides(space))) if space else None
-    if program and (fields := program.settings_help()):
-        composed = program.composed
-        lines += ["", f"Settings of {keys.get(composed.tree, program.code_key).replace(':', '.').split('.')[-1]}:"]
-        for key, field in fields.items():
+def help_on(topic: str) -> str:
+    """Explain `spaces`, `settings`, one setting, a section such as `train`, or the settings of a space."""
+    if topic == "spaces":
+        spaces = built_in_spaces().items()
+        lines = [f"  {name:<20} {read_yaml(path).get('description', '')}" for name, path in spaces]
+        return "\n".join(["Spaces:", *lines, "", f"Pruning presets: {', '.join(built_in_spaces('pruning'))}"])
+    rows = settings_rows()
+    if chosen := [row for row in rows if topic == "settings" or f"{row[0]}.".startswith(f"{topic}.")]:
+        return "\n".join(f"  {f'{key}={default}':<32} {meaning.replace('`', '')}" for key, default, meaning in chosen)
+    if not topic.startswith("space="):
+        try:
+            find_space(topic, Path.cwd())
+        except SettingError:
+            known = ["spaces", "settings", *built_in_spaces(), *(row[0] for row in rows)]
+            raise SettingError(f"{topic} is no setting and no space.", way_out=nearest_setting(topic, known)) from None
+    return _help_on_space(with_space_named([topic]))
+
+
+def _help_on_space(words: Sequence[str]) -> str:
+    """List what a space searches, and the settings of its program with their values."""
+    program = open_program(compose(parse_overrides(words)))
+    composed = program.composed
+    fields = program.settings_help()
+    lines = [f"Settings of {composed.path.name}:"]
+    given = [key for key in program.given_keys() if key.startswith(program.searchable) and key != program.code_key]
+    for key in dict.fromkeys([*fields, *given]):
+        default = None
+        options = ""
+        if field := fields.get(key):
             default = "required" if field.is_required() else to_jsonable_python(field.default, fallback=repr)
             options = ", ".join(_options(field.annotation))
-            searched = f"searched: {composed.search[key]}" if key in composed.search else options
-            lines.append(f"  {as_word(key, keys.get(composed.tree, key, default)):<32} {searched}".rstrip())
+        value = redact(keys.get(composed.tree, key, default), key)
+        searched = f"searched: {redact(composed.search[key], key)}" if key in composed.search else options
+        lines.append(f"  {key if value is None else as_word(key, value):<32} {searched}".rstrip())
     return "\n".join(lines)

@@ -36,6 +36,21 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"The nearest of {len(names)}: {', '.join(get_close_matches(name, names, n=OFFERED_NAMES, cutoff=0))}."
 
 
+def nearest_setting(key: str, known: Iterable[str]) -> str:
+    """Like `nearest`, but a setting of the same name in another form or section comes first."""
+    keys = sorted(known)
+    if same := [other for other in keys if is_same_name(key, other)]:
+        return f"Did you mean {get_close_matches(key, same, n=1, cutoff=0)[0]!r}?"
+    return nearest(key, keys)
+
+
+def is_same_name(key: str, other: str) -> bool:
+    """Whether two dotted keys end in the same name, or in a name and its initials, as `learning_rate` and `lr`."""
+    short, long = sorted((one.rpartition(".")[2].lower().replace("-", "_") for one in (key, other)), key=len)
+    initials = "".join(word[:1] for word in long.split("_"))
+    return short == long or (len(initials) > 1 and short == initials)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

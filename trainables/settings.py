@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from trainables.directions import known_mode, respelled
-from trainables.errors import SettingError, nearest
+from trainables.errors import SettingError, nearest_setting
 
 
 def _no_bool(value: Any) -> Any:
@@ -95,7 +95,7 @@ def refusal(error: ValidationError, known: Collection[str], prefix: str) -> Sett
         while isinstance(value, Mapping) and value:
             name, value = next(iter(value.items()))
             path += f".{name}"
-        return SettingError(f"{path} is not a setting.", way_out=nearest(path, known))
+        return SettingError(f"{path} is not a setting.", way_out=nearest_setting(path, known))
     if first["type"] == "missing":
         return SettingError(f"{path} has no default.", way_out=f"Give it a value: {path}=...")
     message = first["msg"].removeprefix("Value error, ")

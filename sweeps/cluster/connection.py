@@ -54,6 +54,8 @@ EMBEDDED = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
+OBJECT_STORE_BYTES = 100 * 2**20
+"""Only messages pass through it."""
 LONGEST_SCRATCH_BYTES = 36
 """Ray keeps its sockets below the scratch folder, and a socket's whole path may have only about 100 bytes."""
 
@@ -91,8 +93,11 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def connected(config: Config | None = None) -> Iterator[Runtime]:
-    """Connect to Ray for the block: to the one in this process, the one that is named, or else an embedded one."""
+def connected(config: Config | None = None, host: str | None = None) -> Iterator[Runtime]:
+    """Connect to Ray for the block: to the one in this process, the one that is named, or else an embedded one.
+
+    With a `host`, the embedded one listens on that address, so that other nodes can join it.
+    """
     settings = config.settings if config else SweepSettings()
     running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     address = settings.cluster.address or os.environ.get("RAY_ADDRESS")
@@ -102,7 +107,11 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
     with contextlib.ExitStack() as stack:
         scratch = _make_scratch()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        stack.enter_context(environment(ALWAYS | (_embedded_environment() if embedded else {})))
+        stack.enter_context(environment(ALWAYS))
+        if embedded:
+            stack.enter_context(environment(EMBEDDED | OWN_TOKEN if host else _embedded_environment()))
+        elif not running:
+            stack.enter_context(environment(token_environment()))
         import ray
 
         stack.enter_context(_quiet_logs())
@@ -113,22 +122,58 @@ def connected(config: Config | None = None) -> Iterator[Runtime]:
             stack.callback(stop_embedded_ray if embedded else ray.shutdown)
             if embedded:
                 stack.enter_context(environment(gpu_variables()))
-                refuse_unusable_gpus(settings)
-                _start(scratch)
-                stack.enter_context(reaping(raylet_pid(), scratch, stop_embedded_ray))
+                refuse_unusable_gpus(settings.gpus, settings.workers)
+                _start(scratch, host)
+                with sigterm_blocked():  # it must outlive Ray's processes
+                    stack.enter_context(reaping(raylet_pid(), scratch, stop_embedded_ray))
             else:
                 _join(str(address))
         yield Runtime(embedded, ray.util.get_node_ip_address() == "127.0.0.1", scratch)
 
 
+@contextlib.contextmanager
+def lending_this_node(head: str, host: str, name: str) -> Iterator[None]:
+    """For the block, make this machine a node of the embedded Ray at `head`. Its token must be in the environment."""
+    with contextlib.ExitStack() as stack:
+        scratch = _make_scratch()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        stack.enter_context(environment(ALWAYS | EMBEDDED | gpu_variables()))
+        from sweeps.cluster.private import joined_node
+
+        try:
+            with sigterm_blocked():
+                raylet, stop = joined_node(
+                    gcs_address=head,
+                    node_ip_address=host,
+                    node_name=name,
+                    num_cpus=usable_cores(),
+                    num_gpus=gpu_count(),
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    temp_dir=_ray_folder(scratch),
+                )
+        except Exception as error:
+            raise SweepError(f"Ray did not start on {name}: {redact(str(error))}") from error
+        with sigterm_blocked():
+            stack.enter_context(reaping(raylet, scratch, stop))
+        yield
+
+
+def own_address(peer: str) -> str:
+    """Return the address of this machine from which another one is reached. Nothing is sent to it."""
+    family, kind, _, _, address = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
 def token_environment() -> dict[str, str]:
-    """Switch authentication off if the user has no token. Ray would refuse even a cluster that asks for none."""
-    given = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    """Switch authentication on if the user has a token, and off if not. Ray's releases differ in their default."""
+    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     has_token = given or os.path.exists(os.path.expanduser("~/.ray/auth_token"))
-    return {} if has_token else {"RAY_AUTH_MODE": "disabled"}
+    return {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token" if has_token else "disabled")}
 
 
-_TOKEN = secrets.token_hex(32)
+OWN_TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 """Ray remembers a token for the life of the process, so every embedded Ray that it starts gets the same one."""
 
 
@@ -136,8 +181,7 @@ def _embedded_environment() -> dict[str, str]:
     """Return the variables that keep an embedded Ray on loopback, and give it a token."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     sockets = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}  # older releases ask for none unless they are told to
-    return EMBEDDED | sockets | {name: os.environ.get(name, value) for name, value in token.items()}
+    return EMBEDDED | sockets | {name: os.environ.get(name, value) for name, value in OWN_TOKEN.items()}
 
 
 def _make_scratch() -> str:
@@ -161,7 +205,7 @@ def _join(address: str) -> None:
     if address.startswith(("http", "ray://")):
         raise SettingError(
             f"cluster.address={redact(address)} is not a head node's HOST:PORT. "
-            f"To run on a cluster from outside it: python -m sweeps.submit address=http://HOST:8265 space=..."
+            "To run on a cluster from outside it: sweeps submit SPACE address=http://HOST:8265"
         )
     host, _, port = address.rpartition(":")
     try:
@@ -181,10 +225,11 @@ def _join(address: str) -> None:
         raise SettingError(f"Cannot join the Ray at cluster.address={address}: {error}") from None
 
 
-def _start(scratch: str) -> None:
+def _start(scratch: str, host: str | None) -> None:
     """Start the embedded Ray.
 
     `_temp_dir` is a private option of Ray's. Users gain logs that others cannot read, and that go when the sweep ends.
+    So is `_node_ip_address`, without which Ray would take the address of the route to the internet, if there is one.
     """
     import ray
 
@@ -200,8 +245,9 @@ def _start(scratch: str) -> None:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
-                object_store_memory=100 * 2**20,  # only messages pass through it
+                object_store_memory=OBJECT_STORE_BYTES,
                 _temp_dir=_ray_folder(scratch),
+                _node_ip_address=host,
             )
     except Exception as error:  # Ray raises a bare Exception when its processes are too slow to start
         raise SweepError(f"Ray did not start: {error} The same command tries again.") from error

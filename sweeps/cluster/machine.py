@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from sweeps.config.settings import SweepSettings
 from trainables.errors import SettingError
 
 PROCESS = Path("/proc/self")
@@ -88,16 +87,16 @@ def gpu_count() -> int | None:
     return len(visible) if any(map(_is_mig_slice, visible)) else None
 
 
-def refuse_unusable_gpus(settings: SweepSettings) -> None:
+def refuse_unusable_gpus(gpus: float | None, workers: int) -> None:
     """Refuse settings that this machine's kind of GPU cannot meet, once `gpu_variables` are set."""
-    if settings.gpus and _is_apple_silicon():
+    if gpus and _is_apple_silicon():
         raise SettingError(
-            f"gpus={settings.gpus:g} needs an NVIDIA or AMD GPU. A sweep does not hand out that of Apple Silicon.",
+            f"gpus={gpus:g} needs an NVIDIA or AMD GPU. A sweep does not hand out that of Apple Silicon.",
             "gpus",
             "Leave gpus out. A task then trains on the CPU, and a script can still choose `mps` itself.",
         )
-    if settings.gpus != 0:
-        _refuse_ranks_on_slices(settings.workers)
+    if gpus != 0:
+        _refuse_ranks_on_slices(workers)
 
 
 def show_slot_gpus(gpus: float, workers: int) -> None:

@@ -1,7 +1,7 @@
 """The way into this package. Ray reads parts of its environment on import, so it is imported only once that is set."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sweeps.cluster.connection import Runtime, connected
@@ -13,9 +13,14 @@ from sweeps.scheduling.stage import Pool, Supervisor
 
 
 @contextlib.contextmanager
-def open_pool(config: Config, folder: SweepFolder, supervisor: Supervisor) -> Iterator[Pool]:
+def open_pool(
+    config: Config,
+    folder: SweepFolder,
+    supervisor: Supervisor,
+    connect: Callable[[Config], contextlib.AbstractContextManager[Runtime]] = connected,
+) -> Iterator[Pool]:
     """Connect to Ray, and yield the pool of slots on which the sweep's stages run."""
-    with connected(config) as runtime:
+    with connect(config) as runtime:
         from sweeps.cluster.pool import RayPool
         from sweeps.cluster.slots.private import without_barrier_actor
         from sweeps.cluster.tune.schedulers import named_scheduler

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, state, utils, worker
+from ray._private import node, parameter, ray_constants, state, utils, worker
 
 
 @contextlib.contextmanager
@@ -42,6 +42,19 @@ def lean_head() -> Iterator[None]:
         replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def joined_node(**options: Any) -> tuple[int, Callable[[], None]]:
+    """Start a node as lean as the head, and join it to a running Ray. Return its raylet's id, and how to stop it.
+
+    Users gain a Slurm job that is as quiet as the embedded Ray. `ray start` only joins if it may look for a route to
+    the internet, and takes fixed ports, which two jobs on one machine cannot share.
+    """
+    with lean_head():
+        parameters = parameter.RayParams(dashboard_agent_listen_port=0, **options)
+        started: Any = node.Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
+    raylet = started.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid
+    return raylet, lambda: started.kill_all_processes(check_alive=False, allow_graceful=False)
 
 
 def stop_embedded_ray() -> None:

@@ -1,9 +1,10 @@
-"""Free the disk that a sweep's checkpoints take.
+"""usage: sweeps clean FOLDER [delete=true]
 
-python -m sweeps.clean FOLDER                show what would be deleted
-python -m sweeps.clean FOLDER delete=true    delete it
+Frees the disk that a sweep's checkpoints take. The sweep can still be resumed
+and extended: a trial or pruning level that is needed again is retrained.
 
-The sweep can still be resumed and extended: a trial or pruning level that is needed again retrains from its seed.
+  sweeps clean results/churn-1a2b3c4d                show what would go
+  sweeps clean results/churn-1a2b3c4d delete=true    delete it
 """
 
 import os
@@ -11,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from sweeps.config.words import refuse_dashes
 from sweeps.results.exports import BUILDING, SET_ASIDE
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.lock import exclusive
@@ -62,6 +64,7 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
+    refuse_dashes(words)
     places = [word for word in words if word.lower() not in ("delete=true", "delete=false")]
     if len(places) != 1:
         raise SettingError("Name one sweep's folder, and nothing else but delete=true.")

@@ -1,15 +1,20 @@
-"""python -m sweeps.predict FOLDER input=FILE output=FILE [key=value ...]
+"""usage: sweeps predict FOLDER input=FILE output=FILE [key=value ...]
 
-Applies a sweep's model to a table, and writes its cells with the predictions beside them.
-A model that forecasts reads series instead, and writes the points that follow them.
+Applies a sweep's model to a table, and writes its cells with the predictions.
+A model that forecasts reads series, and writes the points that follow them.
+
+  sweeps predict results/churn-1a2b3c4d input=new.csv output=scored.csv
+
 input       a CSV, TSV, xlsx or Parquet file
 output      a .csv, .xlsx or .parquet file
 model       best (default), pruned or refit
-code        the folder with the task's module (default: the code that the model was trained with)
+code        the folder of the task's module (default: as it was in training)
 batch_size  rows at a time (default: 256)
-sheet, encoding, decimal (point or comma), date_order (day_first or month_first): for an input that is ambiguous
-gaps        numbers that stand for a missing value in the input, beside those of training: gaps=[-999,9999]
+gaps        more numbers that stand for a missing value: gaps=[-999,9999]
 strict      false reads a doubtful input as it stands, with a note
+
+For an ambiguous input: sheet, encoding, decimal (point or comma) and
+date_order (day_first or month_first).
 """
 
 import os
@@ -19,7 +24,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sweeps.config.words import read_words
+from sweeps.config.words import read_words, refuse_dashes
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.serving import WEIGHTS
@@ -42,6 +47,7 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
+    refuse_dashes(words)
     keys = ("input", "output", "model", "code", "batch_size", "gaps", "strict", *READER_OPTIONS)
     if words[0].partition("=")[0] in keys and "=" in words[0]:
         raise SettingError("The first word must be the sweep's folder. See --help.")

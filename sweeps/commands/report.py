@@ -1,14 +1,17 @@
-"""python -m sweeps.report FOLDER [tracking.uri=...]
+"""usage: sweeps report FOLDER [tracking.uri=URI]
 
-Rebuilds a sweep's report.html and its MLflow mirror from its folder, also while the sweep runs. The mirror goes to the
-store that the sweep used, unless tracking.uri names another or is `none`.
+Writes a sweep's report.html and its MLflow runs again, also while it runs.
+
+  sweeps report results/churn-1a2b3c4d                     in its own store
+  sweeps report results/churn-1a2b3c4d tracking.uri=none   the report alone
+  sweeps report results/churn-1a2b3c4d tracking.uri=http://mlflow:5000
 """
 
 import os
 import re
 from collections.abc import Sequence
 
-from sweeps.config.words import read_words
+from sweeps.config.words import read_words, refuse_dashes
 from sweeps.redaction import redact
 from sweeps.reporting.page import write_report
 from sweeps.results.folder import open_folder
@@ -20,10 +23,11 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
+    refuse_dashes(words)
     places = [word for word in words if not re.match(r"[\w.]+=", word) or os.path.isdir(word)]
     given = read_words([word for word in words if word not in places], ["tracking.uri"])
     if len(places) != 1:
-        raise SettingError("Name one sweep's folder: python -m sweeps.report FOLDER [tracking.uri=...]")
+        raise SettingError("Name one sweep's folder: sweeps report FOLDER [tracking.uri=...]")
     folder = open_folder(places[0])
     write_report(folder)
     print(f"Report: {redact((folder / 'report.html').uri)}", flush=True)

@@ -1,11 +1,12 @@
-"""Change a sweep while it runs.
+"""usage: sweeps steer FOLDER CHANGE [CHANGE ...]
 
-python -m sweeps.steer FOLDER trials=40                             also budget.epochs and budget.hours
-python -m sweeps.steer FOLDER stop=7                                or 'stop=[7,9]'
-python -m sweeps.steer FOLDER 'also={train.lr:0.02}'                a hand-picked trial, which is never stopped early
-python -m sweeps.steer FOLDER 'train.lr=tag(log,interval(1e-3,1))'  a new range for a searched setting
+Changes a sweep while it runs. The changes are recorded in its folder, so the
+sweep's own command resumes with them.
 
-Several changes may be given at once. They are recorded in the folder, so the sweep's own command resumes with them.
+  sweeps steer FOLDER trials=40                also budget.epochs, budget.hours
+  sweeps steer FOLDER stop=7                   or 'stop=[7,9]'
+  sweeps steer FOLDER 'also={train.lr:0.02}'   add a hand-picked trial
+  sweeps steer FOLDER 'train.lr=tag(log,interval(1e-3,1))'        a new range
 """
 
 import os
@@ -13,6 +14,7 @@ import re
 import time
 from collections.abc import Sequence
 
+from sweeps.config.words import refuse_dashes
 from sweeps.results.folder import SweepFolder, open_folder, read_record
 from sweeps.results.lock import may_be_held
 from sweeps.scheduling.steering import read_changes, refuse_unstoppable, write_request
@@ -27,10 +29,11 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
+    refuse_dashes(words)
     places = [word for word in words if not re.match(r"[+~]*[\w./-]+=", word) or os.path.isdir(word)]
     wanted = [word for word in words if word not in places]
     if len(places) != 1 or not wanted:
-        raise SettingError("Name one sweep's folder and a change, as in: python -m sweeps.steer FOLDER trials=40")
+        raise SettingError("Name one sweep's folder and a change, as in: sweeps steer FOLDER trials=40")
     folder = open_folder(places[0])
     changes = read_changes(wanted, folder.require_manifest()["search"])
     for number in changes.stop:

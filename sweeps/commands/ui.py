@@ -1,8 +1,10 @@
-"""python -m sweeps.ui [results=FOLDER | tracking.uri=URI] [port=N]
+"""usage: sweeps ui [FOLDER | tracking.uri=URI] [port=N]
 
-Opens MLflow on this machine, on <results>/mlflow.db unless tracking.uri names another database.
-results  where the sweeps are (default: results)
-port     default: 5000, or a free one if that is taken
+Opens MLflow on this machine, until Ctrl-C.
+
+  sweeps ui                            the sweeps in results/
+  sweeps ui /shared/sweeps port=5001   others; the port is 5000 or a free one
+  sweeps ui tracking.uri=sqlite:///runs.db
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from sweeps.config.words import read_words
+from sweeps.config.words import read_words, refuse_dashes
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
@@ -25,6 +27,8 @@ def main(words: Sequence[str]) -> None:
     if {"-h", "--help"} & set(words):
         print(__doc__)
         return
+    refuse_dashes(words)
+    words = [word if "=" in word and not os.path.isdir(word) else f"results={word}" for word in words]
     given = read_words(words, ("tracking.uri", "results", "port"))
     uri = _store(given.get("tracking.uri"), given.get("results"))
     if not is_database(uri):

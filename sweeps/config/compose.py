@@ -80,7 +80,8 @@ def compose(overrides: Sequence[Override]) -> Composed:
     """Merge the space that the overrides name with those that it builds on, and apply the other overrides."""
     names = [override for override in overrides if override.key == "space"]
     if not names or names[-1].value is None or names[-1].is_range:
-        raise SettingError(f"Name a space: space=FILE.yaml, or one of {', '.join(built_in_spaces())}.")
+        built_in = ", ".join(built_in_spaces())
+        raise SettingError(f"Name a space: a YAML file, as in `sweeps run sweep.yaml`, or one of {built_in}.")
     if isinstance(names[-1].value, GivenSpace):
         composed = Composed(Path.cwd() / names[-1].value.name)
         composed.tree = _merge(_layers(composed.path, composed, (), copy.deepcopy(names[-1].value.content)))

@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, IntervalSweep, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from sweeps.config.words import refuse_dashes
 from trainables.errors import SettingError
 
 
@@ -24,6 +25,7 @@ class Override:
 
 def parse_overrides(words: Sequence[str]) -> list[Override]:
     """Read a command's words. A range such as `choice(a,b)` becomes what `search:` would hold."""
+    refuse_dashes(words)
     parser = OverridesParser.create()
     return [_parse(parser, word) for word in words]
 
@@ -34,7 +36,7 @@ def _parse(parser: OverridesParser, word: str) -> Override:
         return Override(key[1:], None)
     key = key.lstrip("+").strip()
     if not equals or not key or key.startswith("-"):
-        raise SettingError(f"{word!r} is not of the form key=value. See --help.")
+        raise SettingError(f"{word!r} is not of the form key=value, with no spaces, as in trials=5.")
     try:
         value: Any = parser.parse_overrides([f"key={text}"])[0].value()
     except (HydraException, RecursionError) as error:

@@ -1,9 +1,11 @@
 """What a sweep needs from whatever it runs. The kinds of program are in `sweeps.programs`."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from importlib.machinery import PathFinder
 from typing import Any, ClassVar, Literal
 
@@ -13,9 +15,10 @@ from sweeps.config.cells import saved_variables
 from sweeps.config.compose import absolute_path
 from sweeps.config.recipes import PATH_KEYS, Recipe, Template
 from sweeps.config.settings import SweepSettings
+from sweeps.config.words import as_typed
 from sweeps.protocol import Job, RefitPlan, RerunPlan, Setup
 from sweeps.redaction import Secrets
-from trainables.errors import SettingError
+from trainables.errors import SettingError, is_same_name
 from trainables.pruning.levels import Chain, Level, Retraining, plan_chains
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
@@ -169,6 +172,31 @@ class Program(Template, ABC):
                     key,
                     f"A {self.key} has its own loop, and takes its settings as {self.searchable[0]}.NAME.",
                 )
+
+    def refuse_keys_without_section(self) -> None:
+        """Answer a word such as `lr=0.1` with the key that it stands for, such as `train.lr` or `args.lr`."""
+        composed = self.composed
+        own_sections = {*SweepSettings.model_fields, *self.sections}
+        for key in sorted(composed.overridden) + list(composed.search):
+            section = key.partition(".")[0]
+            if section == "slurm":
+                raise SettingError(f"{key} is a setting of `sweeps submit`, which runs the sweep as a Slurm job.", key)
+            if section not in own_sections and (meant := self._key_meant_by(key)):
+                value = composed.typed.get(key, keys.get(composed.tree, key))
+                word = f"{meant}=..." if isinstance(value, dict | list | None) else as_typed([f"{meant}={value}"])
+                raise SettingError(f"{key} is not a setting.", key, f"Did you mean {meant!r}? Write: {word}")
+
+    def _key_meant_by(self, key: str) -> str | None:
+        """Find the setting that a key without its section stands for. The program's own come first."""
+        known = [*self.composed.search, *self.given_keys(), *sorted(self.fields, key=len)]
+        is_misspelt = get_close_matches(key.partition(".")[0], SweepSettings.model_fields, cutoff=0.75)
+        if not is_misspelt:
+            with contextlib.suppress(SettingError):  # its code may not load on this machine
+                known += self.settings_help()
+        for other in known:
+            if other.partition(".")[0] in self.searchable and is_same_name(key, other):
+                return other
+        return f"args.{key}" if "args" in self.searchable and not is_misspelt else None
 
     def secrets(self) -> Secrets:
         """What the settings hold, or take from the environment, that must not be shown."""

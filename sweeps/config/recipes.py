@@ -21,7 +21,7 @@ from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import plain_types
 from sweeps.config.words import as_switch
 from sweeps.uploads import located
-from trainables.errors import SettingError, nearest
+from trainables.errors import SettingError, nearest_setting
 from trainables.settings import dotted_fields
 from trainables.training.settings import TrainSettings
 
@@ -139,7 +139,7 @@ class Template:
         if key not in self.fields:
             if self.is_open_key(key):
                 return None
-            raise SettingError(f"{key} is not a setting. {nearest(key, self.fields)}")
+            raise SettingError(f"{key} is not a setting. {nearest_setting(key, self.fields)}")
         allowed = self._types(key)
         return None if Any in allowed else "float" if float in allowed else "int" if int in allowed else "other"
 

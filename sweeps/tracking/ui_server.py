@@ -3,13 +3,17 @@
 import contextlib
 import io
 import os
+import signal
 import socket
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
+
+import psutil
 
 from sweeps.tracking.store import database_file, mlflow_uri, open_client
 
@@ -42,9 +46,43 @@ def serve(uri: str, port: int) -> None:
     words += [f"--default-artifact-root={artifacts.as_uri()}"]
     from mlflow.cli import cli  # the `mlflow` command, run in this process to save importing MLflow once more
 
-    # Its own messages are advice on flags that `sweeps.ui` does not take. The worker's errors are still shown.
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    # Its own messages are advice on flags that `sweeps ui` does not take. The worker's errors are still shown.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), _ending_on_ctrl_c():
         cli(words, standalone_mode=False)
+
+
+@contextlib.contextmanager
+def _ending_on_ctrl_c() -> Iterator[None]:
+    """Keep Ctrl-C from the worker that the block starts, and end that worker when it comes.
+
+    The terminal and MLflow would each pass it on, and the worker answers a second one, or one while it starts, with a
+    traceback. It inherits this thread's blocked signals, so another thread listens.
+    """
+    is_interrupted = threading.Event()
+    signals, wakeup = os.pipe()
+
+    def end_worker() -> None:
+        for worker in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.terminate()
+
+    def listen() -> None:
+        while True:
+            if signal.SIGINT in os.read(signals, 64):
+                is_interrupted.set()
+                end_worker()
+
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    threading.Thread(target=listen, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    except SystemExit:  # some releases of MLflow take a worker that was ended for one that has failed
+        if not is_interrupted.is_set():
+            raise
+    finally:
+        end_worker()
 
 
 def _announce(port: int, page: str, output: TextIO) -> None:

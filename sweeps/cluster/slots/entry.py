@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ray.train.backend import Backend, BackendConfig
 
+from sweeps.cluster.machine import show_slot_gpus
 from sweeps.cluster.slots.queue import SlotSpec
 
 
@@ -30,6 +31,7 @@ class OwnGroup(BackendConfig):
 def serve_slot(config: dict[str, SlotSpec]) -> None:
     """Import what a worker needs, and serve jobs. The slot's trainer runs this on each of its workers."""
     spec = config["spec"]
+    show_slot_gpus(spec.gpus, spec.workers)
     # An embedded Ray is started with SIGTERM blocked. Processes that the task starts must not inherit that.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     # Imports make many objects and no garbage. Once they are frozen, no later collection has to look at them.

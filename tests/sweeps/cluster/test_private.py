@@ -18,11 +18,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.every_version]
 LOOK_AROUND = """
 import json, os, psutil, subprocess, sys
 from sweeps.cluster.connection import connected
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 with connected() as runtime:
     import ray
     start = lambda: subprocess.Popen(["sleep", "100"], start_new_session=True, stdout=subprocess.DEVNULL).pid
     seen = {"stuck": ray.get(ray.remote(start).remote()), "scratch": runtime.scratch}
     seen["commands"] = [child.cmdline() for child in psutil.Process().children()]
+    seen["cpus"] = ray.cluster_resources()["CPU"]
     seen["mode"] = os.stat(runtime.scratch).st_mode & 0o777
     seen["logs"] = [os.path.realpath(runtime.logs), os.listdir(runtime.logs)]
     join = f"import ray; ray.init({ray.get_runtime_context().gcs_address!r})"
@@ -34,10 +36,10 @@ print(json.dumps(seen))
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    """What a program saw of its embedded Ray, which has ended since. Its TMPDIR is too long for a socket's path."""
+    """What a program saw of its embedded Ray, which has ended since. It had one core, and too long a TMPDIR."""
     home = tmp_path_factory.mktemp("a-folder-with-a-name-that-is-far-too-long")
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # should the API server start after all, it asks nobody
-    environment = os.environ | {"HOME": str(home), "TMPDIR": str(home), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    environment = os.environ | {"HOME": str(home), "TMPDIR": str(home)}
     command = [sys.executable, "-c", LOOK_AROUND]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, cwd=ROOT, check=True).stdout)
 
@@ -50,6 +52,10 @@ def test_the_head_runs_no_api_server_and_no_monitor(seen):
 
 def test_a_process_without_the_token_cannot_join(seen):
     assert "AuthenticationError" in seen["stranger"]
+
+
+def test_it_has_only_the_cores_that_its_process_may_use(seen):
+    assert seen["cpus"] == 1
 
 
 def test_rays_files_lie_in_a_folder_that_no_other_user_can_enter_and_go_with_it(seen):

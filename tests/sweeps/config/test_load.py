@@ -316,7 +316,8 @@ def test_the_manual_lists_every_setting_as_the_code_has_it():
 
 
 def test_help_lists_spaces_settings_and_the_tasks_own(space, capsys):
-    run.main(["--help", f"space={space}"])
+    for topic in ("spaces", "settings", f"space={space}"):
+        run.main(["--help", topic])
     text = capsys.readouterr().out
     assert all(word in text for word in ("pfn", "train.plateau_factor=0.5", "task.rows=200"))
 

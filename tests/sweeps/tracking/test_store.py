@@ -1,6 +1,7 @@
 import json
 import os
 import sqlite3
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from sweeps.tracking.store import check_store, known_schemas
+from sweeps.tracking.store import check_store, known_schemas, open_client
 from tests.support import InlinePool, sweep_inline, write_space
 from tests.tracking import new_store
 from trainables import SettingError
@@ -84,3 +85,21 @@ def test_a_server_that_is_too_old_or_needs_a_missing_library_is_refused(version,
         with pytest.raises(SettingError, match=message):
             check_store(f"http://127.0.0.1:{server.server_port}")
         server.shutdown()
+
+
+def test_the_users_own_patience_with_a_server_is_kept():
+    os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "600"
+    os.environ.pop("MLFLOW_HTTP_REQUEST_MAX_RETRIES", None)
+    open_client("http://127.0.0.1:5000")  # which asks nothing yet
+    assert (os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"], os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"]) == ("600", "0")
+
+
+@pytest.mark.parametrize(("words", "lines"), [(["tracking.uri=null"], 1), (["tracking.uri=sqlite:///chosen.db"], 0)])
+def test_one_line_says_that_the_runs_do_not_follow_mlflows_variable(tmp_path, monkeypatch, capsys, words, lines):
+    monkeypatch.chdir(tmp_path)
+    idle = subprocess.Popen(["true"], stdin=subprocess.PIPE, bufsize=0)
+    monkeypatch.setattr("sweeps.tracking.launch._process", lambda *_: idle)  # the mirror itself is not at issue
+    os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///theirs.db"
+    sweep_inline(write_space(tmp_path, train={"epochs": 1}), "trials=1", *words)
+    said = [line for line in capsys.readouterr().out.splitlines() if "MLFLOW_TRACKING_URI" in line]
+    assert len(said) == lines and all(f"{tmp_path}/results/mlflow.db" in line for line in said)
