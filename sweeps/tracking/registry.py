@@ -85,7 +85,9 @@ def takes_over(new: Mapping[str, str], holder: Mapping[str, str], mode: str) -> 
         return True
     if new["basis"] != holder.get("basis") or "score" not in holder:
         return False
-    key = "confirmed_score" if "confirmed_score" in new and "confirmed_score" in holder else "score"
+    # The seeds decide which new rows a confirmation scores, and scores on other rows differ by those rows' luck.
+    has_same_rows = new.get("new_rows_of_seeds") == holder.get("new_rows_of_seeds")
+    key = "confirmed_score" if "confirmed_score" in new and "confirmed_score" in holder and has_same_rows else "score"
     return float(new[key]) < float(holder[key]) if mode == "min" else float(new[key]) > float(holder[key])
 
 
@@ -111,6 +113,8 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
             mirror.set_tags("sweep", {f"sweep.model.{part}": mark})
             continue
         figures = {name: chosen.get(name) for name in ("trial", "score", "confirmed_score", "test_score", "sparsity")}
+        if part == "best" and (confirmation := summary.get("confirmation")) and confirmation["rows"] == "new":
+            figures["new_rows_of_seeds"] = f"{confirmation['seeds'][0]} to {confirmation['seeds'][-1]}"
         save = partial(save_deployed, mirror.folder / part / PROGRAM)
         if holds_model(exported):
             save = partial(save_package, mirror.folder / part, part, dict(exported))

@@ -115,11 +115,14 @@ class Evaluator:
         found = self._combine(self._over_batches(part, self._measure))
         return {f"{name}/{key}": value for key, value in found.items()}
 
-    def readings(self, name: str, part: Part, metrics: Sequence[str]) -> dict[str, Reading]:
+    def readings(
+        self, name: str, part: Part, metrics: Sequence[str], predict: Callable[[Any], tuple[Any, Any]] | None = None
+    ) -> dict[str, Reading]:
         """Take these metrics of a set of rows, each with its noise over the rows.
 
         The batches end where the parts do. So a loss that depends on the rows in a batch differs from that of
-        `metrics`, and one that cannot take such batches gets a reading without noise.
+        `metrics`, and one that cannot take such batches gets a reading without noise. `predict` may give a batch's
+        predictions and targets in the model's place. Then there is no loss.
         """
         ordered, edges = _in_parts(part)
         rows = _rows_name(ordered)
@@ -127,13 +130,17 @@ class Evaluator:
         cuts = sorted({*edges, *(start for start, _ in usual)})
         spans = list(itertools.pairwise(cuts))
         keys = {metric: metric.removeprefix(f"{name}/") for metric in metrics}
+
+        def measure(batch: Any, size: int) -> _Measured:
+            return _Measured({}, {}, to_host(predict(batch))) if predict else self._measure(batch, size)
+
         try:
-            batches = self._over_batches(ordered, self._measure, spans)
+            batches = self._over_batches(ordered, measure, spans)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            found = self.metrics(name, part)
-            return {metric: jackknife(found[metric], [], rows, len(part)) for metric in metrics}
+            found = self._combine(self._over_batches(part, measure))
+            return {metric: jackknife(found[key], [], rows, len(part)) for metric, key in keys.items()}
         with_scores = not set(keys.values()) <= {"loss", *batches[0].kinds}
         whole = self._combine(batches, with_scores)
         left_out = []
@@ -167,7 +174,7 @@ class Evaluator:
         sums = {key: [sum(batch.sums[key][side] for batch in batches) for side in (0, 1)] for key in first}
         found = means(sums, [key for key, (_, added) in first.items() if added], self.settings.loss_weights)
         # Metric libraries raise on NaN, which would make a diverged run look like a bug.
-        if with_scores and batches[0].pair is not None and math.isfinite(found["loss"]):
+        if with_scores and batches[0].pair is not None and (not first or math.isfinite(found["loss"])):
             found |= self.scores(*join_rows([batch.pair for batch in batches]))
         return found
 

@@ -103,6 +103,11 @@ def check_checkpoint(spec: RunSpec, data: Data, folds: Iterable[int], path: str)
         raise _refusal("pruning.checkpoint", path, "may have seen the rows that are split off here to score it")
 
 
+def has_trained_on(path: str, rows: RowPart) -> bool:
+    """Whether these weights are known to have trained on some of these rows."""
+    return _look_up(Location(path), rows) == "seen"
+
+
 def _refusal(key: str, path: str, cause: str) -> SettingError:
     return SettingError(
         f"{key}={path} {cause}, so its scores would be too good.",

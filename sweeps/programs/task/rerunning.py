@@ -8,7 +8,7 @@ from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import TrainJob
 from sweeps.results.records import Rerun
 from trainables.data.new_rows import RerunRows
-from trainables.data.parts import Part
+from trainables.data.parts import Part, RowPart
 from trainables.intervals import Reading, difference_of
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.storage import Location
@@ -16,6 +16,7 @@ from trainables.training.adapting import rebuild, starting_model
 from trainables.training.evaluation import Evaluator
 from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
+from trainables.training.seen_rows import has_trained_on
 from trainables.training.spec import RunSpec
 
 
@@ -25,6 +26,9 @@ def score_rerun(inputs: JobInputs, job: TrainJob, spec: RunSpec, rows: RerunRows
     objective = spec.objective.metric
     name = objective.partition("/")[0]
     wanted = [metric for metric in job.rerun.metrics if metric.partition("/")[0] == name]
+    start = spec.train.init_from
+    if start and isinstance(rows.new, RowPart) and rows.searched and has_trained_on(start, rows.new):
+        rows = dataclasses.replace(rows, new=None)
     alone = Ranks(device=inputs.ranks.device)
     weights = read_weights(file)
     rerun = Rerun(new={}, searched={}, learnt=None)

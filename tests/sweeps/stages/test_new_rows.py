@@ -102,7 +102,7 @@ def test_a_reruns_score_is_that_of_plain_training_on_its_rows_for_the_length_tha
     from trainables.data.settings import FoldSettings
 
     data = load_data(Watched(), FoldSettings())
-    rows = rerun_rows(Watched(), data, 0, "val", 2, False)
+    rows = rerun_rows(Watched(), data, 0, "val/loss", 2, False)
     train, held = (TensorDataset(*data.source.dataset[part.indices]) for part in (rows.fold.train, rows.new))
 
     class Plain(Watched):
@@ -120,6 +120,13 @@ def test_training_rows_stand_in_for_a_validation_set_only_if_they_score_like_it(
     assert summary["confirmation"]["rows"] == rows
     # Learning the training rows harms the score on a set whose labels are flipped.
     assert summary["against_baseline"]["outcome"] == ("better" if own == "alike" else "baseline")
+
+
+def test_rows_that_the_starting_weights_have_trained_on_are_not_new(tmp_path):
+    first = sweep_inline(watched(tmp_path), "finalists=0", "name=first")
+    start = f"train.init_from={first / 'best' / 'model.safetensors'}"
+    summary = read_json(sweep_inline(watched(tmp_path), start, "finalist_seeds=2") / "summary.json")
+    assert summary["confirmation"]["rows"] == "searched"
 
 
 def test_folds_leave_no_new_rows_and_the_verdict_says_so(tmp_path):

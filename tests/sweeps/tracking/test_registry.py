@@ -118,6 +118,7 @@ def test_only_a_better_comparable_sweep_takes_the_alias(tmp_path, capsys):
         ({"score": "0.5"}, "max", False),
         ({"score": "0.6", "confirmed_score": "0.3"}, "max", False),
         ({"score": "0.6", "confirmed_score": "0.3"}, "min", True),
+        ({"score": "0.6", "confirmed_score": "0.3", "new_rows_of_seeds": "1 to 3"}, "min", False),
     ],
 )
 def test_confirmed_scores_decide_where_both_have_one(new, mode, takes):

@@ -51,7 +51,7 @@ def table(rows, seed=0):
 def rows_of(source, seed, **folds):
     task = Given(source)
     data = load_data(task, FoldSettings(**folds))
-    return data, rerun_rows(task, data, 0, "val", seed, False)
+    return data, rerun_rows(task, data, 0, "val/loss", seed, False)
 
 
 def reading(source, metric):
@@ -74,7 +74,7 @@ def test_new_rows_respect_the_split_and_were_never_scored(kind, size, val):
     data, first = rows_of(source, 1)
     held_so_far = {*data.splits.folds[0][1], *data.splits.test}
     for seed in range(1, first.turns + 1):
-        rows = rerun_rows(Given(source), data, 0, "val", seed, False)
+        rows = rerun_rows(Given(source), data, 0, "val/loss", seed, False)
         train, held = rows.fold.train.indices, rows.new.indices
         assert len(held) and held_so_far.isdisjoint(held) and not rows.fold.sets
         assert {*held, *data.splits.test}.isdisjoint(train)
