@@ -1,12 +1,15 @@
-"""The cost of a trial, beside hand-written glue: python benchmarks/overhead.py [NAME ...]
+"""The cost of a trial, beside hand-written glue: python benchmarks/overhead.py [NAME ...] [--rounds 5] [--trials 60]
 
 60 trials of a small MLP on two cores. Start-up is the time from the command to its first report. The steady rate is
 taken from the end of the first third of the trials until the last has ended and, where MLflow is on, has been closed
-there. The arrangements take turns for three rounds, and medians are shown. The slowest runs once.
+there. The arrangements take turns for five rounds, and medians are shown. The slowest runs once, with six trials.
 
 Run it without a network: the peers start a stock Ray.
 """
 
+import argparse
+import collections
+import compileall
 import contextlib
 import functools
 import json
@@ -20,14 +23,14 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent.resolve()
-ROUNDS = 3
+SLOWEST = "trainer_per_trial"
 ARRANGEMENTS = {
-    "bare": ("two bare processes (the limit)", 60),
-    "ours": ("this project, with MLflow, report and registry", 60),
-    "optuna_mlflow": ("two Optuna + MLflow processes", 60),
-    "tune_mlflow": ("Tune with reuse_actors and Ray's MLflow callback", 60),
-    "tune_alone": ("Tune with reuse_actors, no MLflow", 60),
-    "trainer_per_trial": ("a TorchTrainer in every Tune trial, as documented", 6),
+    "bare": "two bare processes (the limit)",
+    "ours": "this project, with MLflow, report and registry",
+    "optuna_mlflow": "two Optuna + MLflow processes",
+    "tune_mlflow": "Tune with reuse_actors and Ray's MLflow callback",
+    "tune_alone": "Tune with reuse_actors, no MLflow",
+    "trainer_per_trial": "a TorchTrainer in every Tune trial, as documented",
 }
 SPACE = {
     "code": str(HERE),
@@ -90,22 +93,40 @@ def measure(name: str, trials: int, folder: Path) -> tuple[float, float, float]:
     return min(reports) - started, steady, total
 
 
-def main(names: list[str]) -> None:
-    rounds: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names or ARRANGEMENTS}
-    for turn in range(ROUNDS):
-        for name in (name for name in rounds if not (turn and name == "trainer_per_trial")):
+def ratio(own: list[float], other: list[float]) -> str:
+    """The median and the range of the ratios within each round."""
+    ratios = [mine / theirs for mine, theirs in zip(own, other, strict=False)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(ARRANGEMENTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=60, help="an even number")
+    options = parser.parse_args()
+    for package in ("sweeps", "trainables", "search_spaces"):
+        compileall.compile_dir(HERE.parent / package, quiet=1)  # as pip does, and has done for the peers
+    counts = {name: min(6, options.trials) if name == SLOWEST else options.trials for name in options.names}
+    first, steady, whole = (collections.defaultdict(list) for _ in range(3))
+    for turn in range(options.rounds):
+        for name in (name for name in options.names if not (turn and name == SLOWEST)):
             with tempfile.TemporaryDirectory() as folder:
-                rounds[name].append(measure(name, ARRANGEMENTS[name][1], Path(folder)))
-            print(name, *(f"{figure:.3f}" for figure in rounds[name][-1]), file=sys.stderr)
-    print("| Arrangement | Trials | First report, s | Steady, s per trial | Against the first row | Whole command, s |")
-    print("|---|---|---|---|---|---|")
-    limits = next(iter(rounds.values()))
-    for name, results in rounds.items():
-        first, steady, total = map(statistics.median, zip(*results, strict=True))
-        ratios = [own[1] / limit[1] for own, limit in zip(results, limits, strict=False)]
-        ratio = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print("| {} | {} ".format(*ARRANGEMENTS[name]) + f"| {first:.1f} | {steady:.3f} | {ratio} | {total:.0f} |")
+                figures = measure(name, counts[name], Path(folder))
+            for series, figure in zip((first, steady, whole), figures, strict=True):
+                series[name].append(figure)
+            print(name, *(f"{figure:.3f}" for figure in figures), file=sys.stderr)
+    print(
+        "| Arrangement | Trials | First report, s | Steady, s per trial | Against the limit | Whole command, s "
+        "| Against Optuna + MLflow |\n|---|---|---|---|---|---|---|"
+    )
+    for name in options.names:
+        print(
+            f"| {ARRANGEMENTS[name]} | {counts[name]} | {statistics.median(first[name]):.1f} "
+            f"| {statistics.median(steady[name]):.3f} | {ratio(steady[name], steady['bare'])} "
+            f"| {statistics.median(whole[name]):.0f} | {ratio(whole[name], whole['optuna_mlflow'])} |"
+        )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

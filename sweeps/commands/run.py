@@ -20,6 +20,8 @@ More help:
   sweeps run --help pruning                    one section, or one setting
 """
 
+import atexit
+import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -66,4 +68,6 @@ def run(words: Sequence[str], open_pool: "OpenPool | None" = None) -> None:
     else:
         from sweeps.driver import open_ray_pool, run_sweep
 
+        if not config.settings.callbacks:  # a user's callback may leave a file for the last collection to close
+            atexit.register(gc.freeze)  # collecting torch and Ray would delay the exit by over a second
         run_sweep(config, open_pool or open_ray_pool)

@@ -106,7 +106,10 @@ class Slots:
         """Run one slot's trainer whenever it is wanted, until the queue closes or it cannot start."""
         failed_starts = 0
         with contextlib.suppress(ray.exceptions.RayError):
-            while ray.is_initialized() and ray.get(self.queue.wanted.remote(spec.number, now)):
+            while ray.is_initialized():
+                is_wanted = self.queue.wanted.remote(spec.number, now)
+                if not (now or ray.get(is_wanted)):  # an eager slot's workers start beside the queue, and not after it
+                    return
                 now = False
                 error = None
                 try:
@@ -116,6 +119,7 @@ class Slots:
                 if not ray.is_initialized():
                     return
                 reason = cause_of_death(error) if error else "its slot ended"
+                ray.get(is_wanted)  # the queue must hear of the start before the end
                 had_started = ray.get(self.queue.down.remote(spec.number, reason))
                 if had_started:
                     failed_starts = 0

@@ -105,9 +105,9 @@ class Cluster:
         self.request(f"{self.s3}/sweeps", method="PUT")
 
 
-@pytest.fixture(scope="module")
-def warm_slots(shared_ray):
-    """Every sweep of the module trains in the slots of the first, which spares new workers and their imports.
+@contextlib.contextmanager
+def kept_slots():
+    """Every sweep in the block trains in the slots of the first, which spares new workers and their imports.
 
     All must ask for the same slots, and have their code in the same folder.
     """
@@ -128,6 +128,12 @@ def warm_slots(shared_ray):
     for slots in started:
         slots.close()
         slots.wait()
+
+
+@pytest.fixture(scope="module")
+def warm_slots(shared_ray):
+    with kept_slots():
+        yield
 
 
 @pytest.fixture(scope="module")

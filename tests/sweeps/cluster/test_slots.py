@@ -13,7 +13,7 @@ import pytest
 import sweeps
 from tests import toy
 from tests.support import curve, read_csv, read_json, write_space
-from tests.sweeps.cluster.conftest import JOINING_RAY
+from tests.sweeps.cluster.conftest import JOINING_RAY, kept_slots
 from trainables import SettingError, fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
@@ -24,9 +24,9 @@ def sweep(space, *words):
     return space.parent / sweeps.sweep(space, f"results={space.parent}", "tracking.uri=none", *words).folder
 
 
-def traced(space, what):
+def traced(folder, what):
     """The (process, ranks) of each load of the data, or each first update."""
-    lines = [line.split() for line in space.with_name("trace").read_text().splitlines()]
+    lines = [line.split() for line in (folder / "trace").read_text().splitlines()]
     return [(int(pid), int(ranks)) for kind, pid, ranks in lines if kind == what]
 
 
@@ -54,43 +54,67 @@ def own_actors(name):
     return [actor["Pid"] for actor in actors(actor_state_name="ALIVE").values() if name in actor["ActorClassName"]]
 
 
-def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(tmp_path, monkeypatch):
-    from ray.train.torch import TorchTrainer
-
-    fits, original = [], TorchTrainer.fit
-    monkeypatch.setattr(TorchTrainer, "fit", lambda self: fits.append(self) or original(self))
-    space = write_space(tmp_path, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "loads": 2})
-    trainables, everyone, done = set(), set(), threading.Event()
-
-    def count_actors():
-        while not done.wait(0.3):
-            trainables.update(own_actors(TRAINABLE))
-            everyone.update(own_actors(""))
-
-    threading.Thread(target=count_actors, daemon=True).start()
-    folder = sweep(space, "trials=20", "pruning=oneshot")
-    done.set()
-    assert len(fits) == 2
-    assert len(trainables) == 2 + 1  # for the search, and for the pruning chain
-    assert len(everyone - trainables) == 2 + 1  # the workers and the queue, and none of Train's helpers
-    assert sorted(traced(space, "data")) == sorted(set(traced(space, "train")))
-    assert len(traced(space, "train")) == 2 + 20 + 1  # the first batch, dense and pruned; the trials; the level
-    assert 8 <= sum(row["state"] == "stopped" for row in read_csv(folder / "trials.csv")) < 20
-    assert_curves_are_undisturbed(folder, dropout=0.2)
-    assert (folder / "pruned/model.safetensors").exists()
+@pytest.fixture(scope="class")
+def home(shared_ray, tmp_path_factory):
+    """The code folder of a class's sweeps, which share their slots. A test that breaks one comes last."""
+    with kept_slots():
+        yield tmp_path_factory.mktemp("home")
     assert_nothing_stays_held()
 
 
-def test_two_workers_run_real_ddp_and_their_slot_survives_an_exception_on_one_rank(tmp_path):
-    task = {"trace": str(tmp_path / "trace"), "fault": "bug", "fault_width": 32, "fault_rank": 1}
-    space = write_space(tmp_path, task=task, search={"task.width": [8, 16, 32], "train.lr": [0.003, 0.03]})
-    folder = sweep(space, "workers=2", "pruning=gradual")
-    rows = read_csv(folder / "trials.csv")
-    assert {row["reason"] for row in rows if row["task.width"] == "32"} == {"IndexError: the user's own bug"}
-    assert sum(row["state"] == "failed" for row in rows) == 2
-    assert [ranks for _, ranks in set(traced(space, "train"))] == [2, 2]
-    assert_curves_are_undisturbed(folder, tolerance=1e-5)  # fp32 sums in another order
-    assert_nothing_stays_held()
+class TestTwoSlots:
+    def test_twenty_trials_start_one_trainer_and_load_the_data_once_per_slot(self, home, tmp_path, monkeypatch):
+        from ray.train.torch import TorchTrainer
+
+        fits, original = [], TorchTrainer.fit
+        monkeypatch.setattr(TorchTrainer, "fit", lambda self: fits.append(self) or original(self))
+        space = write_space(home, task={"trace": str(tmp_path / "trace"), "dropout": 0.2, "loads": 2})
+        trainables, everyone, done = set(), set(), threading.Event()
+
+        def count_actors():
+            while not done.wait(0.3):
+                trainables.update(own_actors(TRAINABLE))
+                everyone.update(own_actors(""))
+
+        threading.Thread(target=count_actors, daemon=True).start()
+        folder = sweep(space, "name=twenty", "trials=20", "pruning=oneshot")
+        done.set()
+        assert len(fits) == 2
+        assert len(trainables) == 2 + 1  # for the search, and for the pruning chain
+        assert len(everyone - trainables) == 2 + 1  # the workers and the queue, and none of Train's helpers
+        assert sorted(traced(tmp_path, "data")) == sorted(set(traced(tmp_path, "train")))
+        assert len(traced(tmp_path, "train")) == 2 + 20 + 1  # the first batch, dense and pruned; the trials; the level
+        assert 8 <= sum(row["state"] == "stopped" for row in read_csv(folder / "trials.csv")) < 20
+        assert_curves_are_undisturbed(folder, dropout=0.2)
+        assert (folder / "pruned/model.safetensors").exists()
+
+    def test_a_slot_with_a_sticky_device_error_costs_no_trial_and_is_named(self, home, tmp_path):
+        task = {"fault": "assert", "fault_slot": 1, "trace": str(tmp_path / "trace"), "loads": 2}
+        folder = sweep(write_space(home, task=task), "name=sticky", "trials=20", "stopping=none")
+        assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 20
+        notes = read_json(folder / "summary.json")["notes"]
+        assert any("failed in slot 1: AcceleratorError: CUDA error: device-side assert" in note for note in notes)
+        assert (folder / "best/model.safetensors").exists()
+        assert_curves_are_undisturbed(folder)
+
+
+class TestOneSlotOfTwoWorkers:
+    def test_two_workers_run_real_ddp_and_their_slot_survives_an_exception_on_one_rank(self, home, tmp_path):
+        task = {"trace": str(tmp_path / "trace"), "fault": "bug", "fault_width": 32, "fault_rank": 1}
+        space = write_space(home, task=task, search={"task.width": [8, 16, 32], "train.lr": [0.003, 0.03]})
+        folder = sweep(space, "name=ddp", "workers=2", "pruning=gradual")
+        rows = read_csv(folder / "trials.csv")
+        assert {row["reason"] for row in rows if row["task.width"] == "32"} == {"IndexError: the user's own bug"}
+        assert sum(row["state"] == "failed" for row in rows) == 2
+        assert [ranks for _, ranks in set(traced(tmp_path, "train"))] == [2, 2]
+        assert_curves_are_undisturbed(folder, tolerance=1e-5)  # fp32 sums in another order
+
+    def test_a_killed_rank_costs_nothing_but_time(self, home, tmp_path):
+        task = {"fault": "die", "fault_step": 10, "fault_rank": 1, "once": str(tmp_path / "once")}
+        folder = sweep(write_space(home, task=task), "name=killed", "workers=2", "trials=2")
+        assert (tmp_path / "once").exists()
+        assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 2
+        assert_curves_are_undisturbed(folder, tolerance=1e-5)
 
 
 def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(tmp_path):
@@ -98,24 +122,16 @@ def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(
         sweep(write_space(tmp_path), "workers=3")
 
 
-def test_a_killed_rank_costs_nothing_but_time(tmp_path):
-    task = {"fault": "die", "fault_step": 10, "fault_rank": 1, "once": str(tmp_path / "once")}
-    folder = sweep(write_space(tmp_path, task=task), "workers=2", "trials=2")
-    assert (tmp_path / "once").exists()
-    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 2
-    assert_curves_are_undisturbed(folder, tolerance=1e-5)
-
-
 def test_a_trial_that_keeps_dying_or_hanging_fails_by_name_and_the_sweep_goes_on(tmp_path):
     # Were `fault` itself searched, the check would run into it, to see whether it changes the loss.
     task = {"label": "die", "fault": "${task.label}", "trace": str(tmp_path / "trace")}
     space = write_space(tmp_path, task=task, search={"task.label": ["die", "hang", "none"]})
-    rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.2") / "trials.csv")
+    rows = read_csv(sweep(space, "slots=1", "retries=1", "timeout_minutes=0.1") / "trials.csv")
     died, hung, sound = sorted(rows, key=lambda row: row["task.label"])
     assert [row["state"] for row in (died, hung, sound)] == ["failed", "failed", "complete"]
     assert died["reason"].startswith("its worker died")
-    assert hung["reason"].startswith("it hung for timeout_minutes=0.2 in after_update, at toy.py line")
-    assert len(traced(space, "train")) == 1 + 2 + 2 + 1
+    assert hung["reason"].startswith("it hung for timeout_minutes=0.1 in after_update, at toy.py line")
+    assert len(traced(tmp_path, "train")) == 1 + 2 + 2 + 1
 
 
 def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
@@ -124,7 +140,7 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
 
     def kill_in_turn():
         for updates, name in ((2, TRAINABLE), (4, "JobQueue")):
-            while not (tmp_path / "trace").exists() or len(traced(space, "train")) < updates or not own_actors(name):
+            while not (tmp_path / "trace").exists() or len(traced(tmp_path, "train")) < updates or not own_actors(name):
                 time.sleep(0.1)
             time.sleep(0.6)
             os.kill(own_actors(name)[0], signal.SIGKILL)
@@ -134,19 +150,9 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
     folder = sweep(space, "slots=1", "trials=4", "stopping=none")
     assert killed == [TRAINABLE, "JobQueue"]
     assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 4
-    assert len(traced(space, "train")) == 1 + 4  # none began again
+    assert len(traced(tmp_path, "train")) == 1 + 4  # none began again
     assert_curves_are_undisturbed(folder)
     assert_nothing_stays_held()
-
-
-def test_a_slot_with_a_sticky_device_error_costs_no_trial_and_is_named(tmp_path):
-    task = {"fault": "assert", "fault_slot": 1, "trace": str(tmp_path / "trace"), "loads": 2}
-    folder = sweep(write_space(tmp_path, task=task), "trials=20", "stopping=none")
-    assert [row["state"] for row in read_csv(folder / "trials.csv")] == ["complete"] * 20
-    notes = read_json(folder / "summary.json")["notes"]
-    assert any("failed in slot 1: AcceleratorError: CUDA error: device-side assert" in note for note in notes)
-    assert (folder / "best/model.safetensors").exists()
-    assert_curves_are_undisturbed(folder)
 
 
 def test_one_ranks_error_arrives_although_destroying_the_group_waits_for_its_peer(tmp_path, monkeypatch):
@@ -171,18 +177,23 @@ def test_a_worker_that_fails_before_its_first_job_shows_its_error(tmp_path, monk
 def test_an_idle_slot_gives_its_resources_back(tmp_path):
     import ray
 
-    task = {"trace": str(tmp_path / "trace"), "step_seconds": 0.12, "loads": 2}
-    space = write_space(tmp_path, task=task, search={"task.step_seconds": [0.0, 0.12]}, train={"epochs": 25})
-    free, done = [], threading.Event()
+    # One trial waits for both slots to load the data. The other waits for a third load, which `watch` pretends.
+    trace = tmp_path / "trace"
+    space = write_space(tmp_path, task={"trace": str(trace), "loads": 2}, search={"task.loads": [2, 3]})
+    free = []
 
     def watch():
-        while not done.wait(0.2):
-            if (tmp_path / "trace").exists() and len(traced(space, "data")) == 2:
-                free.append(ray.available_resources().get("CPU", 0))
+        while not trace.exists() or len(traced(tmp_path, "data")) < 2:
+            time.sleep(0.1)
+        deadline = time.monotonic() + 60
+        while free.count(1) <= 5 and time.monotonic() < deadline:
+            free.append(ray.available_resources().get("CPU", 0))
+            time.sleep(0.2)
+        with trace.open("a") as file:
+            file.write("data 0 0\n")
 
     threading.Thread(target=watch, daemon=True).start()
     sweep(space, "cluster.idle_minutes=0.02", "stopping=none")
-    done.set()
     assert free[0] == 0
     assert free.count(1) > 5
 
