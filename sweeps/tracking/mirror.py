@@ -13,7 +13,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.tracking import views
 from sweeps.tracking.links import link_staged, stage
 from sweeps.tracking.runs import Known, open_runs
-from sweeps.tracking.store import database_file, is_database, mlflow_uri, open_client, results_of
+from sweeps.tracking.store import database_file, is_database, open_client, results_of
 from sweeps.tracking.views import Point, RunView, safe_key, safe_text
 from trainables.storage import Location
 
@@ -172,7 +172,7 @@ class Mirror:
             return
         place = self.client.get_run(known.id).info.artifact_uri
         if before != "none":
-            repository = get_artifact_repository(place, mlflow_uri(self.uri))
+            repository = get_artifact_repository(place)
             for old in repository.list_artifacts():
                 if old.path in ("checkpoint", "best", "pruned"):
                     repository.delete_artifacts(old.path)

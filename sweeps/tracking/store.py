@@ -232,6 +232,7 @@ def open_client(uri: str) -> Any:
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     if not is_database(uri):
+        os.environ["MLFLOW_TRACKING_URI"] = uri  # where artifacts go that the server stores itself
         return MlflowClient(uri, uri)
     with store_lock(uri):
         if path is None:
