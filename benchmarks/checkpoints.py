@@ -5,6 +5,7 @@ resume. The bare loop trains with the same optimiser and calls `torch.save`.
 """
 
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -25,7 +26,7 @@ from trainables.training.loop import train
 from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
-WIDTH, ROWS, BATCH_SIZE = 2048, 16, 8
+WIDTH, ROWS, BATCH_SIZE, ROUNDS = 2048, 16, 8, 5
 
 
 def large(millions: float) -> Mlp:
@@ -45,21 +46,27 @@ def peak_mb(ours: bool, millions: float) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def cpu_seconds(action: Callable[[], object]) -> float:
-    started = time.process_time()
+def seconds(action: Callable[[], object]) -> tuple[float, float]:
+    """By the clock, and of the processor."""
+    started = time.perf_counter(), time.process_time()
     action()
-    return time.process_time() - started
+    return time.perf_counter() - started[0], time.process_time() - started[1]
 
 
-def checkpoint_seconds(millions: float) -> tuple[float, float]:
-    """Of `torch.save`, and of ours, which also waits for the disk."""
+def checkpoint_rounds(millions: float) -> list[list[tuple[float, float]]]:
+    """Time, in turns, a `torch.save` over its last file that then waits for the disk, and our checkpoint."""
     state = large(millions).model({}).state_dict()
     latest = {part: {name: tensor.clone() for name, tensor in state.items()} for part in ("model", "means", "squares")}
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Location(folder))
-        saves = (lambda: torch.save(latest, Path(folder, "bare.pt")), lambda: checkpoints.write_latest(latest, None))
-        bare, ours = zip(*([cpu_seconds(save) for save in saves] for _ in range(3)), strict=True)
-    return statistics.median(bare), statistics.median(ours)
+
+        def bare() -> None:
+            torch.save(latest, path := Path(folder, "bare.pt"))
+            with open(path, "r+b") as file:
+                os.fsync(file.fileno())
+
+        saves = (bare, lambda: checkpoints.write_latest(latest, None))
+        return [[seconds(save) for save in saves] for _ in range(ROUNDS + 1)][1:]
 
 
 def validation_ms(count: int) -> tuple[float, float]:
@@ -77,8 +84,10 @@ def main(millions: float = 50, validations: float = 1200) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         bare, ours = pool.map(peak_mb, (False, True), (millions, millions))
     print(f"peak memory, {millions:g}M parameters: bare {bare:.0f} MB, ours {ours:.0f} MB, {ours / bare:.2f}x")
-    bare, ours = checkpoint_seconds(millions)
-    print(f"a checkpoint, processor time: torch.save {bare:.2f} s, ours {ours:.2f} s, {ours / bare:.2f}x")
+    rounds = checkpoint_rounds(millions)
+    for index, clock in enumerate(("wall", "processor")):
+        bare, ours = (statistics.median(one[side][index] for one in rounds) for side in (0, 1))
+        print(f"a checkpoint, {clock} time: torch.save and fsync {bare:.2f} s, ours {ours:.2f} s, {ours / bare:.2f}x")
     first, last = validation_ms(int(validations))
     print(f"{validations:g} validations: {first:.2f} ms each at the start, {last:.2f} ms at the end")
 

@@ -1,5 +1,6 @@
 """The workload of the speed benchmarks, as a task and as a loop written by hand: the same optimiser and data path."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,17 +38,36 @@ class Mlp(Task):
         return cross_entropy(model(batch[0]), batch[1])
 
 
-def by_hand(task: Mlp, data: Rows, lr: float, epochs: int, batch_size: int, folder: Path) -> Iterator[float]:
-    """Yields each epoch's validation loss, after writing its checkpoint."""
-    (x, y), model = data.dataset.tensors, task.model({})
+def by_hand(
+    task: Mlp,
+    data: Rows,
+    lr: float,
+    epochs: int,
+    batch_size: int,
+    folder: Path,
+    device: str = "cpu",
+    bf16: bool = False,
+    compiled: bool = False,
+) -> Iterator[float]:
+    """Yields each epoch's validation loss, after writing its checkpoint. As in ours, the rows lie on the CPU."""
+    (x, y), model = data.dataset.tensors, task.model({}).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+    training_loss = torch.compile(task.loss) if compiled else task.loss
+    autocast = torch.autocast(torch.device(device).type, torch.bfloat16) if bf16 else contextlib.nullcontext()
     folder.mkdir(parents=True, exist_ok=True)
     for _ in range(epochs):
         for chosen in torch.randperm(len(x)).split(batch_size):
+            batch = [x.index_select(0, chosen), y.index_select(0, chosen)]
+            if device != "cpu":
+                batch = [one.to(device, non_blocking=True) for one in batch]
             optimizer.zero_grad()
-            cross_entropy(model(x.index_select(0, chosen)), y.index_select(0, chosen)).backward()
+            with autocast:
+                loss = training_loss(model, batch)
+            loss.backward()
             optimizer.step()
-        with torch.no_grad():
-            loss = task.loss(model, data.val.tensors).item()
+        with torch.no_grad(), autocast:
+            score = task.loss(model, [one.to(device) for one in data.val.tensors]).item()
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "checkpoint.pt")
-        yield loss
+        yield score
+    if compiled:
+        torch.compiler.reset()  # as after each of our runs, so that both compile once a run

@@ -151,7 +151,7 @@ def fold_path(number: int, fold: int) -> str:
 def is_checkpoint(name: str) -> bool:
     """Whether a run's file can be freed. What `train.keep_every` asked for is the user's to delete."""
     is_weights = re.fullmatch(r"(best-\d+|validated-\w+|rewind)\.safetensors", name)
-    return name == "latest.pt" or bool(is_weights)
+    return name == "latest.pt" or name.startswith("shards-") or bool(is_weights)
 
 
 def deletion_order(path: str) -> tuple[bool, str]:

@@ -16,18 +16,16 @@ from trainables.data.parts import Fold, some_rows
 from trainables.errors import SettingError
 from trainables.models.lora import plain_name
 from trainables.models.state import magnitude, unsaved_state
-from trainables.models.weights import read_weights
 from trainables.storage import Location, StorageError
 from trainables.training import diagnostics
-from trainables.training.adapting import rebuild
 from trainables.training.checkpoints import Checkpoints, UnusableCheckpoint
 from trainables.training.feed import Share
 from trainables.training.loop import with_val_alias
 from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
 from trainables.training.run import Training
-from trainables.training.saved_model import Claim, WarmUp, check_export
-from trainables.training.setup import Setup, set_up, trains_batch_norm
+from trainables.training.saved_model import Claim, WarmUp, check_file, check_file_on_leader
+from trainables.training.setup import Setup, is_sharded_run, set_up, trains_batch_norm
 from trainables.training.spec import Callbacks, Pruner, RunSpec
 
 SCORED_ROWS = 2048
@@ -75,7 +73,8 @@ def preflight(
     """Try a run. Raises `SettingError` if it cannot train, or if its saved model would miss its score."""
     callbacks = Callbacks(pulse=pulse)
     with torch_flags(spec.train, ranks.device), tempfile.TemporaryDirectory() as temporary:
-        checkpoints = Checkpoints(Location(temporary))
+        sharded = ranks if is_sharded_run(spec.train, ranks) else None
+        checkpoints = Checkpoints(Location(ranks.agree(temporary) if sharded else temporary), sharded)
         training = Training(set_up(spec, fold, ranks, pruner), ranks, callbacks)
         with training.explaining_errors():
             found = _first_update(training, fold)
@@ -83,15 +82,11 @@ def preflight(
         del training
         if saved is None:
             return found
-        sizes = checkpoints.folder.files()
-        found = replace(found, weights_bytes=sizes["model.safetensors"], checkpoint_bytes=sizes.get("latest.pt", 0))
+        sizes = ranks.agree(checkpoints.folder.files())
+        found = replace(found, weights_bytes=sizes.pop("model.safetensors"), checkpoint_bytes=sum(sizes.values()))
         _free_memory(found)
-        weights = read_weights(checkpoints.folder / "model.safetensors")
-        if saved.claim:
-            check_export(spec, weights, saved.claim, ranks, pulse)
-        else:
-            rebuild(spec.task, weights, "The saved model")
-        del weights
+        check = check_file_on_leader if sharded else check_file
+        check(spec, checkpoints.folder / "model.safetensors", saved.claim, ranks, pulse)
 
         def fresh() -> Training:
             _free_memory(found)
@@ -193,6 +188,8 @@ def _save_and_go_on(training: Training, fold: Fold, checkpoints: Checkpoints) ->
     training.updater.drop_gradients()
     training.ranks.share_buffers(setup.model)
     tries_resume = not setup.pruner and total > UPDATES  # a level resumes as its dense run does
+    # Shards go to the leader's temporary folder, which other nodes lack.
+    tries_resume = tries_resume and all(training.ranks.gather(checkpoints.folder.exists()))
     has_checkpoint = False
     try:
         with training.averaged():

@@ -9,7 +9,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from torch.nn.utils import parametrize
 from trainables.errors import SettingError
 from trainables.models.huggingface import conv1d_kinds
 from trainables.models.patterns import inside, select
+from trainables.models.shards import is_sharded, shard_like, whole
 from trainables.models.state import is_half
 
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.MultiheadAttention)
@@ -53,7 +53,7 @@ class Adapter(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         change = self.lora_a.T @ self.lora_b.T if self.transposed else self.lora_b @ self.lora_a
         merged = (weight + change.view_as(weight) * self.scale).to(weight.dtype)
-        return merged if self.mask is None else merged * self.mask
+        return merged if self.mask is None else merged * whole(self.mask)
 
     def linear(self, layer: Any, weight: Tensor, inputs: Tensor) -> Tensor:
         """Compute a linear layer's output without merging the factors."""
@@ -193,4 +193,15 @@ def merged_state(model: nn.Module) -> dict[str, Tensor]:
         for name, tensor in model.state_dict().items()
         if plain_name(name).removesuffix(".lora_a").removesuffix(".lora_b") not in adapted
     }
-    return state | {name: attrgetter(name)(model) for name in adapted}
+    return state | {name: _merged(model, name) for name in adapted}
+
+
+def _merged(model: nn.Module, name: str) -> Tensor:
+    """Read a parametrized weight. A sharded one is gathered with its factors, merged and sharded again."""
+    path, _, attribute = name.rpartition(".")
+    layer: Any = model.get_submodule(path)
+    steps = layer.parametrizations[attribute]
+    if not is_sharded(steps.original):
+        return getattr(layer, attribute)
+    gathered = {own: whole(parameter) for own, parameter in steps.named_parameters()}
+    return shard_like(torch.func.functional_call(steps, gathered), steps.original)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.models.lora import adapters, plain_name
+from trainables.models.shards import shard_like
 
 
 def masks_of(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
@@ -38,7 +39,8 @@ class Masks:
         parameters |= {plain_name(name): weight for name, weight in parameters.items()}
         adapted = adapters(self._model)
         for name, mask in kept.items():
-            factor = mask.to(parameters[name])
+            self.kept[name] = shard_like(mask, parameters[name])
+            factor = self.kept[name].to(parameters[name])
             if name in adapted:
                 adapted[name].mask = factor
             trailing = [copy + name[len(of) :] for copy, of in self._copies.items() if name.startswith(f"{of}.")]

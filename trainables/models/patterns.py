@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from torch import nn
+
 from trainables.errors import SettingError
 
 
@@ -20,6 +22,17 @@ def select(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[
             shown = ", ".join(modules[:12]) + (", ..." if len(modules) > 12 else "")
             raise SettingError(f"{setting} pattern {pattern!r} selects nothing. It can choose from: {shown}.")
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
+
+
+def select_blocks(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
+    """The outermost modules that the patterns match, by path. A `ModuleList` stands for its items."""
+    modules = dict(model.named_modules())
+    called = [path for path, module in modules.items() if path and type(module).forward is not nn.Module.forward]
+    found: dict[str, nn.Module] = {}
+    for path in select(called, patterns, setting):
+        if not inside(path, found):
+            found[path] = modules[path]
+    return found
 
 
 def inside(name: str, modules: Iterable[str]) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainables.models.shards import local, shard_like
+
 Modes = list[tuple[nn.Module, bool]]
 
 
@@ -81,6 +83,7 @@ def load_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     # The model's own state dict carries its modules' versions. Without them, a module would assume an old format.
     state = model.state_dict()
     layouts = {name: own.layout for name, own in state.items() if isinstance(own, Tensor) and not is_dense(own)}
+    saved = {name: shard_like(value, state.get(name)) for name, value in saved.items()}
     state.clear()
     state.update(saved)
     state.update({name: saved[name].to_sparse(layout=layouts[name]) for name in layouts.keys() & saved.keys()})
@@ -110,11 +113,13 @@ def unsaved_state(model: nn.Module) -> dict[str, Any]:
     for path, module in model.named_modules():
         held = {**vars(module), **dict(module.named_buffers(recurse=False))}
         for name in held.keys() - _MODULE_INTERNALS:
-            found[f"{path}.{name}".lstrip(".")] = held[name]
+            if not name.startswith(_FSDP_INTERNALS):
+                found[f"{path}.{name}".lstrip(".")] = held[name]
     return summaries({name: value for name, value in found.items() if name not in saved})
 
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FSDP_INTERNALS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_")
 
 
 def summaries(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,7 +145,7 @@ def _summary(value: Any) -> Any:
 
 def magnitude(tensor: Tensor) -> float:
     """The sum of the absolute values, in double precision, so that a small change anywhere shows."""
-    parts = tensor.detach().reshape(-1).split(2**20)
+    parts = local(tensor).detach().reshape(-1).split(2**20)
     return sum(part.cpu().to(torch.cdouble if part.is_complex() else torch.double).abs().sum().item() for part in parts)
 
 

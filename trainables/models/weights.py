@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from trainables.errors import SettingError
+from trainables.models.shards import whole
 from trainables.storage import Location
 
 FORMAT = 1
@@ -62,11 +63,50 @@ class Weights:
 
         location.write_with(save)
 
+    def write_gathering(self, location: Location | None) -> None:
+        """Write sharded weights as one file, gathering a tensor at a time. All ranks but the writer pass None."""
+        tensors, encoded = self._entries()
+        names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))  # so that each is aligned
+        gathered = (whole(tensors[name].detach()) for name in names)
+
+        def save(path: str) -> None:
+            with open(path, "wb") as file:
+                file.write(_header({name: tensors[name] for name in names}, self._metadata({}, encoded)))
+                for tensor in gathered:
+                    file.write(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+        try:
+            if location:
+                location.write_with(save)
+        finally:
+            for _ in gathered:  # the other ranks go on gathering, also if the disk is full
+                pass
+
     def _content(self, compact: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
-        tensors, encoded = _encode_entries(self.tensors | {MASK + name: mask for name, mask in self.masks.items()})
+        tensors, encoded = self._entries()
         tensors, shapes = pack(_separate(tensors), self.facts.get("pruned", []) if compact else [])
-        facts = {**self.facts, "format": FORMAT, "packed": shapes} | ({"encoded": encoded} if encoded else {})
-        return tensors, {"format": "pt", HEADER_KEY: json.dumps(facts)}
+        return tensors, self._metadata(shapes, encoded)
+
+    def _entries(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        return _encode_entries(self.tensors | {MASK + name: mask for name, mask in self.masks.items()})
+
+    def _metadata(self, packed: dict[str, list[int]], encoded: dict[str, Any]) -> dict[str, str]:
+        facts = {**self.facts, "format": FORMAT, "packed": packed} | ({"encoded": encoded} if encoded else {})
+        return {"format": "pt", HEADER_KEY: json.dumps(facts)}
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """Return the start of a safetensors file in which these tensors follow each other."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for name, tensor in tensors.items():
+        ((_, empty),) = safetensors.deserialize(safetensors.torch.save({"": torch.empty(0, dtype=tensor.dtype)}))
+        end = start + tensor.numel() * tensor.element_size()
+        header[name] = {"dtype": empty["dtype"], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _sort_metadata(path: str) -> None:
@@ -169,15 +209,13 @@ def weights_file(location: Location) -> Location:
 
 
 def read_weights(location: Location) -> Weights:
-    """Read a safetensors file, a `torch.save`d state dict, or the winner in a sweep's folder."""
+    """Read a safetensors file, a `torch.save`d state dict, or the winner in a sweep's folder.
+
+    The local file of a sharded run is mapped, so that its tensors take no memory which the system cannot take back.
+    """
     location = weights_file(location)
-    content = location.read()
     try:
-        if content[8:9] != b"{":
-            return Weights(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        facts = json.loads(header.get("__metadata__", {}).get(HEADER_KEY, "{}"))
-        tensors = safetensors.torch.load(content)
+        tensors, facts = _mapped_file(location) or _file_content(location.read())
     except (ValueError, RuntimeError, EOFError, IndexError, pickle.PickleError, safetensors.SafetensorError) as error:
         reason = str(error).partition("\n")[0][:120]
         raise SettingError(f"{location} is neither safetensors nor a saved state dict: {reason}") from None
@@ -186,6 +224,23 @@ def read_weights(location: Location) -> Weights:
     masks = {name.removeprefix(MASK): tensors.pop(name) for name in list(tensors) if name.startswith(MASK)}
     tensors = _decode_entries(unpack(tensors, facts.pop("packed", {})), facts.pop("encoded", {}))
     return Weights(tensors, _upgraded(facts), masks)
+
+
+def _mapped_file(location: Location) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    """Return the tensors and facts of a local weight file, if a sharded run has written it."""
+    if not (location.local and is_whole(location)):
+        return None
+    with safetensors.safe_open(location.uri, "numpy") as file:
+        facts = json.loads((file.metadata() or {}).get(HEADER_KEY, "{}"))
+    return (safetensors.torch.load_file(location.uri), facts) if facts.get("sharded") else None
+
+
+def _file_content(content: bytes) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and facts in a safetensors file, or in one of `torch.save`, which has no facts."""
+    if content[8:9] != b"{":
+        return _state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)), {}
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return safetensors.torch.load(content), json.loads(header.get("__metadata__", {}).get(HEADER_KEY, "{}"))
 
 
 def _upgraded(facts: dict[str, Any]) -> dict[str, Any]:

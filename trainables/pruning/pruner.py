@@ -27,6 +27,7 @@ from trainables.pruning.example import Example
 from trainables.pruning.levels import Level
 from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
 from trainables.pruning.operands import input_norms
+from trainables.pruning.sharded import cuts_by_magnitude, refuse_unshardable, sharded_masks
 from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
@@ -37,12 +38,13 @@ from trainables.training.evaluation import predict_pair
 from trainables.training.loop import train
 from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
-from trainables.training.setup import fit_state
+from trainables.training.setup import fit_state, is_sharded_run
 from trainables.training.spec import Callbacks, Refit, RunResult, RunSpec
 
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
     settings = parse(TrainSettings, level.train, "train.")
+    refuse_unshardable(level, settings)
     last_step = None if level.trains and not level.source else 0
     refit = level.refit and Refit(*level.refit)
     return RunSpec(task, settings, objective, level.seed, refit, level.snapshot_step, last_step)
@@ -71,7 +73,9 @@ class LevelPruner:
         self.level = level
         self.fold = fold
         self.folder = folder
-        self.device = ranks.device
+        self.ranks = ranks
+        self.is_sharded = is_sharded_run(spec.train, ranks)
+        self.device = torch.device("cpu") if self.is_sharded else ranks.device  # one device may not hold the model
         self.cuts: list[Surgery] = []
         self.names: list[str] = []
         self.inputs_first: set[str] = set()
@@ -203,6 +207,10 @@ class LevelPruner:
         if cut.structure == "groups":
             return {**kept, **criteria.group_masks(weights, kept, sparsity, self.groups, cut, random)}
         chosen = {name: weights[name] for name in self.names}
+        if self.is_sharded and cuts_by_magnitude(cut) and not norm_gains(model).keys() & chosen.keys():
+            return {**kept, **sharded_masks(chosen, kept, sparsity, cut, random, self.ranks)}
+        if self.is_sharded and self.level.gradual:
+            raise SettingError("With train.shard, pruning.schedule=gradual cannot cut layers with weight norm.")
         needed = {}
         for name, gains in norm_gains(model).items():
             if name in chosen:

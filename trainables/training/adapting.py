@@ -297,5 +297,10 @@ def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
     settings = TrainSettings(precision=weights.facts.get("precision", "fp32"), fp32_weights=False)  # the file decides
     model = fresh_model(task, decode_state(weights.facts.get("state", {})), settings, weights.facts.get("seed", 0))
     replay_cuts(model, weights.facts.get("cuts", []))
+    if weights.facts.get("sharded"):  # the model then lives in its mapped file, and is no second copy
+        for name, parameter in model.named_parameters():
+            saved = weights.tensors.get(name)
+            if saved is not None and (saved.shape, saved.dtype) == (parameter.shape, parameter.dtype):
+                parameter.data = saved
     load_exactly(model, weights, str(origin))
     return model.eval()

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from trainables.models.shards import local, shard_like
+
 
 class WeightAverage:
     """average = decay * average + (1 - decay) * weight, from the starting weights on. It is kept in fp32 at least.
@@ -30,7 +32,7 @@ class WeightAverage:
     @torch.no_grad()
     def lend(self) -> list[Tensor]:
         """Put the average into the model. Returns the model's own weights, on the CPU, for `take_back`."""
-        own = [weight.to("cpu", copy=True) for weight in self.weights.values()]
+        own = [local(weight).to("cpu", copy=True) for weight in self.weights.values()]
         for name, weight in self.weights.items():
             weight.copy_(self.tensors[name])
         return own
@@ -38,8 +40,8 @@ class WeightAverage:
     @torch.no_grad()
     def take_back(self, own: list[Tensor]) -> None:
         for weight, values in zip(self.weights.values(), own, strict=True):
-            weight.copy_(values)
+            local(weight).copy_(values)
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
         for name, average in self.tensors.items():
-            average.copy_(saved[name])
+            average.copy_(shard_like(saved[name], average))

@@ -2,6 +2,7 @@
 
 `latest.pt` names the best weights that go with it. New weights get a new name and the old ones are deleted last, so
 a crash at any moment leaves a matching pair. `result.json` marks the run as ended, and replaces `latest.pt`.
+The `latest.pt` of a sharded run names its `shards-*` files in the same way.
 
 A run is a function of its seed. So where one of these files is damaged, it is trained again, with a warning.
 """
@@ -12,6 +13,7 @@ import pickle
 import time
 import warnings
 import zipfile
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -40,10 +42,12 @@ class UnusableCheckpoint(Exception):
 
 
 class Checkpoints:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run. With `sharded`, all those ranks write weights and checkpoints together."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, sharded: Ranks | None = None) -> None:
         self.folder = folder
+        self.sharded = sharded
+        self._shards: Collection[str] = ()  # the files of shards that `latest.pt` names
         self._named: str | None = None  # the best weights that `latest.pt` names
         self._large = False
         self._next_due = 0.0
@@ -66,8 +70,8 @@ class Checkpoints:
             return None
         return result
 
-    def read_latest(self) -> dict[str, Any] | None:
-        """Return the checkpoint, if there is one. Raises `UnusableCheckpoint` if the run cannot go on from it."""
+    def _read_latest(self) -> dict[str, Any] | None:
+        """Return `latest.pt`, if there is one. Raises `UnusableCheckpoint` if the run cannot go on from it."""
         file = self.folder / "latest.pt"
         try:
             with open(file.uri, "rb") if file.local else io.BytesIO(file.read()) as content:
@@ -80,12 +84,28 @@ class Checkpoints:
             raise UnusableCheckpoint(f"needs {self._named}, which is missing or damaged")
         return latest
 
+    def read_latest(self) -> dict[str, Any] | None:
+        """Return the checkpoint, if there is one. Raises `UnusableCheckpoint` if the run cannot go on from it."""
+        return self._with_shards(self._read_latest())
+
+    def _with_shards(self, latest: dict[str, Any] | None, ranks: Ranks | None = None) -> dict[str, Any] | None:
+        """Fill in the tensors that a sharded run wrote beside its `latest.pt`."""
+        if latest is None or "shards" not in latest:
+            return latest
+        from trainables.training.shard_files import read_shards  # it is slow to import
+
+        found = read_shards(latest, self.folder, self.sharded or ranks or Ranks(), as_shards=self.sharded is not None)
+        if found is None:
+            raise UnusableCheckpoint("needs shards that are missing or damaged")
+        self._shards = latest["shards"]
+        return found
+
     def agree_on_latest(self, ranks: Ranks) -> dict[str, Any] | None:
         """Return the checkpoint that every rank goes on from, or None if all start afresh."""
         latest = None
         cause = None
         try:
-            latest = self.read_latest()
+            latest = self._read_latest()
         except UnusableCheckpoint as error:
             cause = str(error)
         causes, positions = zip(*ranks.gather((cause, latest and latest["loop"])), strict=True)
@@ -94,7 +114,11 @@ class Checkpoints:
             return None
         if len(set(positions)) > 1:
             raise SettingError(f"The workers do not see the same files in {self.folder}.")
-        return latest
+        try:
+            return self._with_shards(latest, ranks)
+        except UnusableCheckpoint as error:
+            self._warn_of_restart(str(error))
+            return None
 
     def _warn_of_restart(self, cause: str) -> None:
         warnings.warn(f"The checkpoint in {self.folder} {cause}. That run is trained again.", stacklevel=2)
@@ -104,38 +128,53 @@ class Checkpoints:
             raise SettingError(f"{self.folder} was written by a newer release (format {version}). Upgrade.")
 
     def write_weights(self, name: str, weights: Weights) -> None:
-        weights.write(self.folder / name)
+        if ranks := self.sharded:
+            ranks.together(lambda: weights.write_gathering(self.folder / name if ranks.leads else None))
+        else:
+            weights.write(self.folder / name)
 
     def is_due(self, validations: int) -> bool:
         """Whether a checkpoint that nobody has asked for is worth its time."""
-        return not (self._large or validations > LONG_HISTORY) or time.perf_counter() >= self._next_due
+        is_due = not (self._large or validations > LONG_HISTORY) or time.perf_counter() >= self._next_due
+        return self.sharded.agree(is_due) if self.sharded else is_due
 
     def write_latest(self, latest: dict[str, Any], best: str | None) -> None:
         """Write the checkpoint, and delete all best weights but the file `best`, which it names."""
         started = time.perf_counter()
+        if ranks := self.sharded:
+            from trainables.training.shard_files import write_shards
 
+            rest = write_shards(latest, self.folder, ranks)
+            ranks.together(lambda: self._replace_latest(rest, best) if ranks.leads else None)
+        else:
+            self._replace_latest(latest, best)
+        now = time.perf_counter()
+        self._next_due = now + (now - started) / TIME_SHARE
+
+    def _replace_latest(self, latest: dict[str, Any], best: str | None) -> None:
         def save(path: str) -> None:
             with open(path, "wb") as file:
                 _save({**latest, "format": FORMAT}, file)
-                self._large = file.tell() >= LARGE_BYTES
+                self._large = file.tell() >= LARGE_BYTES or "shards" in latest
 
         (self.folder / "latest.pt").write_with(save)
         self._named = best
+        self._shards = latest.get("shards", ())
         self.tidy(best)
-        now = time.perf_counter()
-        self._next_due = now + (now - started) / TIME_SHARE
 
     def write_result(self, result: RunResult) -> None:
         """Mark the run as ended, and delete what only a resume would need."""
         (self.folder / "result.json").write_json({"format": FORMAT, **vars(result)})
         (self.folder / "latest.pt").delete()
         self._named = None
+        self._shards = ()
         self.tidy(result.weights)
 
     def tidy(self, best: str | None) -> None:
-        """Delete half-written files, and best weights that are neither `best` nor named by `latest.pt`."""
+        """Delete half-written files, and best weights and shards that are neither `best` nor named by `latest.pt`."""
+        kept = (best, self._named, *self._shards)
         for name in self.folder.names():
-            if name not in (best, self._named) and (name.startswith("best-") or name.endswith(PARTIAL)):
+            if name not in kept and (name.startswith(("best-", "shards-")) or name.endswith(PARTIAL)):
                 (self.folder / name).delete()
 
 

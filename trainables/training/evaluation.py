@@ -25,7 +25,7 @@ from trainables.intervals import PARTS, Reading, bare, jackknife
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task, overrides
-from trainables.training.parallel import Ranks
+from trainables.training.parallel import Parallel, Ranks
 from trainables.training.precision import autocast
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import check_same_kinds, kinds, means, read_terms, without_gradients
@@ -105,6 +105,8 @@ class Evaluator:
     settings: TrainSettings
     ranks: Ranks
     pulse: Callable[[], None] = lambda: None
+    parallel: Parallel | None = None
+    """That of a model in training, which may be sharded."""
 
     @property
     def place(self) -> Placement:
@@ -207,8 +209,7 @@ class Evaluator:
             with autocast(settings, ranks.device):
                 return measure(part.batch(start, stop), stop - start)
 
-        shares = ranks.gather(without_gradients(lambda: [one(*span) for span in spans[ranks.rank :: ranks.size]]))
-        return [shares[index % ranks.size][index // ranks.size] for index in range(len(spans))]
+        return without_gradients(lambda: (self.parallel or ranks).deal(lambda span: one(*span), spans))
 
 
 def objective_reading(evaluator: Evaluator, fold: Fold, metric: str, score: float) -> Reading:

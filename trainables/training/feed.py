@@ -31,7 +31,10 @@ UNCOUNTED_EPOCH_STEPS = 100
 
 
 class Share(NamedTuple):
-    """One rank's part of an update: its micro-batches, their sizes, and the rows of the whole update."""
+    """One rank's part of an update: its micro-batches, their sizes, and the rows of the whole update.
+
+    Sharded ranks must all run as many micro-batches. One that has too few gets a stand-in, whose size is 0.
+    """
 
     batches: list[Any]
     sizes: list[int]
@@ -88,7 +91,7 @@ class Feed(Dataset):
         if isinstance(self.source, IterablePart):
             return self._share_of(next(self._reads(self.source, step)))
         rows = self.examples(step + 1) - self.examples(step)
-        spans = self._spans(rows)
+        spans, sizes = self._spans(rows)
         if isinstance(self.source, Stream) and self.source.split_draws and spans != [(0, rows)]:
             batches = [self._draw(self.source, stop - start, step, start) for start, stop in spans]
         elif isinstance(self.source, Stream):
@@ -103,21 +106,25 @@ class Feed(Dataset):
             first = within * self.settings.batch_size
             seed = derive(self.seed, Purpose.FETCH, step)
             batches = [self.source.fetch(order[first + start : first + stop], seed + start) for start, stop in spans]
-        return Share(batches, [stop - start for start, stop in spans], rows)
+        return Share(batches, sizes, rows)
 
-    def _spans(self, rows: int) -> list[tuple[int, int]]:
-        """Return where this rank's micro-batches start and stop, in an update of so many rows."""
+    def _spans(self, rows: int) -> tuple[list[tuple[int, int]], list[int]]:
+        """Return where this rank's micro-batches start and stop in an update of so many rows, and their sizes."""
         count = max(1, min(self.ranks * self.settings.accumulation, rows // self.min_rows))
-        return [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
+        spans = [(rows * part // count, rows * (part + 1) // count) for part in range(self.rank, count, self.ranks)]
+        sizes = [stop - start for start, stop in spans]
+        if self.settings.shard and len(spans) < math.ceil(count / self.ranks):
+            return [*spans, (0, rows // count)], [*sizes, 0]
+        return spans, sizes
 
     def _share_of(self, read: Read) -> Share:
         """Keep this rank's part of the rows that every rank has read."""
         assert isinstance(self.source, IterablePart)
         seed_all(derive(self.seed, Purpose.FETCH, read.step, self.rank))
-        spans = self._spans(len(read.rows))
+        spans, sizes = self._spans(len(read.rows))
         seed = derive(self.seed, Purpose.FETCH, read.step)
         batches = [training_batch(self.source, read.rows[start:stop], seed + start) for start, stop in spans]
-        return Share(batches, [stop - start for start, stop in spans], len(read.rows))
+        return Share(batches, sizes, len(read.rows))
 
     def _reads(self, source: IterablePart, start: int) -> Iterator[Read]:
         """Yield the rows of each update from `start` on. Earlier passes are skipped if their length is known."""

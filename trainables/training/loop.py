@@ -1,6 +1,7 @@
 """The training loop: updates, then a validation, which may pick a checkpoint, pause the run or end it."""
 
 import contextlib
+import gc
 import json
 import math
 import time
@@ -20,9 +21,9 @@ from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
 from trainables.training.rollback import Rollback
 from trainables.training.run import Training
-from trainables.training.saved_model import Claim, check_export
+from trainables.training.saved_model import Claim, check_export, check_file_on_leader
 from trainables.training.selection import TRAINED, Ending
-from trainables.training.setup import set_up
+from trainables.training.setup import is_sharded_run, set_up
 from trainables.training.spec import Callbacks, Pruner, RunResult, RunSpec
 
 WINDOW = 50
@@ -45,7 +46,7 @@ def train(
     With `checks_export`, the first validation is repeated on a model built from the weights. A sweep needs none of
     that, since it starts with `preflight`.
     """
-    checkpoints = Checkpoints(folder)
+    checkpoints = Checkpoints(folder, ranks if is_sharded_run(spec.train, ranks) else None)
     if result := ranks.agree(checkpoints.read_result() if ranks.leads else None):
         if ranks.leads:
             callbacks.report(result.history)
@@ -58,7 +59,11 @@ def train(
             training.restore(latest, folder)
         del latest  # it is as large as the model and its optimiser
         with training.explaining_errors():
-            return _Loop(training, fold, checkpoints, checks_export).run()
+            result = _Loop(training, fold, checkpoints, checks_export).run()
+    if spec.train.shard or spec.train.recompute:
+        del training
+        gc.collect()  # their hooks make reference cycles, which would keep the model in memory for the next job
+    return result
 
 
 class _Loop:
@@ -72,6 +77,7 @@ class _Loop:
         self.spec = training.setup.spec
         self.settings = training.setup.spec.train
         self.ranks = training.ranks
+        self.writes = self.ranks.leads or self.setup.parallel.is_sharded  # weights and checkpoints need all shards
         self.callbacks = training.callbacks
         self.at = training.at
         self.selection = training.selection
@@ -183,7 +189,7 @@ class _Loop:
 
     def _keep_snapshot(self) -> None:
         """Save the weights that a pruning level will rewind to, if this is their step."""
-        if self.at.step == self.spec.snapshot_step and self.ranks.leads:
+        if self.at.step == self.spec.snapshot_step and self.writes:
             self.checkpoints.write_weights("rewind.safetensors", self.setup.weights())
             self.setup.adapted.train()
 
@@ -226,7 +232,7 @@ class _Loop:
             if early and not extras_are_due:
                 metrics |= self._score(self.fold.extras)
             ending = ending or early
-            if self.ranks.leads:
+            if self.writes:
                 self._keep_asked_files(with_figures=extras_are_due or early is not None)
         self.metric_totals.restart()
         self._publish(metrics, self.selection.score, ending)
@@ -307,10 +313,10 @@ class _Loop:
             return
         self.at.weights = f"best-{step}.safetensors"
         with self.training.averaged():
+            if self.writes:
+                self.checkpoints.write_weights(self.at.weights, setup.weights())
             if step and "val" in self.fold.sets:
                 self._check_saved_model(metrics)
-            if self.ranks.leads:
-                self.checkpoints.write_weights(self.at.weights, setup.weights())
 
     def _check_saved_model(self, metrics: dict[str, float]) -> None:
         """Refuse a checkpoint that would miss its score. That is tried whenever a further unsaved value has changed."""
@@ -321,7 +327,11 @@ class _Loop:
         if not self.settings.diagnostics:
             self.training.updater.drop_gradients()  # to make room for the second model
         claim = Claim(self.fold.sets["val"], metrics, unsaved)
-        check_export(self.spec, self.setup.weights(), claim, self.ranks, self.callbacks.pulse)
+        if self.setup.parallel.is_sharded:
+            file = self.checkpoints.folder / str(self.at.weights)
+            check_file_on_leader(self.spec, file, claim, self.ranks, self.callbacks.pulse)
+        else:
+            check_export(self.spec, self.setup.weights(), claim, self.ranks, self.callbacks.pulse)
         self.export_is_unchecked = False
         self.harmless |= changed
 
@@ -372,16 +382,16 @@ class _Loop:
             metrics=metrics,
         )
         at.history.append(report)
+        if self.writes and ending is None and self.checkpoints.is_due(len(at.history)):
+            self._save()
+        elif self.ranks.leads and self.selection.step == at.step:
+            self.checkpoints.tidy(at.weights)
         if self.ranks.leads:
-            if ending is None and self.checkpoints.is_due(len(at.history)):
-                self._save()
-            elif self.selection.step == at.step:
-                self.checkpoints.tidy(at.weights)
             self.callbacks.report([report])
 
     def _save(self) -> None:
         """Write `latest.pt`, unless it already holds the last report."""
-        if self.ranks.leads and self.saved_reports < len(self.at.history):
+        if self.writes and self.saved_reports < len(self.at.history):
             self.checkpoints.write_latest(self.training.dump(), self.at.weights)
             self.saved_reports = len(self.at.history)
 

@@ -13,6 +13,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from trainables.errors import SettingError
 from trainables.models.lora import plain_name
 from trainables.models.patterns import matches, select
+from trainables.models.shards import shard_like
 from trainables.task import Task
 from trainables.training.settings import TrainSettings
 
@@ -119,6 +120,7 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     kept = {}
     for number in states.keys() & parameters.keys():
         if isinstance(state := states[number], dict):
+            state = {key: shard_like(value, parameters[number]) for key, value in state.items()}
             kept[number] = {key: value for key, value in state.items() if _is_garbled(key, value, parameters[number])}
             states[number] = state | dict.fromkeys(kept[number])
     optimizer.load_state_dict(saved | {"state": states})

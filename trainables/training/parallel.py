@@ -1,11 +1,12 @@
-"""The processes that train one model together, and how they average their gradients.
+"""The processes that train one model together, and the `Parallel` protocol by which they do.
 
-DDP does that during the backward pass. Where it cannot, `average_gradients` does it afterwards.
+With `Replicated`, each holds the whole model. With `Sharded`, in sharding.py, each holds a part.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,12 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
+from trainables.errors import SettingError
+from trainables.storage import StorageError
+
 T = TypeVar("T")
+Compute = Callable[[], Tensor | None]
+"""Returns a micro-batch's part of the loss, times the number of ranks. None stands for no rows."""
 
 
 @dataclass(frozen=True)
@@ -64,24 +70,105 @@ class Ranks:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
+    def deal(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Deal the items to the ranks, and call the function on each. Every rank gets all the results, in order."""
+        shares = self.gather([function(item) for item in items[self.rank :: self.size]])
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    def together(self, action: Callable[[], object]) -> None:
+        """Do something on each rank. If it is refused on one, or finds no room there, all raise that error."""
+        failure = None
+        try:
+            action()
+        except (SettingError, StorageError) as error:
+            failure = error
+        for found in filter(None, self.gather(failure)):
+            raise failure or found
+
+    def mesh(self) -> Any:
+        """Return the ranks as FSDP and sharded tensors take them."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        return DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the leader's buffers, such as batch-norm statistics: those are the ones saved."""
         if self.size > 1:
             # A buffer that is not saved may be a cache, of another size on each rank.
             saved = model.state_dict(keep_vars=True).values()
-            self._share(one for one in saved if isinstance(one, Tensor) and not isinstance(one, nn.Parameter))
+            self.share(one for one in saved if isinstance(one, Tensor) and not isinstance(one, nn.Parameter))
 
-    def share_start(self, model: nn.Module) -> None:
-        """Give every rank the leader's parameters and buffers, in case the task builds them from a seed of its own."""
-        self._share([*model.parameters(), *model.buffers()])
-
-    def _share(self, tensors: Iterable[Tensor]) -> None:
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Give these tensors the leader's values, on every rank."""
         for tensor in (one.detach() for one in tensors if one.layout == torch.strided and one.numel()):
             dense = tensor.contiguous()
             # As bytes, since gloo and NCCL each lack some types.
             dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)
             if dense is not tensor and not self.leads and 0 not in tensor.stride():
                 tensor.copy_(dense)
+
+
+class Parallel(Protocol):
+    """How the ranks use one model together. Every rank must call each method at the same time."""
+
+    is_sharded: bool
+
+    def backward(self, computes: Sequence[Compute], differentiate: Callable[[Tensor | None], None]) -> None:
+        """Differentiate the loss of each of this rank's micro-batches, and average the gradients over the ranks."""
+
+    def call(self, compute: Callable[[], T]) -> T:
+        """Run something that calls the model, with no backward pass to follow."""
+
+    def deal(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """`Ranks.deal`, for a function that calls the model."""
+
+    def gradient_norms(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the norm of each whole gradient, from this rank's part of it."""
+
+
+class Replicated:
+    """A `Parallel` in which each rank has the whole model, which is moved to its device.
+
+    DDP averages the gradients during the backward pass. Where it cannot, `average_gradients` does so afterwards.
+    """
+
+    is_sharded = False
+
+    def __init__(self, model: nn.Module, ranks: Ranks, is_compiled: bool) -> None:
+        self.ranks = ranks
+        model.to(ranks.device)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.ddp = wrap_for_ddp(model, ranks) if ranks.size > 1 else None
+        # A compiled graph is one custom function, which DDP can see through.
+        self.graph_is_checked = is_compiled or self.ddp is None
+
+    def backward(self, computes: Sequence[Compute], differentiate: Callable[[Tensor | None], None]) -> None:
+        for index, compute in enumerate(computes):
+            if not self.graph_is_checked:
+                compute = self._check_graph(compute())
+            if self.ddp is None:
+                differentiate(compute())
+                continue
+            with self.ddp.no_sync() if index < len(computes) - 1 else contextlib.nullcontext():
+                differentiate(self.ddp(compute, self.ddp.module.anchor))
+        if self.ddp is None and self.ranks.size > 1:
+            average_gradients(self.parameters, self.ranks)
+
+    def _check_graph(self, loss: Tensor | None) -> Compute:
+        """Give up DDP if the first loss shows that it would fail. Returns a function that gives that loss again."""
+        self.graph_is_checked = True
+        if any(self.ranks.gather(has_custom_backward(loss))):
+            self.ddp = None
+        return lambda: loss
+
+    def call(self, compute: Callable[[], T]) -> T:
+        return compute()
+
+    def deal(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        return self.ranks.deal(function, items)
+
+    def gradient_norms(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        return torch._foreach_norm(list(gradients))
 
 
 class _Wrapper(nn.Module):
@@ -93,14 +180,14 @@ class _Wrapper(nn.Module):
         # A rank that gets no row of a short batch differentiates this instead, and so still joins the exchange.
         self.anchor = nn.Parameter(torch.zeros((), device=device))
 
-    def forward(self, compute: Callable[[], Tensor | None], _: Tensor) -> Tensor:
+    def forward(self, compute: Compute, _: Tensor) -> Tensor:
         loss = compute()
         return self.anchor * 0 if loss is None or not loss.requires_grad else loss
 
 
 def wrap_for_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
     """Wrap the model. Call the result with a function that computes the loss, and with its `module.anchor`."""
-    ranks.share_start(model)
+    ranks.share([*model.parameters(), *model.buffers()])  # in case the task builds them from a seed of its own
     wrapper = _Wrapper(model, ranks.device)
     wrapped = DistributedDataParallel(wrapper, find_unused_parameters=True, init_sync=False)
     wrapped.broadcast_buffers = False  # as an argument, this has another name in newer releases of torch

@@ -17,7 +17,8 @@ HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def autocast(settings: TrainSettings, device: torch.device) -> Any:
     """Return the context in which the loss runs at this `train.precision`."""
     if settings.precision in HALF:
-        return torch.autocast(device.type, HALF[settings.precision])
+        # The cache would hold a copy of every block's weights.
+        return torch.autocast(device.type, HALF[settings.precision], cache_enabled=not settings.shard)
     return contextlib.nullcontext()
 
 

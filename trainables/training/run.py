@@ -53,9 +53,17 @@ class Training:
         self.metric_totals = MetricTotals(ranks)
         penalty = setup.pruner.penalty if setup.pruner else None
         self.updater = Updater(
-            task, setup.model, setup.optimizer, settings, ranks, setup.masks, self.metric_totals, penalty
+            task,
+            setup.model,
+            setup.optimizer,
+            settings,
+            ranks,
+            setup.parallel,
+            setup.masks,
+            self.metric_totals,
+            penalty,
         )
-        self.evaluator = Evaluator(task, setup.model, settings, ranks, callbacks.pulse)
+        self.evaluator = Evaluator(task, setup.model, settings, ranks, callbacks.pulse, setup.parallel)
         self.average = WeightAverage(setup.model, settings.ema) if settings.ema else None
         self.rollback = None
         if settings.rollback:
@@ -150,9 +158,19 @@ class Training:
             yield
         except RuntimeError as error:
             if self.at.step == 0 and not is_out_of_memory(error):
+                self._refuse_use_of_shards(error)
                 self._refuse_single_complex_tensors(error)
                 self._refuse_half_inputs(error)
             raise
+
+    def _refuse_use_of_shards(self, error: RuntimeError) -> None:
+        """Say what sharding asks of a task whose first update has failed."""
+        if self.setup.parallel.is_sharded:
+            raise SettingError(
+                f"With train.shard, the first update failed: {str(error).splitlines()[0].rstrip('.')}.",
+                way_out="If it passes without, something uses a block's weights outside that block's forward, or "
+                "train.optimizer cannot take sharded tensors. Name other blocks, or use adamw, adam or sgd.",
+            ) from error
 
     def _refuse_single_complex_tensors(self, error: RuntimeError) -> None:
         """Name a tensor that `model.double()` left as it was. It is not converted here: a model may rely on that."""

@@ -15,8 +15,9 @@ from torch import nn
 from trainables.data.parts import Part, RowPart, some_rows
 from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.state import differing, leaving_no_trace, load_state, unsaved_state
-from trainables.models.weights import Weights
+from trainables.models.weights import Weights, read_weights
 from trainables.seeds import generator_states, seed_all
+from trainables.storage import Location
 from trainables.task import Progress, Task
 from trainables.training.adapting import rebuild, whole_weights
 from trainables.training.comparison import LOSS, Finding, compare_model, tolerance_of
@@ -77,6 +78,22 @@ def check_export(
         _note_batching(evaluator, claim.part, tolerance_of(model, spec.train.precision).score / 4)
     if not finding.agrees and not _is_warming_up(evaluator, weights, claim, objective):
         raise SettingError(f"{_describe(finding)} {advice}")
+
+
+def check_file_on_leader(
+    spec: RunSpec, file: Location, claim: Claim | None, ranks: Ranks, pulse: Callable[[], None]
+) -> None:
+    """`check_file` for a sharded run, so that only one rank holds the whole model."""
+    alone = Ranks(device=ranks.device)
+    ranks.together(lambda: check_file(spec, file, claim, alone, pulse) if ranks.leads else None)
+
+
+def check_file(spec: RunSpec, file: Location, claim: Claim | None, ranks: Ranks, pulse: Callable[[], None]) -> None:
+    """Raise `SettingError` if this weight file cannot be loaded, or misses the claimed score."""
+    if claim:
+        check_export(spec, read_weights(file), claim, ranks, pulse)
+    else:
+        rebuild(spec.task, read_weights(file), "The saved model")
 
 
 def check_best_model(evaluator: Evaluator, part: Part, reported: float) -> None:

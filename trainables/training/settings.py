@@ -9,6 +9,13 @@ from trainables.settings import Float, Int, Settings, Several
 DEFAULT_EPOCHS = 10
 BUILT_IN_OPTIMIZERS = ("adamw", "adam", "sgd")
 BUILT_IN_SCHEDULES = ("constant", "linear", "cosine", "restarts", "exponential", "plateau", "onecycle")
+NOT_SHARDED = {
+    "compile": "the loss is compiled as a whole, and its blocks are gathered one by one",
+    "rollback": "it keeps a copy of the model and its optimiser",
+    "diagnostics": "it reads whole weights",
+    "extra_val_figures": "one worker makes the report alone",
+}
+"""The settings that a sharded run refuses, and why."""
 
 
 class TrainSettings(Settings):
@@ -24,6 +31,9 @@ class TrainSettings(Settings):
         None, description="Order rows so that a batch holds different groups, or runs of one group."
     )
     loader_workers: Int = Field(0, ge=0, description="Processes that load batches ahead, pinned on a GPU.")
+
+    recompute: Several[str] = Field((), description="Name patterns of blocks that recompute their activations.")
+    shard: Several[str] = Field((), description="Name patterns of blocks by which FSDP2 splits the model over workers.")
 
     precision: Literal["fp32", "fp64", "bf16", "fp16"] = Field("fp32", description="bf16 and fp16 use autocast.")
     fp32_weights: bool = Field(True, description="Keep what trains in fp32, also if the model comes in bf16 or fp16.")
@@ -143,6 +153,9 @@ class TrainSettings(Settings):
                 f"train.accumulation={self.accumulation} exceeds train.batch_size={self.batch_size}, "
                 "which counts the rows of a whole update."
             )
+        for name, reason in NOT_SHARDED.items():
+            if self.shard and getattr(self, name):
+                raise ValueError(f"train.{name} cannot be used with train.shard: {reason}. Drop one of them.")
         return self
 
     @property

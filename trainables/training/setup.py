@@ -13,12 +13,15 @@ from trainables.errors import SettingError
 from trainables.identity import task_facts
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
+from trainables.models.patterns import select_blocks
 from trainables.models.weights import Weights, decode_state
 from trainables.task import Task, overrides
 from trainables.training.adapting import ADAPTING_FIELDS, Adapted, adapt, fit_state, starting_model
 from trainables.training.feed import Feed
 from trainables.training.optimizers import build_optimizer
-from trainables.training.parallel import Ranks
+from trainables.training.parallel import Parallel, Ranks, Replicated
+from trainables.training.precision import HALF
+from trainables.training.recomputing import recompute
 from trainables.training.schedules import Schedule
 from trainables.training.seen_rows import Record, record_rows
 from trainables.training.settings import TrainSettings
@@ -42,6 +45,7 @@ class Setup:
     fold: Fold
     state: Any
     adapted: Adapted
+    parallel: Parallel
     masks: Masks
     optimizer: Optimizer
     feed: Feed
@@ -68,6 +72,8 @@ class Setup:
             "validation_rows": self.spec.train.validation_rows,
             "trained_rows": self.trained_rows,
         }
+        if self.parallel.is_sharded:
+            facts["sharded"] = True
         if self.pruner:
             return Weights(merged_state(model), facts | self.pruner.facts, self.masks.kept)
         if self.adapted.base is None:
@@ -92,13 +98,35 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
         kept = masks_of(model.state_dict(), pruned)
     _check_hooks(task, model)
     adapted = adapt(task, model, settings, spec.seed)
-    model.to(ranks.device)
+    parallel = _distribute(task, model, settings, ranks, is_masked=bool(kept) or pruner is not None)
     masks = Masks(model, task.copies(model), kept)
     feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
         _check_settings(task, settings, fold, schedule, in_level=pruner is not None)
-    return Setup(spec, fold, state, adapted, masks, build_optimizer(task, model, settings), feed, schedule, pruner)
+    optimizer = build_optimizer(task, model, settings)
+    return Setup(spec, fold, state, adapted, parallel, masks, optimizer, feed, schedule, pruner)
+
+
+def is_sharded_run(settings: TrainSettings, ranks: Ranks) -> bool:
+    """Tell whether `train.shard` takes effect. One worker holds the whole model."""
+    return bool(settings.shard) and ranks.size > 1
+
+
+def _distribute(task: Task, model: nn.Module, settings: TrainSettings, ranks: Ranks, is_masked: bool) -> Parallel:
+    """Apply `train.recompute` and `train.shard`, and put the model on the ranks' devices."""
+    recomputed = select_blocks(model, settings.recompute, "train.recompute") if settings.recompute else {}
+    sharded = select_blocks(model, settings.shard, "train.shard") if settings.shard else {}
+    if is_sharded_run(settings, ranks) and (settings.precision in HALF or (settings.lora and is_masked)):
+        # Such a block computes with a copy of its gathered weights, which would stay until the backward pass.
+        recomputed |= sharded
+    if recomputed:
+        recompute(model, recomputed.values())
+    if not is_sharded_run(settings, ranks):
+        return Replicated(model, ranks, settings.compile)
+    from trainables.training.sharding import Sharded  # FSDP is slow to import
+
+    return Sharded(model, sharded, ranks, splits_scoring=not overrides(task, "predict"))
 
 
 def _check_settings(task: Task, settings: TrainSettings, fold: Fold, schedule: Schedule, in_level: bool) -> None:

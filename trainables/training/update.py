@@ -1,6 +1,5 @@
 """One optimiser update, with the same result however it is split over ranks and micro-batches."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,12 +12,13 @@ from torch.optim import Optimizer
 from trainables.data.batches import Placement
 from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.masks import Masks
+from trainables.models.shards import local
 from trainables.models.state import leaving_no_trace
 from trainables.seeds import seed_all
 from trainables.task import Task
 from trainables.training.feed import Share
 from trainables.training.optimizers import QuickStep, moment_strides
-from trainables.training.parallel import Ranks, average_gradients, has_custom_backward, wrap_for_ddp
+from trainables.training.parallel import Parallel, Ranks
 from trainables.training.precision import HALF, autocast
 from trainables.training.settings import TrainSettings
 from trainables.training.terms import Term, check_same_kinds, check_weights, kinds, read_terms, without_gradients
@@ -39,6 +39,7 @@ class Updater:
         optimizer: Optimizer,
         settings: TrainSettings,
         ranks: Ranks,
+        parallel: Parallel,
         masks: Masks,
         metric_totals: MetricTotals,
         penalty: Penalty | None = None,
@@ -47,6 +48,7 @@ class Updater:
         self.optimizer = optimizer
         self.settings = settings
         self.ranks = ranks
+        self.parallel = parallel
         self.masks = masks
         self.metric_totals = metric_totals
         self.penalty = penalty
@@ -67,9 +69,6 @@ class Updater:
         self.layout: dict[str, tuple[bool, bool]] | None = None
         self.weighted: list[str] = []
         self.plain = ranks.size == 1 and not (penalty or settings.loss_weights or settings.precision in HALF)
-        self.ddp = wrap_for_ddp(model, ranks) if ranks.size > 1 else None
-        # A compiled graph is one custom function, which DDP can see through.
-        self.graph_checked = settings.compile
 
     def update(self, share: Share, seed: int) -> None:
         """Compute the gradient of this rank's share, join it with those of the others, and apply it."""
@@ -83,15 +82,15 @@ class Updater:
             self._learn(layouts[0] or {})
         totals = None
         if self.weighted and self.settings.accumulation > 1 and split:
-            totals = self._total_weights(self._rehearse(batches, seed))
+            rehearsed = zip(self._rehearse(batches, seed), share.sizes, strict=True)
+            totals = self._total_weights([terms for terms, size in rehearsed if size])
         seed_all(seed, self.ranks.device)
         if self.plain and not split:
             self._backward(self._whole_loss(batches[0], share.rows))
-        elif self.ranks.size == 1:
-            for batch, size in zip(batches, share.sizes, strict=True):
-                self._backward(self._micro_loss(batch, size, share.rows, totals))
         else:
-            self._distributed_backward(batches, share, totals)
+            parts = list(zip(batches, share.sizes, strict=True)) or [(None, 0)]  # a rank with no rows still takes part
+            computes = [partial(self._micro_loss, batch, size, share.rows, totals) for batch, size in parts]
+            self.parallel.backward(computes, self._backward)
         self._apply()
 
     def drop_gradients(self) -> None:
@@ -105,27 +104,6 @@ class Updater:
             self.metric_totals.add_loss(loss, rows)
             return loss
         return self._combined(read_terms(loss, self.ranks.device), rows, rows, None)
-
-    def _distributed_backward(self, batches: list[Any], share: Share, totals: Mapping[str, Tensor] | None) -> None:
-        """Differentiate each micro-batch, and average over the ranks. A rank with no rows still takes part."""
-        for index, (batch, size) in enumerate(list(zip(batches, share.sizes, strict=True)) or [(None, 0)]):
-            compute: Callable[[], Tensor | None] = partial(self._micro_loss, batch, size, share.rows, totals)
-            if not self.graph_checked:
-                compute = self._check_graph(compute())
-            if self.ddp is None:
-                self._backward(compute())
-                continue
-            with self.ddp.no_sync() if index < len(batches) - 1 else contextlib.nullcontext():
-                self._backward(self.ddp(compute, self.ddp.module.anchor))
-        if self.ddp is None:
-            average_gradients(self.parameters, self.ranks)
-
-    def _check_graph(self, loss: Tensor | None) -> Callable[[], Tensor | None]:
-        """Give up DDP if the first loss shows that it would fail. Returns a function that gives that loss again."""
-        self.graph_checked = True
-        if any(self.ranks.gather(has_custom_backward(loss))):
-            self.ddp = None
-        return lambda: loss
 
     def _backward(self, loss: Tensor | None) -> None:
         if loss is not None and loss.requires_grad:
@@ -154,7 +132,7 @@ class Updater:
             return [self._terms(batch) for batch in batches]
 
         with leaving_no_trace(self.model):
-            return without_gradients(compute)
+            return without_gradients(partial(self.parallel.call, compute))
 
     def _total_weights(self, micro_terms: list[dict[str, Term]]) -> dict[str, Tensor]:
         """Return each weighted term's weight over the whole update."""
@@ -165,8 +143,12 @@ class Updater:
         return dict(zip(self.weighted, self.ranks.sum(totals), strict=True))
 
     def _micro_loss(self, batch: Any, size: int, rows: int, totals: Mapping[str, Tensor] | None) -> Tensor | None:
-        """Return this micro-batch's part of the update's loss, times the number of ranks, which DDP averages over."""
-        return self._combined(self._terms(batch) if size else {}, size, rows, totals)
+        """Return this micro-batch's part of the update's loss, times the number of ranks, which they average over."""
+        terms = {} if batch is None else self._terms(batch)
+        loss = self._combined(terms if size else {}, size, rows, totals)
+        if terms and not size:  # a stand-in, whose gradient is zero
+            return 0 * torch.stack([term.value.float() for term in terms.values() if term.added]).sum()
+        return loss
 
     def _combined(
         self, terms: dict[str, Term], size: int, rows: int, totals: Mapping[str, Tensor] | None
@@ -209,18 +191,20 @@ class Updater:
         if settings.clip:
             self.masks.apply_to_gradients()
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        if self.parallel.is_sharded:
+            gradients = list(map(local, gradients))
         if self.sparse:
             gradients = self._coalesced()
         if not gradients:
             self.metric_totals.end_update(0.0 if self.on_host else torch.zeros((), device=self.ranks.device))
             return
-        norms = torch._foreach_norm(gradients)
+        norms = self.parallel.gradient_norms(gradients)
         if self.on_host and not (settings.clip or scaler):
             if math.isfinite(size := math.hypot(*map(Tensor.item, norms))):
                 self._step(len(gradients) == len(self.parameters))
             self.metric_totals.end_update(size)
             return
-        norm = torch.linalg.vector_norm(torch.stack(norms))
+        norm = torch.linalg.vector_norm(torch.stack(tuple(norms)))
         if settings.clip:
             torch._foreach_mul_(gradients, (settings.clip / (norm + 1e-6)).clamp(max=1))
         if scaler:
