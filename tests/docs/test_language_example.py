@@ -1,4 +1,3 @@
-import runpy
 import shutil
 
 import numpy as np
@@ -22,20 +21,19 @@ def test_the_page_shows_the_files_as_they_are():
 @pytest.mark.usefixtures("without_pt2")
 def test_the_folders_give_the_reported_loss_on_text_tokenized_by_their_own_tokenizer(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "language")
-    runpy.run_path(str(folder / "make_text.py"), run_name="__main__")
     letters = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / "gpt2")
-    sizes = {"vocab_size": len(letters), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / "base")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder / "gpt2")
-    words = f"task.pretrained={folder / 'gpt2'}", "train.batch_size=32", "pruning=oneshot", "pruning.sparsity=0.3"
+    config = transformers.LlamaConfig(vocab_size=len(letters), **sizes, tie_word_embeddings=True, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "base")
+    words = f"task.pretrained={folder / 'base'}", "train.batch_size=32"
     result = sweep_inline(folder / "language.yaml", *words)
 
     summary, load = read_json(result / "summary.json"), transformers.AutoModelForCausalLM.from_pretrained
     tokens = transformers.AutoTokenizer.from_pretrained(result / "best" / "hf")((folder / "notes.txt").read_text())
     blocks = torch.tensor(tokens.input_ids).unfold(0, 32, 32)[np.load(result / "splits.npz")["val_0"]]
-    adapted = peft.PeftModel.from_pretrained(load(folder / "gpt2"), result / "best" / "adapter")
+    adapted = peft.PeftModel.from_pretrained(load(folder / "base"), result / "best" / "adapter")
     for model, stage in (load(result / "best/hf"), "best"), (adapted, "best"), (load(result / "pruned/hf"), "pruning"):
         assert model(input_ids=blocks, labels=blocks).loss.item() == pytest.approx(summary[stage]["score"], rel=1e-6)
-    assert load(folder / "gpt2")(input_ids=blocks, labels=blocks).loss > summary["best"]["score"] + 1e-3
+    assert load(folder / "base")(input_ids=blocks, labels=blocks).loss > summary["best"]["score"] + 1e-3

@@ -10,7 +10,7 @@ from trainables import Rows, Task
 @dataclass(frozen=True)
 class Language(Task):
     path: Path
-    pretrained: str = "distilbert/distilgpt2"
+    pretrained: str = "HuggingFaceTB/SmolLM2-135M"
     length: int = 32
 
     def tokenizer(self):
