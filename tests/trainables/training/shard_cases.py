@@ -72,7 +72,7 @@ class Branching(nn.Module):
 
     def forward(self, x):
         hidden = self.first(x[None]).relu_()[0]
-        if (is_rare := x[:, :1] > 1.2).any():
+        if (is_rare := x[:, :1] > 0.8).any():
             hidden = hidden + is_rare * self.rare(x)
         return self.head(hidden)
 
