@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeps.api import Result, load, sweep
+    from sweeps.api import ComparisonResult, Result, compare_sweeps, load, sweep
     from sweeps.errors import SweepError
 
-_LAZY = {"Result": "sweeps.api", "load": "sweeps.api", "sweep": "sweeps.api", "SweepError": "sweeps.errors"}
+__all__ = ["ComparisonResult", "Result", "SweepError", "compare_sweeps", "load", "sweep"]
 
-__all__ = ["Result", "SweepError", "load", "sweep"]
+_LAZY = dict.fromkeys(__all__, "sweeps.api") | {"SweepError": "sweeps.errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from trainables.errors import nearest
 
 COMMANDS = {
     "run": "run a sweep, or carry it on",
+    "compare": "compare finished sweeps",
     "submit": "run it as a Slurm job, or as a job on a Ray cluster",
     "steer": "change it while it runs",
     "report": "write its report again",

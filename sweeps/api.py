@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from search_spaces import SpaceError
+from sweeps.arms import read_arms
+from sweeps.comparing.driver import compare_finished, run_comparison
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.driver import run_sweep
 from sweeps.loading import load_config
-from sweeps.programs.mappings import plain, read_mapping
+from sweeps.programs.mappings import read_mapping, read_setting
 from sweeps.redaction import redact
+from sweeps.results.comparisons import ComparisonFolder, ComparisonSummary, comparison_at, comparison_verdict
 from sweeps.results.exports import ExportFolder, ModelRecord, model_folder
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.records import Summary
@@ -122,6 +125,61 @@ class Result:
             return load_model(task, (folder / name).uri)
 
 
+class ComparisonResult(Result):
+    """A comparison's folder. `summary` has the outcome, and the models are those of the arm that scored best."""
+
+    @property
+    def summary(self) -> ComparisonSummary:  # type: ignore[override]
+        """The content of `summary.json`."""
+        if (summary := self._comparison.read_summary()) is None:
+            raise SettingError(f"{self.folder} has no outcome yet. Run its command to the end.")
+        return summary
+
+    @property
+    def arms(self) -> dict[str, Result]:
+        """Each arm's own sweep, the control first."""
+        return {name: Result(sweep.root.uri, self.code) for name, sweep in self._comparison.arms().items()}
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """The trials of all arms, with the column `arm`."""
+        return self._joined({name: arm.trials for name, arm in self.arms.items()})
+
+    @property
+    def pruning(self) -> "pd.DataFrame":
+        """The pruning levels of all arms, with the column `arm`."""
+        return self._joined({name: arm.pruning for name, arm in self.arms.items()})
+
+    @property
+    def _comparison(self) -> ComparisonFolder:
+        return ComparisonFolder(Location(self.folder))
+
+    @staticmethod
+    def _joined(tables: Mapping[str, "pd.DataFrame"]) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.concat(tables, names=["arm"]).reset_index(level="arm").reset_index(drop=True)
+
+    def _verdict(self) -> list[str]:
+        summary = self._comparison.read_summary()
+        return comparison_verdict(summary) if summary else ["No outcome yet."]
+
+    def _leaders(self) -> "pd.DataFrame":
+        """Each arm's winner, with its score on the fresh seeds."""
+        import pandas as pd
+
+        arms = (self._comparison.read_summary() or {"arms": []})["arms"]
+        return pd.DataFrame(
+            {"arm": one["arm"], "score": one["score"], "trial": one["trial"]} | one["searched"] for one in arms
+        )
+
+    def _footer(self) -> str:
+        return f"Folder: {redact(self.folder)}"
+
+    def _model(self, part: str, name: str) -> "nn.Module":
+        return self.arms[self._comparison.arm()[0]]._model(part, name)
+
+
 def exported_task(folder: Location, code: str | None = None) -> Task:
     """The task of a `best/` or `pruned/` folder."""
     with trained_task(folder, ExportFolder[ModelRecord](folder).require(), code) as task:
@@ -144,22 +202,42 @@ def sweep(
         key = "task" if isinstance(space, Task) else "function"
         raise SettingError(f"A space is a name, a path or a mapping, such as {{'{key}': ..., 'search': {{...}}}}.")
     parsed = [Override("space", read_mapping(space) if isinstance(space, Mapping) else os.fspath(space))]
-    for given in (*overrides, settings):
-        if isinstance(given, str):
-            parsed += parse_overrides([given])
-        else:
-            parsed += [Override(key, plain(value, key)) for key, value in given.items()]
+    parsed += _overrides(*overrides, settings)
     try:
+        if arms := read_arms(parsed):
+            _refuse_debug(arms[0].composed.tree.get("debug"))
+            return ComparisonResult(run_comparison(arms).root.uri)
         config = load_config(parsed)
-        if config.settings.debug:
-            raise SettingError(
-                "debug=true is for the command. From Python, use trainables.check_task or trainables.fit."
-            )
+        _refuse_debug(config.settings.debug)
         return Result(run_sweep(config).root.uri)
     except SpaceError as error:
         raise SettingError(str(error)) from None
 
 
+def compare_sweeps(*sweeps: Result | str | os.PathLike[str], **settings: Any) -> ComparisonResult:
+    """Do what `python -m sweeps.compare` does, for finished sweeps or their folders. The first is the control."""
+    places = [one.folder if isinstance(one, Result) else os.fspath(one) for one in sweeps]
+    return ComparisonResult(compare_finished(places, _overrides(settings)).root.uri)
+
+
+def _overrides(*given: str | Mapping[str, Any]) -> list[Override]:
+    parsed = []
+    for one in given:
+        if isinstance(one, str):
+            parsed += parse_overrides([one])
+        else:
+            parsed += [Override(key, read_setting(key, value)) for key, value in one.items()]
+    return parsed
+
+
+def _refuse_debug(debug: bool | None) -> None:
+    if debug:
+        raise SettingError("debug=true is for the command. From Python, use trainables.check_task or trainables.fit.")
+
+
 def load(folder: str | os.PathLike[str], code: str | os.PathLike[str] | None = None) -> Result:
-    """Open a sweep that was run earlier, or is running. Asking for a model runs the task's code."""
-    return Result(open_folder(os.fspath(folder)).root.uri, os.path.abspath(code) if code else None)
+    """Open a sweep or comparison that was run earlier, or is running. Asking for a model runs the task's code."""
+    code = os.path.abspath(code) if code else None
+    if comparison := comparison_at(os.fspath(folder)):
+        return ComparisonResult(comparison.root.uri, code)
+    return Result(open_folder(os.fspath(folder)).root.uri, code)

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
+from sweeps.cluster.opening import OpenPool
 from sweeps.cluster.opening import open_pool as open_ray_pool
 from sweeps.config.checked import Config
 from sweeps.config.settings import DEFAULT_TRIALS
@@ -32,8 +33,6 @@ from sweeps.uploads import refuse_temporary
 from trainables.errors import SettingError
 from trainables.storage import Location, StorageError
 
-OpenPool = Callable[[Config, SweepFolder, Supervisor], contextlib.AbstractContextManager[Pool]]
-
 LAST_WRITES_SECONDS = 15
 """How long a run may go on writing once its command is cut short."""
 
@@ -57,7 +56,7 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
         writer.may_write = may_write
         goal = ", ".join(f"{one.mode}imising {one.metric}" for one in settings.objective)
         known = f", carrying on from {len(writer.trials)} trials" if writer.trials else ""
-        print(f"Sweep {name}: {goal}{known}.", flush=True)
+        print(f"{'Arm' if config.arm else 'Sweep'} {name}: {goal}{known}.", flush=True)
         # The records are closed before the pool, so that MLflow's last writes and Ray's shutdown overlap.
         with (
             tracking(writer, uri),
@@ -77,14 +76,15 @@ def run_sweep(config: Config, open_pool: OpenPool = open_ray_pool) -> SweepFolde
                     report.refresh(writer.revision)
                 refresh()
 
-            status.begin("starting Ray")
+            status.begin("starting the slots" if config.arm else "starting Ray")
             tick()
             supervisor = Supervisor(tick, status.note, _trials_ahead(steering.config, writer))
             pool = later.enter_context(open_pool(steering.config, folder, supervisor))
             with contextlib.closing(pool):
                 steering.answer_requests(writer)
                 run_stages(steering, writer, status, pool)
-    print("\n".join(closing_lines(folder, writer.summary, advice, uri)), flush=True)
+    if not config.arm:  # the comparison speaks for its arms
+        print("\n".join(closing_lines(folder, writer.summary, advice, uri)), flush=True)
     return folder
 
 

@@ -47,13 +47,25 @@ def _refusals_redacted() -> Iterator[None]:
         raise SettingError(hidden, getattr(error, "key", None)) from None
 
 
-@_refusals_redacted()
 def load_config(overrides: Sequence[Override]) -> Config:
     """Compose and check a command's settings. If it names a stored sweep, they follow that sweep's rules."""
+    return load_composed(compose_space(overrides), overrides)
+
+
+@_refusals_redacted()
+def compose_space(overrides: Sequence[Override]) -> Composed:
+    """Merge a command's space and overrides. A script that is given as the space is answered with a draft of one."""
     try:
-        composed = compose(overrides)
+        return compose(overrides)
     except ScriptGivenAsSpace as given:
         raise draft_for(given.path) from None
+
+
+@_refusals_redacted()
+def load_composed(composed: Composed, overrides: Sequence[Override]) -> Config:
+    """Read the code of one sweep, and check its settings."""
+    if composed.tree.get("compare"):
+        raise SettingError("This space compares arms, and one sweep is needed here.", "compare", "Add compare=null.")
     space_defaults = resuming.take_default_values(composed)
     launch = launch_values(composed)
     program = open_program(composed, launch)

@@ -79,6 +79,24 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    """How a program's models are scored, as far as that can be seen before training. None is for what cannot be seen.
+
+    `rows` has the hashes of each set of rows, and `targets` a number that stands for its targets. The rest is only
+    looked at if the objective `is_loss`: its value for made-up outputs, and for the untrained model.
+    """
+
+    rows: dict[str, Any]
+    is_stream: bool
+    targets: dict[str, float | None]
+    is_loss: bool = False
+    loss_of_fixed_outputs: float | None = None
+    untrained_loss: float | None = None
+    untrained_weights: float | None = None
+    untrained_outputs: float | None = None
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why a job failed. Most kinds are exceptions.
 

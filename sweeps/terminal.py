@@ -20,12 +20,14 @@ from rich.text import Text
 from sweeps.config.checked import Config
 from sweeps.redaction import redact
 from sweeps.reporting.advice import Advice
+from sweeps.results.comparisons import ComparisonFolder, ComparisonSummary, arm_lines, comparison_verdict
 from sweeps.results.exports import model_folder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Summary
 from sweeps.results.verdict import deploy_verdict, pruning_verdict, search_verdict, settings_text
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.status import Line, Status
+from trainables.storage import Location
 
 ROWS = 10
 COLOURS = {"running": "cyan", "complete": "green", "failed": "red", "diverged": "red"}
@@ -122,9 +124,19 @@ def closing_lines(folder: SweepFolder, summary: Summary, advice: list[Advice], t
     if advice:
         lines += ["", "Advice, with overrides to add to this command:"]
         lines += [f"- {one.text}\n    {one.overrides}" for one in advice]
-    lines += ["", f"Folder: {redact(folder.root.uri)}"]
-    if (folder / "report.html").exists():
-        lines.append(f"Report: {redact((folder / 'report.html').uri)}")
+    return [*lines, *_places(folder.root, tracking_uri)]
+
+
+def comparison_lines(folder: ComparisonFolder, summary: ComparisonSummary, tracking_uri: str | None) -> list[str]:
+    notes = [f"Note: {text}" for text in summary["notes"]]
+    return ["", *arm_lines(summary), *notes, "", *comparison_verdict(summary), *_places(folder.root, tracking_uri)]
+
+
+def _places(root: Location, tracking_uri: str | None) -> list[str]:
+    """The lines that say where the results are."""
+    lines = ["", f"Folder: {redact(root.uri)}"]
+    if (root / "report.html").exists():
+        lines.append(f"Report: {redact((root / 'report.html').uri)}")
     if tracking_uri is not None and tracking_uri.startswith("http"):
         lines.append(f"MLflow: {redact(tracking_uri)}")
     elif tracking_uri is not None:

@@ -1,6 +1,7 @@
 """The way into this package. Ray reads parts of its environment on import, so it is imported only once that is set."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from sweeps.errors import SweepError
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
 from sweeps.scheduling.stage import Pool, Supervisor
+
+OpenPool = Callable[[Config, SweepFolder, Supervisor], contextlib.AbstractContextManager[Pool]]
 
 
 @contextlib.contextmanager
@@ -38,6 +41,13 @@ def open_pool(
             finally:
                 pool.close()
                 pool.wait()
+
+
+@contextlib.contextmanager
+def open_pools(config: Config) -> Iterator[OpenPool]:
+    """Connect to Ray once, and yield an `open_pool` for one sweep after another. Each gets new worker processes."""
+    with connected(config) as runtime:
+        yield functools.partial(open_pool, connect=lambda _: contextlib.nullcontext(runtime))
 
 
 def _keep_ray_logs(runtime: Runtime, folder: SweepFolder) -> None:

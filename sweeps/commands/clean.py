@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sweeps.config.words import refuse_dashes
+from sweeps.results.comparisons import comparison_at
 from sweeps.results.exports import BUILDING, SET_ASIDE
 from sweeps.results.folder import SweepFolder, open_folder
 from sweeps.results.lock import exclusive
@@ -68,11 +69,24 @@ def main(words: Sequence[str]) -> int:
     places = [word for word in words if word.lower() not in ("delete=true", "delete=false")]
     if len(places) != 1:
         raise SettingError("Name one sweep's folder, and nothing else but delete=true.")
-    folder = open_folder(places[0])
-    if [word.lower() for word in words if word not in places][-1:] != ["delete=true"]:
-        if _show(folder):
-            print("Nothing was deleted. To go ahead, add delete=true.")
-        return 0
+    comparison = comparison_at(places[0])
+    folders = comparison.own_sweeps() if comparison else [open_folder(places[0])]
+    deletes = [word.lower() for word in words if word not in places][-1:] == ["delete=true"]
+    has_spare = False
+    for folder in folders:
+        if comparison:
+            print(f"Arm {folder.root.name}:")
+        has_spare |= bool(_delete(folder) if deletes else _show(folder))
+    if not folders:
+        print("This comparison holds no checkpoints. Clean each of its sweeps in its own folder.")
+    elif deletes:
+        print("Done.")
+    elif has_spare:
+        print("Nothing was deleted. To go ahead, add delete=true.")
+    return 0
+
+
+def _delete(folder: SweepFolder) -> list[str]:
     with exclusive(folder.root) as may_write:
         spare = _show(folder)
         is_shared = folder.root.local and any(os.stat((folder / path).uri).st_nlink > 1 for path in spare)
@@ -81,5 +95,4 @@ def main(words: Sequence[str]) -> int:
             (folder / path).delete()
     if is_shared:  # the disk is only freed once MLflow's links to these files are gone too
         rebuild_mirror(folder, None)
-    print("Done.")
-    return 0
+    return spare

@@ -8,6 +8,7 @@ A model that forecasts reads series, and writes the points that follow them.
 input       a CSV, TSV, xlsx or Parquet file
 output      a .csv, .xlsx or .parquet file
 model       best (default), pruned or refit
+arm         of a comparison (default: the one that scored best)
 code        the folder of the task's module (default: as it was in training)
 batch_size  rows at a time (default: 256)
 gaps        more numbers that stand for a missing value: gaps=[-999,9999]
@@ -26,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 
 from sweeps.config.words import read_words, refuse_dashes
 from sweeps.redaction import redact
+from sweeps.results.comparisons import comparison_at
 from sweeps.results.folder import SweepFolder
 from sweeps.serving import WEIGHTS
 from sweeps.serving.model_code import refuse_own_loop, trained_task
@@ -48,7 +50,7 @@ def main(words: Sequence[str]) -> int:
         print(__doc__)
         return 0 if words else 2
     refuse_dashes(words)
-    keys = ("input", "output", "model", "code", "batch_size", "gaps", "strict", *READER_OPTIONS)
+    keys = ("input", "output", "model", "arm", "code", "batch_size", "gaps", "strict", *READER_OPTIONS)
     if words[0].partition("=")[0] in keys and "=" in words[0]:
         raise SettingError("The first word must be the sweep's folder. See --help.")
     given = read_words(words[1:], keys)
@@ -59,7 +61,7 @@ def main(words: Sequence[str]) -> int:
     if given.get("strict", "true") not in ("true", "false"):
         raise SettingError(f"strict={given['strict']} must be true or false.")
     part = given.get("model", "best")
-    folder, exported = _exported(words[0], part)
+    folder, exported = _exported(_sweep_at(words[0], given.get("arm")), part)
     predictor = _predictor(folder / MODELS[part], folder, exported, given.get("code"))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         table, added = _predict(source, given, exported, predictor, int(size))
@@ -106,6 +108,17 @@ def _files(given: dict[str, str]) -> tuple[Path, Path]:
     if target.suffix.lower() not in WRITERS or target.is_dir() or "://" in given["output"]:
         raise SettingError(f"output={redact(given['output'])} must be a local file ending in {', '.join(WRITERS)}.")
     return source, target
+
+
+def _sweep_at(place: str, arm: str | None) -> str:
+    """The place itself or, if it holds a comparison, that of an arm."""
+    if comparison := comparison_at(place):
+        arm, sweep = comparison.arm(arm)
+        print(f"This is the model of the arm {arm}. To choose another, add arm=NAME.")
+        return sweep.root.uri
+    if arm:
+        raise SettingError(f"arm={arm} has no effect: {redact(place)} holds no comparison. Leave it out.")
+    return place
 
 
 def _exported(place: str, part: str) -> tuple[Location, dict[str, Any]]:

@@ -13,9 +13,12 @@ from collections.abc import Sequence
 
 from sweeps.config.words import read_words, refuse_dashes
 from sweeps.redaction import redact
+from sweeps.reporting.comparison import write_comparison_report
 from sweeps.reporting.page import write_report
-from sweeps.results.folder import open_folder
-from sweeps.tracking.launch import rebuild_mirror
+from sweeps.results.comparisons import ComparisonFolder, comparison_at
+from sweeps.results.folder import SweepFolder, open_folder
+from sweeps.tracking.launch import mirror_comparison, rebuild_mirror
+from sweeps.tracking.store import resolve_uri, results_of
 from trainables.errors import SettingError
 
 
@@ -28,6 +31,9 @@ def main(words: Sequence[str]) -> int:
     given = read_words([word for word in words if word not in places], ["tracking.uri"])
     if len(places) != 1:
         raise SettingError("Name one sweep's folder: sweeps report FOLDER [tracking.uri=...]")
+    if comparison := comparison_at(places[0]):
+        _rebuild_comparison(comparison, given.get("tracking.uri"))
+        return 0
     folder = open_folder(places[0])
     write_report(folder)
     print(f"Report: {redact((folder / 'report.html').uri)}", flush=True)
@@ -36,3 +42,17 @@ def main(words: Sequence[str]) -> int:
         rebuild_mirror(folder, uri)
         print("MLflow is up to date.")
     return 0
+
+
+def _rebuild_comparison(folder: ComparisonFolder, uri: str | None) -> None:
+    """Do the same for a comparison, and for the sweeps within its folder."""
+    sweeps = folder.own_sweeps()
+    for sweep in sweeps:
+        write_report(sweep)
+    write_comparison_report(folder)
+    print(f"Report: {redact((folder / 'report.html').uri)}", flush=True)
+    if uri := resolve_uri(uri or folder.require_manifest()["tracking_uri"], results_of(SweepFolder(folder.root))):
+        for sweep in sweeps:
+            rebuild_mirror(sweep, uri)
+        mirror_comparison(folder, uri)
+        print("MLflow is up to date.")

@@ -21,11 +21,13 @@ More help:
 """
 
 import atexit
+import contextlib
 import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sweeps.arms import Arm
     from sweeps.driver import OpenPool
 
 HELP = ("-h", "--help")
@@ -59,10 +61,15 @@ def sweep_words(words: Sequence[str]) -> list[str]:
 
 def run(words: Sequence[str], open_pool: "OpenPool | None" = None) -> None:
     """Run the sweep that these `key=value` words describe: on Ray, or on the slots that `open_pool` gives."""
+    from sweeps.arms import read_arms
     from sweeps.config.overrides import parse_overrides
     from sweeps.loading import load_config
 
-    config = load_config(parse_overrides(words))
+    overrides = parse_overrides(words)
+    if arms := read_arms(overrides):
+        _run_arms(arms, open_pool)
+        return
+    config = load_config(overrides)
     if config.settings.debug:
         config.program.debug(config.settings, config.recipe(config.baseline))
     else:
@@ -71,3 +78,15 @@ def run(words: Sequence[str], open_pool: "OpenPool | None" = None) -> None:
         if not config.settings.callbacks:  # a user's callback may leave a file for the last collection to close
             atexit.register(gc.freeze)  # collecting torch and Ray would delay the exit by over a second
         run_sweep(config, open_pool or open_ray_pool)
+
+
+def _run_arms(arms: Sequence["Arm"], open_pool: "OpenPool | None") -> None:
+    if arms[0].composed.tree.get("debug"):
+        for arm in arms:
+            print(f"Arm {arm.name}:", flush=True)
+            with arm.loaded() as config:
+                config.program.debug(config.settings, config.recipe(config.baseline))
+        return
+    from sweeps.comparing.driver import open_ray_pools, run_comparison
+
+    run_comparison(arms, (lambda _: contextlib.nullcontext(open_pool)) if open_pool else open_ray_pools)

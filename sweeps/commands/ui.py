@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from sweeps.config.words import read_words, refuse_dashes
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.results.comparisons import comparison_at
 from sweeps.results.folder import SweepFolder
 from sweeps.tracking.store import check_store, database_file, is_database, resolve_uri, results_of
 from sweeps.tracking.ui_server import HOST, serve
@@ -54,6 +55,9 @@ def _store(uri: str | None, results: str | None) -> str:
     folder = SweepFolder(Location(results))
     if folder.root.local and (manifest := folder.read_manifest()):  # one sweep's folder will do too
         uri = manifest["settings"].get("tracking.uri")
+        results = results_of(folder)
+    elif folder.root.local and (comparison := comparison_at(results)):
+        uri = comparison.require_manifest()["tracking_uri"]
         results = results_of(folder)
     if (resolved := resolve_uri(uri, results)) is None:
         raise SettingError("With tracking.uri=none there is nothing to show. Name a database.")

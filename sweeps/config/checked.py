@@ -22,6 +22,7 @@ class Config:
     """A sweep's checked settings. `baseline` holds trial 0's values of the searched keys.
 
     `default_name` is set if the sweep's name cannot be worked out from these values, since they hold the time.
+    `arm` is the name of a sweep that is one side of a comparison. Its baseline is the middle of its ranges.
     """
 
     settings: SweepSettings
@@ -31,6 +32,7 @@ class Config:
     code: str
     code_marks: dict[str, str]
     default_name: str | None = None
+    arm: str | None = None
 
     @property
     def space_name(self) -> str:
@@ -47,6 +49,8 @@ class Config:
     @property
     def invented_keys(self) -> list[str]:
         """The baseline's keys that have no value of the user's, and so take the middle of their range."""
+        if self.arm:
+            return list(self.baseline)
         return [key for key in self.baseline if _is_unset(self.program, key) and not key.startswith(keys.NAMED_ENTRIES)]
 
     @property

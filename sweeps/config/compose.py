@@ -149,7 +149,7 @@ def _own_layer(content: dict[str, Any], path: Path, composed: Composed) -> dict[
     for key in ("objective", "also"):
         if isinstance(layer.get(key), dict):
             layer[key] = [layer[key]]
-    layer["search"] = {key: [value] for key, value in _ranges(search).items()}
+    layer["search"] = {key: [value] for key, value in dotted_ranges(search).items()}
     composed.search_origins |= dict.fromkeys(layer["search"], path.parent)
     return layer
 
@@ -159,14 +159,14 @@ def _is_section(key: str) -> bool:
     return key in ("train", *SHORTHANDS) or ("." not in key and key not in SweepSettings.model_fields)
 
 
-def _ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted_ranges(search: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Ranges by dotted key, also if they were written nested, as `train: {lr: [...]}`."""
     found: dict[str, Any] = {}
     for name, value in search.items():
         key = prefix + name
         is_group = "." not in key or key == "pruning.train" or f"{key}." in keys.NAMED_ENTRIES
         if is_group and isinstance(value, dict) and not _has_bounds(value):
-            found |= _ranges(value, f"{key}.")
+            found |= dotted_ranges(value, f"{key}.")
         else:
             found[key] = value
     return found
@@ -216,7 +216,7 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
         tree["objective"] = tree["objective"][0]
     if key == "objective.metric" and "objective.mode" not in all_keys:
         keys.drop(tree, "objective.mode")  # that was the direction of another metric
-    merges = isinstance(value, dict) and key not in ("objective", "also") and "_target_" not in value
+    merges = isinstance(value, dict) and key not in ("objective", "also", "compare") and "_target_" not in value
     for leaf, item in (keys.flatten(value, f"{key}.") if merges else {key: value}).items():
         keys.put(tree, leaf, item)
         composed.search.pop(leaf, None)

@@ -301,6 +301,10 @@ class Program(Template, ABC):
         """How the recipe trains after a cut."""
         return Retraining()
 
+    def yardstick_job(self, setup: Setup) -> Job | None:
+        """The job whose result is a `Yardstick`. There is none unless the sweep holds the rows."""
+        return None
+
     @abstractmethod
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
         """The job that trains one run. Its result is a `RunRecord`."""

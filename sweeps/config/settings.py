@@ -126,6 +126,9 @@ class SweepSettings(Settings):
         (Objective(),), min_length=1, description="`{metric, mode}`, or a list of them. The first picks checkpoints."
     )
     constraints: Several[str] = Field((), description="Conditions that every trial must meet.")
+    compare: dict[str, Any] = Field(
+        {}, description="Arms by name, each with the settings that it changes. The first is the control."
+    )
 
     trials: Int | None = Field(None, ge=1, description="Configurations started, in all; 20 if there is no budget.")
     budget: Budget = Budget()

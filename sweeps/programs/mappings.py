@@ -44,12 +44,24 @@ def plain(value: Any, key: str) -> Any:
 
 def read_mapping(space: Mapping[str, Any]) -> GivenSpace:
     """Turn a mapping into a space's content. A live task or function is saved, and named."""
+    content = _content(space)
+    return GivenSpace(_space_name(content), content)
+
+
+def read_setting(key: str, value: Any) -> Any:
+    """A setting's value as JSON. Each arm of `compare` may have a live task or function, as a space may."""
+    if key != "compare" or not isinstance(value, Mapping):
+        return plain(value, key)
+    return {str(name): _content(arm) if isinstance(arm, Mapping) else plain(arm, key) for name, arm in value.items()}
+
+
+def _content(space: Mapping[str, Any]) -> dict[str, Any]:
     task = space.get("task")
     function = space.get("function")
     live = {"function": function} if callable(function) else {}
     if not isinstance(task, Mapping | str | None):
         live["task"] = task
-    content = plain({key: value for key, value in space.items() if key not in live}, "")
+    content = {key: read_setting(key, value) for key, value in space.items() if key not in live}
     if live and content.get("code"):
         raise SettingError(f"code would have no effect: the {next(iter(live))} is given as an object.")
     if "function" in live:
@@ -58,7 +70,7 @@ def read_mapping(space: Mapping[str, Any]) -> GivenSpace:
         content |= _task_settings(task)
     for section in content.keys() & {"task", "args", "search", "also", "callbacks"}:
         content[section] = keys.map_texts(content[section], Origins().written)
-    return GivenSpace(_space_name(content), content)
+    return content
 
 
 def _space_name(content: Mapping[str, Any]) -> str:

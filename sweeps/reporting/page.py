@@ -32,7 +32,7 @@ def write_report(folder: SweepFolder) -> list[Advice]:
     manifest = snapshot.manifest
     found = importances(snapshot)
     advice = advise(snapshot, found)
-    page = _template().render(
+    page = template("page.html").render(
         manifest=manifest,
         unfinished=UNFINISHED.get(manifest["state"]),
         verdict=_verdict(snapshot),
@@ -65,7 +65,7 @@ def write_report(folder: SweepFolder) -> list[Advice]:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -74,7 +74,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"value": value_text, "settings": settings_text, "hide": redact}
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _verdict(snapshot: Snapshot) -> list[list[str]]:

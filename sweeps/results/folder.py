@@ -11,6 +11,7 @@ from sweeps.results.trial import Trial
 from trainables.errors import SettingError
 from trainables.storage import Location
 
+COMPARISON_MANIFEST = "comparison.json"
 SPARE_MANIFEST = "sweep.spare.json"
 SPARE_VALUES = "values.json"
 
@@ -37,12 +38,20 @@ class SweepFolder:
     def levels(self) -> Location:
         return self.root / "pruning" / "levels"
 
+    @property
+    def is_comparison(self) -> bool:
+        """Whether it holds a comparison of sweeps, and so is no sweep itself."""
+        return (self.root / COMPARISON_MANIFEST).exists()
+
     def read_manifest(self) -> Manifest | None:
         manifest = read_record(self.root / "sweep.json")
         return manifest and upgrade_manifest(manifest, self.root)
 
     def require_manifest(self) -> Manifest:
         if (manifest := self.read_manifest()) is None:
+            if comparison := readable_record(self.root / COMPARISON_MANIFEST):
+                arms = ", ".join(comparison["arms"].values())
+                raise SettingError(f"{self.root} holds a comparison. Name the folder of one of its arms: {arms}.")
             inside = [name for name in self.root.names() if (self.root / name / "sweep.json").exists()]
             hint = f" These inside it are: {', '.join(inside[:10])}." if inside else ""
             raise SettingError(f"{self.root} is not a sweep's folder: it has no sweep.json.{hint}")

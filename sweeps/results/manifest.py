@@ -40,9 +40,9 @@ def open_manifest(folder: SweepFolder, config: Config, name: str, has_results: b
             raise SettingError(
                 f"{folder.root} holds other files, such as {foreign[0]}.", "name", "Choose another name=."
             )
-        return _new_manifest(config, name, None)
+        return new_manifest(config, name, None)
 
-    manifest = stored | _new_manifest(config, name, stored["fingerprints"] if has_results else None)
+    manifest = stored | new_manifest(config, name, stored["fingerprints"] if has_results else None)
     for field in LASTING_FIELDS:
         manifest[field] = stored[field]
     if has_results:
@@ -81,7 +81,8 @@ def _arguments_of_classes(config: Config) -> dict[str, Any]:
     return found
 
 
-def _new_manifest(config: Config, name: str, known: Fingerprints | None) -> Manifest:
+def new_manifest(config: Config, name: str, known: Fingerprints | None) -> Manifest:
+    """The manifest of a sweep that has not begun. `known` are the fingerprints of one that it carries on."""
     settings = config.settings
     search = search_fields(config)
     return {

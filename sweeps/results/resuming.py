@@ -149,7 +149,7 @@ def with_its_built_in_space(composed: Composed, stored: Stored, overrides: Seque
     file = stored.folder / STORED_SPACE
     if stored.manifest["space"] != composed.path.stem or not file.exists():
         return None
-    first = compose([Override("space", _as_given(file))])
+    first = compose([Override("space", as_given(file))])
     first_values = _built_in_values(first)
     built_in = Path(str(files("search_spaces")))
     own_keys = {key for key, origin in (composed.origins | composed.search_origins).items() if origin != built_in}
@@ -172,8 +172,8 @@ def with_its_built_in_space(composed: Composed, stored: Stored, overrides: Seque
     return changed
 
 
-def _as_given(file: Location) -> GivenSpace:
-    """The folder may be in an object store, where `compose` cannot read."""
+def as_given(file: Location) -> GivenSpace:
+    """Read a stored space for `compose`, which cannot read in an object store."""
     return GivenSpace(file.name, yaml.safe_load(file.read()))
 
 

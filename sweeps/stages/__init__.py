@@ -77,7 +77,7 @@ def run_stages(steering: Steering, writer: ResultsWriter, status: Status, pool: 
         joint.export(leader, level_export)
     else:
         trials = open_trials()
-        confirms = is_confirmed(config, writer)
+        confirms = is_confirmed(config, writer) and not config.arm  # the comparison reruns an arm
         search(trials, writer, status, pool, runs, disk, confirms)
         winner = choose_leader(standings)
         confirmed = Confirm(steering.config, writer, status, standings, runs).run(pool) if confirms else None

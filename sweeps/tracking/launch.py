@@ -13,12 +13,13 @@ from collections.abc import Iterator
 
 from sweeps.errors import SweepError
 from sweeps.redaction import redact
+from sweeps.results.comparisons import ComparisonFolder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.writer import ResultsWriter
 from sweeps.signals import sigterm_blocked
 from sweeps.tracking.store import check_store, resolve_uri, results_of, tracking_uri
 
-__all__ = ["check_store", "rebuild_mirror", "tracking", "tracking_uri"]
+__all__ = ["check_store", "mirror_comparison", "rebuild_mirror", "tracking", "tracking_uri"]
 
 
 @contextlib.contextmanager
@@ -79,7 +80,16 @@ def rebuild_mirror(folder: SweepFolder, uri: str | None) -> None:
     Does nothing if that is `none`. Raises `SettingError` for a store that can never work, `SweepError` if it failed.
     """
     used = folder.require_manifest()["settings"].get("tracking.uri")
-    if (uri := resolve_uri(uri or used, results_of(folder))) is None:
+    _write_once(folder, uri or used)
+
+
+def mirror_comparison(folder: ComparisonFolder, uri: str | None) -> None:
+    """Do the same for a comparison's own runs."""
+    _write_once(SweepFolder(folder.root), uri or folder.require_manifest()["tracking_uri"])
+
+
+def _write_once(folder: SweepFolder, uri: str | None) -> None:
+    if (uri := resolve_uri(uri, results_of(folder))) is None:
         return
     check_store(uri)
     with _process(folder, uri, "once") as process:

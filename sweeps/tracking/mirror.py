@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,55 +19,31 @@ from sweeps.tracking.views import Point, RunView, safe_key, safe_text
 from trainables.storage import Location
 
 
-class Mirror:
-    """A sweep's runs in one store. After an error, make a new Mirror, which reads what the failed call has left."""
+class RunWriter(ABC):
+    """The runs of one folder in one store. After an error, make a new one, which reads what the failed call has left.
 
-    def __init__(self, folder: SweepFolder, uri: str) -> None:
+    `owner` is the id of the sweep or the comparison, by which its runs are found.
+    """
+
+    def __init__(self, folder: SweepFolder, uri: str, owner: str, name: str, experiment: str) -> None:
         self.folder = folder
         self.uri = uri
         self.client = open_client(uri)
-        self.manifest = folder.require_manifest()
-        self.summary = folder.read_summary()
-        self.experiment = self._experiment()
+        self.experiment = self._experiment(experiment)
         self.store = open_runs(self.client, self.experiment, uri)
-        self.runs = {run.tags["sweep.key"]: run for run in self.store.find(self.manifest["id"])}
-        self._settled: dict[str, tuple[str, list[Location]]] = {}  # each ended trial's file stamp and weights
+        self.runs = {run.tags["sweep.key"]: run for run in self.store.find(owner)}
+        self._owner_tags = {"sweep.id": owner, "sweep": name}
 
-    def _experiment(self) -> str:
-        """Find, restore or create the sweep's experiment, and return its id."""
-        from mlflow.exceptions import MlflowException
-
-        name = self.manifest["experiment"]
-        if (found := self.client.get_experiment_by_name(name)) is not None:
-            if found.lifecycle_stage == "deleted":
-                self.client.restore_experiment(found.experiment_id)
-            return found.experiment_id
-        # A server chooses where artifacts go. For a database, MLflow would choose the working directory.
-        path = database_file(self.uri)
-        root = path.parent if path else Path(results_of(self.folder))
-        artifacts = (root / "mlflow-artifacts").as_uri() if is_database(self.uri) else None
-        try:
-            return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
-        except MlflowException:
-            if (found := self.client.get_experiment_by_name(name)) is None:
-                raise
-            return found.experiment_id  # another sweep was faster
-
+    @abstractmethod
     def names(self) -> list[str]:
         """List the names of all the folder's records, parents first."""
-        trials = sorted(int(name) for name in (self.folder / "trials").names() if name.isdigit())
-        return ["sweep", *(f"trials/{n}" for n in trials), *(f"pruning/{n}" for n in self.folder.experiment_names())]
 
+    @abstractmethod
     def sync(self, names: Sequence[str], abandoned: bool = False) -> None:
         """Write these records. `abandoned` says that the driver is gone, even if the manifest says `running`."""
-        if "sweep" in names:
-            self.manifest = self.folder.require_manifest()
-            self.summary = self.folder.read_summary()
-        if abandoned and self.manifest["state"] == "running":
-            self.manifest["state"] = "interrupted"
-        if "sweep" in names and "sweep" not in self.runs:
-            self.client.set_experiment_tag(self.experiment, *views.table_view(self.manifest))
-        found = [view for name in names for view in self._views(name)]
+
+    def write(self, found: Sequence[RunView]) -> None:
+        """Make the store show these views."""
         if not found:
             return
         with self.store.together():
@@ -82,35 +59,24 @@ class Mirror:
             self.store.log(self.runs[key].id, [], {}, tags)
         self.runs[key].tags |= tags
 
-    def _views(self, name: str) -> Iterator[RunView]:
-        """Read one record, and give the runs that show it."""
-        kind, _, rest = name.partition("/")
-        if kind == "sweep":
-            yield views.sweep_view(self.folder, self.manifest, self.summary)
-        elif kind == "trials":
-            yield from self._trial_views(name, int(rest))
-        elif kind == "pruning" and (record := self.folder.read_experiment(rest)):
-            done = {key for key, run in self.runs.items() if run.status == "FINISHED"}
-            yield from views.experiment_views(self.folder, self.manifest, record, done)
+    def _experiment(self, name: str) -> str:
+        """Find, restore or create the experiment, and return its id."""
+        from mlflow.exceptions import MlflowException
 
-    def _trial_views(self, name: str, number: int) -> Iterator[RunView]:
-        """The trial's view, or none if it has ended, is unchanged, has no weights and is no finalist or winner."""
-        stamp = _stamp(self.folder.trial(number) / "trial.json")
-        known = self.runs.get(name)
-        before, weights = self._settled.pop(name, (None, []))
-        tags = known.tags if known else {}
-        plain = not ({"winner", "sweep.artifacts"} & tags.keys() or number in views.finalist_scores(self.summary))
-        if stamp and stamp == before and plain and not any(file.exists() for file in weights):
-            self._settled[name] = stamp, weights
-            return
-        if (trial := self.folder.read_trial(number)) is None:
-            return
-        if stamp and trial.state not in ("running", "paused"):
-            self._settled[name] = stamp, list(views.checkpoints(self.folder, trial).values())
-        view = views.trial_view(self.folder, self.manifest, trial, self.summary)
-        if "winner" in tags and view.artifacts is not None:
-            view.tags.setdefault("winner", False)
-        yield view
+        if (found := self.client.get_experiment_by_name(name)) is not None:
+            if found.lifecycle_stage == "deleted":
+                self.client.restore_experiment(found.experiment_id)
+            return found.experiment_id
+        # A server chooses where artifacts go. For a database, MLflow would choose the working directory.
+        path = database_file(self.uri)
+        root = path.parent if path else Path(results_of(self.folder))
+        artifacts = (root / "mlflow-artifacts").as_uri() if is_database(self.uri) else None
+        try:
+            return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+        except MlflowException:
+            if (found := self.client.get_experiment_by_name(name)) is None:
+                raise
+            return found.experiment_id  # another sweep was faster
 
     def _write(self, view: RunView) -> None:
         """Give the view's run whatever it lacks."""
@@ -149,7 +115,7 @@ class Mirror:
 
     def _create(self, view: RunView) -> Known:
         """Start the view's run, under its parent."""
-        tags = {"sweep.id": self.manifest["id"], "sweep.key": view.key, "sweep": self.manifest["name"]}
+        tags = self._owner_tags | {"sweep.key": view.key}
         if view.parent:
             tags["mlflow.parentRunId"] = self.runs[view.parent].id
         run = self.store.create(view.name[:250], int((view.started or time.time()) * 1000), tags)
@@ -183,6 +149,60 @@ class Mirror:
             link_staged(staging, place)
             self.client.log_artifacts(known.id, staging)
         self.set_tags(key, {"sweep.artifacts": digest})
+
+
+class Mirror(RunWriter):
+    """A sweep's runs in one store."""
+
+    def __init__(self, folder: SweepFolder, uri: str) -> None:
+        self.manifest = folder.require_manifest()
+        self.summary = folder.read_summary()
+        self._settled: dict[str, tuple[str, list[Location]]] = {}  # each ended trial's file stamp and weights
+        super().__init__(folder, uri, self.manifest["id"], self.manifest["name"], self.manifest["experiment"])
+
+    def names(self) -> list[str]:
+        trials = sorted(int(name) for name in (self.folder / "trials").names() if name.isdigit())
+        return ["sweep", *(f"trials/{n}" for n in trials), *(f"pruning/{n}" for n in self.folder.experiment_names())]
+
+    def sync(self, names: Sequence[str], abandoned: bool = False) -> None:
+        if "sweep" in names:
+            self.manifest = self.folder.require_manifest()
+            self.summary = self.folder.read_summary()
+        if abandoned and self.manifest["state"] == "running":
+            self.manifest["state"] = "interrupted"
+        if "sweep" in names and "sweep" not in self.runs:
+            self.client.set_experiment_tag(self.experiment, *views.table_view(self.manifest))
+        self.write([view for name in names for view in self._views(name)])
+
+    def _views(self, name: str) -> Iterator[RunView]:
+        """Read one record, and give the runs that show it."""
+        kind, _, rest = name.partition("/")
+        if kind == "sweep":
+            yield views.sweep_view(self.folder, self.manifest, self.summary)
+        elif kind == "trials":
+            yield from self._trial_views(name, int(rest))
+        elif kind == "pruning" and (record := self.folder.read_experiment(rest)):
+            done = {key for key, run in self.runs.items() if run.status == "FINISHED"}
+            yield from views.experiment_views(self.folder, self.manifest, record, done)
+
+    def _trial_views(self, name: str, number: int) -> Iterator[RunView]:
+        """The trial's view, or none if it has ended, is unchanged, has no weights and is no finalist or winner."""
+        stamp = _stamp(self.folder.trial(number) / "trial.json")
+        known = self.runs.get(name)
+        before, weights = self._settled.pop(name, (None, []))
+        tags = known.tags if known else {}
+        plain = not ({"winner", "sweep.artifacts"} & tags.keys() or number in views.finalist_scores(self.summary))
+        if stamp and stamp == before and plain and not any(file.exists() for file in weights):
+            self._settled[name] = stamp, weights
+            return
+        if (trial := self.folder.read_trial(number)) is None:
+            return
+        if stamp and trial.state not in ("running", "paused"):
+            self._settled[name] = stamp, list(views.checkpoints(self.folder, trial).values())
+        view = views.trial_view(self.folder, self.manifest, trial, self.summary)
+        if "winner" in tags and view.artifacts is not None:
+            view.tags.setdefault("winner", False)
+        yield view
 
 
 def _new_texts(view: RunView, known: Known) -> tuple[dict[str, str], dict[str, str]]:

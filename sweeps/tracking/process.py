@@ -16,9 +16,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NoReturn
 
+from sweeps.identity import digest
 from sweeps.redaction import redact
 from sweeps.results.folder import SweepFolder
-from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.comparison import ComparisonMirror
+from sweeps.tracking.mirror import Mirror, RunWriter
 from sweeps.tracking.registry import register_models, warm_registry
 from sweeps.tracking.store import database_file
 from trainables.storage import Location
@@ -56,7 +58,7 @@ class Tracker:
         self.folder = folder
         self.uri = uri
         self.once = once
-        self.mirror: Mirror | None = None
+        self.mirror: RunWriter | None = None
         self.changed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.waiting: dict[str, None] = {}  # an ordered set of records to write
         self.failures: Counter[str] = Counter()
@@ -117,7 +119,7 @@ class Tracker:
         if self.folder.root.local:
             path = (self.folder / "mirror.lock").uri
         else:
-            path = os.path.join(tempfile.gettempdir(), f"sweep-{self.folder.require_manifest()['id']}.lock")
+            path = os.path.join(tempfile.gettempdir(), f"sweep-{digest(self.folder.root.uri)}.lock")
         with open(path, "a+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
@@ -129,18 +131,19 @@ class Tracker:
                 file.flush()
             yield
 
-    def _connect(self) -> Mirror:
+    def _connect(self) -> RunWriter:
         """Return the mirror, opened anew if need be. If the store has lost runs, every record waits again."""
         if (path := database_file(self.uri)) and not path.exists():
             self.mirror = None
         if self.mirror is None:
-            self.mirror = Mirror(self.folder, self.uri)
+            self.mirror = (ComparisonMirror if self.folder.is_comparison else Mirror)(self.folder, self.uri)
             if not self.run_ids or self.run_ids - {run.id for run in self.mirror.runs.values()}:
                 self.run_ids = set()
                 names = self.mirror.names()
                 self.waiting = dict.fromkeys([*names, MODELS] if self.closing else names)
             if not gc.isenabled():
-                warm_registry(self.mirror)
+                if isinstance(self.mirror, Mirror):
+                    warm_registry(self.mirror)
                 gc.freeze()
                 gc.enable()
         return self.mirror
@@ -167,13 +170,13 @@ class Tracker:
             for name in names:
                 del self.waiting[name]
 
-    def _write_records(self, mirror: Mirror, names: list[str], abandoned: bool) -> None:
+    def _write_records(self, mirror: RunWriter, names: list[str], abandoned: bool) -> None:
         """Write these records, or the models, and count a failure against the first."""
         try:
-            if names == [MODELS]:
-                register_models(mirror, note)
-            else:
+            if names != [MODELS]:
                 mirror.sync(names, abandoned)
+            elif isinstance(mirror, Mirror):  # a comparison has no model: each arm's sweep registers its own
+                register_models(mirror, note)
         except Exception as error:
             self.failures[names[0]] += 1
             if self.failures[names[0]] == TRIES and self.closing:

@@ -75,7 +75,7 @@ def safe_text(value: Any) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 30]}... ({len(text)} characters)"
 
 
-def _as_markdown(sentences: list[str]) -> str:
+def as_markdown(sentences: list[str]) -> str:
     """Write each sentence as a paragraph that shows as it stands. A name in it must not become a link or an image."""
     return "\n\n".join(MARKUP.sub(r"\\\g<0>", " ".join(sentence.split())) for sentence in sentences)
 
@@ -121,7 +121,7 @@ def sweep_view(folder: SweepFolder, manifest: Manifest, summary: Summary | None)
     view.tags |= {"versions": manifest["versions"], "mlflow.source.git.commit": manifest["git_commit"]}
     if summary and (best := summary["best"]):
         view.tags |= {"best_trial": best["trial"]} | {f"best.{key}": value for key, value in best["searched"].items()}
-        view.tags["mlflow.note.content"] = _as_markdown([*search_verdict(summary), *pruning_verdict(summary)])
+        view.tags["mlflow.note.content"] = as_markdown([*search_verdict(summary), *pruning_verdict(summary)])
         view.figures = {f"best_{name}": best[name] for name in ("score", "confirmed_score", "test_score")}
         view.figures["baseline_score"] = summary["baseline"] and summary["baseline"]["score"]
     if manifest["state"] != "running":

@@ -185,6 +185,19 @@ def plan_cargo(code: str | None, named: Iterable[str], limit_bytes: int, entries
     return cargo
 
 
+def joined(cargoes: Sequence[Cargo], limit_bytes: int) -> Cargo:
+    """Put the cargoes of a comparison's arms into one. What they share travels once."""
+    cargo = Cargo()
+    for one in cargoes:
+        cargo.bundles += [bundle for bundle in one.bundles if bundle not in cargo.bundles]
+        cargo.withheld += [withheld for withheld in one.withheld if withheld not in cargo.withheld]
+        cargo.notes += [note for note in one.notes if note not in cargo.notes]
+    if sum(cargo.files.values()) > limit_bytes:
+        problem = f"The arms' code and data are too large to send together ({limit_bytes / 2**20:.0f} MiB at most)."
+        raise SettingError(problem, way_out="A .rayignore in a code folder can leave out what the arm does not need.")
+    return cargo
+
+
 def _with_secrets(files: Sequence[str], ignores: Ignores) -> dict[str, Withheld]:
     """Find the settings files in which a secret is written out, such as other spaces beside this one."""
     settings = [path for path in files if path.endswith((".yaml", ".yml", ".json")) and not ignores.is_wanted(path)]

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sweeps.cluster.shipping.bundles import Cargo, entry_files, pack, plan_cargo, texts_in
+from sweeps.arms import compose_arms
+from sweeps.cluster.shipping.bundles import Cargo, entry_files, joined, pack, plan_cargo, texts_in
 from sweeps.config import keys
 from sweeps.config.compose import Composed, absolute_path, built_in_spaces, compose, find_space
 from sweeps.config.overrides import Override, parse_overrides
@@ -45,13 +46,8 @@ def prepare(words: Sequence[str]) -> Submission:
     composed = compose(overrides)
     spaces = list(_space_files(composed.path))
     _refuse_secrets(words, overrides, spaces)
-    program = open_program(composed)
-    check_platform_keys(program)
-    _refuse_temporary(composed)
-
-    code = program.folder_to_upload()
-    named = [*map(str, spaces), *_named_paths(program)]
-    cargo = plan_cargo(code, named, LIMIT_BYTES, entry_files(program, code))
+    sweeps = [arm for _, arm in compose_arms(overrides)] or [composed]
+    cargo = joined([_cargo_of(sweep, spaces) for sweep in sweeps], LIMIT_BYTES)
     described = {
         "space": str(composed.path) if spaces else composed.path.stem,
         "directory": os.getcwd(),
@@ -64,6 +60,16 @@ def prepare(words: Sequence[str]) -> Submission:
     own = shlex.quote(sys.executable)
     python = f'"$({own} -c "import sweeps" 2>/dev/null && echo {own} || echo python)"'
     return Submission(composed.path.stem, archive, f"exec {python} -m sweeps.submitted", cargo)
+
+
+def _cargo_of(composed: Composed, spaces: Sequence[Path]) -> Cargo:
+    """Check one sweep, which may be an arm of a comparison, and choose what travels for it."""
+    program = open_program(composed)
+    check_platform_keys(program)
+    _refuse_temporary(composed)
+    code = program.folder_to_upload()
+    named = [*map(str, spaces), *_named_paths(program)]
+    return plan_cargo(code, named, LIMIT_BYTES, entry_files(program, code))
 
 
 def _refuse_secrets(words: Sequence[str], overrides: Sequence[Override], spaces: Sequence[Path]) -> None:

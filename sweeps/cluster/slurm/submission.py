@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from search_spaces import SpaceError
+from sweeps.arms import read_arms
 from sweeps.cluster.slurm.allocation import TIME_IS_UP, Order
 from sweeps.cluster.slurm.controller import SlurmError, slurm
 from sweeps.config import keys
@@ -125,12 +126,17 @@ def _checked_sweep(words: Sequence[str], loads_code: bool) -> Composed:
     overrides = parse_overrides(words)
     composed = compose(overrides)
     _refuse_secrets(words, overrides)
-    check_platform_keys(open_program(composed))
+    arms = read_arms(overrides)
+    for sweep in [arm.composed for arm in arms] or [composed]:
+        check_platform_keys(open_program(sweep))
     if keys.get(composed.tree, "cluster.address"):
         raise SettingError("cluster.address would have no effect: the job starts a Ray of its own.", "cluster.address")
     if loads_code:
         try:
-            load_config(overrides)
+            for arm in arms:
+                arm.check()
+            if not arms:
+                load_config(overrides)
         except (SettingError, SpaceError) as error:
             raise SettingError(f"{error}\nIf only the job's nodes have what is missing, add check=false.") from None
     return composed

@@ -47,6 +47,13 @@ class CheckJob(TaskJob):
 
 
 @dataclass(frozen=True, kw_only=True)
+class YardstickJob(TaskJob):
+    """Observe how the task scores its models."""
+
+    kind: ClassVar[str] = "yardstick"
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainJob(TaskJob):
     """Train one fold, or all rows if `fold` is None. Then measure the `costs` that the objectives need."""
 

@@ -12,7 +12,7 @@ from sweeps.config.program import CheckPlan, ExportPlan, Program, RunPlan
 from sweeps.config.recipes import Recipe
 from sweeps.config.settings import SweepSettings
 from sweeps.config.tasks import build_task, import_task, task_fields
-from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob
+from sweeps.programs.task.jobs import CheckJob, ExportJob, TrainJob, YardstickJob
 from sweeps.protocol import Job, Setup
 from sweeps.serving.model_code import refuse_secrets_in_code
 from trainables.data.settings import FoldSettings
@@ -207,6 +207,9 @@ class TaskProgram(Program):
             starts=plan.starts,
             checkpoint=plan.checkpoint,
         )
+
+    def yardstick_job(self, setup: Setup) -> Job:
+        return YardstickJob(label="the look at the rows", setup=setup)
 
     def train_job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> Job:
         return TrainJob(

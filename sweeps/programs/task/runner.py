@@ -7,7 +7,7 @@ from sweeps.config.code import code_fingerprints
 from sweeps.config.tasks import build_task, import_task
 from sweeps.identity.inputs import FileWatch
 from sweeps.programs.failures import Edited
-from sweeps.programs.task import checking, costs, deploying, exporting, jobs, training
+from sweeps.programs.task import checking, costs, deploying, exporting, jobs, training, yardstick
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.protocol import WRITING_JOBS, Setup
 from trainables.checks.check_task import data_key
@@ -19,6 +19,7 @@ from trainables.training.spec import Callbacks
 
 BODIES: dict[type[jobs.TaskJob], Callable[[JobInputs, Any], Any]] = {
     jobs.CheckJob: checking.check,
+    jobs.YardstickJob: yardstick.observe_yardstick,
     jobs.TrainJob: training.train_run,
     jobs.LevelJob: training.train_pruning_level,
     jobs.CostsJob: costs.untrained_costs,
