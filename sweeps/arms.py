@@ -66,9 +66,10 @@ def _compose_arm(space: Composed, overrides: Sequence[Override], name: str, cont
     leaves = _leaves(values)
     ranges = _ranges_to_keep(space.search, leaves, ranges) | ranges
 
-    # Unlike on the command line, a task of another class keeps the space's other `task.*` settings.
-    task = keys.flatten({"task": values.pop("task")}) if isinstance(values.get("task"), dict) else {}
-    own = [Override(key, value) for key, value in (task | values).items()]
+    own = []
+    for key, value in values.items():
+        # Unlike on the command line, a task of another class keeps the space's other `task.*` settings.
+        own += [Override(*pair) for pair in (keys.flatten({key: value}) if key == "task" else {key: value}).items()]
     own += [Override(f"search.{key}", found) for key, found in ranges.items()]
     arm = compose([*overrides, Override("compare", None), *own])
     del arm.tree["compare"]
