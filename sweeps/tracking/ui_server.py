@@ -21,12 +21,14 @@ HOST = "127.0.0.1"
 
 
 def latest_runs(client: Any) -> str:
-    """The end of an address that shows the latest sweep's trials: searched settings and score, best first."""
+    """The end of an address that shows the latest sweep's trials, or the arms of a comparison that ended since."""
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     query = "tags.`sweep.key` = 'sweep'"
     order = ["attributes.start_time DESC"]
     if not (found := experiments and client.search_runs(experiments, query, max_results=1, order_by=order)):
         return ""
+    query = f"tags.`sweep.key` = 'comparison' AND attributes.end_time >= {found[0].info.start_time}"
+    found = client.search_runs(experiments, query, max_results=1, order_by=["attributes.end_time DESC"]) or found
     view = f"viewStateShareKey={found[0].data.tags['sweep.id']}&workflowType=machine_learning"
     return f"#/experiments/{found[0].info.experiment_id}/runs?{view}"
 
