@@ -65,8 +65,9 @@ def test_an_interrupted_sweep_keeps_what_it_is_about_to_need(tmp_path):
         if job.label == "trial 2" and event[0] == "end":
             raise KeyboardInterrupt
 
+    space = write_space(tmp_path, train={"epochs": 2})
     with pytest.raises(KeyboardInterrupt):
-        sweep_inline(write_space(tmp_path), "name=one", "stopping=none", pool=InlinePool(on_event=crash))
+        sweep_inline(space, "name=one", "stopping=none", pool=InlinePool(on_event=crash))
     folder = tmp_path / "results" / "one"
     clean.main([str(folder), "delete=true"])
     assert len(list(folder.glob("trials/*/fold-0/best-*"))) == 3

@@ -27,8 +27,8 @@ FLAGS += ["--disable-component-update", "--disable-sync"]
 def opened(tmp_path_factory):
     """The UI and two sweeps start together on a new database, and the UI is asked for the runs all the while."""
     home, done, answers = tmp_path_factory.mktemp("ui"), threading.Event(), []
-    space, uri = write_space(home, trials=10), f"sqlite:///{home}/mlflow.db"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    space, uri = write_space(home, trials=10, train={"epochs": 3}), f"sqlite:///{home}/mlflow.db"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "process_group": 0}
     with contextlib.ExitStack() as stack:
         ui = stack.enter_context(running("python", "-m", "sweeps.ui", f"results={home}", "port=0", cwd=home, **pipes))
         words = ["python", "-c", SWEEP, space, f"tracking.uri={uri}", "stopping=none"]
@@ -38,7 +38,7 @@ def opened(tmp_path_factory):
         def browse():
             query, kind = b'{"experiment_ids": ["1"]}', {"Content-Type": "application/json"}
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            while not answers or not done.wait(0.5):
+            while not answers or not done.wait(1):
                 request = urllib.request.Request(f"{address}ajax-api/2.0/mlflow/runs/search", query, kind)
                 answers.append(opener.open(request).status)
 
@@ -48,7 +48,7 @@ def opened(tmp_path_factory):
         browsing.join()
         assert statuses == [0, 0] and set(answers) == {200}
         yield home, uri, address, ui
-        ui.send_signal(signal.SIGINT)
+        os.killpg(ui.pid, signal.SIGINT)  # as a terminal does
         assert len(ui.communicate(timeout=60)[1].splitlines()) == 1, "only the note that the store is new"
         assert ui.returncode == 0
 

@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,11 @@ QUICK = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
+    # No test reads the dashboard's figures, which every process would gather all the time.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "5000",
     "RAY_health_check_failure_threshold": "3",
@@ -90,17 +96,22 @@ class Cluster:
     def ray(self, *words, **options):
         return self.laptop.run(*RAY, *words, RAY_API_SERVER_ADDRESS=self.dashboard, **options)
 
+    def start_node(self, name):
+        node = self.nodes[name]
+        head = ("--head", "--dashboard-host", node.address, "--temp-dir", self.disk / "ray")
+        sizes = ("--num-cpus=2", f"--num-gpus={int(name == 'gpu')}", f"--object-store-memory={80 * 2**20}")
+        role = head if node is self.head else ("--address", self.gcs)
+        ray = RAY if node is self.head else LEAN_RAY
+        node.run(*ray, "start", *role, *sizes, "--node-ip-address", node.address, check=True)
+
     def start(self):
         laptop, store = self.laptop, f"sqlite:///{self.home}/mlflow.db"
         laptop.start("s3", sys.executable, "-m", "moto.server", "-H", laptop.address, "-p", 9000)
         options = ("--workers", 1, "--backend-store-uri", store, "--artifacts-destination", self.home / "artifacts")
         laptop.start("mlflow", sys.executable, "-m", "mlflow", "server", "--host", laptop.address, *options)
-        for name, node in self.nodes.items():
-            head = ("--head", "--dashboard-host", node.address, "--temp-dir", self.disk / "ray")
-            sizes = ("--num-cpus=2", f"--num-gpus={int(name == 'gpu')}", f"--object-store-memory={80 * 2**20}")
-            role = head if node is self.head else ("--address", self.gcs)
-            ray = RAY if node is self.head else LEAN_RAY
-            node.run(*ray, "start", *role, *sizes, "--node-ip-address", node.address, check=True)
+        self.start_node("head")
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(self.start_node, self.nodes.keys() - {"head"}))
         wait_for(lambda: laptop.listens(9000) and laptop.listens(5000), "S3 and MLflow")
         self.request(f"{self.s3}/sweeps", method="PUT")
 

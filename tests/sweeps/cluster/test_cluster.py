@@ -187,17 +187,19 @@ def test_a_job_survives_a_stop_and_the_loss_of_a_node(cluster, monkeypatch):
         if trial.number == best["trial"]:
             torch.testing.assert_close(weights, alone.model.state_dict(), rtol=0, atol=1e-3)
 
-    for secret in map(cluster.laptop.environment.get, SECRETS):
+    secrets = [cluster.laptop.environment[name] for name in SECRETS]
+    for secret in secrets:
         assert secret.encode() not in stored and secret not in submitted.stdout + followed.stdout + followed.stderr
-        for machine in (cluster.laptop, cluster.head):
-            assert machine.run("grep", "-rlF", "-D", "skip", secret, cluster.disk, cluster.home).stdout == ""
+    for machine in (cluster.laptop, cluster.head):
+        assert machine.run("grep", "-rlF", "-D", "skip", "\n".join(secrets), cluster.disk, cluster.home).stdout == ""
 
 
 def test_a_stopped_submission_closes_its_runs(cluster):
     space = write_project(cluster.home / "stopped")
     shut_gate(cluster)
     words = (f"space={space}", f"results={cluster.shared}", "name=a-stopped-one", f"tracking.uri={cluster.mlflow}")
-    job = re.search(r"Submitted job (\S+)\.", submit(cluster, *words, "gpus=0", "detach=true", check=True).stdout)[1]
+    submitted = submit(cluster, *words, "gpus=0", "slots=1", "detach=true", check=True)
+    job = re.search(r"Submitted job (\S+)\.", submitted.stdout)[1]
     wait_for(lambda: still_running(cluster, job) or ("a-stopped-one", "RUNNING") in mlflow_runs(cluster), "its run")
     stopped = submit(cluster, f"job={job}", "stop=true")
     assert stopped.returncode == 0 and "has stopped" in stopped.stdout, stopped.stderr

@@ -1,5 +1,6 @@
 """The command as a user runs it, each time with an embedded Ray of its own."""
 
+import contextlib
 import ipaddress
 import os
 import shutil
@@ -30,8 +31,20 @@ def query(results, text):
 
 
 def assert_all_end(processes):
-    _, alive = psutil.wait_procs(processes, timeout=30)
-    assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    """A zombie has ended. Waiting for it would last until process 1 collects it, which in a container may be never."""
+
+    def commands_left():
+        found = []
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process.cmdline())
+        return found
+
+    deadline = time.monotonic() + 30
+    while commands_left() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert commands_left() == []
 
 
 @pytest.mark.every_version
@@ -58,7 +71,7 @@ def test_a_sweep_with_pruning_stays_on_loopback_asks_nobody_and_leaves_the_home_
         "SPY_LOG": str(log),
         "MPLCONFIGDIR": str(tmp_path / "fonts"),  # matplotlib keeps a list of them, for pruning.png
     }
-    space = write_space(tmp_path / "mine", task={"step_seconds": 0.02})
+    space = write_space(tmp_path / "mine", task={"step_seconds": 0.02}, train={"epochs": 3})
     prefix = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     words = [f"space={space}", "workers=2", "trials=2", "pruning=oneshot", "pruning.sparsity=0.5", "name=s"]
     driver = start(*words, prefix=prefix, env=environment, cwd=space.parent)

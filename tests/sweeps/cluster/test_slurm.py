@@ -1,13 +1,16 @@
 """The logic of a sweep's Slurm job, against stand-ins for Slurm's commands. `make test-slurm` uses a real cluster."""
 
+import contextlib
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 from unittest import mock
 
+import psutil
 import pytest
 
 from sweeps.cluster.slurm import allocation, following
@@ -15,7 +18,8 @@ from sweeps.cluster.slurm.submission import limit_seconds
 from sweeps.commands import run, submit
 from sweeps.errors import SweepError
 from tests.scripted import bowl_space
-from tests.support import InlinePool, read_csv, write_space
+from tests.support import ROOT, InlinePool, read_csv, write_space
+from tests.sweeps.cluster.test_command import assert_all_end
 from trainables import SettingError
 
 STAND_IN = """#!/bin/sh
@@ -246,3 +250,44 @@ def test_waiting_for_the_nodes_ends_as_soon_as_one_cannot_join(monkeypatch):
     monkeypatch.setattr(allocation, "JOIN_SECONDS", -1)
     with pytest.raises(SweepError, match="n2 has not joined"):
         allocation.wait_for_nodes(steps, lambda: ["n1", "n3"], tick=pytest.fail)
+
+
+ON_TWO_NODES = """
+import json, os, psutil
+from sweeps.cluster.slurm.allocation import on_all_nodes
+with on_all_nodes(None, tick=lambda: None) as runtime:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    (other,) = [node for node in ray.nodes() if node["NodeName"] == "n2"]
+    there = NodeAffinitySchedulingStrategy(other["NodeID"], soft=False)
+    seen = ray.get(ray.remote(scheduling_strategy=there)(lambda: dict(os.environ)).remote())
+    family = psutil.Process().children(recursive=True)
+    commands = {process.pid: " ".join(process.cmdline()) for process in family}
+    print(json.dumps([ray.cluster_resources()["CPU"], seen, commands]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.every_version
+def test_another_node_joins_with_a_new_token_that_no_command_line_shows_and_leaves_nothing(slurm, tmp_path):
+    scripts = {
+        "scontrol": 'case $2 in hostnames) echo n1 n2 ;; *) echo "NodeAddr=127.0.0.1" ;; esac',
+        "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; SLURMD_NODENAME=n2 exec "$@"',
+    }
+    for name, script in scripts.items():
+        (slurm.folder / name).write_text(f"#!/bin/sh\n{script}")
+        (slurm.folder / name).chmod(0o755)
+    (home := tmp_path / "home").mkdir()
+    variables = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": str(ROOT), "RAY_AUTH_MODE": "disabled"}
+    variables |= {"SLURM_JOB_NODELIST": "n[1-2]", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "1"}
+    variables["SLURM_GPUS_PER_TASK"] = "1"
+    done = subprocess.run([sys.executable, "-c", ON_TWO_NODES], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    cpus, seen, commands = json.loads(done.stdout)
+    assert (cpus, seen["SLURMD_NODENAME"], seen["RAY_AUTH_MODE"]) == (2, "n2", "token")
+    assert "SLURM_GPUS_PER_TASK" not in seen and seen["RAY_AUTH_TOKEN"] not in "".join(commands.values())
+    folders = set(re.findall(r"--temp_dir=(\S+)", " ".join(commands.values())))
+    assert len(folders) == 2 and not any(map(os.path.exists, folders)) and list(home.iterdir()) == []
+    for pid in commands:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert_all_end([psutil.Process(int(pid))])
