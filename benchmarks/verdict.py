@@ -114,6 +114,7 @@ def judge(model: Model, split: str, table: int, is_tuned: bool) -> dict[str, Any
 def rates(sweeps: pd.DataFrame) -> dict[str, float]:
     is_better = sweeps.outcome == "better"
     is_large = sweeps.share > LARGE_GAIN
+    is_middling = is_large & (sweeps.share <= 0.1)
     return {
         "sweeps": len(sweeps),
         "falsely better": (is_better & (sweeps.gain <= 0)).mean(),
@@ -121,6 +122,9 @@ def rates(sweeps: pd.DataFrame) -> dict[str, float]:
         "gains over 3%": is_large.sum(),
         "found": is_better[is_large].mean(),
         "found by the peer": sweeps.peer[is_large].mean(),
+        "gains of 3 to 10%": is_middling.sum(),
+        "of those found": is_better[is_middling].mean(),
+        "and by the peer": sweeps.peer[is_middling].mean(),
         "on new rows": (sweeps.rows == "new").mean(),
         "reruns": sweeps.reruns.mean(),
     }

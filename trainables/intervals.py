@@ -20,9 +20,6 @@ PARTS = 20
 """Rows are cut into at most this many parts."""
 TOLERANCE_ALPHA = 0.05
 """How often a model may be called within a tolerance that it is truly outside."""
-HIDDEN_SEED_NOISE = 1.0
-"""Where each seed has other rows, a few seeds can agree by chance and hide their own noise. So its variance is taken to
-be at least that of the rows, times this, over the square of the degrees of freedom."""
 
 
 class Reading(TypedDict):
@@ -94,6 +91,7 @@ class Gap:
 
     `deviation` is that between seeds, beyond what their rows explain. `row_error` is the standard error from the rows,
     which has `row_freedom` degrees of freedom. It stops shrinking once the seeds have been through their `turns`.
+    `hidden_deviation` is the deviation between seeds that their different rows explain, in which their own can hide.
     """
 
     mean: float
@@ -102,6 +100,7 @@ class Gap:
     row_error: float = 0.0
     row_freedom: int = 1
     turns: int = 1
+    hidden_deviation: float = 0.0
 
     @property
     def error(self) -> float:
@@ -114,7 +113,9 @@ class Gap:
         as in Banerjee's test, since few seeds say far less about theirs than the parts do.
         """
         count = seeds or self.seeds
-        of_seeds = critical_t(alpha, count - 1) * self.deviation / math.sqrt(count)
+        # A few seeds can agree by chance. In simulation, this floor keeps the error rate at any mix of the noises.
+        deviation = max(self.deviation, self.hidden_deviation / (count - 1))
+        of_seeds = critical_t(alpha, count - 1) * deviation / math.sqrt(count)
         shrinking = math.sqrt(_overlap(count, self.turns) / _overlap(self.seeds, self.turns))
         of_rows = critical_t(row_alpha or alpha, self.row_freedom) * self.row_error * shrinking
         return math.hypot(of_seeds, of_rows)
@@ -183,11 +184,11 @@ def mean_of(readings: Sequence[Reading], unseen_variance: float = 0.0) -> Gap:
     row_variance += (max(reading["step"] for reading in readings) / len(by_rows)) ** 2
 
     seed_variance = _variance([reading["score"] for reading in readings]) + unseen_variance
-    if len(by_rows) > 1:
-        explained = fmean(variances) * (1 - sum(weights)) * seeds / (seeds - 1)
-        seed_variance = max(seed_variance - explained, HIDDEN_SEED_NOISE * explained / (seeds - 1) ** 2)
+    explained = fmean(variances) * (1 - sum(weights)) * seeds / max(1, seeds - 1)
+    hidden = explained if all(reading["effects"] for reading in readings) else 0.0
+    deviation = math.sqrt(max(0.0, seed_variance - explained))
     mean = fmean(reading["score"] for reading in readings)
-    return Gap(mean, seeds, math.sqrt(seed_variance), math.sqrt(row_variance), freedom, readings[0]["turns"])
+    return Gap(mean, seeds, deviation, math.sqrt(row_variance), freedom, readings[0]["turns"], math.sqrt(hidden))
 
 
 def _row_variances(sets: Sequence[Sequence[Reading]]) -> tuple[list[float], int]:

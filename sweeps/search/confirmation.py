@@ -5,6 +5,7 @@ rounds again, so a confirmation can always resume.
 """
 
 import dataclasses
+import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,8 @@ OTHER_ALPHA = 0.005
 """The error rate of 5% is split between "better than the baseline" and all claims about other pairs."""
 UPPER_ALPHA = 0.02
 """For the most that a gain can be. It is below `TAIL`, since the rounds end sooner when a gain seems small."""
+ROW_SHARE = 0.8
+"""Of `BETTER_ALPHA`, for the luck of new rows. The rest covers the rounds that weigh the same rows anew."""
 DROP_ALPHA = 0.025
 """A finalist that is behind the leader at this level gets no more seeds. That saves time, and is no claim."""
 MOST_SEEDS = 10**6
@@ -164,12 +167,16 @@ class Rounds:
         estimates = []
         for trial in order:
             lag = _gap(costs, trial, order[0])
-            better_alpha, other_alpha = self._alphas(lag.seeds, finalists)
-            behind = lag.mean > self._reach(lag, better_alpha if trial == self.baseline else other_alpha)
+            behind = lag.mean > self._reach(lag, self._alphas(lag.seeds, finalists)[1])
             estimates.append(self._estimate(trial, costs[trial], behind))
         if self.baseline not in costs or not challengers:
             return Standing(estimates, seeds=seeds)
-        return Standing(estimates, self._compare(costs, challengers[0], finalists), seeds=seeds)
+        comparison = self._compare(costs, challengers[0], finalists)
+        is_better = comparison.outcome == "better"
+        estimates = [
+            dataclasses.replace(one, behind=is_better) if one.trial == self.baseline else one for one in estimates
+        ]
+        return Standing(estimates, comparison, seeds=seeds)
 
     def _estimate(self, trial: int, readings: Sequence[Reading], behind: bool) -> Estimate:
         """A trial's mean over seeds, with its interval. That of a share, such as an accuracy, stays between 0 and 1."""
@@ -197,10 +204,29 @@ class Rounds:
         challengers = max(finalists - 1, 1)
         return share * BETTER_ALPHA / challengers, share * OTHER_ALPHA / challengers**2
 
-    def _reach(self, found: Gap, alpha: float, seeds: int | None = None) -> float:
+    def _reach(self, found: Gap, alpha: float, seeds: int | None = None, row_alpha: float = 0.0) -> float:
         """How much luck may have flattered a leader. Rows that picked it had every trial to be lucky with."""
-        row_alpha = min(alpha, BETTER_ALPHA / self.picked_from) if self.picked_from else alpha
+        row_alpha = min(alpha, BETTER_ALPHA / self.picked_from) if self.picked_from else max(alpha, row_alpha)
         return found.reach(alpha, seeds, row_alpha)
+
+    def _row_alpha(self, costs: Costs, challenger: int, finalists: int) -> float:
+        """The level for the luck of new rows in the test against the baseline, which has fewer chances than a seed's.
+
+        A round that repeats rows gives it no new one. Nor does another challenger, as far as the same rows favour both:
+        by Efron's length formula, each adds the angle between the two gains, and at most 1.
+        """
+        assert self.baseline is not None
+        turns = min(costs[challenger][0]["turns"], self.most_seeds)
+        if self.fixed or turns == 1:
+            return 0.0
+        chances = 1.0 + finalists - len(costs)
+        for other in costs.keys() - {self.baseline, challenger}:
+            shared = {trial: costs[trial][: len(costs[other])] for trial in (self.baseline, challenger, other)}
+            ours, theirs, apart = (gap(*pair).row_error for pair in itertools.combinations(shared.values(), 2))
+            cosine = (ours**2 + theirs**2 - apart**2) / (2 * ours * theirs) if ours and theirs else 0.0
+            chances += min(1.0, math.acos(max(-1.0, min(1.0, cosine))))
+        looks = max(1, turns - FIRST_LOOK + 1)
+        return ROW_SHARE * BETTER_ALPHA / math.sqrt(looks) / chances
 
     def _upper_reach(self, gain: Gap, alpha: float, seeds: int | None = None) -> float:
         """How much larger than it seems a gain may be."""
@@ -211,7 +237,7 @@ class Rounds:
         assert self.baseline is not None
         gain = _gap(costs, self.baseline, challenger)
         alpha = self._alphas(gain.seeds, finalists)[0]
-        at_least = gain.mean - self._reach(gain, alpha)
+        at_least = gain.mean - self._reach(gain, alpha, row_alpha=self._row_alpha(costs, challenger, finalists))
         at_most = gain.mean + self._upper_reach(gain, alpha)
         margin = default_margin(_mean(costs[self.baseline])) if self.margin is None else self.margin
         outcome: Outcome
@@ -233,8 +259,9 @@ class Rounds:
         assert self.baseline is not None
         gain = _gap(costs, self.baseline, comparison.challenger)
         alpha = self._alphas(self.most_seeds, finalists)[0]
+        row_alpha = self._row_alpha(costs, comparison.challenger, finalists)
         luck = self.rules.hope * gain.error
-        may_be_better = gain.mean + luck > self._reach(gain, alpha, self.most_seeds)
+        may_be_better = gain.mean + luck > self._reach(gain, alpha, self.most_seeds, row_alpha)
         if comparison.outcome == "baseline":
             return not may_be_better
         may_be_same = max(gain.mean - luck, 0) + self._upper_reach(gain, alpha, self.most_seeds) <= comparison.margin

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from sweeps.search.confirmation import Rounds
+from sweeps.search.confirmation import FORMAT_1_RULES, Rounds
 from tests.simulated import judge
+from trainables.intervals import Reading
 
 ROUNDS = Rounds(baseline=0, most_seeds=8)
 
@@ -35,6 +36,43 @@ def test_a_real_gap_is_found_and_a_clear_one_with_three_seeds(means, least):
     print(f"found {rate:.1%}, seeds {np.mean(seeds):.2f}, three in {seeds.count(3) / len(seeds):.1%}")
     assert rate >= least
     assert means[0] < 10 or seeds.count(3) >= 0.95 * len(seeds)
+
+
+def on_new_rows(chance, gain, row_noise, seed_noise, turns=4):
+    """Readings of a baseline and two finalists, whose seeds take turns on sets of rows with eight parts each."""
+    parts = chance.normal(size=(3, turns, 8)) * row_noise / 8**0.5
+    effects = (parts - parts.mean(2, keepdims=True)) * (8 / 7) ** 0.5
+    scores = np.tile(parts.sum(2), 8 // turns) + seed_noise * chance.normal(size=(3, 8)) + np.c_[[20 + gain, 20, 20]]
+    return {
+        trial: [
+            Reading(
+                score=score, rows=str(seed % turns), effects=list(effects[trial, seed % turns]), step=0, turns=turns
+            )
+            for seed, score in enumerate(scores[trial].tolist())
+        ]
+        for trial in range(3)
+    }
+
+
+@pytest.mark.parametrize(("row_noise", "seed_noise"), [(1, 0), (0.6, 0.8)])
+def test_the_luck_of_new_rows_is_not_taken_for_a_gain_and_a_real_one_is_found(row_noise, seed_noise):
+    chance = np.random.default_rng(0)
+
+    def share_better(gain, repeats):
+        found = [ROUNDS.standing(on_new_rows(chance, gain, row_noise, seed_noise)) for _ in range(repeats)]
+        return np.mean([one.comparison.outcome == "better" for one in found])
+
+    assert share_better(0, 300) <= 0.05
+    assert share_better(3, 40) >= 0.8
+
+
+def test_no_round_is_spent_on_a_gain_that_is_lost_in_the_noise():
+    found = judge(ROUNDS, {0: [20.0, 21.0, 19.2], 1: [20.9, 20.1, 19.0], 2: [21.0, 20.2]})
+    assert (found.pending, found.seeds, found.comparison.outcome) == ((), 3, "undecided")
+    assert found.comparison.at_most == pytest.approx(
+        0.2 / 3 + 4.849 * np.std([-0.9, 0.9, 0.2], ddof=1) / 3**0.5, abs=1e-3
+    )
+    assert judge(Rounds(0, 8, rules=FORMAT_1_RULES), {0: [20.0, 21.0, 19.2], 1: [20.9, 20.1, 19.0]}).seeds_wanted == 4
 
 
 def test_rounds_are_asked_for_one_by_one_and_a_finalist_far_behind_is_dropped():
