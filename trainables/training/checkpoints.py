@@ -171,10 +171,14 @@ class Checkpoints:
         self.tidy(result.weights)
 
     def tidy(self, best: str | None) -> None:
-        """Delete half-written files, and best weights and shards that are neither `best` nor named by `latest.pt`."""
+        """Delete half-written files, and best weights and shards that are neither `best` nor named by `latest.pt`.
+
+        Only this run's own files go, since a sweep's driver may be writing its record into the folder.
+        """
         kept = (best, self._named, *self._shards)
         for name in self.folder.names():
-            if name not in kept and (name.startswith(("best-", "shards-")) or name.endswith(PARTIAL)):
+            is_torn = name.startswith(("latest.pt", "result.json")) and name.endswith(PARTIAL)
+            if name not in kept and (name.startswith(("best-", "shards-")) or is_torn):
                 (self.folder / name).delete()
 
 

@@ -109,7 +109,7 @@ def _scratch(folder: Location) -> tempfile.TemporaryDirectory[str]:
     if not folder.local:
         return tempfile.TemporaryDirectory()
     os.makedirs(folder.uri, exist_ok=True)
-    return tempfile.TemporaryDirectory(PARTIAL, dir=folder.uri)
+    return tempfile.TemporaryDirectory(PARTIAL, "shards-", dir=folder.uri)
 
 
 @contextlib.contextmanager
