@@ -18,6 +18,7 @@ from trainables.data.calendars import next_times
 from trainables.data.files import Source
 from trainables.data.series import local_times, series_in
 from trainables.data.tables import open_table
+from trainables.data.tables.cells import TEXT
 from trainables.data.tables.columns import Cells
 from trainables.data.tables.gap_codes import Gaps
 from trainables.errors import SettingError
@@ -67,7 +68,9 @@ class Predictor:
     def columns(self, predictions: Any) -> pd.DataFrame:
         """The task's output columns for these predictions."""
         named = self.task.outputs(predictions, self.state)
-        return pd.DataFrame({str(name): _plain(column) for name, column in named.items()})
+        frame = pd.DataFrame({str(name): _plain(column) for name, column in named.items()})
+        texts = [name for name, column in frame.items() if pd.api.types.infer_dtype(column) == "string"]
+        return frame.astype(dict.fromkeys(texts, TEXT))  # pandas 2 would leave them as objects
 
     def table(self, table: pd.DataFrame, batch_rows: int = BATCH_ROWS) -> pd.DataFrame:
         """The task's output columns, with the table's index."""

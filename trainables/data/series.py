@@ -11,7 +11,7 @@ import pandas as pd
 from trainables.data.calendars import counts_months, zone_with
 from trainables.data.files import Source
 from trainables.data.tables import column_key, find_column, open_table
-from trainables.data.tables.cells import Decimal, Distinct, present
+from trainables.data.tables.cells import TEXT, Decimal, Distinct, present
 from trainables.data.tables.columns import Cells
 from trainables.data.tables.dates import CLOCK, DateOrder, from_day_numbers, to_dates, utc_offsets
 from trainables.data.tables.gap_codes import Gaps, refuse_codes, without_codes
@@ -159,7 +159,7 @@ def _is_clock(column: pd.Series) -> bool:
 
 
 def _holds_months(cells: Cells, name: str) -> bool:
-    is_short = cells.frame[name].head(3).astype("str").str.fullmatch(r"\d{6}(\.0)?").all()
+    is_short = cells.frame[name].head(3).astype(TEXT).str.fullmatch(r"\d{6}(\.0)?").all()
     return is_short and cells.kind(name) == "numbers" and counts_months(cells.numbers(name).to_numpy("float64"))
 
 
@@ -179,7 +179,7 @@ def _from_numbers(numbers: pd.Series) -> pd.Series:
         if 3e8 * scale < low and high < 5e9 * scale:
             return pd.to_datetime(numbers, unit=unit).dt.round("us").dt.as_unit("us")
     if low > 1600_00_00 and high < 2200_00_00:
-        stamps = pd.to_datetime(numbers.astype("str").str.removesuffix(".0"), format="%Y%m%d", errors="coerce")
+        stamps = pd.to_datetime(numbers.astype(TEXT).str.removesuffix(".0"), format="%Y%m%d", errors="coerce")
         return stamps if stamps.count() == numbers.count() else numbers
     return numbers if (stamps := from_day_numbers(numbers)) is None else stamps
 

@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 
 from trainables import SettingError, read_table
 from trainables.data.tables import find_column, grids
+from trainables.data.tables.cells import TEXT
 
 CLEAN = "city,day,price\nOrléans,2024-01-31,1234.5\nRome,2024-02-01,-2.25\nRome,2024-02-02,\nOslo,2024-02-03,7\n"
 EXPECTED = {
-    "city": ["Orléans", "Rome", "Rome", "Oslo"],
-    "day": pd.to_datetime(["2024-01-31", "2024-02-01", "2024-02-02", "2024-02-03"]),
+    "city": pd.array(["Orléans", "Rome", "Rome", "Oslo"], TEXT),
+    "day": pd.to_datetime(["2024-01-31", "2024-02-01", "2024-02-02", "2024-02-03"]).as_unit("us"),
     "price": [1234.5, -2.25, np.nan, 7],
 }
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

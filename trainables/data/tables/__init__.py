@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainables.data.files import Source, check_unpacked_size, decode, read_bytes
-from trainables.data.tables.cells import Decimal
+from trainables.data.tables.cells import TEXT, Decimal
 from trainables.data.tables.columns import Cells, ColumnFormat
 from trainables.data.tables.dates import DateOrder
 from trainables.data.tables.gap_codes import Gaps, refuse_codes, without_codes
@@ -184,5 +184,5 @@ def _stored_column(column: pd.Series) -> pd.Series:
         return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
     if column.dtype.kind in "iuf":
         return column.astype("float64" if column.dtype.kind == "f" or column.hasnans else "int64")
-    places, values = pd.factorize(column.astype("str").fillna(""))
-    return pd.Series([tidy(value).strip() for value in values.tolist()], dtype="str").take(places)
+    places, values = pd.factorize(column.astype(TEXT).fillna(""))
+    return pd.Series([tidy(value).strip() for value in values.tolist()], dtype=TEXT).take(places)

@@ -19,6 +19,8 @@ from trainables.data.files import Source
 
 Decimal = Literal["point", "comma"]
 
+TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+"""What pandas 3 calls `str`. In pandas 2, `astype("str")` would write a missing cell as the word "nan"."""
 MISSING_ANYWHERE = frozenset(
     {"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", "#n/a", "#na", "#nv"}
     | {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
@@ -216,7 +218,7 @@ def na_is_a_code(values: Sequence[str] | pa.Array) -> bool:
 def to_text(column: Distinct, keep_na: bool, respelt: dict[str, str]) -> pd.Series:
     """The column as text, with NaN where a value is missing."""
     values = _respell(column.values, np.asarray(pc.is_in(column.values, pa.array(respelt, "str"))), respelt.__getitem__)
-    text = column.spread(pd.array(values, dtype="str"))
+    text = column.spread(pd.array(values, dtype=TEXT))
     return text.mask(column.cells.isin(NA_CODES), column.cells) if keep_na else text
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from trainables.data.files import Source
 from trainables.data.tables.cells import (
     MISSING_ANYWHERE,
+    TEXT,
     Decimal,
     Distinct,
     Numbers,
@@ -197,7 +198,7 @@ class Cells:
         self.found[name] = {"kind": "dates"}
         if self._stored_kinds.get(name) == "dates":
             return self.frame[name]
-        column = Distinct(self.frame[name].astype("str"))
+        column = Distinct(self.frame[name].astype(TEXT))
         usual_order = self.saved.get(name, {}).get("date_order")
         stamps, order = to_dates(column, self.source, self.date_order, usual_order)
         if order:
@@ -206,7 +207,7 @@ class Cells:
 
     def text(self, name: str) -> pd.Series:
         """The column as categories, with NaN where one is missing."""
-        column = Distinct(self.frame[name].astype("str"), MISSING_ANYWHERE)
+        column = Distinct(self.frame[name].astype(TEXT), MISSING_ANYWHERE)
         chosen = self.saved.get(name, {})
         if "na_is_a_code" not in chosen:
             respelt = find_respellings(column, self.source)

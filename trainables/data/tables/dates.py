@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainables.data.files import Source
-from trainables.data.tables.cells import Distinct, matches
+from trainables.data.tables.cells import TEXT, Distinct, matches
 
 DateOrder = Literal["day_first", "month_first"]
 
 YEARS_AHEAD = 15
 """A two-digit year up to this far in the future is a due date. Beyond that, it may as well be a birthday."""
+DAYS_IN_400_YEARS = 146_097
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _CLOCK = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])?"
 _ZONE = r"(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)"
@@ -59,10 +60,26 @@ def to_dates(
         raise source.refuse(
             column.where(~zoned), "has no time zone, unlike others in its column. Give all one, or none."
         )
-    stamps = pd.to_datetime(iso.to_pandas(), format="ISO8601", utc=True, errors="coerce")
+    stamps = from_iso(iso.to_pandas())
     if (odd := stamps.isna().to_numpy()).any():
         raise source.refuse(column.where(odd), f"is not in the calendar. Correct or empty the cell{as_text}.")
-    return column.spread(stamps.dt.tz_localize(None).dt.as_unit("us").array), order
+    return column.spread(stamps.array), order
+
+
+def from_iso(cells: pd.Series) -> pd.Series:
+    """Timestamps in UTC, without a zone, from ISO 8601. A cell that is no date gives a gap.
+
+    pandas 2 reads only the years 1677 to 2262. The calendar repeats every 400 years, so far dates are read nearer by.
+    """
+    text = cells.astype(TEXT).copy()
+    is_far = text.str.match(r"(?:0\d|1[0-7]|2[2-9]|[3-9]\d)\d\d-").to_numpy()
+    cycles = np.zeros(len(text), "int64")
+    if is_far.any():
+        years = text[is_far].str[:4].astype("int64")
+        cycles[is_far] = (years - 1800) // 400
+        text[is_far] = ((years - 400 * cycles[is_far]).astype(TEXT) + text[is_far].str[4:]).array
+    stamps = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").dt.tz_localize(None).dt.as_unit("us")
+    return stamps + (cycles * DAYS_IN_400_YEARS).astype("timedelta64[D]")
 
 
 def utc_offsets(cells: pd.Series) -> pd.Series | None:

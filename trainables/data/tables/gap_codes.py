@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
@@ -30,21 +31,21 @@ def without_codes(column: pd.Series, gaps: Gaps) -> pd.Series:
         is_code = np.isin(values, [*numbers, *np.array(numbers, "float32").tolist()])
         return column.mask(is_code)
     if column.dtype.kind == "M" and days:
-        return column.mask(column.dt.normalize().isin(days))
+        return column.mask(column.dt.normalize().isin(np.array(days)))
     return column
 
 
-def _numbers_and_days(gaps: Gaps) -> tuple[list[float], list[pd.Timestamp]]:
+def _numbers_and_days(gaps: Gaps) -> tuple[list[float], list[np.datetime64]]:
     numbers = []
     days = []
     for code in gaps:
         try:
             numbers.append(float(code))
         except ValueError:
-            day = pd.to_datetime(code, format="%Y-%m-%d", errors="coerce")
-            if pd.isna(day):
+            try:
+                days.append(np.datetime64(datetime.strptime(str(code), "%Y-%m-%d"), "us"))
+            except ValueError:
                 raise SettingError(f"gaps holds {code!r}. List numbers, or dates such as 9999-12-31.") from None
-            days.append(day)
     return numbers, days
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from trainables.data.files import Source
-from trainables.data.tables.cells import MISSING_AMONG_NUMBERS, NUMBER_LIKE
+from trainables.data.tables.cells import MISSING_AMONG_NUMBERS, NUMBER_LIKE, TEXT
 from trainables.data.tables.dates import DATE
 from trainables.data.tables.grids import SAMPLE_ROWS, Grid
 from trainables.errors import SettingError
@@ -197,12 +197,11 @@ def _check_widths(body: Grid, header: list[str], source: Source) -> None:
 def _frame(header: list[str], body: Grid, source: Source) -> pd.DataFrame:
     """The columns that have a name or a cell."""
     columns = {}
-    text = pd.StringDtype("pyarrow", na_value=np.nan)
     for column, name in enumerate(header):
         if name or not body.holds(column, "").all():
             name = " ".join(name.removeprefix("# " if column == 0 and len(name.split()) == 2 else "").split())
             name = name or f"column_{column + 1}"
             if name in columns:
                 raise SettingError(f"{source.path} has two columns called {name!r}. Rename one.")
-            columns[name] = pd.array(body.column(column), dtype=text)
+            columns[name] = pd.array(body.column(column), dtype=TEXT)
     return pd.DataFrame(columns, index=pd.Index(body.lines, name="line"), copy=False)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from trainables import SettingError
 from trainables.data.files import Source
+from trainables.data.tables.cells import TEXT
 
 MOST_INFERRED_CLASSES = 10
 FEWEST_IDS = 20
@@ -25,7 +26,7 @@ def as_labels(column: pd.Series) -> pd.Series:
     """Values as text, whole numbers without a point, and "" where one is missing."""
     if column.dtype.kind == "f":
         column = column.map(lambda value: repr(value).removesuffix(".0"), na_action="ignore")
-    return column.astype("str").fillna("")
+    return column.astype(TEXT).fillna("")
 
 
 def target_kind(target: pd.Series, kind: str | None) -> str:

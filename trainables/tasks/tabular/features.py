@@ -15,8 +15,9 @@ from torch.utils.data import TensorDataset
 from trainables import SettingError
 from trainables.data.files import Note, Source
 from trainables.data.tables import READ_BY_FORMATS, find_columns
-from trainables.data.tables.cells import MISSING_ANYWHERE, NA_CODES, na_is_a_code, plain_typography
+from trainables.data.tables.cells import MISSING_ANYWHERE, NA_CODES, TEXT, na_is_a_code, plain_typography
 from trainables.data.tables.columns import ColumnFormat
+from trainables.data.tables.dates import from_iso
 from trainables.tasks.tabular.columns import as_labels
 
 
@@ -103,7 +104,7 @@ def _floats(table: pd.DataFrame) -> np.ndarray:
 
 def _calendar(stamps: pd.Series) -> list[np.ndarray]:
     """Days since 2000, and where the year, the week and the day stand, as points on a circle."""
-    days = ((stamps - pd.Timestamp("2000-01-01")) / pd.Timedelta(days=1)).to_numpy("float64", na_value=np.nan)
+    days = ((stamps - pd.Timestamp("2000-01-01")) / np.timedelta64(1, "D")).to_numpy("float64", na_value=np.nan)
     angles = [2 * math.pi * (days / period % 1) for period in (365.2425, 7, 1)]
     return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
@@ -116,11 +117,10 @@ def conform(table: pd.DataFrame, state: Mapping[str, Any]) -> pd.DataFrame:
     kinds = {name: dtype.kind for name, dtype in table.dtypes.items()}
     for name in state["numbers"]:
         if kinds[name] not in "iuf":
-            column = table[name].astype("str") if kinds[name] == "M" else table[name]
+            column = table[name].astype(TEXT) if kinds[name] == "M" else table[name]
             table[name] = _converted(column, pd.to_numeric(column, errors="coerce"), "numbers")
     for name in state["dates"]:
-        stamps = pd.to_datetime(table[name].astype("str"), format="ISO8601", utc=True, errors="coerce")
-        table[name] = _converted(table[name], stamps.dt.tz_localize(None), "dates such as 2024-01-31")
+        table[name] = _converted(table[name], from_iso(table[name]), "dates such as 2024-01-31")
     for name, vocabulary in zip(state["text"], state["vocabularies"], strict=True):
         # Models from before formats were saved have only their vocabulary to go by.
         saved = state.get("column_formats", {}).get(name) or ColumnFormat(na_is_a_code=na_is_a_code(vocabulary))

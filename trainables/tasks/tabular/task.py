@@ -11,6 +11,7 @@ from torch import Tensor
 from trainables import Mean, Rows, SettingError, Task
 from trainables.data.files import Source
 from trainables.data.tables import column_key, find_column, open_table, read_columns
+from trainables.data.tables.cells import TEXT
 from trainables.data.tables.columns import Cells, ColumnFormat
 from trainables.data.tables.gap_codes import without_codes
 from trainables.tasks.bounds import Count, CountOrZero, Share, check_bounds
@@ -215,6 +216,6 @@ def _unread_columns(cells: Cells, table: pd.DataFrame) -> list[pd.Series]:
     for name in cells.frame:
         if name not in table and cells.kind(name) != "dates":
             column = cells.frame[name].loc[table.index]
-            numbers = pd.to_numeric(column.astype("str").str.replace(",", "."), errors="coerce")
+            numbers = pd.to_numeric(column.astype(TEXT).str.replace(",", "."), errors="coerce")
             columns.append(numbers if cells.kind(name) == "numbers" else column.mask(column == ""))
     return columns

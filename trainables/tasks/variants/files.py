@@ -8,6 +8,7 @@ import pandas as pd
 
 from trainables import SettingError, read_table
 from trainables.data.tables import column_key, find_column
+from trainables.data.tables.cells import TEXT
 from trainables.tasks.table_folders import table_files
 from trainables.tasks.variants.proteins import Mutations, Protein, find_protein, fitting_first_position, parse_variant
 
@@ -59,7 +60,7 @@ def proteins_of(
 ) -> list[Protein]:
     """Each row's protein: the one in its `protein` column, else the only one, else the one the file is named after."""
     if "protein" in map(column_key, table):
-        names = table[find_column(table, "protein", where)].astype("str").fillna("")
+        names = table[find_column(table, "protein", where)].astype(TEXT).fillna("")
         found = {
             name: find_protein(proteins, name, f"{where}, line {line}")
             for line, name in names.drop_duplicates().items()
@@ -80,7 +81,7 @@ def mutations_of(table: pd.DataFrame, owners: Sequence[Protein], where: object, 
     name = variant or next((name for name in VARIANT_COLUMNS if column_key(name) in keys), None)
     if name is None:
         raise SettingError(f"{where} has no column 'variant', only {list(table)}. Rename one, or set task.variant.")
-    texts = table[find_column(table, name, where)].astype("str").fillna("")
+    texts = table[find_column(table, name, where)].astype(TEXT).fillna("")
     mutations = []
     for (line, text), protein in zip(texts.items(), owners, strict=True):
         try:

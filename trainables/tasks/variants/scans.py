@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 from trainables import Rows, SettingError
 from trainables.data.tables import find_column
+from trainables.data.tables.cells import TEXT
 from trainables.tasks.parts import part_names
 from trainables.tasks.tabular.columns import as_labels
 from trainables.tasks.variants.esm import LONGEST, residue_tables
@@ -185,7 +186,7 @@ def _classes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
             f"Line {lone.index[0]}: the class {str(lone.iloc[0])!r} of {column.name!r} has only one row. Correct or "
             "delete it."
         )
-    codes, classes = pd.factorize(column.astype("str") if column.dtype == object else column, sort=True)
+    codes, classes = pd.factorize(column.astype(TEXT) if column.dtype == object else column, sort=True)
     return codes, list(as_labels(pd.Series(classes)))
 
 
