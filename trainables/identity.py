@@ -28,6 +28,7 @@ FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "Tabular": {"strict": False},
     "Variants": {"strict": False},
     "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True, "strict": False},
+    "PruningSettings": {"criterion": "global", "measure_norms": False},
     "FoldSettings": {"copies": "apart", "check": False},
 }
 """By class: what a stored record means by leaving a field out, where that is not the field's default today.
@@ -64,6 +65,7 @@ FIRST_FIELDS = {
         lora_alpha diagnostics""",
     "FoldSettings": "count seed split val_fraction test_fraction",
     "Objective": "metric mode",
+    "PruningSettings": "",
 }
 """The fields that are part of stored names and hashes even at their defaults. Never add to these lists."""
 

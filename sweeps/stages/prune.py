@@ -209,7 +209,7 @@ class Experiment:
         self._writer = writer
         self._status = status
         self._export = export
-        described = chains.settings.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint"})
+        described = chains.settings.described()
         name = f"{chains.settings.preset}-{digest([described, chains.chains[0].levels[0].key], 8)}"
         self._record = open_experiment(writer, name, chains.trial, described)
 
@@ -339,6 +339,8 @@ class LevelExport:
         own = self._levels.run(level).result
         dense = self._levels.run(level.dense).result
         assert own is not None and dense is not None
+        if level.cut and level.cut.structure == "layers":  # those that stay are whole, and have new numbers
+            return own["layers"]
         return {name: [left, dense["layers"][name][1]] for name, (left, _) in own["layers"].items()}
 
     def _figures(self, level: Level, shipped: Level, record: ModelRecord) -> ChosenLevel:

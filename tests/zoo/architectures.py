@@ -43,11 +43,18 @@ def transcripts():
 
 
 def stock(name, **config):
-    def build():
+    def build(deep=False):
         kind = getattr(transformers, name)
-        return kind(kind.config_class(**config))
+        return kind(kind.config_class(**deeper(config) if deep else config))
 
     return build
+
+
+def deeper(config):
+    """The same config with three blocks in each stack."""
+    counts = ("n_layer", "n_layers", "num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers")
+    changes = {name: 3 for name in counts if name in config}
+    return config | changes | ({"depths": [3] * len(config["depths"])} if "depths" in config else {})
 
 
 class Recurrent(nn.Module):
@@ -61,17 +68,17 @@ class Recurrent(nn.Module):
 
 
 class Translator(nn.Module):
-    def __init__(self):
+    def __init__(self, deep=False):
         super().__init__()
         self.lift, self.head = nn.Linear(4, 16), nn.Linear(16, CLASSES)
-        self.transformer = nn.Transformer(16, 4, 1, 1, 24, batch_first=True)
+        self.transformer = nn.Transformer(16, 4, 3 if deep else 1, 3 if deep else 1, 24, batch_first=True)
 
     def forward(self, x):
         return self.head(self.transformer(self.lift(x), self.lift(x[:, :3])).mean(1))
 
 
 class UNet(nn.Module):
-    def __init__(self):
+    def __init__(self, deep=False):
         super().__init__()
         self.first = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU())
         self.middle = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(8, 12, 3, padding=1), nn.ConvTranspose2d(12, 8, 2, 2))
@@ -87,7 +94,7 @@ class Architecture:
     """`lora` is a pattern for `train.lora`."""
 
     kind: str
-    build: Callable[[], nn.Module]
+    build: Callable[[bool], nn.Module]
     columns: Callable[[], dict]
     lora: str
 
@@ -230,9 +237,9 @@ ZOO = {
         "in_proj",
     ),
     "nn.LSTM": Architecture(
-        "recurrent, two layers, both ways", lambda: Recurrent(nn.LSTM, num_layers=2, bidirectional=True), SERIES, "head"
+        "recurrent, two layers, both ways", lambda deep: Recurrent(nn.LSTM, num_layers=2, bidirectional=True), SERIES, "head"
     ),
-    "nn.GRU": Architecture("recurrent", lambda: Recurrent(nn.GRU), SERIES, "head"),
+    "nn.GRU": Architecture("recurrent", lambda deep: Recurrent(nn.GRU), SERIES, "head"),
     "nn.Transformer": Architecture("encoder-decoder", Translator, SERIES, "self_attn"),
     "U-Net": Architecture("convolutional, skips, transposed", UNet, labelled("x", 3, 8, 8), "middle"),
 }
@@ -243,6 +250,7 @@ class Borrowed(Task):
     """What a user writes: no `predict`, and dict batches."""
 
     name: str
+    deep: bool = False
 
     def data(self):
         with torch.random.fork_rng():
@@ -252,7 +260,7 @@ class Borrowed(Task):
         return Rows(rows[:8], val=rows[8:])
 
     def model(self, state):
-        return ZOO[self.name].build()
+        return ZOO[self.name].build(self.deep)
 
     def loss(self, model, batch):
         if "x" in batch:

@@ -157,11 +157,12 @@ def with_missing_channels_zeroed(dense, cut):
 
 
 def channels_go_and_nothing_else_changes(task, file, folder):
-    """The cut model trains, at a rate that leaves its weights as they are."""
+    """The cut model trains, at a rate that leaves its weights as they are. The criterion is the default, `taylor`."""
     pruning = {"structure": "channels", "after": "rewind_lr", "train": {"epochs": 1, "lr": 1e-30}}
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
         dense, level = prune(task, TRAIN, ONE_CUT | pruning | {"checkpoint": file})
+    assert level.level.cut.criterion == "taylor"
     whole, cut = dense.fitted.model, level.fitted.model
     expected = logits_of(task, with_missing_channels_zeroed(whole, cut))
     torch.testing.assert_close(logits_of(task, cut), expected, rtol=1e-4, atol=1e-5)  # sums are shorter
@@ -186,10 +187,49 @@ def runs_without_the_platform(task, level, folder):
         export_pretrained(checks, level.fitted._weights, Location(str(folder)))
     note = " ".join(str(note.message) for note in notes)
     if not (folder / "hf").exists():
-        assert task.name in UNDESCRIBED and "There is no pruned/hf/: its config" in note
+        assert task.name in (("Swin",) if task.deep else UNDESCRIBED) and "There is no pruned/hf/: " in note
+        if task.deep:
+            return "no `hf/`: a block's place decides its windows"
+        assert "hf/: its config" in note
         return "no `hf/`: its config cannot describe the cut"
     torch.testing.assert_close(logits_of(task, type(cut).from_pretrained(folder / "hf")), logits_of(task, cut))
     return "`hf/`, partly padded with zeros" if "hold zeros" in note else "`hf/`"
+
+
+def blocks_go_and_nothing_else_changes(name, folder):
+    """On a deeper model. No two blocks have equal weights, so their values tell which are left."""
+    task = Borrowed(name, deep=True)
+    file = str(folder / "deep.pt")
+    whole = distinct_weights(task.model({}), file)
+    pruning = ONE_CUT | {"structure": "layers", "sparsity": 0.3, "checkpoint": file, "measure_norms": False}
+    try:
+        _, level = prune(task, TRAIN, pruning | {"calibration_rows": 4})
+    except SettingError as error:
+        assert "No block can be removed" in str(error)
+        return "it has none"
+    cut = level.fitted.model
+    left = list(cut.parameters())
+    lost = []
+    for path, block in whole.named_modules():
+        matrices = [weight for weight in block.parameters() if weight.ndim > 1]
+        is_gone = matrices and not any(one.equal(other) for one in matrices for other in left)
+        if is_gone and not path.startswith(tuple(f"{outer}." for outer in lost)):
+            block.register_forward_hook(hand_on_the_input)
+            lost.append(path)
+            assert len(matrices) > 1 and path[-1].isdigit()
+    assert lost
+    torch.testing.assert_close(logits_of(task, cut), logits_of(task, whole.eval()))
+    leaves_as = runs_without_the_platform(task, level, folder / "shallow")
+    if hasattr(cut, "generate") and "input_ids" in validation_batch(task):  # the cache has a place for each layer
+        loaded = type(cut).from_pretrained(folder / "shallow/hf")
+        prompt = validation_batch(task)["input_ids"][:1]
+        texts = [one.generate(prompt, max_new_tokens=3, use_cache=one is cut) for one in (cut, loaded)]
+        assert torch.equal(*texts)
+    return leaves_as
+
+
+def hand_on_the_input(block, inputs, output):
+    return inputs[0] if isinstance(output, torch.Tensor) else (inputs[0], *output[1:])
 
 
 def distinct_weights(model, file):
@@ -213,14 +253,15 @@ def test_the_contract_holds_and_the_manual_says_so(name, tmp_path):
     half_of_the_layers_weights_are_zero_and_nothing_else(task, file)
     level = channels_go_and_nothing_else_changes(task, file, tmp_path)
     exported = runs_without_the_platform(task, level, tmp_path)
+    shallow = blocks_go_and_nothing_else_changes(name, tmp_path)
     left = f"{size(level.fitted.model) / size(base):.0%}"
-    row = f"| {name} | {ZOO[name].kind} | yes | {lora} | yes | {left} | {exported} |"
+    row = f"| {name} | {ZOO[name].kind} | yes | {lora} | yes | {left} | {exported} | {shallow} |"
     assert row in table(), f"docs/models.md needs this row:\n{row}"
 
 
 def table():
     lines = (ROOT / "docs/models.md").read_text(encoding="utf-8").splitlines()
-    return [line for line in lines if line.startswith("| ") and line.count("|") == 8][1:]
+    return [line for line in lines if line.startswith("| ") and line.count("|") == 9][1:]
 
 
 def test_the_manual_lists_the_zoo_and_nothing_else():

@@ -1,5 +1,7 @@
-"""Removed channels as plain data, so that a shrunken model can be rebuilt from its class."""
+"""Removed channels and blocks as plain data, so that a shrunken model can be rebuilt from its class."""
 
+import copy
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +14,9 @@ Surgery = dict[str, dict[str, Any]]
 """`tensors` maps a name to [dimension, kept indices] pairs. `attributes` maps names like fc.in_features to values.
 
 For the second dimension of a grouped convolution, the kept indices are one list for each group.
+
+Where blocks go, `blocks` maps the path of a list or sequence to the names of the members that stay, and `configs` maps
+the path of a transformers model to new values in its config. All names are those from before the surgery.
 """
 
 
@@ -28,7 +33,7 @@ def _selected(tensor: Tensor, selections: Iterable[Any]) -> Tensor:
 
 
 def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
-    """Remove the recorded channels from a model of the uncut size, in place."""
+    """Remove the recorded channels and blocks from a model of the uncut size, in place."""
     for surgery in cuts:
         # Tied weights stay tied. Holding the old tensor keeps its id from being used again.
         replaced: dict[int, tuple[Any, Any]] = {}
@@ -40,6 +45,44 @@ def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
             setattr(*owner(model, name), replaced[id(old)][1])
         for name, value in surgery["attributes"].items():
             setattr(*owner(model, name), tuple(value) if isinstance(value, list) else value)
+        for path, changes in surgery.get("configs", {}).items():
+            _change_config(model.get_submodule(path), changes)
+        for path, kept in surgery.get("blocks", {}).items():
+            members = model.get_submodule(path)._modules
+            staying = {new: members[old] for old, new in _renumbered(kept).items()}
+            members.clear()
+            members.update(staying)
+
+
+def _renumbered(kept: list[str]) -> dict[str, str]:
+    """Map the names of the blocks that stay to their new ones. Numbers close up, as in a model that is built shorter."""
+    are_numbers = all(name.isdigit() for name in kept)
+    return {name: str(index) if are_numbers else name for index, name in enumerate(kept)}
+
+
+def _change_config(part: nn.Module, changes: Mapping[str, Any]) -> None:
+    """Give a transformers model and its layers a changed copy of their config. The task may build more from the old."""
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(part.config, copies)
+    for name, value in changes.items():
+        *path, attribute = name.split(".")
+        setattr(functools.reduce(getattr, path, config), attribute, value)
+    for module in part.modules():
+        if id(vars(module).get("config")) in copies:
+            module.config = copies[id(module.config)]
+
+
+def name_after(cuts: Iterable[Surgery], name: str) -> str | None:
+    """Return what a module or tensor is called after these cuts, or None if it went with its block."""
+    for surgery in cuts:
+        for path, kept in surgery.get("blocks", {}).items():
+            prefix = f"{path}." if path else ""
+            if name.startswith(prefix):
+                block, dot, rest = name.removeprefix(prefix).partition(".")
+                if block not in kept:
+                    return None
+                name = prefix + _renumbered(kept)[block] + dot + rest
+    return name
 
 
 @torch.no_grad()

@@ -45,12 +45,13 @@ class Criterion:
 
     `rescale` turns a layer's flat magnitudes into scores. With `per_layer`, each layer loses the same share; otherwise
     all layers compete. With `by_inputs`, each weight is first multiplied by the norm of its input, and then competes
-    only with the weights of the same output.
+    only with the weights of the same output. With `by_gradients`, it is multiplied by the norm of its gradient.
     """
 
     rescale: Callable[[Tensor], Tensor] = lambda magnitudes: magnitudes
     per_layer: bool = False
     by_inputs: bool = False
+    by_gradients: bool = False
 
 
 CRITERIA = {
@@ -58,6 +59,7 @@ CRITERIA = {
     "layer": Criterion(per_layer=True),
     "lamp": Criterion(rescale=lambda magnitudes: lamp_scores(magnitudes.double().square())),
     "wanda": Criterion(per_layer=True, by_inputs=True),
+    "taylor": Criterion(by_gradients=True),
 }
 """By the name in `pruning.criterion`."""
 

@@ -1,8 +1,8 @@
 """Running the user's model on one batch, in order to watch what it does."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -42,11 +42,38 @@ class Example:
 
     task: Task
     batch: Any
+    loss_weights: Mapping[str, float] = field(default_factory=dict)
 
     def losses(self, model: nn.Module) -> list[Tensor]:
         """The terms that training adds up."""
         terms = read_terms(self._call(self.task.loss, model), torch.device("cpu"))
         return [term.value for term in terms.values() if term.added]
+
+    def gradients(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the loss's gradient for each parameter that it depends on, frozen or not. Overflows count as zero."""
+        weights = {name: one for name, one in model.named_parameters() if one.is_floating_point() or one.is_complex()}
+        frozen = [weight.requires_grad_() for weight in weights.values() if not weight.requires_grad]
+        try:
+            with torch.enable_grad(), plain_kernels():
+                seed_all(derive(Purpose.PRUNE))
+                loss = self._mean_loss(model)
+                if not loss.requires_grad:
+                    return {}
+                found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(False)
+        pairs = zip(weights, found, strict=True)
+        return {name: gradient.to_dense().nan_to_num(0, 0, 0) for name, gradient in pairs if gradient is not None}
+
+    def _mean_loss(self, model: nn.Module) -> Tensor:
+        """Compute what training minimises, with its graph."""
+        terms = read_terms(self.task.loss(model, map_leaves(self.batch, lambda leaf: leaf)), torch.device("cpu"))
+        total = torch.zeros(())
+        for name, (value, weight, added) in terms.items():
+            if added and (weight is None or weight):
+                total = total + self.loss_weights.get(name, 1.0) * (value if weight is None else value / weight)
+        return total
 
     def predictions(self, model: nn.Module) -> list[Tensor]:
         try:

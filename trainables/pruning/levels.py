@@ -31,6 +31,7 @@ class Cut:
     calibration_rows: int = 128
     allocation: str = "uniform"
     round_to: int = 1
+    measure_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def _levels(
         fold=dense.fold,
         cut=Cut(
             structure=s.structure,
-            criterion=s.criterion,
+            criterion=s.ranking,
             block=s.block,
             include=s.include,
             exclude=s.exclude,
@@ -186,6 +187,7 @@ def _levels(
             calibration_rows=s.calibration_rows,
             allocation=s.allocation,
             round_to=s.round_to,
+            measure_norms=s.measures_norms,
         ),
         start="rewind" if s.after == "rewind_weights" else "fresh" if s.after == "fresh" else "trained",
         gradual=(s.gradual_start, s.gradual_end, s.gradual_cuts) if schedule == "gradual" else None,

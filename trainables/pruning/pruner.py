@@ -1,6 +1,7 @@
 """Training one pruning level."""
 
 import contextlib
+import copy
 import dataclasses
 import fnmatch
 import warnings
@@ -19,12 +20,15 @@ from trainables.errors import SettingError
 from trainables.models.layers import layer_name, name_layers
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
-from trainables.models.surgery import Surgery, replay_cuts
+from trainables.models.surgery import Surgery, name_after, replay_cuts
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning import criteria
+from trainables.pruning.calibration import GRADIENT_ROWS, NORM_ROWS, batch_norms, gradient_norms, measure_norms
 from trainables.pruning.channels.cutter import ChannelCutter
+from trainables.pruning.channels.groups import squared_contributions, squared_loss_changes
+from trainables.pruning.depth import BlockCutter
 from trainables.pruning.example import Example
-from trainables.pruning.levels import Level
+from trainables.pruning.levels import Cut, Level
 from trainables.pruning.maskable import input_dimension, maskable, norm_gains, normalised_weight
 from trainables.pruning.operands import input_norms
 from trainables.pruning.sharded import cuts_by_magnitude, refuse_unshardable, sharded_masks
@@ -84,7 +88,7 @@ class LevelPruner:
         self.groups: list[PruneGroup] = []
         self.teacher: nn.Module | None = None
         self.seed = level.seed
-        self.lost: float | None = None  # the share of channels or units
+        self.lost: float | None = None  # the share of channels, blocks or units
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -123,6 +127,10 @@ class LevelPruner:
             model, _ = starting_model(self.task, state, self.settings, self.seed)
         if level.start != "trained":
             replay_cuts(model, self.cuts)
+        elif level.cut and level.cut.measure_norms and batch_norms(model):
+            Masks(model, self.task.copies(model), kept)
+            measure_norms(model.to(self.device), self._examples(NORM_ROWS, self.rows, self.device))
+            model.cpu()
         if level.distill:
             self.teacher = self._model(state, self.weights_of(level.dense)).to(self.device).eval().requires_grad_(False)
         return model, kept
@@ -140,9 +148,9 @@ class LevelPruner:
         kept = parent.masks or masks_of(parent.tensors, parent.facts.get("pruned", []))
         if cut is None:
             return model, kept
-        if cut.structure == "channels":
-            self._remove_channels(model, state)
-            return model, masks_of(model.state_dict(), kept)
+        if cut.structure in ("channels", "layers"):
+            cuts = self._shrink(model, state)
+            return model, masks_of(model.state_dict(), filter(None, (name_after(cuts, name) for name in kept)))
         self.groups = list(self.task.prune_groups(model))
         if cut.structure == "groups" and not self.groups:
             raise SettingError(
@@ -153,7 +161,7 @@ class LevelPruner:
             example = self._examples(self.rows, self.rows, self.device)[0]
             self.names = maskable(model.to(self.device), cut, self.task.copies(model), example)
             self.inputs_first = {name for name in self.names if input_dimension(model, name) == 0}
-            self.norms = self._input_norms(model.cpu(), self.names)
+            self.norms = self._norms(model.cpu(), self.names)
             if self.norms is not None and (unseen := [name for name in self.names if name not in self.norms]):
                 note = dict.fromkeys(map(layer_name, unseen), "no input to them was seen")
                 warnings.warn(f"Some layers are pruned by magnitude alone: {name_layers(note)}.", stacklevel=1)
@@ -166,30 +174,68 @@ class LevelPruner:
         if isinstance(part, RowPart):
             spread = np.linspace(0, len(part) - 1, min(rows, len(part))).astype(int)
             part = dataclasses.replace(part, indices=part.indices[spread])
-        return [Example(self.task, batch) for batch in part.batches(size)]
+        return [Example(self.task, batch, self.settings.loss_weights) for batch in part.batches(size)]
 
-    def _input_norms(self, model: nn.Module, names: Sequence[str]) -> dict[str, Tensor] | None:
-        """None unless the criterion needs them. The model comes and goes on the CPU."""
+    def _calibration(self) -> list[Example]:
+        """Return the batches on which the criterion measures, on the level's device."""
         cut = self.level.cut
-        if cut is None or not criteria.CRITERIA[cut.criterion].by_inputs or cut.random:
-            return None
-        norms = input_norms(model.to(self.device), self._examples(cut.calibration_rows, self.rows, self.device), names)
-        model.cpu()
-        return {name: norm.cpu() for name, norm in norms.items()}
+        assert cut is not None
+        size = min(self.rows, GRADIENT_ROWS) if cut.criterion == "taylor" else self.rows
+        return self._examples(max(2, cut.calibration_rows), size, self.device)
 
-    def _remove_channels(self, model: nn.Module, state: Any) -> None:
+    def _norms(self, model: nn.Module, names: Sequence[str]) -> dict[str, Tensor] | None:
+        """Return the norms of each weight's input or gradient, if the criterion needs them. The model is on the CPU."""
+        cut = self.level.cut
+        assert cut is not None
+        criterion = criteria.CRITERIA[cut.criterion]
+        if cut.random or not (criterion.by_inputs or criterion.by_gradients):
+            return None
+        measure = input_norms if criterion.by_inputs else gradient_norms
+        norms = measure(model.to(self.device).eval(), self._calibration(), names)
+        model.cpu()
+        # On a GPU, gradients differ in their last bits from rank to rank.
+        return self.ranks.agree({name: norm.cpu() for name, norm in norms.items()})
+
+    def _shrink(self, model: nn.Module, state: Any) -> list[Surgery]:
+        """Remove the level's channels or blocks from the model, and return what was done."""
         level = self.level
         assert level.cut is not None
         if (saved := self._saved_facts()) is not None:
-            replay_cuts(model, saved["cuts"][len(self.cuts) :])
-            self.cuts = saved["cuts"]
+            cuts = saved["cuts"][len(self.cuts) :]
             self.lost = saved["sparsity"]
-            return
-        norms = self._input_norms(model, [name for name, _ in model.named_parameters()])
-        uncut = fresh_model(self.task, state, self.settings, level.seed)
-        cutter = ChannelCutter(model, uncut, self._examples(2, 2, torch.device("cpu"))[0], level.cut)
-        self.cuts += cutter.remove(level.sparsity, generator(level.seed, Purpose.PRUNE, level.number), norms)
-        self.lost = cutter.share_removed()
+            replay_cuts(model, cuts)
+        else:
+            remove = self._remove_channels if level.cut.structure == "channels" else self._remove_blocks
+            uncut = fresh_model(self.task, state, self.settings, level.seed)
+            cuts, self.lost = remove(model, uncut, level.cut, generator(level.seed, Purpose.PRUNE, level.number))
+        self.cuts += cuts
+        return cuts
+
+    def _remove_channels(
+        self, model: nn.Module, uncut: nn.Module, cut: Cut, random: torch.Generator
+    ) -> tuple[list[Surgery], float]:
+        cutter = ChannelCutter(model, uncut, self._examples(2, 2, torch.device("cpu"))[0], cut)
+        measured = None
+        if criteria.CRITERIA[cut.criterion].by_gradients and not cut.random:
+            model.to(self.device)
+            gradients = (example.gradients(model) for example in self._calibration())
+            measured = self.ranks.agree(squared_loss_changes(model, cutter.wiring, gradients))
+            model.cpu()
+        elif norms := self._norms(model, [name for name, _ in model.named_parameters()]):
+            measured = squared_contributions(model, cutter.wiring, norms)
+        return cutter.remove(self.level.sparsity, random, measured), cutter.share_removed()
+
+    def _remove_blocks(
+        self, model: nn.Module, uncut: nn.Module, cut: Cut, random: torch.Generator
+    ) -> tuple[list[Surgery], float]:
+        """Each rank tries the cuts on a copy, and all then make the leader's."""
+        trial = copy.deepcopy(model).to(self.device)
+        uncut.to(self.device)
+        cutter = BlockCutter(trial, uncut, self.cuts, self._examples(2, 2, self.device)[0], cut)
+        cuts = cutter.remove(self.level.sparsity, random, self._calibration())
+        cuts, lost = self.ranks.agree((cuts, cutter.share_removed()))
+        replay_cuts(model, cuts)
+        return cuts, lost
 
     def _saved_facts(self) -> dict[str, Any] | None:
         """Those of a level that is being resumed. Its checkpoint only fits the cut that was made then."""
@@ -256,7 +302,9 @@ class Rehearsal(LevelPruner):
     """A level on untrained weights, so that what would go wrong with it goes wrong before the search."""
 
     def __init__(self, spec: RunSpec, level: Level, fold: Fold, ranks: Ranks) -> None:
-        super().__init__(spec, dataclasses.replace(level, gradual=None, start="trained"), fold, Location(""), ranks)
+        cut = level.cut and dataclasses.replace(level.cut, calibration_rows=GRADIENT_ROWS)
+        level = dataclasses.replace(level, cut=cut, gradual=None, start="trained")
+        super().__init__(spec, level, fold, Location(""), ranks)
 
     def _saved_facts(self) -> None:
         return None

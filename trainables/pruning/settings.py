@@ -37,13 +37,15 @@ class PruningSettings(Settings):
         None, gt=0, description="Treat predictions as logits, at this temperature; mean squared error if unset."
     )
 
-    structure: Literal["weights", "blocks", "channels", "groups"] = Field(
-        "weights", description="Single weights, N:M blocks, whole channels and heads, or the task's `prune_groups`."
+    structure: Literal["weights", "blocks", "channels", "layers", "groups"] = Field(
+        "weights",
+        description="Single weights, N:M blocks, channels and heads, repeated layers, or the task's `prune_groups`.",
     )
-    criterion: Literal["global", "layer", "lamp", "wanda"] = Field(
-        "global", description="How magnitudes are compared. `wanda` multiplies them by their inputs' norms."
+    criterion: Literal["global", "layer", "lamp", "wanda", "taylor"] | None = Field(
+        None, description="What ranks them. If unset, `taylor` for channels, the loss for layers, and else `global`."
     )
-    calibration_rows: Int = Field(128, ge=1, description="Training rows on which `wanda` measures the inputs.")
+    calibration_rows: Int = Field(128, ge=1, description="Training rows on which inputs, gradients or losses are taken.")
+    measure_norms: bool = Field(True, description="Measure batch norm's statistics again after a cut.")
     allocation: Literal["uniform", "global"] = Field(
         "uniform", description="Every layer loses the same share of its channels, or all channels compete."
     )
@@ -79,16 +81,19 @@ class PruningSettings(Settings):
             raise ValueError(f"pruning.floor={self.floor} keeps more than pruning.sparsity={self.sparsity} leaves.")
         if self.gradual_start >= self.gradual_end:
             raise ValueError("pruning.gradual_start must be below pruning.gradual_end.")
-        if self.structure == "channels" and "gradual" in self.schedule:
+        if self.changes_shapes and "gradual" in self.schedule:
             raise ValueError(
-                "Channels cannot be removed in mid-run. Use pruning.schedule=iterative, linear or oneshot."
+                f"{self.structure.capitalize()} cannot be removed in mid-run. Use pruning.schedule=iterative, linear "
+                "or oneshot."
             )
         if self.checkpoint and self.after == "rewind_weights":
             raise ValueError("pruning.checkpoint has no earlier weights to rewind to. Choose another pruning.after.")
         if "gradual" in self.schedule and self.after == "none":
             raise ValueError("A gradual schedule cuts while it trains. With pruning.after=none, use another schedule.")
-        if "gradual" in self.schedule and self.criterion == "wanda":
-            raise ValueError("pruning.criterion=wanda measures inputs between runs. Use another schedule than gradual.")
+        if "gradual" in self.schedule and self.criterion in ("wanda", "taylor"):
+            raise ValueError(
+                f"pruning.criterion={self.criterion} measures inputs between runs. Use another schedule than gradual."
+            )
         if "reinit" in self.controls and self.after == "none":
             raise ValueError("The reinit control trains its weights afresh. Choose another pruning.after than none.")
         return self
@@ -96,6 +101,31 @@ class PruningSettings(Settings):
     @property
     def on(self) -> bool:
         return self.preset != "none"
+
+    @property
+    def changes_shapes(self) -> bool:
+        return self.structure in ("channels", "layers")
+
+    @property
+    def ranking(self) -> str:
+        """The criterion in effect. `loss` ranks layers by the loss without each."""
+        return self.criterion or {"channels": "taylor", "layers": "loss"}.get(self.structure, "global")
+
+    @property
+    def measures_norms(self) -> bool:
+        return self.measure_norms and self._keeps_stale_norms
+
+    @property
+    def _keeps_stale_norms(self) -> bool:
+        """Zeroed weights shift the statistics little, and training soon corrects them."""
+        return self.after == "none" or (self.changes_shapes and self.after in ("rewind_lr", "finetune"))
+
+    def described(self) -> dict[str, Any]:
+        """Return the settings that name an experiment: those in effect that differ from the first release's defaults."""
+        found = self.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint", "criterion", "measure_norms"})
+        if self.ranking != "global":
+            found["criterion"] = self.ranking
+        return found | ({"measure_norms": True} if self.measures_norms else {})
 
     def idle_reasons(self) -> dict[str, str | bool]:
         if not self.on:
@@ -107,7 +137,7 @@ class PruningSettings(Settings):
         blocks = self.structure == "blocks" and "another pruning.structure: pruning.block decides it"
         named = self.structure == "groups" and "another pruning.structure: the task's groups decide what is cut"
         untrained = self.after == "none" and "another pruning.after than none"
-        wanda = self.criterion == "wanda"
+        measures = self.ranking in ("wanda", "taylor", "loss")
         return {
             "sparsity": blocks,
             "rate": stepwise or blocks,
@@ -120,16 +150,25 @@ class PruningSettings(Settings):
             "distill_temperature": self.distill is None and "pruning.distill",
             "train": untrained,
             "distill": untrained,
-            "criterion": named if wanda else self.structure != "weights" and "pruning.structure=weights",
-            "calibration_rows": not wanda and "pruning.criterion=wanda",
+            "criterion": named or self._criterion_needs(),
+            "calibration_rows": not measures and "pruning.criterion=wanda or taylor",
+            "measure_norms": not self._keeps_stale_norms and "pruning.after=none, or trained channels or layers to cut",
             "allocation": self.structure != "channels" and "pruning.structure=channels",
             "round_to": self.structure != "channels" and "pruning.structure=channels",
             "block": self.structure != "blocks" and "pruning.structure=blocks",
             "include": named,
             "exclude": named,
-            "floor": named or blocks,
+            "floor": named or blocks or (self.structure == "layers" and "another pruning.structure than layers"),
             "tolerance": self.tolerance_abs is not None and "no pruning.tolerance_abs",
         }
+
+    def _criterion_needs(self) -> str | bool:
+        structures = {
+            "global": ("weights", "channels"),
+            "wanda": ("weights", "blocks", "channels"),
+            "taylor": ("weights", "blocks", "channels", "layers"),
+        }.get(self.ranking, ("weights",))
+        return self.structure not in structures and f"pruning.structure={' or '.join(structures)}"
 
     def allowance(self, dense_score: float) -> float:
         """How much a score may worsen, in its own units."""

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from trainables import SettingError, Task
 from trainables.pruning.channels.cutter import ChannelCutter
+from trainables.pruning.channels.groups import squared_contributions
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Cut
 from trainables.pruning.operands import input_norms
@@ -41,11 +42,14 @@ def _seed():
 def shrunken(model, x, sparsity=0.5, uncut=None, **cut):
     """A cut copy of the model, the share that it lost, and the notes."""
     small, example = copy.deepcopy(model), Example(Squares(), [x[:2]])
-    norms = input_norms(small, [example], dict(small.named_parameters())) if cut.get("criterion") else None
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
         cutter = ChannelCutter(small, uncut or model, example, Cut("channels", **cut))
-        cutter.remove(sparsity, torch.Generator().manual_seed(0), norms)
+        measured = None
+        if cut.get("criterion"):
+            norms = input_norms(small, [example], dict(small.named_parameters()))
+            measured = squared_contributions(small, cutter.wiring, norms)
+        cutter.remove(sparsity, torch.Generator().manual_seed(0), measured)
     return small, cutter.share_removed(), " ".join(str(note.message) for note in notes)
 
 

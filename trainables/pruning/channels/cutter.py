@@ -1,7 +1,7 @@
 """Choosing the channels and heads that go, and removing those whose cut passes the check."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor, nn
@@ -12,7 +12,7 @@ from trainables.models.layers import inputs_first, layer_kinds, layer_name, name
 from trainables.models.patterns import inside, select
 from trainables.models.surgery import Surgery, named_tensors, replay_cuts
 from trainables.pruning.channels.checking import CutCheck
-from trainables.pruning.channels.groups import Group, find_groups, marked, squared_contributions, squared_norms
+from trainables.pruning.channels.groups import Group, find_groups, marked, squared_norms
 from trainables.pruning.channels.resizing import Resizing
 from trainables.pruning.channels.shares import global_shares, lowest_units
 from trainables.pruning.channels.tracing import tensor_aliases, trace
@@ -42,9 +42,12 @@ class ChannelCutter:
         self.groups = self._wanted(find_groups(model, self.wiring, self._lost))
         self._guess: set[str] = set()
 
-    def remove(self, sparsity: float, generator: Generator, norms: Mapping[str, Tensor] | None = None) -> list[Surgery]:
-        """Shrink the model in place, and return what was done. With input `norms`, channels are ranked as by Wanda."""
-        plans = self._plans(sparsity, generator, norms)
+    def remove(self, sparsity: float, generator: Generator, measured: Tensor | None = None) -> list[Surgery]:
+        """Shrink the model in place, and return what was done.
+
+        `measured` holds a score for each unit of `wiring`. Where it has none above zero, magnitudes decide.
+        """
+        plans = self._plans(sparsity, generator, measured)
         if not plans and self.cut.round_to > 1 and any(group.bands for group in self.groups):  # a later level may cut
             warnings.warn(f"At sparsity {sparsity:g}, pruning.round_to leaves every layer as it was.", stacklevel=1)
             return []
@@ -108,14 +111,13 @@ class ChannelCutter:
             wanted.append(group)
         return wanted
 
-    def _plans(self, sparsity: float, generator: Generator, norms: Mapping[str, Tensor] | None) -> list[Plan]:
+    def _plans(self, sparsity: float, generator: Generator, measured: Tensor | None) -> list[Plan]:
         scores = squared_norms(self.model, self.wiring)
         if self.cut.random:
             scores = torch.rand(len(scores), generator=generator)
-        elif norms is not None:
-            contributions = squared_contributions(self.model, self.wiring, norms)
-            for band in (band for group in self.groups for band in group.bands if contributions[band].any()):
-                scores[band] = contributions[band]
+        elif measured is not None:
+            for band in (band for group in self.groups for band in group.bands if measured[band].any()):
+                scores[band] = measured[band]
         groups = [group for group in self.groups if group.bands]
         shares = [max(1 - sparsity, self.cut.floor)] * len(groups)
         if groups and self.cut.allocation == "global":

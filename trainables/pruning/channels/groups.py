@@ -120,6 +120,24 @@ def squared_contributions(model: nn.Module, wiring: Wiring, input_norms: Mapping
     return scores
 
 
+def squared_loss_changes(model: nn.Module, wiring: Wiring, gradients: Iterable[Mapping[str, Tensor]]) -> Tensor:
+    """For each unit, the square of the loss's first-order change without it, summed over the batches' gradients.
+
+    A unit is gone once the weights that read it are zero, so their changes add up before they are squared (Molchanov
+    et al., 2019).
+    """
+    scores = torch.zeros(len(wiring), dtype=torch.float64)
+    for own in gradients:
+        changes = torch.zeros_like(scores)
+        for axis in sorted(wiring.inputs, key=str):
+            if axis.name in own:
+                gradient = own[axis.name]
+                products = (model.get_parameter(axis.name).detach().to(gradient.device) * gradient.conj()).real
+                changes.index_add_(0, wiring.units(wiring.nodes[axis]), _sum_per_node(products.float(), axis).to(scores))
+        scores += changes.square()
+    return scores
+
+
 def _sum_per_node(values: Tensor, axis: Axis) -> Tensor:
     if axis.dimension is None:
         return values.flatten()

@@ -1,0 +1,139 @@
+"""Cuts that look at training rows: `taylor`, batch norm's statistics, and whole blocks."""
+
+import copy
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from trainables import Rows, SettingError, Task, load_model
+from trainables.pruning.single import prune
+
+GENERATOR = torch.Generator().manual_seed(0)
+X = torch.randn(24, 4, generator=GENERATOR)
+Y = torch.randn(24, 2, generator=GENERATOR)
+TRAINING = 16
+
+
+@dataclass(frozen=True)
+class Given(Task):
+    net: nn.Module = field(repr=False)
+    teacher: nn.Module | None = field(default=None, repr=False)
+
+    def data(self):
+        y = self.teacher(X).detach() if self.teacher else Y
+        return Rows(TensorDataset(X[:TRAINING], y[:TRAINING]), val=TensorDataset(X[TRAINING:], y[TRAINING:]))
+
+    def model(self, state):
+        return copy.deepcopy(self.net)
+
+    def loss(self, model, batch):
+        return F.mse_loss(model(batch[0]), batch[1])
+
+
+@pytest.fixture
+def cut(tmp_path):
+    torch.manual_seed(0)
+
+    def last_level(net, teacher=None, **pruning):
+        torch.save(net.state_dict(), tmp_path / "dense.pt")
+        once = {"schedule": "oneshot", "sparsity": 0.5, "after": "none", "checkpoint": str(tmp_path / "dense.pt")}
+        *_, level = prune(Given(net, teacher), {"batch_size": TRAINING, "epochs": 1}, once | pruning)
+        return level
+
+    return last_level
+
+
+def batches_of_four():
+    return zip(X[:TRAINING].split(4), Y[:TRAINING].split(4), strict=True)
+
+
+def test_taylor_keeps_the_channels_whose_gates_move_the_loss_most(cut):
+    net = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+    net[0].weight.data[0] = 9
+    net[0].bias.data[0] = -1000  # the largest weights, in a channel that is never active
+    gates = torch.ones(16, requires_grad=True)
+    losses = [F.mse_loss(net[2](net[:2](x) * gates), y) for x, y in batches_of_four()]
+    kept = sum(torch.autograd.grad(loss, gates)[0].square() for loss in losses).topk(8).indices.sort().values
+    net.requires_grad_(False)[2].bias.requires_grad_(True)
+    assert torch.equal(cut(net, structure="channels").fitted.model[0].weight, net[0].weight[kept])
+    assert 0 not in kept and cut(net, structure="channels", criterion="global").fitted.model[0].weight[0, 0] == 9
+
+
+def test_taylor_keeps_the_weights_with_the_largest_products_with_their_gradients(cut):
+    net = nn.Linear(4, 2)
+    gradients = [torch.autograd.grad(F.mse_loss(net(x), y), net.weight)[0] for x, y in batches_of_four()]
+    scores = sum((net.weight * gradient).square() for gradient in gradients)
+    assert torch.equal(cut(net, criterion="taylor").fitted.model.weight != 0, scores > scores.median())
+
+
+@pytest.mark.parametrize("structure", ["channels", "weights"])
+def test_batch_norm_gets_the_statistics_of_the_cut_model_on_training_rows_without_dropout(cut, structure):
+    net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    model = cut(net, structure=structure).fitted.model
+    inputs = model[:3](X[:TRAINING])
+    torch.testing.assert_close((model[3].running_mean, model[3].running_var), (inputs.mean(0), inputs.var(0)))
+    assert not cut(net, structure=structure, measure_norms=False).fitted.model[3].running_mean.any()
+
+
+class Block(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.inner = nn.Linear(4, 4)
+        self.register_buffer("gain", torch.tensor(gain))
+
+    def forward(self, x):
+        return x + self.gain * self.inner(x).tanh()
+
+
+class Counted(nn.Module):
+    def __init__(self, *gains):
+        super().__init__()
+        self.depth = len(gains)
+        self.blocks = nn.ModuleList(map(Block, gains))
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, x):
+        for index in range(self.depth):
+            x = self.blocks[index](x)
+        return self.head(x)
+
+
+class SideBySide(Counted):
+    def forward(self, x):
+        return self.head(sum(block(x) for block in self.blocks))
+
+
+def gains(level):
+    return [block.gain.item() for block in level.fitted.model.modules() if isinstance(block, Block)]
+
+
+def test_the_blocks_go_that_the_loss_misses_least_level_by_level(cut, tmp_path):
+    net = Counted(2.0, 2**-8, 1.0, 2**-4)
+    level = cut(net, net, structure="layers", schedule="linear", rate=0.25)
+    assert gains(level) == [2, 1] and level.figures["sparsity"] == 0.5
+    level.fitted.save(tmp_path / "cut.safetensors")
+    expected = net.head(net.blocks[2](net.blocks[0](X)))
+    assert torch.equal(load_model(Given(net), tmp_path / "cut.safetensors")(X), expected)
+    assert gains(cut(net, structure="layers", criterion="taylor")) == [2, 1]
+
+
+def test_patterns_name_blocks_as_the_uncut_model_does_and_a_list_keeps_one(cut):
+    net = nn.Sequential(Block(2**-8), Block(2**-4), Block(2.0), Block(1.0), nn.Linear(4, 2))
+    assert gains(cut(net, net, structure="layers", schedule="linear", rate=0.25, exclude="1")) == [2**-4, 2]
+    assert len(gains(cut(net, net, structure="layers", sparsity=0.99))) == 1
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: SideBySide(1.0, 1.0), r"blocks.0, blocks.1 \(the model does more with it"),
+        (lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), "no list of repeated blocks"),
+    ],
+)
+def test_what_is_no_chain_of_repeated_blocks_is_refused(cut, build, reason):
+    with pytest.raises(SettingError, match=reason):
+        cut(build(), structure="layers")
