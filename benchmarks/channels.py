@@ -38,9 +38,10 @@ from trainables.training.parallel import Ranks
 BATCH = 128
 CALIBRATION_ROWS = PruningSettings().calibration_rows
 OURS: dict[str, dict[str, Any]] = {
-    "ours": {},
+    "ours, uniform": {},
     "ours, global": {"allocation": "global"},
-    "ours, magnitude": {"criterion": "global", "measure_norms": False},
+    "ours, parameters": {"allocation": "parameters"},
+    "ours, parameters, taylor": {"allocation": "parameters", "criterion": "taylor"},
 }
 PEERS = {f"{recipe}, {ratio}": (recipe, ratio) for recipe in ("magnitude", "taylor") for ratio in ("uniform", "global")}
 
@@ -107,7 +108,8 @@ def peer_cut(dense: nn.Sequential, rows: tuple[Tensor, Tensor], recipe: str, rat
 
 def nearest_cut(cut: Callable[[float], nn.Module], parameters: float, is_peer: bool) -> nn.Module:
     """Find by bisection the cut that leaves the nearest number of parameters. Only a peer may exceed it."""
-    low, high = 0.15, 0.65
+    low = 0.1
+    high = 0.7
     models = []
     for _ in range(7):
         models.append(cut(middle := (low + high) / 2))
@@ -159,7 +161,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
             for method in arguments.methods:
                 if (key := f"{share}|{method}|{seed}") in figures:
                     continue
-                model = nearest_cut(cuts[method], share * size(dense), method in PEERS).to(memory_format=torch.channels_last)
+                model = nearest_cut(cuts[method], share * size(dense), method in PEERS).to(
+                    memory_format=torch.channels_last
+                )
                 found = {"parameters": size(model), "cut": accuracy(model, rows["val"])}
                 fine_tune(model, rows["train"], arguments.steps, seed)
                 figures[key] = found | {name: accuracy(model, rows[name]) for name in ("val", "test")}
@@ -183,7 +187,9 @@ def main() -> None:
     for name in ["1.0|dense", *(f"{share}|{method}" for share in (0.5, 0.25) for method in arguments.methods)]:
         runs = [figures[f"{name}|{seed}"] for seed in arguments.seeds]
         mean = {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
-        line = f"{name:28} {mean['parameters']:7.0f} parameters, val {mean['cut']:.2f} as cut and {mean['val']:.2f} tuned"
+        line = (
+            f"{name:28} {mean['parameters']:7.0f} parameters, val {mean['cut']:.2f} as cut and {mean['val']:.2f} tuned"
+        )
         tests = ", ".join(f"{run['test']:.2f}" for run in runs)
         print(line if arguments.no_test else f"{line}, test {mean['test']:.2f} ({tests})")
 

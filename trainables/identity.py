@@ -28,7 +28,8 @@ FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "Tabular": {"strict": False},
     "Variants": {"strict": False},
     "TrainSettings": {"fp32_weights": False, "frozen_eval": True, "held_out_unseen": True, "strict": False},
-    "PruningSettings": {"criterion": "global", "measure_norms": False},
+    "PruningSettings": {"measure_norms": False},
+    "DeploySettings": {"precisions": ["fp32", "int8"], "structures": ["channels"]},
     "FoldSettings": {"copies": "apart", "check": False},
 }
 """By class: what a stored record means by leaving a field out, where that is not the field's default today.
@@ -66,6 +67,7 @@ FIRST_FIELDS = {
     "FoldSettings": "count seed split val_fraction test_fraction",
     "Objective": "metric mode",
     "PruningSettings": "",
+    "DeploySettings": "",
 }
 """The fields that are part of stored names and hashes even at their defaults. Never add to these lists."""
 

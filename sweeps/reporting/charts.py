@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from search_spaces.ranges import Choices
 from sweeps.reporting.drawing import Chart, Scale
@@ -221,7 +221,7 @@ def pruning(record: ExperimentRecord, objective: ObjectiveRecord) -> Chart | Non
 
 def candidates(record: DeployRecord, objective: ObjectiveRecord, cost: Literal["latency_ms", "bytes"]) -> Chart:
     """The score of each exported file against one of its costs."""
-    rows = record["candidates"]
+    rows: list[Any] = [row for row in record["candidates"] if row[cost] is not None] or [record["chosen"]]
     best = record["best_score"]
     allowance = record["allowance"]
     edge = best + allowance if objective["mode"] == "min" else best - allowance
@@ -230,10 +230,11 @@ def candidates(record: DeployRecord, objective: ObjectiveRecord, cost: Literal["
     chart = Chart(x, Scale.over([edge, *(row["score"] for row in rows)], score_label(objective)))
     chart.add("line", [(x.start, edge), (x.end, edge)], "partial", legend="edge of the tolerance")
     for row in sorted(rows, key=lambda row: row["chosen"]):
-        style = "series1" if row["precision"] == "int8" else "series0"
-        legend = row["precision"]
+        style = "series0" if row["precision"] in ("fp32", "fp64") else "series1"
+        legend = "quantised" if style == "series1" else row["precision"]
         if row["chosen"] or row["file"] == record["dense"]["file"]:
             style, legend = ("winner large", "chosen") if row["chosen"] else ("baseline", "dense")
-        title = f"{candidate_name(row)}: {row['score']:.5g}, {row['bytes']:,} bytes, {row['latency_ms']:.4g} ms"
+        title = f"{candidate_name(row)}: {row['score']:.5g}, {row['bytes']:,} bytes"
+        title += "" if row["latency_ms"] is None else f", {row['latency_ms']:.4g} ms"
         chart.add("dots", [(row[cost] / unit, row["score"])], style, title, legend)
     return chart

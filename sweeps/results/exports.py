@@ -67,18 +67,22 @@ class ModelRecord(TypedDict, total=False):
 
 
 class CandidateFile(TypedDict):
+    """`quantised` is the share of its weights that are no longer floats. Those in `precise` were spared."""
+
     name: str
     score: float
+    quantised: NotRequired[float]
+    precise: NotRequired[list[str]]
     test_score: NotRequired[float | None]
 
 
 class CandidatesRecord(TypedDict):
-    """The record of one checkpoint's folder in `deploy/candidates/`, with a file for each of its `precisions`."""
+    """The record of a folder in `deploy/candidates/`: a file for each of its `precisions`, or why it is `left_out`."""
 
     form: int
     precisions: dict[str, CandidateFile]
     no_onnx: str | None
-    no_int8: str | None
+    left_out: NotRequired[str]
     data_fields: list[str] | None
     files: Checksums
 

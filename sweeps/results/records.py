@@ -270,19 +270,25 @@ class ParetoPoint(TypedDict):
 
 
 CANDIDATE_COLUMNS = ["trial", "sparsity", "precision", "score", "bytes", "latency_ms", "chosen", "file"]
+CANDIDATE_COLUMNS += ["structure", "quantised"]
 
 
 class Candidate(TypedDict):
-    """A line of `deploy/candidates.csv`. Only the choice and the dense model have a test score."""
+    """A line of `deploy/candidates.csv`. Only the choice and the dense model have a test score.
+
+    `quantised` is the share of its weights that are no longer floats. A file that could not be chosen is not timed.
+    """
 
     trial: int | None
     sparsity: float
     precision: str
     score: float
     bytes: int
-    latency_ms: float
+    latency_ms: float | None
     chosen: bool
     file: str
+    structure: NotRequired[str]
+    quantised: NotRequired[float]
     test_score: NotRequired[float | None]
 
 
@@ -294,6 +300,7 @@ class Deployed(TypedDict):
     file: str
     batch_size: int
     threads: int
+    limits: NotRequired[dict[str, float]]
     best_score: float
     allowance: float
     on_all_rows: NotRequired[bool]
@@ -311,7 +318,11 @@ class DeployRecord(Deployed):
 
 def candidate_name(row: Candidate) -> str:
     whose = "your checkpoint" if row["trial"] is None else f"trial {row['trial']}"
-    return f"{whose}, {f'{share:.0%} pruned' if (share := row['sparsity']) else 'dense'}, {row['precision']}"
+    pruned = "of its layers removed" if row.get("structure") == "layers" else "pruned"
+    precision = row["precision"]
+    if (quantised := row.get("quantised", 1.0)) < 0.95:
+        precision += f" for {quantised:.0%} of its weights"
+    return f"{whose}, {f'{share:.0%} {pruned}' if (share := row['sparsity']) else 'dense'}, {precision}"
 
 
 class Summary(TypedDict, total=False):

@@ -275,10 +275,14 @@ def deploy_verdict(summary: Summary) -> list[str]:
     chosen = deployed["chosen"]
     dense = deployed["dense"]
     metric = summary["objective"][0]["metric"]
+    assert chosen["latency_ms"] is not None and dense["latency_ms"] is not None
+    claims = [f"fits deploy.{name}={limit:.12g}" for name, limit in deployed.get("limits", {}).items()]
+    claim = f"It is the {deployed['goal']} file" + (f" that {' and '.join(claims)}" if claims else "")
+    if deployed["goal"] != "best":
+        claim += f" within {deployed['allowance']:.3g} of the best candidate's {deployed['best_score']:.5g}"
     lines = [
         f"Deployed: deploy/{deployed['file']} is {candidate_name(chosen)}, with {metric} {chosen['score']:.5g}.",
-        f"It is the {deployed['goal']} file within {deployed['allowance']:.3g} of the best candidate's "
-        f"{deployed['best_score']:.5g}.",
+        f"{claim}.",
     ]
     if deployed.get("on_all_rows"):
         lines.append(ON_ALL_ROWS)

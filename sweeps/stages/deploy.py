@@ -1,22 +1,26 @@
-"""The deploy stage: export the candidates, score and time each file, and hand out the fastest or the smallest."""
+"""The deploy stage: hand out the fastest or the smallest file within the tolerance, or the best within a limit.
+
+A candidate is a checkpoint in one precision. What is known so far rules most of them out, and only the rest are
+trained, exported and timed.
+"""
 
 import dataclasses
-import math
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sweeps.config.checked import Config
 from sweeps.config.recipes import Recipe
 from sweeps.errors import SweepError
-from sweeps.identity import digest
-from sweeps.programs.task.jobs import CandidatesJob, DeployCheckJob, ScoreFileJob, TimeFilesJob
-from sweeps.results.exports import CandidatesRecord, ExportFolder, candidates_folder, deploy_folder, model_folder
+from sweeps.programs.task.jobs import DeployCheckJob
+from sweeps.results.exports import deploy_folder, model_folder
 from sweeps.results.folder import readable_record
-from sweeps.results.records import CANDIDATE_COLUMNS, Candidate, Deployed
+from sweeps.results.records import CANDIDATE_COLUMNS, Candidate, Deployed, candidate_name
 from sweeps.results.retention import NO_LEVELS
 from sweeps.results.standings import Standings
 from sweeps.results.trial import Trial
 from sweeps.results.writer import ResultsWriter
+from sweeps.scheduling.candidates import CandidateFiles, Checkpoint, File, note_no_onnx
 from sweeps.scheduling.dispatch import Dispatcher
 from sweeps.scheduling.levels import Levels
 from sweeps.scheduling.runs import Runs
@@ -24,14 +28,17 @@ from sweeps.scheduling.status import Status
 from sweeps.stages.prune import TrialChains, planned_chains
 from trainables.csv_text import rows_csv
 from trainables.errors import SettingError
-from trainables.pruning.levels import Level
+from trainables.export.settings import BITS, FULL, MIXED
+from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
 
-OWN_SCHEDULE = {"structure": "channels", "schedule": "iterative", "rate": 0.3, "sparsity": 0.9, "stop_early": True}
+OWN_SCHEDULE = {"preset": "channels", "structure": "channels", "schedule": "iterative", "rate": 0.3, "sparsity": 0.9}
 """For a command without `pruning=`."""
-OWN_CUTS: dict[str, dict[str, Any]] = {"smallest": {"allocation": "global"}, "fastest": {"round_to": 8}}
-"""Bytes lie in the wide layers, which a global allocation cuts first. Time is spent in narrow ones too, and a CPU
-computes channels in blocks of 8 or 16, so that 5 take as long as 8."""
+FOR_BYTES: dict[str, Any] = {"allocation": "global"}
+"""Bytes lie in the wide layers, which a global allocation cuts first."""
+FOR_SPEED: dict[str, Any] = {"round_to": 8}
+"""Time is spent in narrow layers too, and a CPU computes channels in blocks of 8 or 16, so that 5 take as long as 8."""
+MOST_SHALLOWER_LEVELS = 5
 
 
 def uses_own_schedule(config: Config) -> bool:
@@ -42,55 +49,30 @@ def uses_own_schedule(config: Config) -> bool:
 def deploy_recipe(config: Config, values: dict[str, Any]) -> Recipe:
     """A trial's recipe, with the pruning that gives its candidates. Controls and further seeds give none."""
     recipe = config.recipe(values)
-    deploy = config.settings.deploy
-    if uses_own_schedule(config):
-        tolerance = deploy.model_dump(include={"tolerance", "tolerance_abs"})
-        pruning = OWN_SCHEDULE | OWN_CUTS[deploy.goal] | tolerance | {"preset": "channels"}
-        return dataclasses.replace(recipe, pruning=pruning)
-    return dataclasses.replace(recipe, pruning=recipe.pruning | {"controls": [], "seeds": 1})
+    if not uses_own_schedule(config):
+        return dataclasses.replace(recipe, pruning=recipe.pruning | {"controls": [], "seeds": 1})
+    pruning = OWN_SCHEDULE | (FOR_SPEED if config.settings.deploy.needs_speed else FOR_BYTES)
+    return dataclasses.replace(recipe, pruning=pruning | {"measure_norms": config.settings.pruning.measure_norms})
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """Weights to export. `trial` is None for the user's own. The key of `level` stands for all that decides them."""
-
-    trial: int | None
-    recipe: Recipe
-    level: Level
-    sparsity: float
-    weights: str
-
-    def __str__(self) -> str:
-        whose = "the checkpoint" if self.trial is None else f"trial {self.trial}"
-        name = f"level {self.level.number} of {whose}" if self.level.number else whose
-        return f"{name} on all rows" if self.level.fold is None else name
+def shallower_recipe(recipe: Recipe, share: float, blocks: int) -> Recipe:
+    """The recipe with levels that lose whole blocks. The model can lose this many, which are this share of all."""
+    rate = min(share / min(blocks, MOST_SHALLOWER_LEVELS), 0.99)
+    pruning = {"preset": "layers", "structure": "layers", "schedule": "linear", "rate": max(rate, 0.01)}
+    return dataclasses.replace(recipe, pruning=pruning | {"sparsity": share})
 
 
-@dataclass(frozen=True)
-class File:
-    """One candidate. The checkpoint's precisions share a folder, and its record."""
+class CandidateChains(TrialChains):
+    """Chains that end at the first complete level for which `goes_on` is false."""
 
-    checkpoint: Checkpoint
-    folder: ExportFolder[CandidatesRecord]
-    record: CandidatesRecord
-    precision: str
+    goes_on: Callable[[Level], bool]
 
-    @property
-    def name(self) -> str:
-        return self.record["precisions"][self.precision]["name"]
-
-    @property
-    def score(self) -> float:
-        return self.record["precisions"][self.precision]["score"]
-
-    @property
-    def path(self) -> str:
-        """Within `deploy/`."""
-        return f"candidates/{self.folder.location.name}/{self.name}"
-
-    def quantisation_change(self) -> float:
-        """Its score less that of the checkpoint's file in full precision, which comes first."""
-        return self.score - next(iter(self.record["precisions"].values()))["score"]
+    def wanted(self, chain: Chain) -> list[Level]:
+        levels = super().wanted(chain)
+        for index, level in enumerate(levels):
+            if self.levels.run(level).complete and not self.goes_on(level):
+                return levels[: index + 1]
+        return levels
 
 
 class Deploy:
@@ -117,84 +99,85 @@ class Deploy:
         self._levels = levels
         self._folder = deploy_folder(writer.folder)
         self._fold = config.settings.folds.count - 1
+        self._files = CandidateFiles(config, writer, status, dispatcher)
+        self._chains: list[CandidateChains] = []
+        self._checkpoints: dict[str, Checkpoint] = {}
+        """By their levels' keys, the winner's dense model first."""
+        self._dropped: set[File] = set()
+        """Files whose twins on all rows cannot be handed out."""
 
         found = self._check()
+        self._files.first_form = found["form"]
+        self._cuts: dict[str, dict[str, Any]] = {name: cut for name, cut in found["cuts"].items() if not cut["problem"]}
+        note_no_onnx(status, "The model", found["no_onnx"])
+        if found["cuts"] and not self._cuts:
+            status.note(f"deploy prunes nothing. {next(iter(found['cuts'].values()))['problem']}")
         pruning = config.settings.pruning
-        self._first_form: int = found["form"]
-        self._prunes = not found["no_cut"] if uses_own_schedule(config) else pruning.on
-        self._note_no_onnx("The model", found["no_onnx"])
-        if found["no_cut"]:
-            status.note(f"deploy prunes nothing. {found['no_cut']}")
-        if pruning.on and pruning.structure != "channels":
-            status.note("Zeros make an exported file neither smaller nor faster. pruning=channels does.")
+        if pruning.on and not pruning.changes_shapes and self._settings.needs_speed:
+            status.note("Zeros make an exported file smaller, but no faster. pruning=channels and pruning=layers do.")
 
     def run(self, winner: Trial | None) -> None:
         """Choose among the files of the leading trials. `winner` is None if the user's own checkpoint is pruned."""
-        checkpoints = self._checkpoints(self._leaders(winner) if winner else [])
-        files = [file for checkpoint in checkpoints for file in self._files(checkpoint)]
-        if not files or files[0].checkpoint is not checkpoints[0] or checkpoints[0].level.number:
-            raise SweepError("There is nothing to deploy: the dense model could not be exported. The notes say why.")
-        rows = self._rows(files, "latencies.json")
-        best = min((row["score"] for row in rows), key=self._cost)
-        allowance = self._settings.allowance(best)
+        settings = self._settings
+        files = self._files
+        dense = self._start(self._leaders(winner) if winner else [])
+        while True:
+            if settings.limits:
+                self._search_within_limits()
+            else:
+                self._train(lambda level: self._is_near(self._level_score(level), dense.score))
+            chosen = self._choose(dense)
+            shipped = self._on_all_rows(dense, chosen, winner) if self._fold else [dense, chosen]
+            if shipped:
+                break
+            self._dropped.add(chosen)
 
-        def is_within(index: int) -> bool:
-            return self._cost(rows[index]["score"]) - self._cost(best) <= allowance + 1e-12
-
-        goal = "latency_ms" if self._settings.goal == "fastest" else "bytes"
-        within = list(filter(is_within, range(len(rows))))
-        within.sort(key=lambda index: (rows[index][goal], self._cost(rows[index]["score"])))  # type: ignore[literal-required]
-        if self._fold:
-            index, shipped, shown = self._choose_on_all_rows(files, within, allowance, winner)
-        else:
-            index = within[0]
-            shipped = [files[0], files[index]]
-            shown = [rows[0], rows[index]]
-        rows[index]["chosen"] = shown[1]["chosen"] = True
-        for file, row in zip(shipped, shown, strict=True):
-            row["test_score"] = self._test_score(file)
-
+        files.time(shipped)
+        rows = {file: files.row(file) for file in sorted(files.made(), key=self._place)}
+        shown = [rows.get(file) or files.row(file) for file in shipped]
+        for row, file, validated in zip(shown, shipped, (dense, chosen), strict=True):
+            row["score"] = validated.score
+            row["test_score"] = files.test_score(file)
+        rows[chosen]["chosen"] = shown[1]["chosen"] = True
+        best = self._best()
+        assert best is not None
         deployed = Deployed(
-            goal=self._settings.goal,
+            goal=settings.aim,
             winner=winner.number if winner else None,
             file="model." + shipped[1].name.rpartition(".")[2],
-            batch_size=self._settings.batch_size,
-            threads=self._settings.threads,
-            best_score=best,
-            allowance=allowance,
+            batch_size=settings.batch_size,
+            threads=settings.threads,
+            limits=settings.limits,
+            best_score=best.score,
+            allowance=0.0 if settings.aim == "best" else settings.allowance(best.score),
             on_all_rows=self._fold > 0,
             chosen=shown[1],
             dense=shown[0],
         )
-        self._hand_out(shipped[1], deployed, rows)
+        self._hand_out(shipped[1], deployed, list(rows.values()))
         self._writer.summary["deploy"] = deployed
 
-    def _job_fields(self, label: str, recipe: Recipe) -> dict[str, Any]:
-        return {"label": label, "setup": self._dispatcher.setup(recipe), "deploy": self._settings, "fold": self._fold}
+    # Before the search
 
     def _check(self) -> dict[str, Any]:
-        """Export the untrained baseline, unless an earlier command has."""
+        """Export the untrained baseline and try the stage's own cuts on it, unless an earlier command has."""
         config = self._config
         recipe = deploy_recipe(config, config.baseline)
-        level = None
-        if uses_own_schedule(config):
-            level = planned_chains(config, self._writer.manifest, recipe)[0].levels[-1]
+        tried = {"channels": recipe, "layers": shallower_recipe(recipe, share=0.99, blocks=1)}
+        structures = self._settings.structures if uses_own_schedule(config) else ()
+        levels = [planned_chains(config, self._writer.manifest, tried[name])[0].levels[-1] for name in structures]
         file = self._folder / "candidates" / "check.json"
-        key = [self._levels.dense(recipe).key, bool(level), self._settings.batch_size]
+        key = [self._levels.dense(recipe).key, list(structures), self._settings.batch_size]
         found = readable_record(file)
         # A model that needed a fallback is tried again, since a library may have been mended.
         if found is None or found["key"] != key or found["no_onnx"]:
             self._status.begin("checking that the model can be exported")
-            job = DeployCheckJob(**self._job_fields("the export of the baseline", recipe), level=level)
+            job = self._files.job(DeployCheckJob, "the export of the baseline", recipe, levels=levels)
             found = self._dispatcher.run(job) | {"key": key}
             file.write_json(found)
         return found
 
-    def _note_no_onnx(self, what: str, reason: str | None) -> None:
-        if reason:
-            self._status.note(
-                f"{what} cannot be exported to ONNX ({reason}), so deploy uses torch.export, without int8."
-            )
+    # Checkpoints
 
     def _leaders(self, winner: Trial) -> list[Trial]:
         """The winner first. With several objectives, the whole Pareto front leads unless `deploy.leaders` is given."""
@@ -214,149 +197,269 @@ class Deploy:
         broken = confirmation["broken"] if confirmation else []
         return [winner, *(trial for trial in ranking if trial is not winner and trial.number not in broken)][:count]
 
-    def _checkpoints(self, trials: list[Trial]) -> list[Checkpoint]:
-        """Each trial's dense model and its levels, trained if need be. Without `trials`, `pruning.checkpoint`'s."""
+    def _recipes(self, values: dict[str, Any]) -> list[Recipe]:
+        """A trial's recipe for each way in which it is pruned."""
+        recipe = deploy_recipe(self._config, values)
+        if not uses_own_schedule(self._config):
+            return [recipe] if self._config.settings.pruning.on else []
+        return [
+            shallower_recipe(recipe, cut["share"], cut["count"]) if structure == "layers" else recipe
+            for structure, cut in self._cuts.items()
+        ]
+
+    def _start(self, trials: list[Trial]) -> File:
+        """Set up the trials' chains, or those of `pruning.checkpoint`, and return the first one's dense file."""
         config = self._config
-        starts: list[tuple[Recipe, int | None, str | None]] = []
+        levels = self._levels
+        starts: list[tuple[dict[str, Any], int | None, str | None]] = []
         for trial in trials:
             source = None if config.searches_pruning else self._runs.output(trial, self._fold).uri
-            starts.append((deploy_recipe(config, trial.values), trial.number, source))
-        if not trials:
-            starts.append((deploy_recipe(config, config.baseline), None, config.settings.pruning.checkpoint))
-        levels = self._levels
-        if not self._prunes:
-            return [
-                Checkpoint(number, recipe, levels.dense(recipe, source), 0.0, str(source))
-                for recipe, number, source in starts
-            ]
+            starts.append((trial.values, trial.number, source))
+        for values, number, source in starts or [(config.baseline, None, config.settings.pruning.checkpoint)]:
+            for recipe in (recipes := self._recipes(values)):
+                stage = "deploy-layers" if recipe is not recipes[0] else "deploy"
+                self._chains.append(CandidateChains(config, self._status, levels, recipe, number, source, stage))
+            if not recipes:
+                recipe = deploy_recipe(config, values)
+                level = levels.dense(recipe, source)
+                self._checkpoints[level.key] = Checkpoint(number, recipe, level, str(source))
+        self._train(lambda level: False)
+        first = next(iter(self._checkpoints.values()), None)
+        is_first = (
+            first is not None and not first.level.number and first.trial == (trials[0].number if trials else None)
+        )
+        if first is None or not is_first or (dense := self._files.get(first)) is None:
+            raise SweepError("There is nothing to deploy: the dense model could not be exported. The notes say why.")
+        return dense
 
-        owners = [TrialChains(config, self._status, levels, *start, stage="deploy") for start in starts]
-        for owner in owners:
+    def _train(self, goes_on: Callable[[Level], bool]) -> None:
+        """Train each chain up to its first level for which `goes_on` is false. A user's schedule runs to its end."""
+        levels = self._levels
+        is_own = uses_own_schedule(self._config)
+        for owner in self._chains:
+            is_whole = not is_own and owner is self._chains[0]
+            owner.goes_on = lambda level, is_whole=is_whole: (  # type: ignore[misc]
+                is_whole or (not is_own and level.number > 0) or goes_on(level)
+            )
             for level in owner.needed():
                 levels.forget_lost_lineage(level)
-        self._status.begin("pruning the candidates")
-        levels.train(owners)
-        found: dict[str, Checkpoint] = {}
-        for owner in owners:
+        if any(levels.is_ready(level) for owner in self._chains for _, level in owner.wanted_levels()):
+            self._status.begin("pruning the candidates")
+            levels.train(self._chains)
+        for owner in self._chains:
             for _, level in owner.wanted_levels():
-                if levels.run(level).complete:
-                    found.setdefault(level.key, self._checkpoint(owner.trial, owner.recipe, level))
-        return list(found.values())
+                if levels.run(level).complete and level.key not in self._checkpoints:
+                    self._checkpoints[level.key] = self._checkpoint(owner.trial, owner.recipe, level)
 
     def _checkpoint(self, trial: int | None, recipe: Recipe, level: Level) -> Checkpoint:
         result = self._levels.run(level).result
         assert result is not None
-        return Checkpoint(trial, recipe, level, result["metrics"]["sparsity"], self._levels.weights(level).uri)
+        metrics = result["metrics"]
+        weights = self._levels.weights(level).uri
+        return Checkpoint(trial, recipe, level, weights, metrics["sparsity"], result["score"], int(metrics["nonzeros"]))
 
-    def _files(self, checkpoint: Checkpoint) -> list[File]:
-        """Export a checkpoint, unless that is done. One that fails is left out, and tried again by the next command."""
-        status = self._status
-        key = digest([checkpoint.level.key, self._settings.batch_size, self._first_form], 10)
-        folder = candidates_folder(self._writer.folder, key)
+    def _level_score(self, level: Level) -> float:
+        score = self._levels.run(level).score
+        assert score is not None
+        return score
 
-        def build(building: Location) -> dict[str, Any]:
-            fields = self._job_fields(f"exporting {checkpoint}", checkpoint.recipe)
-            job = CandidatesJob(**fields, weights=checkpoint.weights, folder=building.uri, form=self._first_form)
-            outcome = self._dispatcher.attempt(job)
-            if outcome.failure:
-                raise _LeftOut(outcome.failure.message)
-            return outcome.result
+    def _score(self, checkpoint: Checkpoint) -> float | None:
+        """A checkpoint that has not run as a level shows its score only in its file, if it gets one."""
+        if checkpoint.score is not None:
+            return checkpoint.score
+        file = self._files.get(checkpoint)
+        return file.score if file else None
 
-        if (record := folder.record()) is None or folder.damage():
-            status.begin(f"exporting {checkpoint}")
-            try:
-                record = folder.replace(build, status.note)
-            except _LeftOut as reason:
-                status.note(f"deploy leaves out {checkpoint}: {reason}")
-                return []
-        self._note_no_onnx(str(checkpoint).capitalize(), record["no_onnx"])
-        if record["no_int8"]:
-            status.note(f"deploy has no int8 file for some models: {record['no_int8']}")
-        files = []
-        for precision, own in record["precisions"].items():
-            if own["score"] is not None and math.isfinite(own["score"]):
-                files.append(File(checkpoint, folder, record, precision))
-            else:
-                status.note(f"deploy leaves out {checkpoint} in {precision}, whose score is not finite.")
-        return files
+    def _place(self, file: File) -> tuple[int, int]:
+        """Where a file stands in `candidates.csv`."""
+        precisions = list(BITS)
+        precision = precisions.index(file.precision) if file.precision in BITS else 0
+        return list(self._checkpoints).index(file.checkpoint.level.key), precision
 
-    def _rows(self, files: list[File], name: str) -> list[Candidate]:
-        """Time the files in one job, so that the other slots are idle. A later command finds the figures in `name`."""
-        key = digest([[file.path, file.record["files"]] for file in files] + [self._settings.threads])
-        stored = readable_record(self._folder / "candidates" / name)
-        if stored is None or stored["key"] != key:
-            self._status.begin(f"timing {len(files)} files")
-            places = [(file.folder.location.uri, file.name) for file in files]
-            job = TimeFilesJob(**self._job_fields("timing the files", files[0].checkpoint.recipe), files=places)
-            stored = {"key": key, "latency_ms": self._dispatcher.run(job)}
-            (self._folder / "candidates" / name).write_json(stored)
-        return [
-            Candidate(
-                trial=file.checkpoint.trial,
-                sparsity=file.checkpoint.sparsity,
-                precision=file.precision,
-                score=file.score,
-                bytes=file.record["files"][file.name][0],
-                latency_ms=latency_ms,
-                chosen=False,
-                file=file.path,
-            )
-            for file, latency_ms in zip(files, stored["latency_ms"], strict=True)
-        ]
+    # What can still be chosen
 
-    def _choose_on_all_rows(
-        self, files: list[File], within: list[int], allowance: float, winner: Trial | None
-    ) -> tuple[int, list[File], list[Candidate]]:
-        """The first of the candidates `within` the tolerance whose twin on all rows can be handed out.
+    def _is_near(self, score: float | None, best_score: float) -> bool:
+        """Whether a score is within the tolerance on its face. One that is not gets no more work."""
+        if score is None:
+            return False
+        return self._cost(score) - self._cost(best_score) <= self._settings.allowance(best_score) + 1e-12
 
-        Also returns the twins of the dense file and of that one, and their rows, which have the fold's scores.
+    def _is_within(self, file: File, best: File) -> bool:
+        """Decide whether a file is within the tolerance of the best one."""
+        return self._is_near(file.score, best.score)
+
+    def _fits(self, file: File) -> bool:
+        """Whether a file meets the limits. This times it if need be."""
+        return file not in self._dropped and self._excess(file) <= 1
+
+    def _excess(self, file: File) -> float:
+        """Return the largest ratio of a file's cost to its limit. One that is too large is not timed for it."""
+        settings = self._settings
+        excess = file.bytes / settings.max_bytes if settings.max_bytes else 0.0
+        if excess <= 1 and settings.max_latency_ms:
+            self._files.time([file])
+            excess = max(excess, (self._files.latency_ms(file) or 0.0) / settings.max_latency_ms)
+        return excess
+
+    def _best(self) -> File | None:
+        """The file with the best score among those so far that fit."""
+        ranked = sorted(self._files.made(), key=lambda file: (self._cost(file.score), file.bytes))
+        return next(filter(self._fits, ranked), None)
+
+    def _within(self) -> list[File]:
+        best = self._best()
+        return [file for file in self._files.made() if best and self._is_within(file, best) and self._fits(file)]
+
+    def _fewest_bytes(self, checkpoint: Checkpoint, precision: str) -> float:
+        """A bound below the size of a file that has not been made: its non-zero weights alone."""
+        files = self._files
+        if precision in MIXED and files.was_asked(checkpoint, MIXED[precision]):
+            plain = files.get(checkpoint, MIXED[precision])
+            return plain.bytes if plain else 0
+        if precision != FULL and files.was_asked(checkpoint, FULL) and (full := files.get(checkpoint)):
+            # A sparse file also holds places, which take a fifth of it at most.
+            return 0.8 * full.bytes * BITS[precision] / 32
+        dense = files.made()[0]
+        unused = max(0, 4 * (dense.checkpoint.nonzeros or 0) - dense.bytes)  # such as a head that only trains
+        return max(0, 4 * (checkpoint.nonzeros or 0) - unused) * BITS[precision] / 32
+
+    def _untried(self, is_enough: Callable[[File], bool]) -> list[tuple[Checkpoint, str]]:
+        """The candidates without a file that are not known to be too large.
+
+        A mixed precision only follows its plain one, if that fits and its score is not enough.
         """
-        dense = self._twin(files[0], winner)
-        for index in within:
-            twin = self._twin(files[index], winner)
-            if dense is None or twin is None:
+        files = self._files
+        limit = self._settings.max_bytes
+        found = []
+        for checkpoint, precision in itertools.product(self._checkpoints.values(), self._settings.tried_precisions):
+            if files.was_asked(checkpoint, precision) or (limit and self._fewest_bytes(checkpoint, precision) > limit):
                 continue
-            # The twin has trained on the validation rows, but they still show what quantising costs it.
-            if self._cost(twin.quantisation_change() - files[index].quantisation_change()) > allowance + 1e-12:
-                continue
-            rows = self._rows([dense, twin], "latencies-on-all-rows.json")
-            rows[0]["score"] = files[0].score
-            rows[1]["score"] = files[index].score
-            return index, [dense, twin], rows
-        raise SweepError("There is nothing to deploy: no model that trained on all rows could be exported.")
+            if precision in MIXED:
+                plain = (
+                    files.get(checkpoint, MIXED[precision]) if files.was_asked(checkpoint, MIXED[precision]) else None
+                )
+                if plain is None or is_enough(plain) or not self._fits(plain):
+                    continue
+            found.append((checkpoint, precision))
+        return found
 
-    def _twin(self, file: File, winner: Trial | None) -> File | None:
-        """The same candidate, trained on all rows as `best/` was."""
-        checkpoint = file.checkpoint
+    # Choosing
+
+    def _search_within_limits(self) -> None:
+        """Make files, and train level after level, for as long as they could beat the best file that fits."""
+
+        def could_lead(score: float | None) -> bool:
+            best = self._best()
+            return score is not None and (best is None or self._cost(score) < self._cost(best.score))
+
+        def keeps_the_score(file: File) -> bool:
+            return self._cost(file.score) <= self._cost(self._score(file.checkpoint) or 0.0)
+
+        passed: set[str] = set()
+        while True:
+            while hopeful := [one for one in self._untried(keeps_the_score) if could_lead(self._score(one[0]))]:
+                self._files.get(*min(hopeful, key=lambda one: self._cost(self._score(one[0]) or 0.0)))
+            known = len(self._checkpoints)
+            # Scores are only compared between the rounds, while no slot trains and a file can be timed.
+            passed.update(key for key, checkpoint in self._checkpoints.items() if could_lead(checkpoint.score))
+            self._train(lambda level: level.key in passed)
+            if len(self._checkpoints) == known:
+                break
+        if (best := self._best()) and self._settings.aim != "best":
+            self._train(lambda level: level.key in passed or self._is_near(self._level_score(level), best.score))
+
+    def _choose(self, dense: File) -> File:
+        """Make the files that could still meet the goal better, and return the one that meets it best."""
+        files = self._files
+        aim = self._settings.aim
+        scored = [one for one in self._checkpoints.values() if self._score(one) is not None]
+        if not self._settings.limits:  # the tolerance counts from its score
+            files.get(min(scored, key=lambda one: self._cost(self._score(one) or 0.0)))
+        while aim != "best" and (candidate := self._most_promising()):
+            files.get(*candidate)
+        if (best := self._best()) is None:
+            raise self._nothing_fits(scored)
+        if aim == "best":
+            return best
+        within = self._within()
+        if aim == "smallest":
+            return min(within, key=lambda file: (file.bytes, self._cost(file.score)))
+        rivals = [file for file in within if not _is_outrun(file.checkpoint, file.precision, within)]
+        files.time([dense, *rivals])
+        return min(rivals, key=lambda file: (files.latency_ms(file), self._cost(file.score)))
+
+    def _most_promising(self) -> tuple[Checkpoint, str] | None:
+        """The next candidate to make for the goal, or None if none could be chosen over the files so far."""
+        if (best := self._best()) is None:
+            return None
+        within = self._within()
+        hopeful = [one for one in self._untried(within.__contains__) if self._is_near(self._score(one[0]), best.score)]
+        if self._settings.aim == "smallest":
+            smallest = min(file.bytes for file in within)
+            hopeful = [one for one in hopeful if self._fewest_bytes(*one) < smallest]
+            return min(hopeful, key=lambda one: self._fewest_bytes(*one), default=None)
+        hopeful = [one for one in hopeful if not _is_outrun(*one, within)]
+        return max(hopeful, key=lambda one: one[0].level.number, default=None)
+
+    def _nothing_fits(self, checkpoints: Sequence[Checkpoint]) -> SweepError:
+        """Withdraw any earlier choice, and say how near the nearest file came."""
+        files = self._files
+        settings = self._settings
+        self._folder.withdraw(self._status.note)
+        self._writer.summary.pop("deploy", None)
+        self._writer.save_summary()
+        if self._dropped:
+            return SweepError(
+                "There is nothing to deploy: no model that trained on all rows could be exported and fit."
+            )
+        plain = [one for one in settings.tried_precisions if one not in MIXED]
+        for candidate in sorted(itertools.product(checkpoints, plain), key=lambda one: self._fewest_bytes(*one)):
+            if settings.max_bytes and self._fewest_bytes(*candidate) < min(file.bytes for file in files.made()):
+                files.get(*candidate)
+        nearest = min(
+            files.made(), key=lambda file: (file.bytes > (settings.max_bytes or file.bytes), self._excess(file))
+        )
+        latency_ms = files.latency_ms(nearest)
+        costs = f"{nearest.bytes:,} bytes" + (f" and {latency_ms:.3g} ms" if latency_ms else "")
+        limits = " and ".join(f"deploy.{name}={limit:.12g}" for name, limit in settings.limits.items())
+        return SweepError(
+            f"No file fits {limits}. The nearest is {candidate_name(files.row(nearest))}, with {costs}, which is "
+            f"{self._excess(nearest):.3g}x the limit, and {self._config.settings.objective[0].metric} "
+            f"{nearest.score:.5g}. It is deploy/{nearest.path}. Raise the limit, or prune further with pruning=."
+        )
+
+    # Handing out
+
+    def _on_all_rows(self, dense: File, chosen: File, winner: Trial | None) -> list[File] | None:
+        """The twins of the dense and the chosen file, or None if the latter cannot stand in for the choice."""
+        dense_twin = self._files.get(self._twin(dense.checkpoint, winner))
+        checkpoint = self._twin(chosen.checkpoint, winner)
+        full_twin = self._files.get(checkpoint)
+        full = self._files.get(chosen.checkpoint)
+        twin = full_twin if chosen is full else self._files.get(checkpoint, chosen.precision)
+        if not (dense_twin and full_twin and full and twin and self._fits(twin)):
+            return None
+        # The twin has trained on the validation rows, but they still show what quantising costs it.
+        loses_more = self._cost(twin.score - full_twin.score) - self._cost(chosen.score - full.score)
+        return [dense_twin, twin] if loses_more <= self._settings.allowance(full.score) + 1e-12 else None
+
+    def _twin(self, checkpoint: Checkpoint, winner: Trial | None) -> Checkpoint:
+        """The same checkpoint, trained on all rows as `best/` was."""
         assert checkpoint.trial is not None
         trial = self._writer.trials[checkpoint.trial]
         best = model_folder(self._writer.folder, "best")
         source = (best / "model.safetensors" if trial is winner else self._runs.on_all_rows(trial)).uri
-        if self._prunes:
-            level = self._levels.on_all_rows(checkpoint.level, source)
-            self._levels.ensure(level, checkpoint.recipe, NO_LEVELS)
-            twin = self._checkpoint(checkpoint.trial, checkpoint.recipe, level)
-        else:
-            twin = dataclasses.replace(
-                checkpoint, level=dataclasses.replace(checkpoint.level, fold=None), weights=source
-            )
-        return next((one for one in self._files(twin) if one.precision == file.precision), None)
-
-    def _test_score(self, file: File) -> float | None:
-        own = file.record["precisions"][file.precision]
-        if "test_score" not in own:
-            self._status.begin("scoring on the test set")
-            checkpoint = file.checkpoint
-            fields = self._job_fields("the test", checkpoint.recipe)
-            place = (file.folder / file.name).uri
-            job = ScoreFileJob(**fields, weights=checkpoint.weights, file=place, form=file.record["form"])
-            own["test_score"] = self._dispatcher.run(job)
-            file.folder.amend(file.record)
-        return own["test_score"]
+        if not self._chains:
+            level = dataclasses.replace(checkpoint.level, fold=None)
+            return dataclasses.replace(checkpoint, level=level, weights=source)
+        level = self._levels.on_all_rows(checkpoint.level, source)
+        self._levels.ensure(level, checkpoint.recipe, NO_LEVELS)
+        return self._checkpoint(checkpoint.trial, checkpoint.recipe, level)
 
     def _hand_out(self, file: File, deployed: Deployed, rows: list[Candidate]) -> None:
         def build(building: Location) -> dict[str, Any]:
-            (file.folder / file.name).copy_file_to(building / deployed["file"])
+            for name in file.parts:
+                (file.folder / name).copy_file_to(building / name.replace(file.name, deployed["file"]))
             cells = ([row.get(column) for column in CANDIDATE_COLUMNS] for row in rows)
             (building / "candidates.csv").write(rows_csv(CANDIDATE_COLUMNS, cells))
             return {**deployed, "candidates": rows, "data_fields": file.record["data_fields"]}
@@ -364,5 +467,7 @@ class Deploy:
         self._folder.replace(build, self._status.note)
 
 
-class _LeftOut(Exception):
-    """A checkpoint could not be exported."""
+def _is_outrun(checkpoint: Checkpoint, precision: str, within: Sequence[File]) -> bool:
+    """Whether a file that is good enough has lost more of the same model, in the same precision or its plain one."""
+    alike = (precision, MIXED.get(precision))
+    return any(file.precision in alike and file.checkpoint.is_cut_from(checkpoint) for file in within)

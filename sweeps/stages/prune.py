@@ -143,7 +143,7 @@ class TrialChains(ChainOwner):
 
     def share_done(self) -> float:
         trained = {level.key: level for _, level in self.wanted_levels() if not level.source}
-        return sum(self.levels.run(level).result is not None for level in trained.values()) / len(trained)
+        return sum(self.levels.run(level).result is not None for level in trained.values()) / max(1, len(trained))
 
     def choice(self) -> Candidate | None:
         """The best of the levels that are complete on all seeds, by their mean validation score.

@@ -50,6 +50,8 @@ def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
     if file.name.endswith(".onnx"):
         model = Model(run_id=run, model_id=model_id, signature=_onnx_signature(content))
         (Location(path) / file.name).write(content, durable=False)
+        if (weights := Location(f"{file.uri}.data")).exists():
+            weights.copy_file_to(Location(path) / weights.name)
         model.add_flavor("onnx", data=file.name, providers=["CPUExecutionProvider"])
         pyfunc.add_to_model(model, "mlflow.onnx", data=file.name, python_env="python_env.yaml")
         packages = ["mlflow", "numpy", "onnx", "onnxruntime"]

@@ -237,7 +237,10 @@ ZOO = {
         "in_proj",
     ),
     "nn.LSTM": Architecture(
-        "recurrent, two layers, both ways", lambda deep: Recurrent(nn.LSTM, num_layers=2, bidirectional=True), SERIES, "head"
+        "recurrent, two layers, both ways",
+        lambda deep: Recurrent(nn.LSTM, num_layers=2, bidirectional=True),
+        SERIES,
+        "head",
     ),
     "nn.GRU": Architecture("recurrent", lambda deep: Recurrent(nn.GRU), SERIES, "head"),
     "nn.Transformer": Architecture("encoder-decoder", Translator, SERIES, "self_attn"),

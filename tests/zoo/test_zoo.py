@@ -19,14 +19,19 @@ from transformers.pytorch_utils import Conv1D
 
 import sweeps
 from tests.support import ROOT, read_json, sweep_inline
-from tests.trainables.export.quick import short_timings  # noqa: F401
+from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
-from trainables.checks.files import FileChecks
+from trainables.checks.files import FileChecks, LeftOut
+from trainables.export.calls import ModelCall
 from trainables.export.hf import export_pretrained
-from trainables.export.pt2 import exported_bytes
+from trainables.export.onnx import OnnxFile
+from trainables.export.precisions import quantise
+from trainables.export.pt2 import exported_bytes, trace
+from trainables.export.sparse import stored_sparsely
 from trainables.pruning.single import prune
 from trainables.storage import Location
+from trainables.training.comparison import output_gap
 
 TRAIN = {"epochs": 2, "batch_size": 4, "optimizer": "sgd", "momentum": 0.9, "lr": 0.02, "weight_decay": 0.0}
 TRAIN |= {"schedule": "constant"}
@@ -135,6 +140,29 @@ def half_of_the_layers_weights_are_zero_and_nothing_else(task, file):
     assert zeros == round(len(weights) / 2) == dense.figures["nonzeros"] - level.figures["nonzeros"]
     assert level.figures["sparsity"] == pytest.approx(zeros / len(weights))
     assert loss_of(task, level.fitted.model) == pytest.approx(level.fitted.score, rel=1e-6)
+    return level.fitted.model
+
+
+def deploys_in_every_precision(task, pruned):
+    """Returns the share of the weights that get 4 bits. The bounds are a few times what such rounding gives one layer."""
+    call = ModelCall(task, pruned, validation_batch(task), "forward")
+    dense = OnnxFile.content_of(call, trace(call, (tuple(call.example.values()), {}), call.example, free=()))
+    expected = logits_of(task, pruned)
+
+    def gap(content):
+        return output_gap(expected, OnnxFile(content, list(call.example), threads=1)(call.example)[0])
+
+    assert gap(stored_sparsely(dense)) < 1e-4
+    files = {}
+    for precision, bound in {"w8": 0.05, "int8": 0.3, "w4": 0.5, "int8+fp32": 0.3, "w4+w8": 0.5}.items():
+        try:
+            files[precision] = quantise(dense, precision, lambda: [call.example], threads=1)
+        except LeftOut as reason:
+            assert "+" in precision and "no few of its layers" in str(reason)
+        else:
+            assert 1e-5 < gap(files[precision].content) < bound, precision
+    assert len(files["w4"].content.graph) < len(files["w8"].content.graph) < len(dense.graph)
+    return f"{files['w4'].share:.0%}"
 
 
 def on_kept_channels(smaller, norm, inputs, output):
@@ -157,12 +185,16 @@ def with_missing_channels_zeroed(dense, cut):
 
 
 def channels_go_and_nothing_else_changes(task, file, folder):
-    """The cut model trains, at a rate that leaves its weights as they are. The criterion is the default, `taylor`."""
-    pruning = {"structure": "channels", "after": "rewind_lr", "train": {"epochs": 1, "lr": 1e-30}}
+    """The cut model trains, at a rate that leaves its weights as they are."""
+    pruning = {
+        "structure": "channels",
+        "criterion": "taylor",
+        "after": "rewind_lr",
+        "train": {"epochs": 1, "lr": 1e-30},
+    }
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
         dense, level = prune(task, TRAIN, ONE_CUT | pruning | {"checkpoint": file})
-    assert level.level.cut.criterion == "taylor"
     whole, cut = dense.fitted.model, level.fitted.model
     expected = logits_of(task, with_missing_channels_zeroed(whole, cut))
     torch.testing.assert_close(logits_of(task, cut), expected, rtol=1e-4, atol=1e-5)  # sums are shorter
@@ -250,18 +282,18 @@ def test_the_contract_holds_and_the_manual_says_so(name, tmp_path):
     resumes_exactly(task, trains_like_a_plain_loop(name), tmp_path / "run")
     base = distinct_weights(task.model({}), file)
     lora = lora_changes_only_its_layers_and_by_its_rank(task, base, file)
-    half_of_the_layers_weights_are_zero_and_nothing_else(task, file)
+    packed = deploys_in_every_precision(task, half_of_the_layers_weights_are_zero_and_nothing_else(task, file))
     level = channels_go_and_nothing_else_changes(task, file, tmp_path)
     exported = runs_without_the_platform(task, level, tmp_path)
     shallow = blocks_go_and_nothing_else_changes(name, tmp_path)
     left = f"{size(level.fitted.model) / size(base):.0%}"
-    row = f"| {name} | {ZOO[name].kind} | yes | {lora} | yes | {left} | {exported} | {shallow} |"
+    row = f"| {name} | {ZOO[name].kind} | yes | {lora} | yes | {left} | {exported} | {shallow} | {packed} |"
     assert row in table(), f"docs/models.md needs this row:\n{row}"
 
 
 def table():
     lines = (ROOT / "docs/models.md").read_text(encoding="utf-8").splitlines()
-    return [line for line in lines if line.startswith("| ") and line.count("|") == 9][1:]
+    return [line for line in lines if line.startswith("| ") and line.count("|") == 10][1:]
 
 
 def test_the_manual_lists_the_zoo_and_nothing_else():

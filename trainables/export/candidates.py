@@ -18,17 +18,20 @@ from trainables.data.batches import join_rows, to_host
 from trainables.data.parts import Fold, Part, some_rows
 from trainables.errors import SettingError
 from trainables.export.calls import Covers, Inputs, ModelCall, NotCalled, Run, seeded
-from trainables.export.onnx import OnnxFile, int8_bytes
+from trainables.export.onnx import OnnxFile
+from trainables.export.precisions import quantise
 from trainables.export.pt2 import ProgramFile, trace
 from trainables.export.sizes import (
     TRIED_ROWS,
     Axis,
+    Content,
     Graph,
     export_for_tried_sizes,
     free_axes,
     in_batches_of,
     row_axes,
 )
+from trainables.export.sparse import stored_sparsely
 from trainables.export.timing import Call, batch_of, time_in_turns
 from trainables.models.weights import Weights, read_weights
 from trainables.seeds import Purpose, derive, seed_all
@@ -40,6 +43,8 @@ from trainables.training.precision import HALF
 
 INPUTS = "inputs.safetensors"
 """The inputs on which the files beside it are timed."""
+DENSE = "dense"
+"""The subfolder with all the zeros of a file that is stored sparsely. The quantisers need them."""
 CHECKED_ROWS = 64
 CALIBRATION_ROWS = 256
 CALIBRATION_BATCH = 16
@@ -56,10 +61,10 @@ class GraphFile(Protocol):
     shapes: dict[str, list[int | None]]
     """The shape that the file declares for each input, with None for a free axis."""
 
-    def __init__(self, content: bytes, names: Sequence[str], threads: int) -> None: ...
+    def __init__(self, content: Content, names: Sequence[str], threads: int) -> None: ...
 
     @staticmethod
-    def content_of(call: ModelCall, program: ExportedProgram) -> bytes:
+    def content_of(call: ModelCall, program: ExportedProgram) -> Content:
         """Convert the traced call to a file."""
 
     def bound(self, inputs: Inputs) -> Call:
@@ -82,7 +87,18 @@ FORMS = tuple(Form(suffix, covers) for suffix in FORMATS for covers in ("forward
 
 
 def open_file(file: Location, names: Sequence[str], threads: int) -> GraphFile:
-    return FORMATS[file.name.rpartition(".")[2]](file.read(), names, threads)
+    return FORMATS[file.name.rpartition(".")[2]](read_content(file), names, threads)
+
+
+def read_content(file: Location) -> Content:
+    weights = Location(f"{file.uri}.data")
+    return Content(file.read(), weights.read() if weights.exists() else b"")
+
+
+def write_content(content: Content, file: Location) -> None:
+    file.write(content.graph)
+    if content.weights:
+        Location(f"{file.uri}.data").write(content.weights)
 
 
 @torch.no_grad()
@@ -98,7 +114,7 @@ def time_files(
         call()
         return call
 
-    fit_together = sum(folder.files()[name] for folder, name in files) <= HELD_BYTES
+    fit_together = sum(sum(folder.files().values()) for folder, _ in files) <= HELD_BYTES
     openers: list[Callable[[], Call]] = [partial(warm_call, folder, name) for folder, name in files]
     if fit_together:
         openers = [functools.cache(opener) for opener in openers]
@@ -146,10 +162,19 @@ class Exporter:
             "alone. See docs/deploy.md, or set deploy=none.",
         )
 
-    def write_int8(self, folder: Location, form: Form) -> None:
-        """Quantise the folder's ONNX file. The ranges of the activations come from training rows."""
+    def write_quantised(self, source: Location, target: Location, form: Form, precision: str) -> dict[str, Any]:
+        """Write the ONNX file of the folder `source` in another precision. Returns what was quantised and spared."""
+        file = source / DENSE / "model.onnx"
+        content = read_content(file if file.exists() else source / "model.onnx")
+        calibration = partial(self._calibration, content, form)
+        quantised = quantise(content, precision, calibration, self.threads, self.evaluator.pulse)
+        write_content(quantised.content, target / "model.onnx")
+        (source / INPUTS).copy_file_to(target / INPUTS)
+        return {"quantised": quantised.share, "precise": quantised.precise}
+
+    def _calibration(self, content: Content, form: Form) -> list[Inputs]:
+        """Return what the file takes for some training rows."""
         call = self._call(form)
-        content = (folder / "model.onnx").read()
         fixed_rows = _fixed_rows(call, OnnxFile(content, list(call.example), self.threads))
         size = fixed_rows or min(CALIBRATION_BATCH, self.evaluator.settings.validation_rows)
         seed_all(derive(Purpose.EVALUATE))
@@ -163,7 +188,7 @@ class Exporter:
         for batch in some_rows(self.fold.sample(CALIBRATION_ROWS), CALIBRATION_ROWS).batches(size):
             feed(call.inputs(self.evaluator.place(batch)))
             self.evaluator.pulse()
-        (folder / "int8.onnx").write(int8_bytes(content, calibration))
+        return calibration
 
     def score(self, file: Location, form: Form, rows: Part) -> float:
         """Return the objective on these rows, with the file in the model's place."""
@@ -188,9 +213,12 @@ class Exporter:
         if not row_axes(call.example) <= free_axes(call, graph.program).keys():
             call = self._call(form, batch_size)
             graph = self._export(call, form, wanted - row_axes(call.example), batches)
-        file = FORMATS[form.suffix](graph.content, list(call.example), self.threads)
+        content = stored_sparsely(graph.content) if form.suffix == "onnx" else graph.content
+        file = FORMATS[form.suffix](content, list(call.example), self.threads)
         self._require_the_score(call, _for_any_rows(call, file), rows)
-        (folder / f"model.{form.suffix}").write(graph.content)
+        write_content(content, folder / f"model.{form.suffix}")
+        if content is not graph.content:
+            write_content(graph.content, folder / DENSE / "model.onnx")
         Weights(timed, {"names": list(timed)}).write(folder / INPUTS)
         _say_what_is_fixed(file, wanted)
 

@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from trainables.checks.files import LeftOut, brief
 from trainables.data.batches import map_leaves, tensors_in
 from trainables.export.calls import Arguments, Covers, Inputs, ModelCall, NotCalled, filled, plain, quietly
-from trainables.export.sizes import Axis, Graph, export_for_tried_sizes, is_free, traced_inputs
+from trainables.export.sizes import Axis, Content, Graph, export_for_tried_sizes, is_free, traced_inputs
 from trainables.task import Task
 
 
@@ -21,8 +21,8 @@ class ProgramFile:
 
     checks_sizes: ClassVar[bool] = True
 
-    def __init__(self, content: bytes, names: Sequence[str], threads: int) -> None:
-        program = torch.export.load(io.BytesIO(content))
+    def __init__(self, content: Content, names: Sequence[str], threads: int) -> None:
+        program = torch.export.load(io.BytesIO(content.graph))
         self.module = program.module()
         self.shapes = {
             name: [None if is_free(size) else int(size) for size in traced.shape]
@@ -30,7 +30,7 @@ class ProgramFile:
         }
 
     @staticmethod
-    def content_of(call: ModelCall, program: ExportedProgram) -> bytes:
+    def content_of(call: ModelCall, program: ExportedProgram) -> Content:
         """Save the program. Its checks of sizes need example inputs, but zeros serve, and give no rows away."""
         program.example_inputs = map_leaves(
             program.example_inputs, lambda leaf: torch.zeros_like(leaf) if isinstance(leaf, Tensor) else leaf
@@ -38,7 +38,7 @@ class ProgramFile:
         content = io.BytesIO()
         with quietly():
             torch.export.save(program, content)
-        return content.getvalue()
+        return Content(content.getvalue())
 
     def bound(self, inputs: Inputs) -> Callable[[], Any]:
         return partial(self.module, *(inputs[name] for name in self.shapes))
@@ -101,7 +101,7 @@ def _program_of(task: Task, model: nn.Module, batch: Any, others: Callable[[], I
         with module.register_forward_hook(lambda _module, _args, output: plain(output)):
             program = trace(module, arguments, call.example, free)
         content = ProgramFile.content_of(call, program)
-        loaded = torch.export.load(io.BytesIO(content)).module()
+        loaded = torch.export.load(io.BytesIO(content.graph)).module()
 
         def run(inputs: Inputs) -> list[Tensor]:
             args, kwargs = filled(arguments, list(inputs.values()))
@@ -110,4 +110,4 @@ def _program_of(task: Task, model: nn.Module, batch: Any, others: Callable[[], I
         return Graph(program, content, run, ProgramFile.checks_sizes)
 
     every_axis = [(name, index) for name, tensor in call.example.items() for index in range(tensor.ndim)]
-    return export_for_tried_sizes(call, every_axis, lambda: map(call.inputs, others()), export).content
+    return export_for_tried_sizes(call, every_axis, lambda: map(call.inputs, others()), export).content.graph

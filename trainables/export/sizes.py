@@ -9,7 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -37,6 +37,13 @@ KERNEL_LIMIT = 2**16 - 2
 """Conditions on larger sizes are limits of kernels, not choices of the model."""
 
 
+class Content(NamedTuple):
+    """A graph file's bytes, and those of a second file with its weights if it needs one."""
+
+    graph: bytes
+    weights: bytes = b""
+
+
 @dataclass(frozen=True)
 class Graph:
     """An exported call. `run` calls the file as it was loaded from `content`.
@@ -45,7 +52,7 @@ class Graph:
     """
 
     program: ExportedProgram
-    content: bytes
+    content: Content
     run: Run
     checks_sizes: bool
 

@@ -55,7 +55,7 @@ def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
 
 
 def _renumbered(kept: list[str]) -> dict[str, str]:
-    """Map the names of the blocks that stay to their new ones. Numbers close up, as in a model that is built shorter."""
+    """Map the names of the blocks that stay to their new ones. Numbers close up, as in a shorter model."""
     are_numbers = all(name.isdigit() for name in kept)
     return {name: str(index) if are_numbers else name for index, name in enumerate(kept)}
 

@@ -9,7 +9,7 @@ import copy
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,9 +45,7 @@ class Block(NamedTuple):
 class BlockCutter:
     """`cuts` made `model` out of `uncut`, which sparsity and the patterns refer to. Cuts are checked on `example`."""
 
-    def __init__(
-        self, model: nn.Module, uncut: nn.Module, cuts: Sequence[Surgery], example: Example, cut: Cut
-    ) -> None:
+    def __init__(self, model: nn.Module, uncut: nn.Module, cuts: Sequence[Surgery], example: Example, cut: Cut) -> None:
         self.model = model.eval()
         self.example = example
         self.cut = cut
@@ -273,7 +271,7 @@ def _config_changes(model: nn.Module, stack: str, index: int) -> dict[str, dict[
 
 
 def _shorter_configs(config: Any, length: int, index: int, prefix: str = "") -> Iterator[dict[str, Any]]:
-    """Yield changes that lower one count of this `length`, by dotted name. Lists with an entry for each block follow."""
+    """Yield changes that lower one count of this `length`, by dotted name. Lists of that length follow."""
     values = {prefix + name: value for name, value in vars(config).items() if COUNTS_BLOCKS.search(name)}
     lists = {name: list(value) for name, value in values.items() if isinstance(value, list | tuple)}
     shortened = {name: own[:index] + own[index + 1 :] for name, own in lists.items() if len(own) == length}

@@ -41,13 +41,15 @@ class PruningSettings(Settings):
         "weights",
         description="Single weights, N:M blocks, channels and heads, repeated layers, or the task's `prune_groups`.",
     )
-    criterion: Literal["global", "layer", "lamp", "wanda", "taylor"] | None = Field(
-        None, description="What ranks them. If unset, `taylor` for channels, the loss for layers, and else `global`."
+    criterion: Literal["global", "layer", "lamp", "wanda", "taylor"] = Field(
+        "global", description="How magnitudes are compared. `wanda` weighs them by inputs, and `taylor` by gradients."
     )
-    calibration_rows: Int = Field(128, ge=1, description="Training rows on which inputs, gradients or losses are taken.")
+    calibration_rows: Int = Field(
+        128, ge=1, description="Training rows on which inputs, gradients or losses are taken."
+    )
     measure_norms: bool = Field(True, description="Measure batch norm's statistics again after a cut.")
-    allocation: Literal["uniform", "global"] = Field(
-        "uniform", description="Every layer loses the same share of its channels, or all channels compete."
+    allocation: Literal["uniform", "global", "parameters"] = Field(
+        "uniform", description="Every layer loses the same share, or all channels compete: as equals, or by their size."
     )
     round_to: Int = Field(1, ge=1, description="A wider layer keeps a multiple of this many channels.")
     block: str = Field("2:4", description="N:M keeps N of every M neighbouring inputs.")
@@ -109,7 +111,7 @@ class PruningSettings(Settings):
     @property
     def ranking(self) -> str:
         """The criterion in effect. `loss` ranks layers by the loss without each."""
-        return self.criterion or {"channels": "taylor", "layers": "loss"}.get(self.structure, "global")
+        return "loss" if self.structure == "layers" and self.criterion != "taylor" else self.criterion
 
     @property
     def measures_norms(self) -> bool:
@@ -121,10 +123,8 @@ class PruningSettings(Settings):
         return self.after == "none" or (self.changes_shapes and self.after in ("rewind_lr", "finetune"))
 
     def described(self) -> dict[str, Any]:
-        """Return the settings that name an experiment: those in effect that differ from the first release's defaults."""
-        found = self.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint", "criterion", "measure_norms"})
-        if self.ranking != "global":
-            found["criterion"] = self.ranking
+        """Return the settings that name an experiment: those that differ from the first release's defaults."""
+        found = self.model_dump(mode="json", exclude_defaults=True, exclude={"checkpoint", "measure_norms"})
         return found | ({"measure_norms": True} if self.measures_norms else {})
 
     def idle_reasons(self) -> dict[str, str | bool]:
@@ -167,7 +167,7 @@ class PruningSettings(Settings):
             "global": ("weights", "channels"),
             "wanda": ("weights", "blocks", "channels"),
             "taylor": ("weights", "blocks", "channels", "layers"),
-        }.get(self.ranking, ("weights",))
+        }.get(self.criterion, ("weights",))
         return self.structure not in structures and f"pruning.structure={' or '.join(structures)}"
 
     def allowance(self, dense_score: float) -> float:

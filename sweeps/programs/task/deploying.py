@@ -9,13 +9,15 @@ from torch import nn
 
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import CandidatesJob, DeployCheckJob, DeployJob, ScoreFileJob, TimeFilesJob
-from trainables.checks.files import brief
+from trainables.checks.files import LeftOut
+from trainables.data.parts import Fold
 from trainables.errors import SettingError, import_extra
 from trainables.export.candidates import FORMS, Exporter, time_files
 from trainables.export.onnx import onnx_runtime
 from trainables.models.weights import decode_state, read_weights
+from trainables.pruning.levels import Level
 from trainables.pruning.pruner import Rehearsal, level_spec
-from trainables.storage import Location, StorageError
+from trainables.storage import Location
 from trainables.training.adapting import rebuild, starting_model, whole_weights
 from trainables.training.evaluation import Evaluator
 from trainables.training.parallel import Ranks
@@ -48,8 +50,7 @@ def _trained(inputs: JobInputs, file: str) -> Callable[[], nn.Module]:
 
 
 def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> Any:
-    """Export the untrained baseline, and try the level's cut on it."""
-    level = job.level
+    """Export the untrained baseline, and try the levels' cuts on it."""
     onnx_runtime()
     for module in ("onnx", "onnxscript"):
         import_extra(module, "deploy", "deploy")
@@ -62,37 +63,41 @@ def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> A
     exporter = _exporter(inputs, settings, job, lambda: starting_model(inputs.task, state, settings, 0)[0].eval())
     with tempfile.TemporaryDirectory() as folder:
         form, no_onnx = exporter.write(Location(folder), job.deploy.batch_size)
-    no_cut = None
-    if level is not None:
-        try:
-            Rehearsal(level_spec(inputs.task, inputs.objective, level), level, fold, Ranks(device=CPU)).start(state)
-        except SettingError as error:
-            no_cut = error.problem
-    return {"form": form, "no_onnx": no_onnx, "no_cut": no_cut}
+    cuts = {level.cut.structure: _try_cut(inputs, level, fold, state) for level in job.levels if level.cut}
+    return {"form": form, "no_onnx": no_onnx, "cuts": cuts}
+
+
+def _try_cut(inputs: JobInputs, level: Level, fold: Fold, state: Any) -> dict[str, Any]:
+    """Return the problem with a level's cut, or else the share that it removes and its number of steps."""
+    rehearsal = Rehearsal(level_spec(inputs.task, inputs.objective, level), level, fold, Ranks(device=CPU))
+    try:
+        rehearsal.start(state)
+    except SettingError as error:
+        return {"problem": error.problem}
+    return {"problem": None, "share": rehearsal.lost, "count": len(rehearsal.cuts)}
 
 
 def _export(inputs: JobInputs, settings: TrainSettings, job: CandidatesJob) -> Any:
-    """Write a checkpoint's files and score them. The one in full precision must have the checkpoint's score."""
+    """Write one of a checkpoint's files and score it. The one in full precision must have the checkpoint's score."""
     exporter = _exporter(inputs, settings, job, _trained(inputs, job.weights))
     target = Location(job.folder)
-    form, no_onnx = exporter.write(target, job.deploy.batch_size, job.form, checked=exporter.rows)
-
-    def measured(name: str) -> dict[str, Any]:
-        return {"name": name, "score": exporter.score(target / name, FORMS[form], exporter.rows)}
-
-    files: dict[str, dict[str, Any]] = {settings.precision: measured(f"model.{FORMS[form].suffix}")}
-    no_int8 = None
-    if FORMS[form].suffix == "onnx":
+    found: dict[str, Any] = {
+        "form": job.form,
+        "no_onnx": None,
+        "data_fields": getattr(inputs.task, "data_fields", None),
+    }
+    facts = {}
+    if job.source is None:
+        found["form"], found["no_onnx"] = exporter.write(target, job.deploy.batch_size, job.form, checked=exporter.rows)
+    else:
         try:
-            exporter.write_int8(target, FORMS[form])
-            files["int8"] = measured("int8.onnx")
-        except StorageError:
-            raise
-        except Exception as error:
-            (target / "int8.onnx").delete()
-            no_int8 = brief(error)
-    found = {"form": form, "precisions": files, "no_onnx": no_onnx, "no_int8": no_int8}
-    return found | {"data_fields": getattr(inputs.task, "data_fields", None)}
+            facts = exporter.write_quantised(Location(job.source), target, FORMS[job.form], job.precision)
+        except LeftOut as reason:
+            return found | {"precisions": {}, "left_out": str(reason)}
+    form = FORMS[found["form"]]
+    name = f"model.{form.suffix}"
+    measured = {"name": name, "score": exporter.score(target / name, form, exporter.rows)}
+    return found | {"precisions": {job.precision if job.source else settings.precision: measured | facts}}
 
 
 def _time(inputs: JobInputs, settings: TrainSettings, job: TimeFilesJob) -> Any:

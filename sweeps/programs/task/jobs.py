@@ -150,21 +150,26 @@ class DeployJob(TaskJob):
 
 @dataclass(frozen=True, kw_only=True)
 class DeployCheckJob(DeployJob):
-    """Export the untrained baseline, and try on it the cut of `level`."""
+    """Export the untrained baseline, and try on it the cut of each of the `levels`."""
 
-    level: Level | None
+    levels: list[Level]
 
     def relocated(self, code: str | None, move: Move) -> Self:
-        return replace(super().relocated(code, move), level=self.level and _moved(self.level, move))
+        return replace(super().relocated(code, move), levels=[_moved(level, move) for level in self.levels])
 
 
 @dataclass(frozen=True, kw_only=True)
 class CandidatesJob(DeployJob):
-    """Write a checkpoint's files into `folder`, and score them. `form` is the first form of file to try."""
+    """Write a checkpoint's file in one precision into `folder`, and score it. `form` is the first form to try.
+
+    A quantised file is made from the one in full precision, whose folder is `source`.
+    """
 
     weights: str
     folder: str
     form: int
+    precision: str
+    source: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

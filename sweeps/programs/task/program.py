@@ -17,6 +17,7 @@ from sweeps.protocol import Job, Setup
 from sweeps.serving.model_code import refuse_secrets_in_code
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
+from trainables.export.settings import DeploySettings
 from trainables.identity import stored_defaults
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings
@@ -69,7 +70,13 @@ class TaskProgram(Program):
 
     @property
     def settings_classes(self) -> dict[str, type]:
-        return {"task": self.task_class, "train": TrainSettings, "folds": FoldSettings, "pruning": PruningSettings}
+        return {
+            "task": self.task_class,
+            "train": TrainSettings,
+            "folds": FoldSettings,
+            "pruning": PruningSettings,
+            "deploy": DeploySettings,
+        }
 
     @property
     def reports_on_levels(self) -> bool:

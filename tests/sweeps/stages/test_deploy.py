@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import sweeps
 from sweeps.errors import SweepError
 from sweeps.programs.task import jobs
 from sweeps.signals import Interrupted
@@ -35,6 +36,15 @@ class Net(toy.Net):
 class NoOnnx(toy.Toy):
     def model(self, state):
         return Net(self.width)
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x).tanh() / 100
+
+@dataclass(frozen=True)
+class Deep(toy.Toy):
+    def model(self, state):
+        return torch.nn.Sequential(torch.nn.Sequential(Block(8, 8), Block(8, 8), Block(8, 8)), torch.nn.Linear(8, 2))
 
 @dataclass(frozen=True)
 class Penalised(toy.Toy):
@@ -94,12 +104,14 @@ def test_every_figure_is_that_of_the_file_and_only_two_files_meet_the_test_set(f
     rows, deployed = read_csv(folder / "deploy/candidates.csv"), read_json(folder / "summary.json")["deploy"]
     assert list(rows[0])[:7] == ["trial", "sparsity", "precision", "score", "bytes", "latency_ms", "chosen"]
     kinds = [(float(row["sparsity"]), row["precision"]) for row in rows]
-    assert kinds == [(0, "fp32"), (0, "int8"), (0.75, "fp32"), (0.75, "int8")]
+    assert {(0, "fp32"), (0.75, "fp32"), (0.75, "w4")} <= set(kinds)
+    assert (0, "int8") not in kinds and (0, "w8") not in kinds  # neither could be the smallest
+    assert [row["file"] for row in rows if row["latency_ms"]] == [rows[0]["file"], chosen_row(folder)["file"]]
     for row in rows:
         file = folder / "deploy" / row["file"]
         assert (float(row["score"]), int(row["bytes"])) == (loss_of(file, "val"), file.stat().st_size)
         assert b"toy.py" not in file.read_bytes()
-    assert len({row["score"] for row in rows}) == 4
+    assert len({row["score"] for row in rows}) == len(rows)
     assert (folder / "deploy/model.onnx").stat().st_size == min(int(row["bytes"]) for row in rows)
     assert deployed["chosen"]["test_score"] == loss_of(folder / "deploy/model.onnx", "test")
     assert deployed["dense"]["test_score"] == pytest.approx(read_json(folder / "summary.json")["best"]["test_score"])
@@ -108,13 +120,49 @@ def test_every_figure_is_that_of_the_file_and_only_two_files_meet_the_test_set(f
     assert "Score against latency" in page and "Deployed: deploy/model.onnx is trial" in page
 
 
-def test_another_goal_or_tolerance_chooses_anew_among_the_same_files(space):
-    folder = sweep_inline(space, "deploy=fastest", "deploy.tolerance=10", *ONE_LEVEL, pool=(pool := InlinePool()))
+def test_another_goal_or_tolerance_chooses_anew_and_makes_only_the_files_that_are_missing(space):
+    words = ("deploy=fastest", "deploy.tolerance=10", *ONE_LEVEL)
+    folder = sweep_inline(space, *words, pool=(pool := InlinePool()))
     rows = read_csv(folder / "deploy/candidates.csv")
-    assert chosen_row(folder) == min(rows, key=lambda row: float(row["latency_ms"]))
-    sweep_inline(space, "deploy=smallest", "deploy.tolerance_abs=0", *ONE_LEVEL, pool=pool)
-    assert chosen_row(folder)["file"] == min(rows, key=lambda row: float(row["score"]))["file"]
-    assert set(steps(pool)) <= {"test"}
+    assert [row["precision"] for row in rows if float(row["sparsity"]) == 0] == ["fp32"]
+    assert chosen_row(folder) == min(rows[1:], key=lambda row: float(row["latency_ms"]))
+    assert {job.precision for job in pool.jobs if isinstance(job, jobs.CandidatesJob)} <= {"w8", "int8"}
+    sweep_inline(space, *words, pool=(pool := InlinePool()))
+    assert not steps(pool)
+    sweep_inline(space, "deploy=smallest", "deploy.tolerance_abs=0", *ONE_LEVEL)
+    rows = read_csv(folder / "deploy/candidates.csv")
+    assert chosen_row(folder) == min(rows, key=lambda row: float(row["score"]))
+
+
+def test_a_limit_gives_the_best_file_that_fits_and_says_how_near_the_nearest_came(space):
+    (folder,) = space.parent.glob("results/toy-*")
+    smallest = int(chosen_row(folder)["bytes"])
+    sweep_inline(space, f"deploy.max_bytes={2 * smallest}", "deploy.max_latency_ms=1000", *ONE_LEVEL)
+    fitting = [row for row in read_csv(folder / "deploy/candidates.csv") if int(row["bytes"]) <= 2 * smallest]
+    assert len(fitting) > 1 and chosen_row(folder) == min(fitting, key=lambda row: float(row["score"]))
+    assert (folder / "deploy/model.onnx").stat().st_size <= 2 * smallest
+    assert f"the best file that fits deploy.max_bytes={2 * smallest} and" in (folder / "report.html").read_text()
+    with pytest.raises(SweepError, match=f"No file fits deploy.max_bytes=100. .* w4.* with {smallest:,} bytes"):
+        sweep_inline(space, "deploy=smallest", "deploy.max_bytes=100", *ONE_LEVEL)
+    assert not (folder / "deploy/model.onnx").exists() and "deploy" not in read_json(folder / "summary.json")
+    with pytest.raises(SweepError, match=r"No file fits deploy.max_latency_ms=1e-06. .* ms, which is .*x the limit"):
+        sweep_inline(space, "deploy.max_latency_ms=1e-6", "deploy.precisions=w4", *ONE_LEVEL)
+
+
+def test_nothing_is_trained_or_quantised_once_the_dense_file_fits(space):
+    folder = sweep_inline(space, "deploy.max_bytes=1000000", pool=(pool := InlinePool()))
+    assert [row["precision"] for row in read_csv(folder / "deploy/candidates.csv")] == ["fp32"]
+    assert not [job for job in pool.jobs if isinstance(job, jobs.LevelJob) and job.level.number]
+
+
+def test_a_level_with_pruned_weights_ships_without_its_zeros(space):
+    words = ("pruning=oneshot", "pruning.sparsity=0.95", "deploy.leaders=1", "deploy.precisions=fp32")
+    folder = sweep_inline(space, "deploy=smallest", "deploy.tolerance=10", *words)
+    deployed = read_json(folder / "summary.json")["deploy"]
+    assert deployed["chosen"]["bytes"] < deployed["dense"]["bytes"] / 4
+    x = torch.randn(5, 8)
+    expected = sweeps.load(folder).pruned_model(x).detach()
+    torch.testing.assert_close(torch.from_numpy(outputs(folder / "deploy/model.onnx", x)), expected)
 
 
 def test_a_damaged_candidate_is_exported_again_also_after_an_interruption(space):
@@ -154,11 +202,15 @@ def test_mlflow_serves_the_file_under_the_alias_deployed(finished, tmp_path):
 
 
 @pytest.mark.parametrize(("goal", "lost"), [("smallest", 10 / 32), ("fastest", 8 / 32)])
-def test_without_a_preset_the_leaders_lose_channels_until_they_leave_the_tolerance(tmp_path, goal, lost):
+def test_without_a_preset_a_leader_loses_channels_until_it_leaves_the_tolerance(tmp_path, goal, lost):
     space = write_space(tmp_path, **SPACE | {"task": {"width": 32, "fault": "worsen", "fault_step": 1}})
-    folder = sweep_inline(space, f"deploy={goal}", "deploy.tolerance_abs=0", pool=InlinePool(slots=2))
-    rows = read_csv(folder / "deploy/candidates.csv")
-    assert {(row["trial"], float(row["sparsity"])) for row in rows} == {(t, s) for t in "01" for s in (0, lost)}
+    folder = sweep_inline(space, f"deploy={goal}", "deploy.tolerance_abs=0", pool=(pool := InlinePool(slots=2)))
+    (level,) = [job.level for job in pool.jobs if isinstance(job, jobs.LevelJob) and job.level.number]
+    assert read_json(folder / "pruning/levels" / level.key / "level.json")["result"]["metrics"]["sparsity"] == lost
+    winner = str(read_json(folder / "summary.json")["best"]["trial"])
+    assert {(row["trial"], float(row["sparsity"])) for row in read_csv(folder / "deploy/candidates.csv")} == {
+        (winner, 0)
+    }
     assert not (folder / "pruning.csv").exists()
 
 
@@ -166,7 +218,7 @@ def test_any_complete_trial_can_be_named_although_its_weights_were_cleaned_away(
     (folder,) = space.parent.glob("results/toy-*")
     for file in folder.glob("trials/0000/fold-0/best-*"):
         file.unlink()
-    sweep_inline(space, "deploy=fastest", "deploy.trial=0", "pruning=none")
+    sweep_inline(space, "deploy=fastest", "deploy.trial=0", "pruning=none", "deploy.precisions=int8")
     rows = read_csv(folder / "deploy/candidates.csv")
     assert [(row["trial"], row["precision"]) for row in rows] == [("0", "fp32"), ("0", "int8")]
     assert float(rows[0]["score"]) == pytest.approx(float(read_csv(folder / "trials.csv")[0]["score"]), rel=1e-5)
@@ -193,6 +245,15 @@ def test_a_model_that_onnx_cannot_hold_is_named_before_the_search_and_ships_as_a
     assert declared(model) == [("float32", (-1, 8)), ("float32", (-1, 2))]
 
 
+def test_without_a_preset_repeated_blocks_go_one_by_one_and_only_the_last_level_is_exported(tmp_path):
+    words = ("deploy=smallest", "deploy.tolerance=10", "deploy.precisions=fp32", "deploy.structures=layers")
+    folder = sweep_inline(odd_space(tmp_path, "Deep"), *words, pool=(pool := InlinePool()))
+    levels = [job.level.sparsity for job in pool.jobs if isinstance(job, jobs.LevelJob)]
+    assert levels == pytest.approx([0, 1 / 3, 2 / 3])
+    assert (chosen_row(folder)["structure"], float(chosen_row(folder)["sparsity"])) == ("layers", pytest.approx(2 / 3))
+    assert steps(pool).count("export") == 2
+
+
 def test_an_objective_that_no_file_can_give_is_refused_before_the_search(tmp_path):
     with pytest.raises(SettingError, match="val/loss comes from the task's loss, which uses weights outside"):
         sweep_inline(odd_space(tmp_path, "Penalised"), "deploy=fastest", pool=(pool := InlinePool()))
@@ -209,6 +270,7 @@ def test_a_missing_extra_is_named_before_the_search(tmp_path, monkeypatch):
     ("words", "message"),
     [
         (["deploy=quickest"], "'fastest' or 'smallest'"),
+        (["deploy=none", "deploy.max_bytes=9"], "deploy.max_bytes would have no effect"),
         (["deploy.trial=1"], "deploy.trial would have no effect: it needs deploy=fastest"),
         (["deploy=fastest", "deploy.tolerance=0.1", "deploy.tolerance_abs=0.1"], "deploy.tolerance would have no"),
         (["deploy=fastest", "deploy.threads=choice(1,2)"], "cannot be searched"),

@@ -13,7 +13,9 @@ from tests.trainables.huggingface import tiny
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.export.candidates import FORMS, Exporter
-from trainables.export.onnx import int8_bytes, onnx_runtime
+from trainables.export.onnx import onnx_runtime
+from trainables.export.precisions import quantise
+from trainables.export.sizes import Content
 from trainables.storage import Location
 from trainables.training.adapting import fresh_model
 from trainables.training.evaluation import Evaluator
@@ -61,15 +63,15 @@ def exporter_of(task, metric):
 def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes_any_length(tmp_path):
     exporter, folder = exporter_of(Bert(), "val/loss"), Location(str(tmp_path))
     assert exporter.write(folder, batch_size=1) == (0, None)
-    exporter.write_int8(folder, FORMS[0])
+    exporter.write_quantised(folder, folder / "int8", FORMS[0], "int8")
     losses = {}
-    for name in ("model.onnx", "int8.onnx"):
+    for name in ("model.onnx", "int8/model.onnx"):
         session, batch = onnx_runtime().InferenceSession(str(tmp_path / name)), exporter.rows.batch(0, 8)
         logits = session.run(["logits"], {key: batch[key].numpy() for key in ("input_ids", "attention_mask")})[0]
         losses[name] = nn.functional.cross_entropy(torch.from_numpy(logits), batch["labels"]).item()
         assert exporter.score(folder / name, FORMS[0], exporter.rows) == pytest.approx(losses[name], rel=1e-3)
     assert losses["model.onnx"] == pytest.approx(exporter.evaluator.metrics("val", exporter.rows)["val/loss"], rel=1e-4)
-    assert losses["int8.onnx"] != pytest.approx(losses["model.onnx"], rel=2e-3)
+    assert losses["int8/model.onnx"] != pytest.approx(losses["model.onnx"], rel=2e-3)
 
 
 def test_a_predict_that_uses_weights_beyond_forward_is_exported_whole_and_without_the_labels(tmp_path):
@@ -97,6 +99,7 @@ def test_int8_keeps_a_relu_that_cannot_be_folded_into_its_layer(skips):
     torch.manual_seed(0)
     model, x = ReluElsewhere(skips).eval(), torch.randn(16, 1, 8, 8)
     exported = torch.onnx.export(model, (x,), input_names=["x"], verbose=False).model_proto
-    session = onnx_runtime().InferenceSession(int8_bytes(exported.SerializeToString(), [{"x": x}]))
+    quantised = quantise(Content(exported.SerializeToString()), "int8", lambda: [{"x": x}], threads=1)
+    session = onnx_runtime().InferenceSession(quantised.content.graph)
     (found,) = session.run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model(x).detach(), atol=0.04, rtol=0)

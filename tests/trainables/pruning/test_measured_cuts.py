@@ -59,8 +59,8 @@ def test_taylor_keeps_the_channels_whose_gates_move_the_loss_most(cut):
     losses = [F.mse_loss(net[2](net[:2](x) * gates), y) for x, y in batches_of_four()]
     kept = sum(torch.autograd.grad(loss, gates)[0].square() for loss in losses).topk(8).indices.sort().values
     net.requires_grad_(False)[2].bias.requires_grad_(True)
-    assert torch.equal(cut(net, structure="channels").fitted.model[0].weight, net[0].weight[kept])
-    assert 0 not in kept and cut(net, structure="channels", criterion="global").fitted.model[0].weight[0, 0] == 9
+    assert torch.equal(cut(net, structure="channels", criterion="taylor").fitted.model[0].weight, net[0].weight[kept])
+    assert 0 not in kept and cut(net, structure="channels").fitted.model[0].weight[0, 0] == 9
 
 
 def test_taylor_keeps_the_weights_with_the_largest_products_with_their_gradients(cut):

@@ -12,7 +12,7 @@ from trainables.models.layers import inputs_first, layer_kinds, layer_name, name
 from trainables.models.patterns import inside, select
 from trainables.models.surgery import Surgery, named_tensors, replay_cuts
 from trainables.pruning.channels.checking import CutCheck
-from trainables.pruning.channels.groups import Group, find_groups, marked, squared_norms
+from trainables.pruning.channels.groups import Group, find_groups, marked, parameter_counts, squared_norms
 from trainables.pruning.channels.resizing import Resizing
 from trainables.pruning.channels.shares import global_shares, lowest_units
 from trainables.pruning.channels.tracing import tensor_aliases, trace
@@ -120,8 +120,9 @@ class ChannelCutter:
                 scores[band] = measured[band]
         groups = [group for group in self.groups if group.bands]
         shares = [max(1 - sparsity, self.cut.floor)] * len(groups)
-        if groups and self.cut.allocation == "global":
-            shares = global_shares(groups, scores, 1 - sparsity, self.cut.floor)
+        if groups and self.cut.allocation != "uniform":
+            costs = parameter_counts(self.model, self.wiring) if self.cut.allocation == "parameters" else None
+            shares = global_shares(groups, scores, 1 - sparsity, self.cut.floor, costs)
         round_to = self.cut.round_to
         lowest = [lowest_units(group, scores, share, round_to) for group, share in zip(groups, shares, strict=True)]
         return [(group, units) for group, units in zip(groups, lowest, strict=True) if len(units)]

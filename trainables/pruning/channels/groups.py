@@ -133,9 +133,22 @@ def squared_loss_changes(model: nn.Module, wiring: Wiring, gradients: Iterable[M
             if axis.name in own:
                 gradient = own[axis.name]
                 products = (model.get_parameter(axis.name).detach().to(gradient.device) * gradient.conj()).real
-                changes.index_add_(0, wiring.units(wiring.nodes[axis]), _sum_per_node(products.float(), axis).to(scores))
+                changes.index_add_(
+                    0, wiring.units(wiring.nodes[axis]), _sum_per_node(products.float(), axis).to(scores)
+                )
         scores += changes.square()
     return scores
+
+
+def parameter_counts(model: nn.Module, wiring: Wiring) -> Tensor:
+    """For each unit, how many parameters go with it."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    counts = torch.zeros(len(wiring), dtype=torch.float64)
+    for axis, nodes in wiring.nodes.items():
+        if axis.name in parameters:
+            each = torch.tensor(parameters[axis.name].numel() / len(nodes), dtype=torch.float64)
+            counts.index_add_(0, wiring.units(nodes), each.expand(len(nodes)))
+    return counts
 
 
 def _sum_per_node(values: Tensor, axis: Axis) -> Tensor:

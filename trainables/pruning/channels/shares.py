@@ -29,11 +29,14 @@ def _step(group: Group, round_to: int) -> int:
     return round_to // math.gcd(round_to, max(1, round(channels_per_unit * len(group.bands))))
 
 
-def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: float) -> list[float]:
+def global_shares(
+    groups: Sequence[Group], scores: Tensor, share: float, floor: float, costs: Tensor | None = None
+) -> list[float]:
     """The share that each group keeps if all units compete, and together they keep `share` of their channels.
 
     Scores are normalised as by LAMP, which ignores a layer's scale and spares narrow layers. Dividing by the layer's
-    mean instead lets whole layers collapse. A head weighs as much as its channels.
+    mean instead lets whole layers collapse. A head weighs as much as its channels, or each unit as much as its
+    entry in `costs`.
     """
     ranks = []
     weights = []
@@ -42,8 +45,9 @@ def global_shares(groups: Sequence[Group], scores: Tensor, share: float, floor: 
         weight = group.channels / sum(map(len, group.bands))
         for band in group.bands:
             safe = keep_highest(scores[band], max(1, math.ceil(floor * len(band) / group.left)))
-            per_channel = lamp_scores(scores[band]) / (weight * len(group.bands))
-            ranks.append(per_channel.masked_fill(safe, math.inf))
+            cost = weight if costs is None else costs[band]
+            per_cost = lamp_scores(scores[band]) / (cost * len(group.bands))
+            ranks.append(per_cost.masked_fill(safe, math.inf))
             weights.append(torch.full((len(band),), weight, dtype=torch.float64))
             owners.append(torch.full((len(band),), index))
     rank, order = torch.cat(ranks).sort(descending=True, stable=True)

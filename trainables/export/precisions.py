@@ -1,0 +1,394 @@
+"""An ONNX file with fewer bits, made with ONNX Runtime's quantisers.
+
+    int8        weights and activations, in ranges from training rows
+    w8, w4      weights alone, in blocks with a scale each: matrices, convolutions and embeddings
+    int8+fp32   int8, but for the layers that cause most of its error
+    w4+w8       the same for w4
+
+Those quantisers pass over some operators in silence, so what was quantised is counted in the finished file.
+"""
+
+import importlib
+import logging
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainables.checks.files import LeftOut
+from trainables.export.calls import Inputs, quietly
+from trainables.export.graphs import EXTERNAL_DATA, GraphEditor, attribute, model_content, read_model
+from trainables.export.onnx import onnx_runtime, open_session
+from trainables.export.sizes import Content
+from trainables.export.sparse import stored_sparsely
+
+INT8_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather", "MaxPool", "Relu", "Reshape"]
+"""The operators that hold weights, and those that pass int8 on unchanged. Norms, sums and softmax stay in fp32."""
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Gather", "LSTM", "GRU", "RNN")
+LAYOUTS = ("Transpose", "Reshape", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze")
+"""What may lie between a weight and its layer."""
+BLOCK_SIZES = {4: (16, 32, 64), 8: (16, 32, 64, 128)}
+"""By bits. A weight takes the one that stores it in the fewest bytes, since rows are padded to whole blocks."""
+PACKING_BYTES = 300
+"""About what the nodes for one packed weight take."""
+PROBED_OUTPUTS = 1000
+"""Each layer's error is measured on as many batches as give this many numbers, and on four at most."""
+
+
+class Quantised(NamedTuple):
+    """`share` is that of the weights which are no longer floats. The layers in `precise` were spared."""
+
+    content: Content
+    share: float
+    precise: list[str]
+
+
+def quantise(
+    content: Content,
+    precision: str,
+    calibration: Callable[[], Sequence[Inputs]],
+    threads: int,
+    pulse: Callable[[], None] = lambda: None,
+) -> Quantised:
+    """Return an fp32 file in this precision, or raise `LeftOut`. `calibration` gives inputs from training rows."""
+    onnx_runtime()
+    source = GraphEditor(read_model(content))
+    weights = find_weights(source)
+    plain, _, is_mixed = precision.partition("+")
+    inputs = calibration() if is_mixed or plain == "int8" else []
+    precise = _most_harmed(content, plain, inputs, threads, pulse) if is_mixed else []
+    if plain == "int8":
+        result = _int8(source, inputs, [weights[name] for name in precise], pulse)
+    else:
+        for name, weight in weights.items():
+            _pack(source, weight, 8 if name in precise else int(plain.removeprefix("w")))
+            pulse()
+        result = source.finish()
+    floats = {tensor.name for tensor in read_graph(result).initializer if tensor.data_type == tensor.FLOAT}
+    quantised = sum(weight.size for name, weight in weights.items() if name not in floats)
+    if not quantised:
+        raise LeftOut("none of its weights can be quantised, or is large enough to gain from it")
+    share = quantised / sum(weight.size for weight in weights.values())
+    return Quantised(stored_sparsely(result), share, precise)
+
+
+def read_graph(content: Content) -> Any:
+    """Return the graph without its external weights."""
+    import onnx
+
+    return onnx.load_from_string(content.graph).graph
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant that layers multiply by or look up in.
+
+    As a matrix it has a row for each output or entry. `products` and `lookups` are the nodes that use it just so.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    layers: list[Any]
+    products: list[Any]
+    lookups: list[Any]
+    is_transposed: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def as_matrix(self, array: np.ndarray) -> np.ndarray:
+        if self.is_transposed:
+            return array.T
+        is_kernel = any(node.op_type.startswith("Conv") for node in self.layers)
+        return array.reshape(len(array), -1) if is_kernel else array.reshape(-1, array.shape[-1])
+
+    def from_matrix(self, matrix: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(matrix.T if self.is_transposed else matrix.reshape(self.shape), np.float32)
+
+
+def find_weights(editor: GraphEditor) -> dict[str, Weight]:
+    found = {}
+    for name, tensor in editor.tensors.items():
+        layers = _layers_of(editor, name) if tensor.data_type == tensor.FLOAT and len(tensor.dims) > 1 else []
+        if not layers or not np.isfinite(editor.array(name)).all():
+            continue
+        products: dict[bool, list[Any]] = {False: [], True: []}
+        lookups = []
+        for node in editor.readers[name] if len(tensor.dims) == 2 else []:
+            if node.op_type == "Gather" and attribute(node, "axis", 0) == 0:
+                lookups.append(node)
+            elif node.op_type == "Transpose" and attribute(node, "perm", [1, 0]) == [1, 0]:
+                for reader in editor.readers[node.output[0]]:
+                    if _multiplies_by(reader, node.output[0]):
+                        products[bool(attribute(reader, "transB", 0))].append(reader)
+            elif _multiplies_by(node, name):
+                products[not attribute(node, "transB", 0)].append(node)
+        is_transposed = bool(products[True] and not products[False] and not lookups)
+        found[name] = Weight(name, tuple(tensor.dims), layers, products[is_transposed], lookups, is_transposed)
+    return found
+
+
+def _layers_of(editor: GraphEditor, name: str) -> list[Any]:
+    """Return the nodes that take a tensor as their weight. The last inputs of recurrent layers are no weights."""
+    layers = []
+    for node in editor.readers[name]:
+        if node.op_type in LAYERS and name in node.input[: 2 if node.op_type == "Gemm" else 3]:
+            layers.append(node)
+        elif node.op_type in LAYOUTS and (node.op_type != "Concat" or all(one in editor.tensors for one in node.input)):
+            layers += [layer for output in node.output for layer in _layers_of(editor, output)]
+    return layers
+
+
+def _multiplies_by(node: Any, name: str) -> bool:
+    """Tell whether a node is a plain product with this tensor on the right, perhaps with a bias."""
+    is_plain = all(attribute(node, key, value) == value for key, value in (("alpha", 1), ("beta", 1), ("transA", 0)))
+    return node.op_type in ("MatMul", "Gemm") and node.input[1] == name and node.input[0] != name and is_plain
+
+
+# Weights alone
+
+
+class Blocks(NamedTuple):
+    """A matrix in the layout that MatMulNBits and GatherBlockQuantized both read, so that tied weights are stored once.
+
+    `packed` is (rows, blocks, bytes), and `scales` is (rows, blocks). Without `zeros`, zero is the middle of the range.
+    """
+
+    bits: int
+    size: int
+    packed: np.ndarray
+    scales: np.ndarray
+    zeros: np.ndarray | None
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, bits: int) -> "Blocks":
+        nbits = _nbits_quantiser()
+        size = min(BLOCK_SIZES[bits], key=lambda one: math.ceil(matrix.shape[1] / one) * (one * bits / 8 + 4))
+        # Pruned weights all get the same code only in a symmetric range, and can then be left out of the file.
+        is_symmetric = bits == 8 or np.count_nonzero(matrix) < matrix.size / 4
+        quantiser = nbits.DefaultWeightOnlyQuantizer(nbits.DefaultWeightOnlyQuantConfig(size, is_symmetric, bits=bits))
+        packed, scales, zeros = quantiser.qbits_block_quant(np.ascontiguousarray(matrix.T))
+        if is_symmetric and (padding := -matrix.shape[1] % size * bits // 8):
+            packed[:, -1, -padding:] = 0x80 if bits == 8 else 0x88
+        return cls(bits, size, packed, scales, None if is_symmetric else zeros)
+
+    def values(self) -> np.ndarray:
+        """Return the matrix that 4-bit blocks stand for, with its padding."""
+
+        def unpacked(pairs: np.ndarray) -> np.ndarray:
+            return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1).astype(np.float32)
+
+        zeros = 8 if self.zeros is None else unpacked(self.zeros)[:, : self.scales.shape[1], None]
+        return ((unpacked(self.packed) - zeros) * self.scales[..., None]).reshape(len(self.packed), -1)
+
+
+def _nbits_quantiser() -> ModuleType:
+    """Import it. It sets up logging for the whole process, unless the root logger has a handler."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        return importlib.import_module("onnxruntime.quantization.matmul_nbits_quantizer")
+    finally:
+        logging.root.removeHandler(handler)
+
+
+def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
+    """Store a weight in blocks, if that is smaller.
+
+    Products and lookups then read the blocks. For any other layer, the runtime unpacks them as it loads the file.
+    """
+    matrix = weight.as_matrix(editor.array(weight.name))
+    rows, columns = matrix.shape
+    blocks = Blocks.of(matrix, bits)
+    if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES >= matrix.nbytes:
+        return
+    packed, *ranges = (editor.constant(array) for array in blocks[2:] if array is not None)
+    shared = {"bits": bits, "block_size": blocks.size}
+    for node in weight.products:
+        bias = [name for name in node.input[2:] if name]
+        sizes = {"K": columns, "N": rows, "accuracy_level": 4}  # which multiplies in int8, several times as fast
+        output = editor.new_name() if bias else node.output[0]
+        editor.add("com.microsoft.MatMulNBits", [node.input[0], packed, *ranges], output, **shared, **sizes)
+        if bias:
+            editor.add("Add", [output, *bias], node.output[0])
+
+    table = editor.add("Reshape", [packed, editor.constant([rows, -1])])
+
+    def look_up(indices: str) -> str:
+        inputs = [table, indices, *ranges]
+        padded = editor.add("com.microsoft.GatherBlockQuantized", inputs, gather_axis=0, quantize_axis=1, **shared)
+        if columns % blocks.size == 0:
+            return padded
+        return editor.add("Slice", [padded, *map(editor.constant, ([0], [columns], [-1]))])
+
+    for node in weight.lookups:
+        editor.add("Identity", [look_up(node.input[1])], node.output[0])
+    whole = look_up(editor.add("Range", map(editor.constant, (0, rows, 1))))
+    if weight.is_transposed:
+        editor.add("Transpose", [whole], weight.name)
+    else:
+        editor.add("Reshape", [whole, editor.constant(weight.shape)], weight.name)
+
+
+# Weights and activations
+
+
+def _int8(
+    source: GraphEditor, calibration: Sequence[Inputs], precise: Collection[Weight], pulse: Callable[[], None]
+) -> Content:
+    """Return the model with int8 weights, and activations in the ranges that these inputs give."""
+    import onnx
+    from onnxruntime import quantization
+
+    graph = source.model.graph
+    names = [value.name for value in graph.input]
+    for index, node in enumerate(graph.node):
+        node.name = node.name or f"node_{index}"
+    spared = {node.name for weight in precise for node in weight.layers}
+    spared |= _unfusable_relus(graph, spared)
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration])
+
+        def get_next(self) -> Any:
+            pulse()
+            return next(self.feeds, None)
+
+    content = model_content(source.model)
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        Path(folder, "model.onnx").write_bytes(content.graph)
+        Path(folder, EXTERNAL_DATA).write_bytes(content.weights)
+        quantization.quantize_static(
+            Path(folder, "model.onnx"),
+            Path(folder, "int8.onnx"),
+            Reader(),
+            quant_format=quantization.QuantFormat.QOperator,
+            op_types_to_quantize=INT8_OPERATORS,
+            nodes_to_exclude=sorted(spared),
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # full-range weights overflow on processors without VNNI, so scores would vary
+            use_external_data_format=bool(content.weights),
+        )
+        return GraphEditor(onnx.load(Path(folder, "int8.onnx"))).finish()
+
+
+def _unfusable_relus(graph: Any, spared: Collection[str]) -> set[str]:
+    """Name the ReLUs that the quantiser must leave alone.
+
+    It drops each ReLU, and trusts the range of the layer before it to cut off negative values. That fails if something
+    lies between the two, such as a pooling, or if the layer's output is also used elsewhere.
+    """
+    uses = Counter([name for node in graph.node for name in node.input] + [value.name for value in graph.output])
+    layers = [node for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul") and node.name not in spared]
+    fusable = {node.output[0] for node in layers}
+    relus = [node for node in graph.node if node.op_type == "Relu"]
+    return {node.name for node in relus if node.input[0] not in fusable or uses[node.input[0]] > 1}
+
+
+# Which layers stay more precise
+
+
+def _most_harmed(
+    content: Content, precision: str, calibration: Sequence[Inputs], threads: int, pulse: Callable[[], None]
+) -> list[str]:
+    """Name the weights whose share of the error is above their share of the cost of sparing them.
+
+    With 4 bits that cost is bytes. int8 is there for speed, to which every layer counts alike.
+    """
+    editor = GraphEditor(read_model(content))
+    weights = find_weights(editor)
+    errors = _layer_errors(editor, weights, precision, calibration, threads, pulse)
+    costs = {name: 1 if precision == "int8" else weights[name].size for name in errors}
+    total = sum(errors.values())
+    harmed = [name for name in errors if errors[name] * sum(costs.values()) > costs[name] * total]
+    if sum(errors[name] for name in harmed) <= total / 2:
+        raise LeftOut("no few of its layers cause most of the error")
+    return harmed
+
+
+def _layer_errors(
+    editor: GraphEditor,
+    weights: Mapping[str, Weight],
+    precision: str,
+    calibration: Sequence[Inputs],
+    threads: int,
+    pulse: Callable[[], None],
+) -> dict[str, float]:
+    """Return the squared error of the model's outputs with each layer alone rounded.
+
+    One session serves all layers: a call may give it other weights, and switch on the rounding of activations.
+    """
+    import onnx
+
+    graph = editor.model.graph
+    names = [value.name for value in graph.input]
+    arrays = {name: editor.array(name) for name in weights}
+    switches = {name: _add_rounding(editor, weight) for name, weight in weights.items() if precision == "int8"}
+    for name in [*weights, *filter(None, switches.values())]:
+        tensor = editor.tensors[name]
+        graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+    session = open_session(editor.finish(), threads)
+
+    feeds = []
+    expected: list[list[np.ndarray]] = []
+    for inputs in calibration[:4]:
+        if sum(output.size for outputs in expected for output in outputs) < PROBED_OUTPUTS:
+            feeds.append({name: inputs[name].contiguous().numpy() for name in names})
+            expected.append(session.run(None, feeds[-1]))
+    errors = {}
+    for name, weight in weights.items():
+        matrix = weight.as_matrix(arrays[name])
+        rounded = _in_7_bits(matrix) if precision == "int8" else Blocks.of(matrix, 4).values()[:, : matrix.shape[1]]
+        changes = {name: weight.from_matrix(rounded)}
+        if switch := switches.get(name):
+            changes[switch] = np.array(True)
+        errors[name] = sum(
+            _squared_error(one, other)
+            for feed, outputs in zip(feeds, expected, strict=True)
+            for one, other in zip(outputs, session.run(None, feed | changes), strict=True)
+        )
+        pulse()
+    return errors
+
+
+def _add_rounding(editor: GraphEditor, weight: Weight) -> str | None:
+    """Let a new constant switch on the rounding of what a weight's layers read and write. Returns its name."""
+    layers = [node for node in weight.layers if node.op_type in ("Conv", "Gemm", "MatMul")]
+    if not layers:
+        return None
+    switch = editor.constant(np.array(False))
+
+    def rounded(name: str, output: str | None = None) -> str:
+        parts = editor.add_node("DynamicQuantizeLinear", [name], [editor.new_name() for _ in range(3)], {})
+        return editor.add("Where", [switch, editor.add("DequantizeLinear", parts), name], output)
+
+    for node in layers:
+        node.input[0] = rounded(node.input[0])
+        output = node.output[0]
+        if [reader.op_type for reader in editor.readers[output]] != ["Relu"]:  # which would narrow the range
+            rounded(editor.move_output(node), output)
+    return switch
+
+
+def _in_7_bits(matrix: np.ndarray) -> np.ndarray:
+    step = np.abs(matrix).max(axis=1, keepdims=True).clip(min=1e-30) / 64
+    return np.round(matrix / step) * step
+
+
+def _squared_error(expected: np.ndarray, found: np.ndarray) -> float:
+    """A shift of a whole row of logits changes no prediction, so it does not count."""
+    if expected.dtype.kind != "f" or expected.shape != found.shape:
+        return 0.0
+    with np.errstate(invalid="ignore"):
+        difference = np.nan_to_num(found - expected, posinf=0, neginf=0)
+    if difference.ndim > 1 and difference.shape[-1] > 1:
+        difference -= difference.mean(axis=-1, keepdims=True)
+    return float(np.square(difference).sum(dtype=np.float64))
