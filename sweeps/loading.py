@@ -339,6 +339,7 @@ def _check_combination(config: Config) -> None:
         "folds.count": settings.folds.count > 1 and (joint or skipped),
         "refit": settings.refit and (joint or skipped),
         "pruning.checkpoint": pruning.checkpoint and joint,
+        "deploy.structures": "deploy.structures" in asked and pruning.given("preset") and "a command without pruning=",
         "deploy.trial": settings.deploy.trial is not None and skipped,
         "deploy.leaders": settings.deploy.given("leaders") and skipped,
     }

@@ -14,7 +14,7 @@ BEST_MODELS = 2
 PRUNED_MODELS = 8
 """`pruned/` and its original in the experiment: the weights, the compact file, `model.pt2` and perhaps `hf/`."""
 CANDIDATE_MODELS = 1.25
-"""A deploy candidate, in float and in int8."""
+"""A level's deploy candidates. Some levels get more files than that, and most get none."""
 HOPEFUL_TRIALS = 50
 """About the most paused trials that a stopping rule may still promote."""
 RECORD_BYTES = 300_000

@@ -1,7 +1,7 @@
 """Running the user's model on one batch, in order to watch what it does."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,7 @@ class Example:
     task: Task
     batch: Any
     loss_weights: Mapping[str, float] = field(default_factory=dict)
+    pulse: Callable[[], None] = lambda: None
 
     def losses(self, model: nn.Module) -> list[Tensor]:
         """The terms that training adds up."""
@@ -52,6 +53,7 @@ class Example:
     def gradients(self, model: nn.Module) -> dict[str, Tensor]:
         """Return the loss's gradient for each parameter that it depends on, frozen or not. Overflows count as zero."""
         weights = {name: one for name, one in model.named_parameters() if one.is_floating_point() or one.is_complex()}
+        self.pulse()
         frozen = [weight.requires_grad_() for weight in weights.values() if not weight.requires_grad]
         try:
             with torch.enable_grad(), plain_kernels():
@@ -84,6 +86,7 @@ class Example:
             return []  # the default `predict` does not fit every task
 
     def _call(self, method: Any, model: nn.Module) -> Any:
+        self.pulse()
         seed_all(derive(Purpose.PRUNE))
         with plain_kernels():
             # The containers are copied, since a task may pop its labels from the batch.

@@ -58,7 +58,9 @@ def train_level(
     spec: RunSpec, level: Level, fold: Fold, folder: Location, ranks: Ranks, callbacks: Callbacks
 ) -> RunResult:
     """`folder` holds a subfolder for each level, by key. The level's parent must have ended."""
-    return train(spec, fold, folder / level.key, ranks, callbacks, LevelPruner(spec, level, fold, folder, ranks))
+    pruner = LevelPruner(spec, level, fold, folder, ranks)
+    pruner.pulse = callbacks.pulse
+    return train(spec, fold, folder / level.key, ranks, callbacks, pruner)
 
 
 def level_weights(folder: Location, level: Level) -> Weights:
@@ -80,6 +82,7 @@ class LevelPruner:
         self.ranks = ranks
         self.is_sharded = is_sharded_run(spec.train, ranks)
         self.device = torch.device("cpu") if self.is_sharded else ranks.device  # one device may not hold the model
+        self.pulse: Callable[[], None] = lambda: None
         self.cuts: list[Surgery] = []
         self.names: list[str] = []
         self.inputs_first: set[str] = set()
@@ -174,7 +177,7 @@ class LevelPruner:
         if isinstance(part, RowPart):
             spread = np.linspace(0, len(part) - 1, min(rows, len(part))).astype(int)
             part = dataclasses.replace(part, indices=part.indices[spread])
-        return [Example(self.task, batch, self.settings.loss_weights) for batch in part.batches(size)]
+        return [Example(self.task, batch, self.settings.loss_weights, self.pulse) for batch in part.batches(size)]
 
     def _calibration(self) -> list[Example]:
         """Return the batches on which the criterion measures, on the level's device."""
@@ -302,7 +305,7 @@ class Rehearsal(LevelPruner):
     """A level on untrained weights, so that what would go wrong with it goes wrong before the search."""
 
     def __init__(self, spec: RunSpec, level: Level, fold: Fold, ranks: Ranks) -> None:
-        cut = level.cut and dataclasses.replace(level.cut, calibration_rows=GRADIENT_ROWS)
+        cut = level.cut and dataclasses.replace(level.cut, calibration_rows=GRADIENT_ROWS, measure_norms=False)
         level = dataclasses.replace(level, cut=cut, gradual=None, start="trained")
         super().__init__(spec, level, fold, Location(""), ranks)
 

@@ -70,6 +70,7 @@ def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> A
 def _try_cut(inputs: JobInputs, level: Level, fold: Fold, state: Any) -> dict[str, Any]:
     """Return the problem with a level's cut, or else the share that it removes and its number of steps."""
     rehearsal = Rehearsal(level_spec(inputs.task, inputs.objective, level), level, fold, Ranks(device=CPU))
+    rehearsal.pulse = inputs.callbacks.pulse
     try:
         rehearsal.start(state)
     except SettingError as error:

@@ -73,7 +73,7 @@ def test_the_zeros_take_next_to_no_room(kept, precision, smaller):
 
 LAYERS = {
     "a Gemm with a bias": ([("Gemm", "x w b", "y", {"transB": 1})], random(3, 100), (70, 100), (3, 70)),
-    "a Gemm with a factor": ([("Gemm", "x w b", "y", {"alpha": 2.0})], random(3, 100), (100, 70), (3, 70)),
+    "a Gemm with a factor": ([("Gemm", "x w", "y", {"alpha": 2.0})], random(3, 70), (70, 100), (3, 100)),
     "a convolution": ([("Conv", "x w b", "y")], random(1, 14, 3, 3), (70, 14, 3, 3), (1, 70, 1, 1)),
     "an embedding that is also the head": (
         [("Gather", "w x", "e"), ("Transpose", "w", "t"), ("MatMul", "e t", "y")],
