@@ -38,7 +38,6 @@ from trainables.training.parallel import Ranks
 BATCH = 128
 CALIBRATION_ROWS = PruningSettings().calibration_rows
 OURS: dict[str, dict[str, Any]] = {
-    "ours, uniform": {},
     "ours, global": {"allocation": "global"},
     "ours, parameters": {"allocation": "parameters"},
     "ours, parameters, taylor": {"allocation": "parameters", "criterion": "taylor"},

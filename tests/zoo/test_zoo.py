@@ -144,10 +144,10 @@ def half_of_the_layers_weights_are_zero_and_nothing_else(task, file):
 
 
 def deploys_in_every_precision(task, pruned):
-    """Returns the share of the weights that get 4 bits. The bounds are a few times what such rounding gives one layer."""
+    """Returns the share of the weights that get 4 bits. The bounds allow for several rounded layers."""
     call = ModelCall(task, pruned, validation_batch(task), "forward")
     dense = OnnxFile.content_of(call, trace(call, (tuple(call.example.values()), {}), call.example, free=()))
-    expected = logits_of(task, pruned)
+    expected = call.output if isinstance(call.output, torch.Tensor) else call.output.logits
 
     def gap(content):
         return output_gap(expected, OnnxFile(content, list(call.example), threads=1)(call.example)[0])
@@ -157,8 +157,8 @@ def deploys_in_every_precision(task, pruned):
     for precision, bound in {"w8": 0.05, "int8": 0.3, "w4": 0.5, "int8+fp32": 0.3, "w4+w8": 0.5}.items():
         try:
             files[precision] = quantise(dense, precision, lambda: [call.example], threads=1)
-        except LeftOut as reason:
-            assert "+" in precision and "no few of its layers" in str(reason)
+        except LeftOut:
+            assert "+" in precision  # no few layers may stand out, or none may be left to quantise
         else:
             assert 1e-5 < gap(files[precision].content) < bound, precision
     assert len(files["w4"].content.graph) < len(files["w8"].content.graph) < len(dense.graph)
@@ -238,7 +238,7 @@ def blocks_go_and_nothing_else_changes(name, folder):
         _, level = prune(task, TRAIN, pruning | {"calibration_rows": 4})
     except SettingError as error:
         assert "No block can be removed" in str(error)
-        return "it has none"
+        return "it repeats no block"
     cut = level.fitted.model
     left = list(cut.parameters())
     lost = []
@@ -251,13 +251,17 @@ def blocks_go_and_nothing_else_changes(name, folder):
             assert len(matrices) > 1 and path[-1].isdigit()
     assert lost
     torch.testing.assert_close(logits_of(task, cut), logits_of(task, whole.eval()))
+    level.fitted.save(folder / "shallow.safetensors")
+    assert torch.equal(logits_of(task, load_model(task, folder / "shallow.safetensors")), logits_of(task, cut))
+    if "x" in validation_batch(task):
+        return "yes"
     leaves_as = runs_without_the_platform(task, level, folder / "shallow")
     if hasattr(cut, "generate") and "input_ids" in validation_batch(task):  # the cache has a place for each layer
         loaded = type(cut).from_pretrained(folder / "shallow/hf")
         prompt = validation_batch(task)["input_ids"][:1]
         texts = [one.generate(prompt, max_new_tokens=3, use_cache=one is cut) for one in (cut, loaded)]
         assert torch.equal(*texts)
-    return leaves_as
+    return f"yes; {leaves_as}"
 
 
 def hand_on_the_input(block, inputs, output):

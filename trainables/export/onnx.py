@@ -52,7 +52,8 @@ class OnnxFile:
         from onnxscript import ir
 
         try:
-            with quietly():
+            # With gradients, attention whose mask is learnt gets another memory layout than in the trace.
+            with quietly(), torch.no_grad():
                 exported = torch.onnx.export(
                     program, input_names=list(call.example), output_names=call.output_names, verbose=False
                 )
