@@ -23,6 +23,7 @@ from tests.trainables.export.quick import one_onnx_registry, short_timings  # no
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
 from trainables.checks.files import FileChecks, LeftOut
+from trainables.data.batches import tensors_in
 from trainables.export.calls import ModelCall
 from trainables.export.hf import export_pretrained
 from trainables.export.onnx import OnnxFile
@@ -147,10 +148,11 @@ def deploys_in_every_precision(task, pruned):
     """Returns the share of the weights that get 4 bits. The bounds allow for several rounded layers."""
     call = ModelCall(task, pruned, validation_batch(task), "forward")
     dense = OnnxFile.content_of(call, trace(call, (tuple(call.example.values()), {}), call.example, free=()))
-    expected = call.output if isinstance(call.output, torch.Tensor) else call.output.logits
+    first = call.output_names.index("logits") if "logits" in call.output_names else 0
+    expected = tensors_in(call.output)[first]
 
     def gap(content):
-        return output_gap(expected, OnnxFile(content, list(call.example), threads=1)(call.example)[0])
+        return output_gap(expected, OnnxFile(content, list(call.example), threads=1)(call.example)[first])
 
     assert gap(stored_sparsely(dense)) < 1e-4
     files = {}
