@@ -194,7 +194,8 @@ class Program(Template, ABC):
             with contextlib.suppress(SettingError):  # its code may not load on this machine
                 known += self.settings_help()
         for other in known:
-            if other.partition(".")[0] in self.searchable and is_same_name(key, other):
+            is_own = other.partition(".")[0] in self.searchable and not other.startswith("pruning.train.")
+            if is_own and is_same_name(key, other):
                 return other
         return f"args.{key}" if "args" in self.searchable and not is_misspelt else None
 
