@@ -17,7 +17,7 @@ from sweeps.config.settings import StoppingSettings
 from sweeps.search.confirmation import Rounds
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
-from sweeps.search.stopping.rule import StoppingRule
+from sweeps.search.stopping import stopping_rule
 from trainables.intervals import bare
 
 EPOCHS, REPEATS = 27, 10
@@ -85,10 +85,12 @@ def main() -> None:
     sampler = Sampler(space, "tpe", 0, bool)
     print(f"sampler=tpe: {milliseconds(lambda repeat: sampler.suggest(len(trials) + repeat, trials)):.1f} ms")
     marks = [epoch / EPOCHS for epoch in range(1, EPOCHS)]
-    make = partial(StoppingRule, marks=marks, earliest=0.0, trial_limit=None, must_complete=2, slots=1)
+    make = partial(stopping_rule, marks=marks, earliest=0.0, trial_limit=None, must_complete=2, slots=1)
     for name in ("halving", "asha", "median", "none"):
         rule = make(StoppingSettings(rule=name))
-        print(f"stopping={name}: {milliseconds(lambda _, rule=rule: rule.next(trials, len(trials) / 5, True)):.1f} ms")
+        print(
+            f"stopping={name}: {milliseconds(lambda _, rule=rule: rule.choose(trials, len(trials) / 5, True)):.1f} ms"
+        )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ from search_spaces import Space
 from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import TrialSummary
 from sweeps.search.samplers.sampler import Sampler
-from sweeps.search.stopping.rule import StoppingRule
+from sweeps.search.stopping import stopping_rule
 
 FACTOR = 3  # of all peers
 HALVES = {"tuning": slice(0, None, 2), "held-out": slice(1, None, 2)}
@@ -67,10 +67,10 @@ def default(table: Table, budget: int, seed: int) -> float:
     search = {name: {"low": 0.0, "high": 1.0} for name in table.names}
     sampler = Sampler(Space(search, [], lambda key: "float", lambda key, values: values[key]), "tpe", seed, bool)
     marks = [epoch / table.epochs for epoch in range(1, table.epochs)]
-    rule = StoppingRule(StoppingSettings(), marks=marks, earliest=0.0, trial_limit=None, must_complete=1, slots=1)
+    rule = stopping_rule(StoppingSettings(), marks=marks, earliest=0.0, trial_limit=None, must_complete=1, slots=1)
     trials: list[TrialSummary] = []
     rows: list[int] = []
-    while (choice := rule.next(trials, budget, len(rows) < table.rows)) is not None:
+    while (choice := rule.choose(trials, budget, len(rows) < table.rows)) is not None:
         if choice == "new":
             choice = len(trials)
             values = sampler.suggest(choice, trials) or {}

@@ -314,7 +314,7 @@ def _check_combination(config: Config) -> None:
     settings = config.settings
     pruning = settings.pruning
     # Each of these is false, or says what a setting that cannot take effect would need.
-    several = len(settings.objective) > 1 and "one objective: trials are ranked on a single curve"
+    several = len(settings.objective) > 1 and "one objective, or one of the stopping.rule values in its place"
     joint = config.searches_pruning and "a search without pruning.* keys, whose trials always run to their last level"
     skipped = pruning.checkpoint and "a search, which pruning.checkpoint skips"
     lengths = {"train.epochs", "train.steps"} & set(config.space.keys)
@@ -324,14 +324,14 @@ def _check_combination(config: Config) -> None:
     untimed = not is_timed and "deploy=fastest or deploy=smallest, or latency_ms in a search without pruning.* keys"
     needs = {
         "deploy.batch_size": settings.deploy.given("batch_size") and untimed,
-        "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and (several or joint),
+        "stopping.rule": settings.stopping.given("rule") and settings.stopping.rule != "none" and joint,
         "stopping._target_": settings.stopping.scheduler and (several or joint),
         "finalists": settings.given("finalists") and settings.finalists and joint,
         "finalist_seeds": settings.finalist_seeds and joint,
         "max_finalist_seeds": settings.given("max_finalist_seeds") and joint,
         "finalist_margin": settings.given("finalist_margin") and joint,
-        "stopping.grace_epochs": settings.stopping.given("grace_epochs") and (several or joint),
-        "stopping.factor": settings.stopping.given("factor") and (several or joint),
+        "stopping.grace_epochs": settings.stopping.given("grace_epochs") and joint,
+        "stopping.factor": settings.stopping.given("factor") and joint,
         "budget.epochs": settings.budget.epochs and (joint or uneven_folds),
         "pruning.controls": pruning.controls and joint,
         "pruning.seeds": pruning.seeds > 1 and joint,

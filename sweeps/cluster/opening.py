@@ -26,7 +26,7 @@ def open_pool(
     with connect(config) as runtime:
         from sweeps.cluster.pool import RayPool
         from sweeps.cluster.slots.private import without_barrier_actor
-        from sweeps.cluster.tune.schedulers import named_scheduler
+        from sweeps.cluster.tune.named import named_scheduler
         from sweeps.cluster.tune.tuner import UserCallbacks
 
         if config.settings.stopping.scheduler:

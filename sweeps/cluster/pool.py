@@ -1,10 +1,11 @@
 """Running a sweep's stages on Ray, where Tune decides and the slots train, and how many slots it gets."""
 
+import contextlib
 import itertools
 import math
 import os
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -16,13 +17,15 @@ from sweeps.cluster.shipping.transfer import prepare_transfer
 from sweeps.cluster.slots.queue import SlotSpec
 from sweeps.cluster.slots.slots import PEERS_FAIL_SECONDS, Slots
 from sweeps.cluster.tune.live import LiveTrials
-from sweeps.cluster.tune.schedulers import StageJudge, StageScheduler, TuneJudge
+from sweeps.cluster.tune.named import NamedScheduler
+from sweeps.cluster.tune.schedulers import StageScheduler
 from sweeps.cluster.tune.tuner import UserCallbacks, run_tuner
 from sweeps.config.checked import Config
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
 from sweeps.protocol import Event, Job
 from sweeps.results.folder import SweepFolder
+from sweeps.scheduling.progress import ProgressScale
 from sweeps.scheduling.stage import Stage, StageTrial, Supervisor
 from trainables.errors import SettingError
 
@@ -41,7 +44,6 @@ class RayPool:
     ) -> None:
         settings = config.settings
         self._settings = settings
-        self._config = config
         self._supervisor = supervisor
         self._runtime = runtime
         self._callbacks = callbacks
@@ -72,6 +74,7 @@ class RayPool:
         self._tune_storage = (folder / "tune").uri if callbacks.callbacks else runtime.scratch
         self._slots = self._start_slots(eager=supervisor.trials_ahead)
         self._live: LiveTrials | None = None
+        self._named: NamedScheduler | None = None
 
     def run(self, job: Job, on_event: Callable[[Event], None]) -> None:
         """Run a job that involves no decision."""
@@ -81,13 +84,23 @@ class RayPool:
             except ray.exceptions.RayActorError:
                 self._restart(restarts)
 
-    def tune(self, stage: Stage, named_scheduler: bool = False) -> None:
-        """Run a stage as a Tune experiment, under its own rule or the scheduler that the user names."""
+    @contextlib.contextmanager
+    def named_scheduler(self, config: Config, scale: ProgressScale) -> Iterator[NamedScheduler]:
+        """Yield the scheduler of `stopping._target_`. It hears of the stages that run meanwhile."""
+        self._named = NamedScheduler(config, scale)
+        try:
+            yield self._named
+        finally:
+            self._named = None
+
+    def tune(self, stage: Stage) -> None:
+        """Run a stage as a Tune experiment."""
         unfinished: list[StageTrial] = []
         for restarts in itertools.count():
             live = LiveTrials(self._slots, self.slots)
-            judge = TuneJudge(live, self._config) if named_scheduler else StageJudge()
-            scheduler = StageScheduler(stage, live, judge, unfinished)
+            if self._named:
+                self._named.begin(live)
+            scheduler = StageScheduler(stage, live, self._named, unfinished)
             self._live = live
             try:
                 return run_tuner(scheduler, self._callbacks, self._tick, self._tune_storage)

@@ -212,6 +212,12 @@ class SweepSettings(Settings):
         return tuple(one.metric for one in self.objective if one.metric in ("bytes", "latency_ms"))
 
     @property
+    def model_objectives(self) -> tuple[str, ...]:
+        """The objectives that an untrained model already shows."""
+        counts = (one.metric for one in self.objective if one.metric in ("parameters", "trainable_parameters"))
+        return (*counts, *self.cost_objectives)
+
+    @property
     def trial_limit(self) -> int | None:
         return self.trials or (None if self.budget.epochs or self.budget.hours else DEFAULT_TRIALS)
 

@@ -30,6 +30,7 @@ LASTING_FIELDS: Final = (
     "commanded",
     "levels_by_reference",
     "judges_rows",
+    "stops_for_front",
 )
 
 
@@ -100,6 +101,7 @@ def new_manifest(config: Config, name: str, known: Fingerprints | None) -> Manif
         "fingerprints": fingerprints(config, known),
         "levels_by_reference": True,
         "judges_rows": True,
+        "stops_for_front": True,
         "rows": {},
         "test_scorings": 0,
         "writes_until": None,

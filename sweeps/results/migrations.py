@@ -57,6 +57,7 @@ def upgrade_manifest(stored: dict[str, Any], root: Location) -> Any:
     manifest["levels_by_reference"] = not (root / "pruning" / "levels").exists()  # stored levels keep their keys
     manifest["unset_score"] = "best"
     manifest["judges_rows"] = False  # reruns used the search's rows, and a tolerance took scores at their word
+    manifest["stops_for_front"] = False  # with several objectives, every trial trained fully
     manifest["fingerprints"] = _typed_fingerprints(stored["fingerprints"])
     manifest["rows"] = {key: {"train": [one]} if one else {} for key, one in stored.get("rows", {}).items()}
     if facts := stored.get("facts"):

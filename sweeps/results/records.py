@@ -61,6 +61,7 @@ class Manifest(TypedDict):
     default_values: dict[str, Any]
     levels_by_reference: bool
     judges_rows: bool
+    stops_for_front: bool
     fingerprints: Fingerprints
     objective: list[ObjectiveRecord]
     folds: int

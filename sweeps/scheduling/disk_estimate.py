@@ -71,7 +71,7 @@ class DiskEstimate:
             running = min(slots, trials)
             kept = min(trials, complete + running) * levels
             return kept + max(running * self.level.peak, self.best + self.pruned + deploy) + RECORD_BYTES
-        stops = settings.stopping.rule != "none" and len(settings.objective) == 1
+        stops = settings.stopping.rule != "none"
         # A paused trial takes more than a complete one, as it keeps its optimiser.
         stoppable = max(0, trials - self._policy.most_needed(trials)) if stops else 0
         paused = min(stoppable, settings.keep.stopped + HOPEFUL_TRIALS)

@@ -7,7 +7,8 @@ that, only the ends of folds can be compared.
 import math
 import statistics
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeps.results.records import Facts
@@ -83,6 +84,36 @@ class ProgressScale:
         # A stopping rule may resume a stopped trial, so one that ended itself early is shown to it as failed.
         summary.state = "failed" if trial.final and trial.state == "stopped" else trial.state
         summary.costs = costs_of(trial, objectives)
+        if len(objectives) > 1:
+            summary.other_costs = [
+                (progress, _other_costs(metrics, objectives, summary.length / progress))
+                for progress, metrics in self._metrics_so_far(trial)
+                if progress
+            ]
+
+    def _metrics_so_far(self, trial: Trial) -> Iterator[tuple[float, dict[str, float]]]:
+        """Yield each point of a trial's curve, with the metrics that the trial would have if it ended there."""
+        model_costs: dict[str, float] = {}
+        best: dict[float | None, Report] = {}  # by score: the first report that had it
+        for report in trial.runs[0].history if trial.runs else []:
+            model_costs = model_costs or report.get("costs", {})
+            metrics = best.setdefault(report["score"], report)["metrics"]
+            progress = self._progress(report)
+            if self.folds == 1 or progress < 1 / self.folds - 1e-9:
+                yield progress, model_costs | metrics | {"seconds": report["seconds"]}
+        if self.folds > 1:
+            for done in range(1, sum(run.complete for run in trial.runs) + 1):
+                yield done / self.folds, replace(trial, runs=trial.runs[:done]).metrics()
 
     def _progress(self, report: Report) -> float:
         return report["examples"] / self.examples
+
+
+def _other_costs(metrics: dict[str, float], objectives: tuple[Objective, ...], to_end: float) -> tuple[float, ...]:
+    """The costs on all objectives but the first. The trial's whole run is `to_end` times as long as its part so far.
+
+    Time is scaled up to the whole run. Energy is only reported at the end, so until then it is taken to follow time.
+    """
+    seconds = metrics.get("seconds", math.nan) * to_end
+    values = metrics | {"seconds": seconds, "joules": seconds}
+    return tuple(objective.cost(values.get(objective.metric, math.nan)) for objective in objectives[1:])

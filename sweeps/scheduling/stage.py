@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
+from sweeps.config.checked import Config
 from sweeps.errors import SweepError
 from sweeps.protocol import Event, Job, Outcome
 from sweeps.redaction import redact
+from sweeps.scheduling.progress import ProgressScale
 from sweeps.scheduling.status import Status
+from sweeps.scheduling.stopping import Decision, Stopping
 from trainables.errors import SettingError
 from trainables.training.history import Report, Updates
-
-Decision = Literal["CONTINUE", "PAUSE", "STOP"]
-"""These are the values of Tune's own decisions."""
 
 
 class StageTrial(ABC):
@@ -57,7 +58,7 @@ class StageTrial(ABC):
         return "CONTINUE"
 
     def on_halt(self, decision: Decision) -> None:  # noqa: B027 - only a stoppable trial is ever halted
-        """A scheduler that the user named has paused or stopped the trial."""
+        """A scheduler that the user named has stopped the trial while it decided on another."""
 
     def on_event(self, event: Event) -> Decision:
         if self.is_cancelled:
@@ -97,8 +98,11 @@ class Pool(Protocol):
     def run(self, job: Job, on_event: Callable[[Event], None]) -> None:
         """Run a job that involves no decision, such as an export."""
 
-    def tune(self, stage: Stage, named_scheduler: bool = False) -> None:
-        """Run a stage as a Tune experiment, under its own decisions or those of `stopping._target_`."""
+    def named_scheduler(self, config: Config, scale: ProgressScale) -> AbstractContextManager[Stopping]:
+        """Yield the scheduler of `stopping._target_`, for the search that runs meanwhile."""
+
+    def tune(self, stage: Stage) -> None:
+        """Run a stage as a Tune experiment."""
 
     def ask_again(self) -> None:
         """The running stage may now have work for a slot that it had left idle."""

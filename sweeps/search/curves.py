@@ -23,7 +23,8 @@ class TrialSummary:
 
     `curve` holds (progress, best cost so far) for each validation past the warm-up, in order. `costs` holds every
     objective of a complete trial. `length` is what this trial costs in full, which is 1 unless its epochs are searched.
-    A `protected` trial, the baseline, is never stopped.
+    A `protected` trial, the baseline, is never stopped. With several objectives, `other_costs` holds (progress, costs
+    on all but the first) beside the curve. A cost that is not yet known is NaN.
     """
 
     number: int
@@ -34,6 +35,7 @@ class TrialSummary:
     costs: tuple[float, ...] | None = None
     length: float = 1.0
     protected: bool = False
+    other_costs: list[tuple[float, tuple[float, ...]]] = field(default_factory=list)
 
 
 ROUNDING = 1e-9
@@ -59,6 +61,12 @@ def cost_at(curve: Sequence[tuple[float, float]], mark: float) -> float | None:
         return cost if progress <= mark * OVERSHOOT else None
     before, earlier = curve[index - 1]
     return earlier + (cost - earlier) * (mark - before) / (progress - before)
+
+
+def other_costs_at(trial: TrialSummary, mark: float) -> tuple[float, ...] | None:
+    """A trial's costs on all objectives but the first, at its first validation from `mark` on."""
+    index = bisect_left(trial.other_costs, mark - ROUNDING, key=lambda point: point[0])
+    return trial.other_costs[index][1] if index < len(trial.other_costs) else None
 
 
 def by_promise(curves: Sequence[Sequence[tuple[float, float]]], costs: Sequence[float], mark: float) -> np.ndarray:

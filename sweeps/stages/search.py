@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from sweeps.config.settings import StoppingSettings
 from sweeps.errors import SweepError
 from sweeps.protocol import Job, Outcome
 from sweeps.results.experiments import write_experiment
@@ -24,8 +25,10 @@ from sweeps.scheduling.levels import ChainOrder, ChainOwner, Levels, keys_of
 from sweeps.scheduling.runs import Runs
 from sweeps.scheduling.stage import Decision, Pool, StageTrial
 from sweeps.scheduling.status import Status
-from sweeps.scheduling.stopping import OwnRule, Stopping, ToTheEnd, TuneScheduler
+from sweeps.scheduling.stopping import Stopping, ToTheEnd
 from sweeps.scheduling.trials import Trials
+from sweeps.search.stopping import stopping_rule
+from sweeps.search.stopping.rule import Choice, StoppingRule
 from sweeps.stages.prune import LevelExport, open_experiment, planned_chains
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
@@ -54,7 +57,8 @@ def search(
     with _searching(trials, writer, status):
         if settings.stopping.scheduler:
             name = settings.stopping.scheduler_name
-            run_under(TuneScheduler(settings, trials.scale))
+            with pool.named_scheduler(trials.config, trials.scale) as scheduler:
+                run_under(scheduler)
             leader = _unfinished_leader(trials)
             if leader is not None and not has_passed(deadline_of(trials.config, writer.seconds, share)):
                 status.note(
@@ -64,7 +68,7 @@ def search(
                 run_under(ToTheEnd(lambda trial: trial.number == leader))
             trials.stop_the_rest(f"left paused by {name}")
         else:
-            rule = OwnRule(settings, trials.scale, pool.slots, runs.can_pause)
+            rule = _own_rule(trials, writer, pool.slots, runs.can_pause)
             run_under(rule)
             trials.stop_the_rest(f"behind others under stopping={rule.name}")
         stopped = [summary for summary in trials.current() if summary.state == "stopped"]
@@ -113,6 +117,25 @@ def choose_leader(standings: Standings) -> Trial:
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items())
     first = trials[0]
     raise SweepError(f"No trial completed ({counts}). Trial {first.number}: {first.reason}.", first.traceback)
+
+
+def _own_rule(trials: Trials, writer: ResultsWriter, slots: int, can_pause: bool) -> StoppingRule:
+    """Build the rule of `stopping.rule`. A stored sweep that began by training every trial fully goes on so."""
+    settings = trials.config.settings
+    stopping = settings.stopping
+    is_asked_for = any(map(stopping.given, ("rule", "grace_epochs", "factor")))
+    if len(settings.objective) > 1 and not (writer.manifest["stops_for_front"] or is_asked_for):
+        stopping = StoppingSettings(rule="none")
+    return stopping_rule(
+        stopping,
+        marks=trials.scale.marks(),
+        earliest=trials.scale.earliest(stopping.grace_epochs),
+        trial_limit=settings.trial_limit,
+        must_complete=max(1, settings.finalists),
+        slots=slots,
+        objectives=len(settings.objective),
+        can_pause=can_pause,
+    )
 
 
 def _has_ended(baseline: Trial | None) -> bool:
@@ -190,10 +213,9 @@ class Search:
 
     def run(self, pool: Pool) -> None:
         """Steering that arrives as Tune winds down gets another turn."""
-        options = {"named_scheduler": True} if self._stopping.by_tune else {}
         while True:
             revision = self.trials.steering.revision
-            pool.tune(self, **options)
+            pool.tune(self)
             if self.trials.steering.revision == revision:
                 return
 
@@ -205,13 +227,13 @@ class Search:
         if self._unfinished:
             return self._resumed(self._unfinished.pop(0))
         if self._has_given_trial():
-            choice: int | str | None = "new"
+            choice: Choice = "new"
         else:
             choice = self._stopping.choose(self.trials.current(), self._budget(), not self.trials.used_up)
         if choice is None or choice == "new":
             self._has_room = choice == "new"
             return None
-        return self._resumed(self.writer.trials[int(choice)])
+        return self._resumed(self.writer.trials[choice])
 
     def suggest(self) -> StageTrial | None:
         if not self._has_room or self.trials.costs.is_measuring:
@@ -227,9 +249,9 @@ class Search:
         budget = self._budget()
         return self._stopping.pauses(self.trials.summaries[trial.number], self.trials.current(), budget)
 
-    def goes_on(self, trial: Trial) -> bool:
+    def decide(self, trial: Trial) -> Decision:
         budget = self._budget()
-        return self._stopping.goes_on(self.trials.summaries[trial.number], self.trials.current(), budget)
+        return self._stopping.decide(self.trials.summaries[trial.number], self.trials.current(), budget)
 
     def after_job(self, trial: Trial) -> None:
         if time.monotonic() - self._last_retention > RETENTION_SECONDS or trial.seconds > RETENTION_SECONDS:
@@ -240,7 +262,7 @@ class Search:
         if self.trials.follow_steering():
             config = self.trials.config
             self._deadline = deadline_of(config, self.writer.seconds, self._share)
-            self._stopping.set_trial_limit(config.settings.trial_limit)
+            self._stopping.trial_limit = config.settings.trial_limit
             self._take_up_halted()
 
     def _take_up_halted(self) -> None:
@@ -332,10 +354,10 @@ class SearchTrial(StageTrial):
     def on_rung(self) -> Decision:
         progress = self.trials.refresh(self.trial).progress
         self._marks = [mark for mark in self._marks if mark > progress + 1e-9]
-        if self.search.goes_on(self.trial):
-            return "CONTINUE"
-        self.on_halt("PAUSE")
-        return "PAUSE"
+        decision = self.search.decide(self.trial)
+        if decision != "CONTINUE":
+            self.on_halt(decision)
+        return decision
 
     def on_halt(self, decision: Decision) -> None:
         if self.is_cancelled:

@@ -1,10 +1,13 @@
 """The records of a validation, and of the updates between two. This module does not import torch."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class Report(TypedDict):
-    """`score` is the best value of the objective so far. `warm` says that the warm-up is over."""
+    """`score` is the best value of the objective so far. `warm` says that the warm-up is over.
+
+    A sweep adds the untrained model's `costs` that are among its objectives, to compare trials before they end.
+    """
 
     step: int
     epoch: float
@@ -14,6 +17,7 @@ class Report(TypedDict):
     metrics: dict[str, float]
     score: float | None
     warm: bool
+    costs: NotRequired[dict[str, float]]
 
 
 class Updates(TypedDict):

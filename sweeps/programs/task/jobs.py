@@ -55,7 +55,10 @@ class YardstickJob(TaskJob):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainJob(TaskJob):
-    """Train one fold, or all rows if `fold` is None. Then measure the `costs` that the objectives need."""
+    """Train one fold, or all rows if `fold` is None. Then measure the `costs` that the objectives need.
+
+    The `early_costs` are measured before the training, and go with its reports.
+    """
 
     kind: ClassVar[str] = "train"
     folder: str
@@ -66,6 +69,7 @@ class TrainJob(TaskJob):
     costs: tuple[str, ...]
     timed_rows: int
     rerun: RerunPlan | None = None
+    early_costs: tuple[str, ...] = ()
 
     @property
     def position(self) -> dict[str, Any]:

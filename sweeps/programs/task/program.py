@@ -231,6 +231,7 @@ class TaskProgram(Program):
             refit=plan.refit,
             rerun=plan.rerun,
             costs=settings.cost_objectives,
+            early_costs=settings.model_objectives if plan.pauses else (),
             timed_rows=settings.deploy.batch_size,
         )
 

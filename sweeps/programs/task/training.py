@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sweeps.programs.task.costs import costs_of
+from sweeps.programs.task.costs import costs_of, with_early_costs
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import LevelJob, TrainJob
 from sweeps.programs.task.rerunning import score_rerun
@@ -38,7 +38,7 @@ def train_run(inputs: JobInputs, job: TrainJob) -> dict[str, Any]:
     folder = Location(job.folder)
     if not job.resumes:
         _start_afresh(folder, inputs.ranks)
-    result = run_loop(spec, fold, folder, inputs.ranks, inputs.callbacks)
+    result = run_loop(spec, fold, folder, inputs.ranks, with_early_costs(inputs, job))
     if not (result.state == "complete" and result.weights and inputs.ranks.leads):
         return _plain(result)
     if rows:

@@ -148,7 +148,7 @@ def rank(trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndar
     Another sweep's trials are ranked among themselves, as their costs need not compare.
     """
     ranks = np.empty(len(trials))
-    objectives = max((len(trial.costs) for trial in trials if trial.costs), default=1)
+    objectives = 1 + max((len(_latest_other_costs(trial)) for trial in trials), default=0)
     weights = chance.dirichlet(np.ones(objectives))
     for foreign in (False, True):
         indices = [index for index, trial in enumerate(trials) if (trial.number < 0) == foreign]
@@ -157,16 +157,25 @@ def rank(trials: Sequence[TrialSummary], chance: np.random.Generator) -> np.ndar
     return ranks
 
 
+def _latest_other_costs(trial: TrialSummary) -> tuple[float, ...]:
+    """A trial's costs on all objectives but the first, as far as it has trained."""
+    if trial.costs:
+        return trial.costs[1:]
+    return trial.other_costs[-1][1] if trial.other_costs else ()
+
+
 def _blend(trials: Sequence[TrialSummary], weights: np.ndarray) -> np.ndarray:
     """Several objectives as one, under weights that change with each suggestion, as in ParEGO."""
     first = standings(trials)
-    ranks = np.ones((len(trials), len(weights)))  # (trial, objective); only a complete trial has all objectives
+    ranks = np.ones((len(trials), len(weights)))  # (trial, objective); an unknown cost ranks last
     ranks[:, 0] = first
-    done = [index for index, trial in enumerate(trials) if len(trial.costs or ()) == len(weights)]
-    if done:
-        costs = np.array([trials[index].costs for index in done])
-        for column in range(1, len(weights)):
-            ranks[done, column] = np.searchsorted(np.sort(costs[:, column]), costs[:, column]) / len(done)
+    costs = np.full(ranks.shape, np.nan)
+    for index, trial in enumerate(trials):
+        costs[index, 1:] = _latest_other_costs(trial) or np.nan
+    for column in range(1, len(weights)):
+        is_known = ~np.isnan(costs[:, column])
+        known = costs[is_known, column]
+        ranks[is_known, column] = np.searchsorted(np.sort(known), known) / max(len(known), 1)
     blended = 0.9 * (ranks * weights).max(axis=1) + 0.09 * (ranks @ weights)
     return np.where(first == 1, 1.0, blended)
 

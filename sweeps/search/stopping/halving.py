@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from sweeps.search.curves import BROKEN, EARLY, ROUNDING, TrialSummary, by_promise, starts_flat
+from sweeps.search.stopping.rule import FRONT_SHARE, SHARE, Choice, StoppingRule, Summaries
 from sweeps.search.stopping.rungs import Limits, Result, RungTable
 
 CORRELATIONS = (0.0, 0.7)
@@ -20,6 +21,8 @@ STEEPNESSES = (0.8, 1.3)
 """The steepness rises with the rank correlation between rungs, from the first of these to the second."""
 UNMEASURED_STEEPNESS = 1.1
 FLAT_STEEPNESS = 1.3
+FRONT_STEEPNESS = 0.55
+"""With several objectives, a whole front of trials must finish, and not one."""
 BUDGETS = (5, 10)
 FLAT_CUTS = (0.5, 0.08)
 """An early rung at which all trials are flat cuts with a share of the steepness. The last of these drops only the
@@ -59,22 +62,41 @@ def choose_cuts(table: RungTable, budget: float | None = None) -> Cuts:
     return Cuts(shares, float(steepness), probe_rung=early - 1 if flat else None)
 
 
-SHARE = 0.3
 FLAT_SHARE = 0.5
-"""Without a budget, the plan spends this share of the cost of training every trial fully: more if they start flat."""
+"""Without a budget, the plan spends this share of the cost of training every trial fully, if they start flat."""
 STEEPEST = 16.0
 WAVE = 100
 """Promotions catch up after at most this many trials, which bounds the number of paused ones."""
 SMALLEST_WAVE = 25
 """They also catch up after each third of a sweep, so that the sampler sees longer curves in time. A smaller wave than
 this would leave too few trials to choose from."""
-BLIND_SHARE = 0.08
+BLIND_SHARE = 0.16
 FEWEST_BLIND = 10
-"""While all trials are flat, this share of the budget goes to starting more, and then the leaders train further."""
+"""While all trials are flat, this share of the budget goes to starting more, and then the leaders train further.
+
+A task on which few settings learn at all looks just as flat, until one of those is drawn. A smaller share would often
+take it for one that learns late, and then start too few trials to find them."""
 
 
-class Halving:
-    """The plan of successive halving: the `total` number of trials, and the `promotions` to come from each rung."""
+class Halving(StoppingRule):
+    """Pauses trials at each rung, and promotes the best as the budget allows."""
+
+    def choose(self, summaries: Summaries, budget: float | None, can_start: bool) -> Choice:
+        table = self.table(summaries)
+        choice = Bracket(table, self.limits(table, budget, can_start)).next()
+        return choice.number if isinstance(choice, TrialSummary) else choice
+
+    def goes_on(self, summary: TrialSummary, summaries: Summaries, budget: float | None) -> bool:
+        table = self.table(summaries, asking=summary)
+        return Bracket(table, self.limits(table, budget)).goes_on(summary)
+
+    def hopeless(self, summaries: Summaries, budget: float | None) -> list[int]:
+        table = self.table(summaries)
+        return Bracket(table, self.limits(table, budget)).hopeless()
+
+
+class Bracket:
+    """The plan as the trials stand now: the `total` number of trials, and the `promotions` to come from each rung."""
 
     def __init__(self, table: RungTable, limits: Limits) -> None:
         self._table = table
@@ -95,13 +117,18 @@ class Halving:
         self._started = table.started - table.protected
         self._unjudged = sum(not trial.protected for trial in table.unjudged)
         self._contested = self._contests()
+        # Only a budget keeps a trial on a rung's Pareto front from going on.
+        self._on_front = [
+            0 if self._capped else sum(row.number in front for row in waiting)
+            for waiting, front in zip(table.waiting, table.fronts, strict=True)
+        ]
 
         # Start as many trials as the budget allows at the wanted steepness, and spend the rest on cutting less.
         if self._capped:
             to_spend = self._left
             self.total = self._affordable_total(limits.starts_left)
         else:
-            share = FLAT_SHARE if self._cuts.waits else SHARE
+            share = max(SHARE if table.objectives == 1 else FRONT_SHARE, FLAT_SHARE if self._cuts.waits else 0)
             to_spend = share * (limits.trial_limit or 0) - table.spent - promised
             self.total = self._started + int(limits.starts_left)
         self._steepness = self._gentlest_steepness(to_spend)
@@ -135,10 +162,6 @@ class Halving:
             return True
         return self.next() is trial
 
-    def runs_to_end(self, trial: TrialSummary) -> bool:
-        """Halving judges a trial again at every rung."""
-        return False
-
     def hopeless(self) -> list[int]:
         """List the paused trials that no promotion can reach any more, worst first at each rung."""
         numbers: list[int] = []
@@ -154,7 +177,8 @@ class Halving:
         most = int(min(starts_left, max(self._left, 0) // self._start_price))
         while self._must_complete > 1 and self._price(self._fewest(most), STEEPEST) > self._left:
             self._must_complete -= 1
-        extra = _largest(most, lambda more: self._price(self._started + more, self._cuts.steepness) <= self._left)
+        steepness = self._cuts.steepness if self._table.objectives == 1 else FRONT_STEEPNESS
+        extra = _largest(most, lambda more: self._price(self._started + more, steepness) <= self._left)
         if self._price(self._fewest(most), STEEPEST) <= self._left:
             return max(self._started + extra, self._fewest(most))
         return self._started + extra
@@ -209,6 +233,7 @@ class Halving:
             wanted = max(
                 int(total * share**steepness + 0.5) - table.beyond[rung],
                 self._must_complete - table.alive[rung],
+                self._on_front[rung],
                 # Whichever trial turns out best must be able to finish, so each rung keeps a promotion for it.
                 int(coming > 0 or self._contested[rung]),
             )
@@ -250,7 +275,8 @@ class Halving:
         """
         table = self._table
         rows = sorted(row for row in table.results[rung] if row.trial.state not in BROKEN)
-        if rung:  # promise says little at the first rung, where a steep fall mostly means a bad start
+        # Promise says little at the first rung, where a steep fall mostly means a bad start.
+        if rung and table.objectives == 1:
             scores = by_promise([row.trial.curve for row in rows], [row.cost for row in rows], table.rungs[rung])
             rows = [rows[index] for index in np.argsort(scores, kind="stable")]
         quota = table.beyond[rung] + self.promotions[rung]
@@ -261,7 +287,10 @@ class Halving:
             best = np.flatnonzero(waves >= wave)[:limit]
             kept[best[waves[best] == wave]] = True
         paused = {row.number for row in table.waiting[rung]}
-        return [rows[index] for index in np.flatnonzero(kept) if rows[index].number in paused]
+        front = table.fronts[rung]
+        return [
+            row for row, keep in zip(rows, kept, strict=True) if row.number in paused and (keep or row.number in front)
+        ]
 
     def _salvage(self) -> TrialSummary | None:
         """When no whole plan fits any more, finish the most advanced leader that can still be finished."""

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sweeps.config.settings import StoppingSettings
-from sweeps.search.curves import BROKEN, HALTED, ROUNDING, TrialSummary, cost_at
+from sweeps.search.curves import BROKEN, HALTED, ROUNDING, TrialSummary, cost_at, other_costs_at
+from sweeps.search.stopping.pareto import pareto_places
 
 SHORT_RUN = 20
 """A run with fewer validations than this is not judged on its first one."""
@@ -56,7 +57,7 @@ class Limits:
 
 
 class Result(NamedTuple):
-    """A trial's cost at one rung. Results sort best first, and the earlier trial wins a tie."""
+    """A trial's cost at one rung, or its Pareto place. Results sort best first, and the earlier trial wins a tie."""
 
     cost: float
     number: int
@@ -69,15 +70,20 @@ class RungTable:
     Lists with one item per rung: `results` holds those of the unprotected trials that were measured there, and
     `waiting` those of them that are paused there, best first. `heading` counts the trials on their way to it; its
     extra last item counts those on their way to the end. `beyond` counts the trials that went on from it, and `alive`
-    those of them that did not break.
+    those of them that did not break. With several `objectives`, `fronts` holds the numbers of the trials that none
+    beats there on all of them.
     """
 
-    def __init__(self, rungs: Sequence[float], trials: Sequence[TrialSummary], asking: int | None = None) -> None:
+    def __init__(
+        self, rungs: Sequence[float], trials: Sequence[TrialSummary], objectives: int = 1, asking: int | None = None
+    ) -> None:
         self.rungs = rungs
+        self.objectives = objectives
         self.trials = sorted((trial for trial in trials if trial.number >= 0), key=lambda trial: trial.number)
         self._lowered = [rung - ROUNDING for rung in rungs]
         self.results: list[list[Result]] = [[] for _ in rungs]
         self.waiting: list[list[Result]] = [[] for _ in rungs]
+        self.fronts: list[set[int]] = [set() for _ in rungs]
         self.heading = [0] * (len(rungs) + 1)
         self.running: list[TrialSummary] = []
         self.unjudged: list[TrialSummary] = []  # paused, but protected or not measured at its rung
@@ -91,7 +97,9 @@ class RungTable:
         self._broken = [0] * (len(rungs) + 2)
         for trial in self.trials:
             self._add(trial, "paused" if trial.number == asking else trial.state)
-        for waiting in self.waiting:
+        for index, waiting in enumerate(self.waiting):
+            if objectives > 1 and self.results[index]:
+                self._place_on_all_objectives(index)
             waiting.sort()
         self.longest = self.longest or 1.0
         self.alive = [sum(self._sound[index + 2 :]) for index in range(len(rungs))]
@@ -127,6 +135,20 @@ class RungTable:
         """The first rung after this progress, or infinity."""
         level = bisect_right(self._lowered, progress)
         return self.rungs[level] if level < len(self.rungs) else math.inf
+
+    def _place_on_all_objectives(self, index: int) -> None:
+        """Replace the first objective's costs at a rung by Pareto places. A trial that broke beats no other."""
+        results = self.results[index]
+        costs = np.full((len(results), self.objectives), math.inf)
+        for position, row in enumerate(results):
+            if row.trial.state not in BROKEN:
+                costs[position, 0] = row.cost
+                costs[position, 1:] = other_costs_at(row.trial, self.rungs[index]) or math.nan
+        places = pareto_places(costs).tolist()
+        placed = {row.number: row._replace(cost=place) for row, place in zip(results, places, strict=True)}
+        results[:] = placed.values()
+        self.waiting[index][:] = [placed[row.number] for row in self.waiting[index]]
+        self.fronts[index] = {row.number for row in results if row.cost < 1}
 
     def _add(self, trial: TrialSummary, state: str) -> None:
         """Enter one trial in the lists and counts."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sweeps.cluster.tune.schedulers import named_scheduler
+from sweeps.cluster.tune.named import named_scheduler
 from sweeps.errors import SweepError
 from tests.support import configure, curve, read_csv, read_json, write_space
 from tests.sweeps.cluster.test_slots import assert_curves_are_undisturbed, sweep

@@ -207,7 +207,7 @@ def test_the_direction_follows_the_metric_unless_it_is_given(tmp_path):
         (["search.train.lr.high=0.5"], "needs a whole range"),
         (["train.lr=tag(logg,interval(0.1,1))"], "only tag"),
         (["trials"], "not of the form key=value"),
-        (["objective=[{metric:val/loss},{metric:seconds}]", "stopping=asha"], "needs one objective"),
+        (["objective=[{metric:val/loss},{metric:seconds}]", "stopping._target_=mine.Scheduler"], "needs one objective"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(space, words, message):

@@ -1,3 +1,4 @@
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 from sweeps.config.settings import StoppingSettings
 from sweeps.search.curves import TrialSummary, starts_flat
-from sweeps.search.stopping.rule import StoppingRule
+from sweeps.search.stopping import stopping_rule
+from sweeps.search.stopping.pareto import pareto_places
 
 RULES = ["halving", "asha", "median", "none"]
 
@@ -35,17 +37,21 @@ class Sweep:
     def cost(self, number, epoch):
         return self.quality(number) + 1 / epoch
 
+    def other_costs(self, number):
+        return ()
+
     def stopping_rule(self, trials, earliest=0.0, **stopping):
         marks = [epoch / self.epochs for epoch in range(1, self.epochs)]
         plan = {"trial_limit": trials, "must_complete": self.must_complete, "slots": self.slots}
-        return StoppingRule(StoppingSettings(**stopping), marks=marks, earliest=earliest, **plan)
+        plan["objectives"] = 1 + len(self.other_costs(0))
+        return stopping_rule(StoppingSettings(**stopping), marks=marks, earliest=earliest, **plan)
 
     def run(self, trials=None, budget=None, watch=None, **stopping):
         decider, pauses = self.stopping_rule(trials, **stopping), {}
         while True:
             now = budget(self) if callable(budget) else budget
             while len(pauses) < self.slots:
-                if (choice := decider.next(self.summaries, now, len(self.summaries) < self.points)) is None:
+                if (choice := decider.choose(self.summaries, now, len(self.summaries) < self.points)) is None:
                     break
                 trial = self._start(choice)
                 pauses[trial.number] = decider.pauses(trial, self.summaries, now)
@@ -57,7 +63,7 @@ class Sweep:
             for trial in [self.summaries[number] for number in pauses]:
                 self._train(trial)
                 asks = trial.state == "running" and trial.curve and trial.progress in pauses[trial.number]
-                if asks and not decider.goes_on(trial, self.summaries, now):
+                if asks and decider.decide(trial, self.summaries, now) == "PAUSE":
                     trial.state = "paused"
                 if trial.state != "running":
                     del pauses[trial.number]
@@ -80,6 +86,7 @@ class Sweep:
             return
         if epoch >= self.warm_ups.get(trial.number, 0):
             trial.curve.append((trial.progress, self.cost(trial.number, epoch)))
+            trial.other_costs.append((trial.progress, self.other_costs(trial.number)))
         if trial.progress >= trial.length - 1e-9:
             trial.state, trial.costs = "complete", (trial.curve[-1][1],)
 
@@ -173,7 +180,7 @@ def test_a_slow_starter_is_compared_where_it_has_a_result():
 
 
 def verdicts(rule, costs):
-    decider = StoppingRule(
+    decider = stopping_rule(
         StoppingSettings(rule=rule, grace_epochs=0), marks=[0.5], earliest=0, trial_limit=9, must_complete=1, slots=1
     )
     summaries = [TrialSummary(n, {}, "stopped", 0.5, [(0.5, cost)]) for n, cost in enumerate(costs)]
@@ -190,7 +197,7 @@ def test_extending_promotes_stopped_trials():
     before = sweep.complete
     for trial in sweep.summaries:
         trial.state = "stopped" if trial.state == "paused" else trial.state
-    assert sweep.stopping_rule(20).next(sweep.summaries, 4, True) is None
+    assert sweep.stopping_rule(20).choose(sweep.summaries, 4, True) is None
     assert set(sweep.run(20, budget=9).complete) > set(before) and 8 < sweep.spent <= 9 + 1e-6
     assert len(sweep.run(20, rule="none").complete) == 20
 
@@ -204,8 +211,8 @@ def test_a_late_newcomer_completes_if_it_is_the_best(seed):
 def test_an_interrupted_trial_is_resumed():
     summaries = [TrialSummary(0, {}, "paused", 0.4, [(0.4, 1.0)], protected=True), TrialSummary(1, {}, "paused", 0.0)]
     for rule in RULES:
-        assert Sweep().stopping_rule(2, rule=rule).next(summaries, None, True) == 0
-        assert Sweep().stopping_rule(2, rule=rule).next(summaries[1:], None, True) == 1
+        assert Sweep().stopping_rule(2, rule=rule).choose(summaries, None, True) == 0
+        assert Sweep().stopping_rule(2, rule=rule).choose(summaries[1:], None, True) == 1
 
 
 def test_a_shrinking_estimate_of_the_budget_still_ends_with_a_winner():
@@ -283,3 +290,59 @@ def test_more_trials_are_started_where_early_ranks_hold():
             return random.Random(f"{self.seed} {number} {epoch}").random() / epoch**3
 
     assert len(Sweep().run(budget=10).summaries) > 1.2 * len(Shuffled().run(budget=10).summaries)
+
+
+def beats(first, second):
+    return first != second and all(one <= other for one, other in zip(first, second, strict=True))
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.integers(2, 3).flatmap(lambda size: st.lists(st.tuples(*[st.integers(0, 5)] * size), min_size=1, unique=True))
+)
+def test_pareto_places_peel_off_one_front_after_another(points):
+    places = dict(zip(points, pareto_places(np.array(points, float)), strict=True))
+    assert len(set(places.values())) == len(points)
+    left = set(points)
+    for layer in range(len(points)):
+        front = {point for point in left if not any(beats(other, point) for other in left)}
+        assert front == {point for point in points if int(places[point]) == layer}
+        left -= front
+
+
+def test_a_front_is_ordered_from_its_ends_inwards_and_holds_unknown_costs_but_no_repeats():
+    line = np.array([[1, 3], [4, 0], [2, 2], [0, 4], [3, 1]], float)
+    assert np.argsort(pareto_places(line))[:3].tolist() == [3, 1, 2]
+    assert (pareto_places(np.array([[1, 1], [1, 1], [9, math.nan], [2, 2]])) // 1).tolist() == [0, 1, 0, 2]
+
+
+class Sized(Sweep):
+    """A second objective, which is mostly the better the worse the first is."""
+
+    noise = 2.0
+
+    def other_costs(self, number):
+        return (self.noise * random.Random(f"size {self.seed} {number}").random() - self.quality(number),)
+
+    @property
+    def front(self):
+        points = {number: (self.quality(number), *self.other_costs(number)) for number in self.ranking}
+        return {number for number, point in points.items() if not any(beats(one, point) for one in points.values())}
+
+
+@pytest.mark.parametrize("rule", ["halving", "asha", "median"])
+@pytest.mark.parametrize("slots", [1, 4])
+def test_with_two_objectives_the_whole_front_completes_and_others_are_stopped(rule, slots):
+    for seed in range(3):
+        sweep = Sized(slots=slots, seed=seed, baseline=True).run(40, rule=rule)
+        assert len(sweep.front) > 2 and sweep.front <= set(sweep.complete)
+        assert sweep.spent <= 40 * (0.5 if rule == "halving" else 0.75) + 1e-6
+
+
+def test_only_a_budget_stops_trials_that_are_all_on_the_front():
+    class Tied(Sized):
+        noise = 0.0
+
+    assert len(Tied().run(12).complete) == 12
+    sweep = Tied().run(12, budget=5)
+    assert sweep.spent <= 5 + 1e-6 and {sweep.ranking[0], sweep.ranking[-1]} <= set(sweep.complete)

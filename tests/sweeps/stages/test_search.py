@@ -1,5 +1,6 @@
 """Whole sweeps, on the real stages and training, in this process."""
 
+import json
 from collections import Counter
 
 import optuna
@@ -10,11 +11,15 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import sweeps
 from sweeps import SweepError
+from sweeps.results.trial import Run, Trial
+from sweeps.scheduling.progress import ProgressScale
+from sweeps.search.curves import TrialSummary
 from tests import toy
 from tests.support import InlinePool, curve, read_csv, read_json, sweep_inline, write_space
 from trainables import SettingError
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
+from trainables.settings import Objective
 
 
 def states(folder):
@@ -218,6 +223,36 @@ def test_several_objectives_give_a_pareto_front(tmp_path):
         n for n, (a, b) in points.items() if not any((c, d) != (a, b) and c <= a and d <= b for c, d in points.values())
     ]
     assert read_json(folder / "summary.json")["pareto"] == sorted(front, key=points.get)
+
+
+FRONT_SEARCH = {"train.lr": {"low": 1e-4, "high": 0.03, "log": True}, "task.width": [2, 32]}
+
+
+@pytest.mark.parametrize("second", ["parameters", "bytes"])
+def test_with_two_objectives_trials_are_stopped_and_the_front_is_that_of_full_training(tmp_path, second):
+    space = write_space(tmp_path, objective=["val/loss", second], search=FRONT_SEARCH, sampler="random", finalists=0)
+    folder = sweep_inline(space, "trials=10", "train.epochs=6")
+    front = read_json(folder / "summary.json")["pareto_points"]
+    rows = read_csv(folder / "trials.csv")
+    assert sum(float(row["epochs"]) for row in rows) <= 42 and len(front) == 2
+
+    # A sweep that was stored before such trials could be stopped goes on by training all of them fully.
+    (folder / "sweep.json").write_text(json.dumps(read_json(folder / "sweep.json") | {"stops_for_front": False}))
+    sweep_inline(space, "trials=10", "train.epochs=6")
+    assert {row["state"] for row in read_csv(folder / "trials.csv")} == {"complete"}
+    assert read_json(folder / "summary.json")["pareto_points"] == front
+
+
+def test_other_objectives_are_those_of_the_best_checkpoint_so_far_and_time_is_that_of_a_whole_run():
+    def report(epoch, score, loss, recall):
+        metrics = {"val/loss": loss, "val/recall": recall}
+        return {"examples": epoch, "seconds": 3.0 * epoch, "score": score, "metrics": metrics, "warm": True}
+
+    history = [report(1, 0.9, 0.9, 0.1) | {"costs": {"bytes": 70}}, report(2, 0.5, 0.5, 0.4), report(3, 0.5, 0.6, 0.8)]
+    objectives = tuple(Objective(metric=name) for name in ("val/loss", "val/recall", "bytes", "seconds"))
+    summary = TrialSummary(1, {})
+    ProgressScale(folds=1, total_examples=4).update(summary, Trial(1, {}, runs=[Run(history)]), objectives)
+    assert summary.other_costs == [(0.25, (-0.1, 70, 12)), (0.5, (-0.4, 70, 12)), (0.75, (-0.4, 70, 12))]
 
 
 def test_a_sweep_starts_from_anothers_winner(tmp_path):
