@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import math
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -117,9 +118,15 @@ class ModelCall(nn.Module):
         self.signature = inspect.signature(model.forward)
         self.args, self.kwargs = self._arguments(batch)
         self.example = self._named(self.args, self.kwargs)
-        self.output = seeded(self.call, *self.args, **self.kwargs)
+        # torch.export walks through a module's containers, and cannot do so with the outputs of transformers 4.
+        self._hidden = types.SimpleNamespace(output=seeded(self.call, *self.args, **self.kwargs))
         named = named_tensors(self.output, "" if isinstance(self.output, Mapping) else "output")
         self.output_names = [f"output_{name}" if name in self.example else name for name in named]
+
+    @property
+    def output(self) -> Any:
+        """What the call returns for the batch."""
+        return self._hidden.output
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         args, kwargs = filled((self.args, self.kwargs), tensors)

@@ -1,5 +1,6 @@
 """`hf/` and `adapter/` for tasks that change their pretrained model, loaded with the manual's own lines."""
 
+import contextlib
 import shutil
 import warnings
 from collections.abc import Callable
@@ -82,7 +83,10 @@ def with_a_nudged_rare_token(base):
     return model
 
 
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 STRETCHED = with_options(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0})
+if IS_TRANSFORMERS_4:
+    STRETCHED = with_options(rope_theta=100.0)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,8 @@ def test_a_changed_base_travels_with_its_adapter_wherever_the_folder_is_moved(tm
     shutil.move(tmp_path / "best", moved)
     assert findings["adapter"].outcome == "same" and "its own base/" in findings["adapter"].note
     assert_same_logits(as_the_manual_shows(moved / "adapter", base), trained)
-    assert_same_logits(AutoModelForCausalLM.from_pretrained(moved / "adapter"), trained)
+    with contextlib.chdir(moved / "adapter" if IS_TRANSFORMERS_4 else "."):  # 4 looks for ./base where it runs
+        assert_same_logits(AutoModelForCausalLM.from_pretrained(moved / "adapter"), trained)
     assert_same_logits(AutoModelForCausalLM.from_pretrained(moved / "hf"), trained)
     assert read_json(moved / "adapter" / "adapter_config.json")["base_model_name_or_path"] == "./base"
 
