@@ -25,12 +25,13 @@ def example(tmp_path_factory):
     folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("example") / "encoder")
     subprocess.run([sys.executable, folder / "make_data.py"], check=True)
     words = sorted({word for row in read_csv(folder / "texts.csv") for word in row["text"].lower().strip("?").split()})
-    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
     torch.manual_seed(0)
     config = transformers.BertConfig(vocab_size=len(vocabulary), **sizes)
     transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder / "bert")
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder / "bert")
+    transformers.BertTokenizer(str(folder / "vocab.txt")).save_pretrained(folder / "bert")
     fixed = f"task.pretrained={folder / 'bert'}", "trials=2", "finalists=0", "train.epochs=2"
     return folder, lambda *words: sweep_inline(folder / "encoder.yaml", *fixed, *words)
 

@@ -122,16 +122,25 @@ class ModelCall(nn.Module):
         self._hidden = types.SimpleNamespace(output=seeded(self.call, *self.args, **self.kwargs))
         named = named_tensors(self.output, "" if isinstance(self.output, Mapping) else "output")
         self.output_names = [f"output_{name}" if name in self.example else name for name in named]
+        self.forward = self._flat_forward()
 
     @property
     def output(self) -> Any:
         """What the call returns for the batch."""
         return self._hidden.output
 
-    def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
-        args, kwargs = filled((self.args, self.kwargs), tensors)
-        outputs = tensors_in(self.call(*args, **kwargs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def _flat_forward(self) -> Callable[..., Any]:
+        """Make `forward`. It names each parameter, since torch 2.9 exports a broken program from `*tensors`."""
+
+        def forward(*tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
+            args, kwargs = filled((self.args, self.kwargs), tensors)
+            outputs = tensors_in(self.call(*args, **kwargs))
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(f"tensors_{index}", kind) for index in range(len(self.example))]
+        forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return forward
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Make the call with arguments in their own structure."""

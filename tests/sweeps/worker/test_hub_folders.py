@@ -1,5 +1,6 @@
 """`hf/` and `adapter/`, loaded with transformers and peft alone."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.support import read_json, sweep_inline
 from tests.sweeps.results.test_lease import results, server  # noqa: F401
 from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F401
 from tests.trainables.huggingface import tiny
+from tests.versions import IS_TRANSFORMERS_4
 from trainables.storage import Location
 
 LORA = {"lora": ["c_attn"], "lora_rank": 2, "lora_alpha": 5}
@@ -29,7 +31,8 @@ def bases(tmp_path_factory):
     tiny.gpt2().save_pretrained(folder / "gpt2")
     transformers.BertModel(tiny.bert_config()).save_pretrained(folder / "bert")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat"]
-    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder / "bert")
+    (folder / "vocab.txt").write_text("\n".join(words))
+    transformers.BertTokenizer(str(folder / "vocab.txt")).save_pretrained(folder / "bert")
     return {name: str(folder / name) for name in ("gpt2", "bert")}
 
 
@@ -89,7 +92,8 @@ def test_a_language_model_with_lora_loads_merged_as_an_adapter_and_pruned(tmp_pa
 def test_the_adapter_of_a_model_with_random_weights_brings_its_base(tmp_path, own, train, monkeypatch):
     result = sweep(tmp_path, "Language", train, own_adapter=own)
     assert "best/" not in notes(result)
-    assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "adapter"))
+    with contextlib.chdir(result / "best" / "adapter" if IS_TRANSFORMERS_4 else "."):
+        assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "adapter"))
     monkeypatch.chdir(result / "best" / "adapter")
     assert_scores(result, peft.AutoPeftModelForCausalLM.from_pretrained("."))
     assert_scores(result, transformers.AutoModelForCausalLM.from_pretrained(result / "best" / "hf"))

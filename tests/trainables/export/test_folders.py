@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import read_json
 from tests.trainables.huggingface import tiny
+from tests.versions import IS_TRANSFORMERS_4
 from trainables import fit
 from trainables.checks.files import FileChecks
 from trainables.export.adapters import export_adapter
@@ -83,7 +84,6 @@ def with_a_nudged_rare_token(base):
     return model
 
 
-IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 STRETCHED = with_options(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0})
 if IS_TRANSFORMERS_4:
     STRETCHED = with_options(rope_theta=100.0)

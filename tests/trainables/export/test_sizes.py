@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 from tests.trainables.export.quick import one_onnx_registry  # noqa: F401
 from tests.trainables.export.test_deployed_files import exporter_of
 from tests.trainables.huggingface import tiny
+from tests.versions import exports_a_language_model
 from trainables import Rows, Task
 from trainables.checks.files import LeftOut, brief
 from trainables.export.candidates import FORMS
@@ -153,6 +154,7 @@ class Generating(tiny.Language):
 
 
 @pytest.mark.parametrize(("use_cache", "wrapped"), [(True, False), (False, False), (True, True)])
+@exports_a_language_model
 def test_where_predict_generates_the_program_holds_the_models_forward(use_cache, wrapped):
     sizes = {"vocab_size": 10, "n_positions": 16, "n_embd": 4, "n_layer": 0, "n_head": 1}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()

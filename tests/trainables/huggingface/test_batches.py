@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from tests.trainables.huggingface.tiny import VOCABULARY, Language, counting, gpt2, padded
+from tests.versions import exports_a_language_model
 from trainables import SettingError, Task, fit
 from trainables.export.pt2 import exported_bytes
 
@@ -74,6 +75,7 @@ def test_a_score_that_needs_one_tensor_is_told_about_the_lengths():
         fit(Stacked(), {"steps": 1, "val_batch_size": 2})
 
 
+@exports_a_language_model
 def test_a_language_models_program_takes_its_inputs_by_name_and_returns_a_plain_dict():
     model, other = gpt2().eval(), padded(counting(3))
     program = torch.export.load(io.BytesIO(exported_bytes(Language(), model, padded(counting(6))))).module()

@@ -66,7 +66,9 @@ class Classes(Language):
         return Rows(counting(), collate=labelled)
 
     def model(self, state):
-        return transformers.AutoModelForSequenceClassification.from_pretrained(self.pretrained, num_labels=3)
+        return transformers.AutoModelForSequenceClassification.from_pretrained(
+            self.pretrained, num_labels=3, dtype="auto"
+        )
 
     def score(self, predictions, targets):
         return {"accuracy": (predictions.argmax(1) == targets).float().mean()}

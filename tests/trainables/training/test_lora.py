@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 from tests.trainables.small import Small, rows, run
+from tests.versions import adapts_attention
 from trainables import load_model
 from trainables.export.adapters import as_peft_model, detach_adapters
 from trainables.models.lora import adapters, add_adapters, merged_state
@@ -77,7 +78,9 @@ class Attending(nn.Module):
         return self.attention(states, states, states)[0]
 
 
-@pytest.mark.parametrize("patterns", [["body", "conv"], ["attention"], ["out_proj"]])
+@pytest.mark.parametrize(
+    "patterns", [["body", "conv"], *(pytest.param([one], marks=adapts_attention) for one in ("attention", "out_proj"))]
+)
 def test_each_kind_of_adapter_gives_the_same_outputs_in_peft(patterns):
     model, indices = adapted(Attending(), patterns), torch.randint(1, 50, (2, 5))
     expected = model(indices)
