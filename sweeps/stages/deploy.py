@@ -355,9 +355,15 @@ class Deploy:
         def keeps_the_score(file: File) -> bool:
             return self._cost(file.score) <= self._cost(self._score(file.checkpoint) or 0.0)
 
+        def is_hopeful(checkpoint: Checkpoint) -> bool:
+            """Every other precision rounds more than w8 does."""
+            files = self._files
+            finest = files.get(checkpoint, "w8") if files.was_asked(checkpoint, "w8") else None
+            return could_lead(self._score(checkpoint)) and not (finest and self._fits(finest))
+
         passed: set[str] = set()
         while True:
-            while hopeful := [one for one in self._untried(keeps_the_score) if could_lead(self._score(one[0]))]:
+            while hopeful := [one for one in self._untried(keeps_the_score) if is_hopeful(one[0])]:
                 self._files.get(*min(hopeful, key=lambda one: self._cost(self._score(one[0]) or 0.0)))
             known = len(self._checkpoints)
             # Scores are only compared between the rounds, while no slot trains and a file can be timed.
