@@ -19,12 +19,16 @@ from typing import Any
 import onnx
 import torch
 from intents import Intents, padded
-from language import Language, blocks, next_token_loss
+from language import Logits, blocks, next_token_loss
 
 import sweeps
-from trainables import fit
+from trainables import Task, fit
+from trainables.export.calls import ModelCall
 from trainables.export.candidates import INPUTS, time_files
-from trainables.export.onnx import onnx_runtime
+from trainables.export.onnx import OnnxFile, onnx_runtime
+from trainables.export.precisions import quantise
+from trainables.export.pt2 import trace
+from trainables.export.sizes import Content
 from trainables.storage import Location
 from trainables.tasks.images import load_images
 
@@ -73,7 +77,6 @@ def by_hand(dense: Path, target: Path, tool: str) -> Path:
     if file.exists():
         return file
     file.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(dense.with_name(INPUTS), file.parent)
     model = onnx.load(dense)
     del model.graph.value_info[:]
     if tool == "dynamic int8":
@@ -127,7 +130,11 @@ def minilm(arguments: argparse.Namespace) -> None:
     if not (start := arguments.results / "minilm.pt").exists():
         torch.save(fit(task, train | {"epochs": 2}, objective="val/accuracy").model.state_dict(), start)
     train |= {"init_from": str(start), "steps": arguments.steps, "warmup_steps": 10}
-    space = write_space(arguments, "intents.Intents", {}, train, objective="val/accuracy")
+    space = arguments.results / "intents" / "space.yaml"
+    space.parent.mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_name("intents.py"), space.parent)
+    task_settings = {"_target_": "intents.Intents", "path": str(arguments.data)}
+    space.write_text(json.dumps({"task": task_settings, "train": train, "objective": "val/accuracy"}))
     files = {}
     for goal in arguments.goals:
         settings = {"deploy": goal, "deploy.tolerance_abs": 0.01, "name": "minilm"}
@@ -136,6 +143,7 @@ def minilm(arguments: argparse.Namespace) -> None:
         files[f"{goal} ({described(summary)})"] = Path(summary["chosen_path"])
     for tool in ("dynamic int8", "4 bits, all"):
         files[f"by hand, {tool}"] = by_hand(files["dense"], arguments.results / "minilm-peers", tool)
+        shutil.copy(files["dense"].with_name(INPUTS), files[f"by hand, {tool}"].parent)
     latencies = time_files([(Location(str(file.parent)), file.name) for file in files.values()], threads=1)
     rows: Any = task.data().test
     batches = [padded(rows[start : start + 16]) for start in range(0, len(rows), 16)]
@@ -150,41 +158,36 @@ def minilm(arguments: argparse.Namespace) -> None:
 
 
 def gpt2(arguments: argparse.Namespace) -> None:
-    task = Language(arguments.data, arguments.rows)
-    if not (start := arguments.results / "distilgpt2.pt").exists():
-        torch.save(task.model({}).state_dict(), start)
-    # One update at no rate to speak of, so that the trial is the pretrained model.
-    train = {"batch_size": 1, "val_batch_size": 1, "steps": 1, "lr": 1e-30, "optimizer": "sgd", "init_from": str(start)}
-    space = write_space(arguments, "language.Language", {"rows": arguments.rows}, train | {"freeze": ["wte", "h"]})
-    rows = blocks(arguments.data / "wikitext2_test.txt", 2 * arguments.rows)
+    """Choose among the stage's files as `deploy.max_bytes` does, without a sweep around the pretrained model."""
+    valid = blocks(arguments.data / "wikitext2_valid.txt", arguments.rows + 1)
+    test = blocks(arguments.data / "wikitext2_test.txt", 2 * arguments.rows)
+    folder = arguments.results / "gpt2"
+    folder.mkdir(exist_ok=True)
+    if not (dense := folder / "model.onnx").exists():
+        call = ModelCall(Task(), Logits(), [valid[0], valid[0]], "forward")
+        program = trace(call, (tuple(call.example.values()), {}), call.example, free=())
+        dense.write_bytes(OnnxFile.content_of(call, program).graph)
+
+    def perplexity(file: Path, rows: list[torch.Tensor]) -> float:
+        opened = session(file)
+        return math.exp(sum(float(next_token_loss(logits(opened, ids), ids)) for ids in rows) / len(rows))
 
     def report(name: str, file: Path) -> None:
-        opened = session(file)
-        loss = sum(float(next_token_loss(logits(opened, ids[None]), ids[None])) for (ids,) in rows) / len(rows)
-        print(f"{name}: {file.stat().st_size / 1e6:.1f} MB, test perplexity {math.exp(loss):.2f}", flush=True)
+        print(f"{name}: {file.stat().st_size / 1e6:.1f} MB, test perplexity {perplexity(file, test):.2f}", flush=True)
 
-    def within(limit: int) -> dict[str, Any]:
-        settings = {"pruning": "none", "deploy.max_bytes": limit, "name": "gpt2"}
-        return deployed(arguments.results, f"gpt2-{limit}", space, settings)
-
-    dense = Path(within(10**9)["dense_path"])
-    report("dense", dense)
+    scores = {}
+    for precision in ("w8", "w4", "w4+w8"):
+        if not (file := folder / f"{precision}.onnx").exists():
+            made = quantise(Content(dense.read_bytes()), precision, lambda: [{"ids": valid[0]}], threads=1)
+            file.write_bytes(made.content.graph)
+            print(f"{precision} covers {made.share:.0%} of the weights, and spares {made.precise}")
+        scores[file] = perplexity(file, valid[1:])
+        print(f"{precision}: {file.stat().st_size / 1e6:.1f} MB, validation perplexity {scores[file]:.2f}", flush=True)
     for tool in ("4 bits", "4 bits, all"):
-        peer = by_hand(dense, arguments.results / "gpt2-peers", tool)
-        report(f"by hand, {tool}", peer)
-        ours = within(peer.stat().st_size)
-        report(f"ours within that ({described(ours)})", Path(ours["chosen_path"]))
-
-
-def write_space(arguments: argparse.Namespace, target: str, task: Any, train: Any, **more: Any) -> Path:
-    """Write a space into RESULTS, with a copy of its task's module."""
-    module = target.partition(".")[0]
-    folder = arguments.results / module
-    folder.mkdir(exist_ok=True)
-    shutil.copy(Path(__file__).with_name(f"{module}.py"), folder)
-    space = {"task": {"_target_": target, "path": str(arguments.data), **task}, "train": train, **more}
-    (folder / "space.yaml").write_text(json.dumps(space))
-    return folder / "space.yaml"
+        report(f"by hand, {tool}", peer := by_hand(dense, folder, tool))
+        ours = min((file for file in scores if file.stat().st_size <= peer.stat().st_size), key=scores.__getitem__)
+        report(f"ours within that ({ours.stem})", ours)
+    report("dense", dense)
 
 
 def main() -> None:
