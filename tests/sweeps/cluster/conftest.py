@@ -123,6 +123,7 @@ def kept_slots():
     All must ask for the same slots, and have their code in the same folder.
     """
     from sweeps.cluster.pool import RayPool
+    from sweeps.cluster.slots.private import without_barrier_actor
 
     started, start = [], RayPool._start_slots
 
@@ -131,14 +132,14 @@ def kept_slots():
             started.append(start(pool, eager))
         return started[0]
 
-    with pytest.MonkeyPatch.context() as patch:
+    with without_barrier_actor(), pytest.MonkeyPatch.context() as patch:  # the slots end outside any sweep
         patch.setattr(RayPool, "_start_slots", start_once)
         patch.setattr(RayPool, "close", lambda pool: None)
         patch.setattr(RayPool, "wait", lambda pool: None)
         yield
-    for slots in started:
-        slots.close()
-        slots.wait()
+        for slots in started:
+            slots.close()
+            slots.wait()
 
 
 @pytest.fixture(scope="module")
