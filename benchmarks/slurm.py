@@ -1,6 +1,6 @@
-"""Check `sweeps submit` on a real Slurm cluster. It takes two nodes, for about fifteen minutes.
+"""Check `sweeps submit` on a real Slurm cluster. It takes two nodes, for about ten minutes.
 
-python benchmarks/slurm.py [--folder SHARED] [--minutes 4] [--only requeue] [slurm.partition=NAME ...]
+python benchmarks/slurm.py [--folder SHARED] [--only requeue] [slurm.partition=NAME ...]
 
 requeue   A sweep with two workers on two nodes is cut off by the time limit, and carries on until it is done. No
           trial starts twice, the curves are those of a plain `fit`, and no other user can read Ray's token.
@@ -22,6 +22,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+
+from sweeps.cluster.slurm.submission import limit_seconds
 
 ROOT = Path(__file__).parent.parent
 EPOCHS = 4
@@ -54,10 +56,11 @@ class Slow(Task):
         return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
 
     def after_update(self, model, progress):
-        time.sleep(self.step_seconds)
+        stay = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        time.sleep(0 if stay else self.step_seconds)
         if self.diary:
             entry = dict(width=self.width, step=progress.step, label=self.label, token=os.environ["RAY_AUTH_TOKEN"])
-            entry |= dict(node=os.environ["SLURMD_NODENAME"], stay=int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+            entry |= dict(node=os.environ["SLURMD_NODENAME"], stay=stay)
             with open(f"{self.diary}/{torch.distributed.get_rank()}.jsonl", "a") as file:
                 file.write(json.dumps(entry) + "\\n")
 """
@@ -94,6 +97,10 @@ class Project:
     def output(self) -> str:
         return (self.diary / "output").read_text()
 
+    @property
+    def job(self) -> str:
+        return re.findall(r"Submitted job (\d+)", self.output)[0]
+
     def updates(self, rank: int) -> list[dict]:
         file = self.diary / f"{rank}.jsonl"
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
@@ -121,12 +128,16 @@ def places_of(token: str, project: Project) -> list[str]:
     return places
 
 
-def check_requeue(folder: Path, options: list[str], minutes: int) -> str:
+def check_requeue(folder: Path, options: list[str]) -> str:
     steps = EPOCHS * STEPS_PER_EPOCH
-    project = Project(folder, options, step_seconds=0.75 * 60 * minutes / (TRIALS * steps))
-    following = project.submit("slow.yaml", *project.options, f"slurm.time={minutes}", f"task.label={LABEL}")
+    project = Project(folder, options, step_seconds=2)
+    following = project.submit("slow.yaml", *project.options, "slurm.time=30", f"task.label={LABEL}")
     project.wait_for_training(following)
     assert places_of(project.updates(0)[0]["token"], project) == []
+    # However long the start took, the limit now comes in the middle of the search.
+    used = subprocess.check_output(["squeue", "--noheader", "--format=%M", f"--jobs={project.job}"], text=True)
+    minutes = int(limit_seconds(used.strip()) // 60) + 3
+    subprocess.run(["scontrol", "update", f"JobId={project.job}", f"TimeLimit={minutes}"], check=True)
     assert following.wait() == 0, project.output
     print(project.output)
 
@@ -155,13 +166,12 @@ def check_requeue(folder: Path, options: list[str], minutes: int) -> str:
     return f"{TRIALS} trials in {len(stays)} allocations; {repeated} of {TRIALS * steps} updates were made twice"
 
 
-def check_stop(folder: Path, options: list[str], minutes: int) -> str:
+def check_stop(folder: Path, options: list[str]) -> str:
     project = Project(folder, options, step_seconds=2)
     following = project.submit("slow.yaml", *project.options, "slurm.time=15", "tracking.uri=none")
     project.wait_for_training(following)
-    job = re.findall(r"Submitted job (\d+)", project.output)[0]
     start = time.monotonic()
-    stop = [sys.executable, "-m", "sweeps", "submit", f"job={job}", "stop=true"]
+    stop = [sys.executable, "-m", "sweeps", "submit", f"job={project.job}", "stop=true"]
     assert "has stopped" in subprocess.run(stop, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     seconds = time.monotonic() - start
     assert following.wait() == 1 and "CANCELLED" in project.output, project.output
@@ -171,7 +181,7 @@ def check_stop(folder: Path, options: list[str], minutes: int) -> str:
     return f"stopped in {seconds:.0f} s"
 
 
-def check_broken(folder: Path, options: list[str], minutes: int) -> str:
+def check_broken(folder: Path, options: list[str]) -> str:
     project = Project(folder, options, step_seconds=0)
     (project.diary / "sitecustomize.py").write_text(BROKEN_NODE)
     start = time.monotonic()
@@ -182,7 +192,7 @@ def check_broken(folder: Path, options: list[str], minutes: int) -> str:
     return f"ended {time.monotonic() - start:.0f} s after it was submitted"
 
 
-CHECKS: dict[str, Callable[[Path, list[str], int], str]] = {
+CHECKS: dict[str, Callable[[Path, list[str]], str]] = {
     "broken": check_broken,
     "stop": check_stop,
     "requeue": check_requeue,
@@ -193,12 +203,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("options", nargs="*", help="more words for `sweeps submit`")
     parser.add_argument("--folder", default=".", help="a folder that the nodes share")
-    parser.add_argument("--minutes", type=int, default=4, help="the time limit of the job that is requeued")
     parser.add_argument("--only", choices=CHECKS, action="append")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=os.path.abspath(arguments.folder)) as folder:
         for name in arguments.only or CHECKS:
-            outcome = CHECKS[name](Path(folder, f"{name} 100%"), arguments.options, arguments.minutes)
+            outcome = CHECKS[name](Path(folder, f"{name} 100%"), arguments.options)
             print(f"{name}: {outcome}", flush=True)
 
 

@@ -45,6 +45,9 @@ EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
     "RAY_worker_niceness": "0",
+    # A busy machine or a cold network disk makes a new process slow, not dead.
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
     # Ray would start an idle process for each core. Slots and Tune cannot use those, as they bring their own variables.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -234,11 +237,11 @@ def _start(scratch: str, host: str | None) -> None:
     """
     import ray
 
-    from sweeps.cluster.private import lean_head
+    from sweeps.cluster.private import lean_head, patient_raylet
 
     try:
         # `timeout` and systemd signal every process. Ray's must outlive the driver, which closes the records first.
-        with lean_head(), sigterm_blocked():
+        with lean_head(), patient_raylet() if host else contextlib.nullcontext(), sigterm_blocked():
             ray.init(
                 address="local",
                 num_cpus=usable_cores(),

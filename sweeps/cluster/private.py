@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 from ray._private import node, parameter, ray_constants, state, utils, worker
+from ray._raylet import persist_port
 
 
 @contextlib.contextmanager
@@ -44,15 +46,34 @@ def lean_head() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def patient_raylet() -> Iterator[None]:
+    """Within `lean_head`, tell the raylet its agents' ports. It would wait 15 s to hear them, and then abort.
+
+    Users gain a Slurm job that also starts on a busy node. Nobody is there to run its command again.
+    """
+    start_raylet = node.Node.start_raylet
+
+    def start_with_ports(started: Any, *arguments: Any, **options: Any) -> None:
+        host = started.node_ip_address
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+            started._ray_params.runtime_env_agent_port = listener.getsockname()[1]
+        for unused in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port"):
+            persist_port(started.get_session_dir_path(), started.node_id, unused, -1)  # as the minimal agent will
+        start_raylet(started, *arguments, **options)
+
+    with replaced(node.Node, "start_raylet", start_with_ports):
+        yield
+
+
 def joined_node(**options: Any) -> tuple[int, Callable[[], None]]:
     """Start a node as lean as the head, and join it to a running Ray. Return its raylet's id, and how to stop it.
 
     Users gain a Slurm job that is as quiet as the embedded Ray. `ray start` only joins if it may look for a route to
     the internet, and takes fixed ports, which two jobs on one machine cannot share.
     """
-    with lean_head():
-        parameters = parameter.RayParams(dashboard_agent_listen_port=0, **options)
-        started: Any = node.Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
+    with lean_head(), patient_raylet():
+        started: Any = node.Node(parameter.RayParams(**options), head=False, shutdown_at_exit=False, spawn_reaper=True)
     raylet = started.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid
     return raylet, lambda: started.kill_all_processes(check_alive=False, allow_graceful=False)
 

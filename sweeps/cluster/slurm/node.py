@@ -1,11 +1,8 @@
 """What each node of a sweep's Slurm job runs, apart from the first. Users do not run it themselves."""
 
-import contextlib
 import signal
 import socket
 import sys
-
-import psutil
 
 from sweeps.cluster.connection import lending_this_node
 from sweeps.errors import SweepError, exit_status
@@ -23,14 +20,7 @@ def main(name: str, head: str) -> None:
             own_host = probe.getsockname()[0]
     except OSError as error:
         raise SweepError(f"{name} cannot reach the job's first node at {head}: {error}. Is there a firewall?") from None
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(lending_this_node(head, own_host, name))
-        except SweepError:  # Ray gives its processes 15 s to start, which a busy node or a cold network disk can miss
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            stack.enter_context(lending_this_node(head, own_host, name))
+    with lending_this_node(head, own_host, name):
         sys.stdin.read()
 
 
