@@ -15,6 +15,7 @@ from sweeps.results.folder import SweepFolder, readable_record
 from sweeps.results.migrations import FORMAT, upgrade_export
 from sweeps.results.records import DeployRecord
 from trainables.errors import SettingError
+from trainables.intervals import Reading
 from trainables.storage import Location
 
 RECORD = "export.json"
@@ -71,6 +72,7 @@ class CandidateFile(TypedDict):
 
     name: str
     score: float
+    reading: NotRequired[Reading]
     quantised: NotRequired[float]
     precise: NotRequired[list[str]]
     test_score: NotRequired[float | None]

@@ -294,7 +294,11 @@ class Candidate(TypedDict):
 
 
 class Deployed(TypedDict):
-    """`deploy` in `summary.json`. A candidate may score `allowance` worse than `best_score`."""
+    """`deploy` in `summary.json`. A candidate may score `allowance` worse than `best_score`.
+
+    On new rows the choice is at most `worst_loss` worse. `unsure` other files score within the allowance, but may not
+    be. Both are missing where the noise of the rows is unknown.
+    """
 
     goal: str
     winner: int | None
@@ -304,6 +308,8 @@ class Deployed(TypedDict):
     limits: NotRequired[dict[str, float]]
     best_score: float
     allowance: float
+    worst_loss: NotRequired[float]
+    unsure: NotRequired[int]
     on_all_rows: NotRequired[bool]
     chosen: Candidate
     dense: Candidate

@@ -9,6 +9,7 @@ from sweeps.results.records import (
     ChosenLevel,
     Confirmation,
     Contender,
+    Deployed,
     JudgedOn,
     ObjectiveDifference,
     RowKind,
@@ -269,6 +270,19 @@ def _ratio(dense: float, own: float, better: str, worse: str) -> str:
     return f"{dense / own:.1f}x {better}" if own <= dense else f"{own / dense:.1f}x {worse}"
 
 
+def _tolerance_of_file(deployed: Deployed) -> list[str]:
+    is_best = deployed["chosen"]["score"] == deployed["best_score"] and not deployed.get("worst_loss")
+    if "worst_loss" not in deployed:
+        return [] if is_best else [NOISE_UNKNOWN]
+    lines = [] if is_best else [_at_worst(deployed["worst_loss"], "that candidate")]
+    if deployed["unsure"]:
+        lines.append(
+            f"{deployed['unsure']} more file(s) score within the tolerance, but the validation rows are too few to be "
+            "sure of them. Hold out more, or raise deploy.tolerance."
+        )
+    return lines
+
+
 def deploy_verdict(summary: Summary) -> list[str]:
     if not (deployed := summary.get("deploy")):
         return []
@@ -284,6 +298,8 @@ def deploy_verdict(summary: Summary) -> list[str]:
         f"Deployed: deploy/{deployed['file']} is {candidate_name(chosen)}, with {metric} {chosen['score']:.5g}.",
         f"{claim}.",
     ]
+    if deployed["goal"] != "best":
+        lines += _tolerance_of_file(deployed)
     if deployed.get("on_all_rows"):
         lines.append(ON_ALL_ROWS)
     threads = "1 thread" if deployed["threads"] == 1 else f"{deployed['threads']} threads"

@@ -29,6 +29,7 @@ from sweeps.stages.prune import TrialChains, planned_chains
 from trainables.csv_text import rows_csv
 from trainables.errors import SettingError
 from trainables.export.settings import BITS, FULL, MIXED
+from trainables.intervals import worst_loss
 from trainables.pruning.levels import Chain, Level
 from trainables.storage import Location
 
@@ -154,6 +155,7 @@ class Deploy:
             chosen=shown[1],
             dense=shown[0],
         )
+        deployed |= self._claims(chosen, best)  # type: ignore[typeddict-item]
         self._hand_out(shipped[1], deployed, list(rows.values()))
         self._writer.summary["deploy"] = deployed
 
@@ -285,8 +287,26 @@ class Deploy:
         return self._cost(score) - self._cost(best_score) <= self._settings.allowance(best_score) + 1e-12
 
     def _is_within(self, file: File, best: File) -> bool:
-        """Decide whether a file is within the tolerance of the best one."""
-        return self._is_near(file.score, best.score)
+        """Decide whether a file is within the tolerance of the best one, and not just lucky in the validation rows."""
+        if file == best or (loss := self._worst_loss(file, best)) is None:
+            return self._is_near(file.score, best.score)
+        return loss <= self._settings.allowance(best.score) + 1e-12
+
+    def _worst_loss(self, file: File, best: File) -> float | None:
+        """How much worse than the best a file may be on new rows. None if their noise is unknown, or does not count."""
+        ours = file.entry.get("reading")
+        theirs = best.entry.get("reading")
+        if not (self._writer.manifest["judges_rows"] and ours and theirs and ours["effects"]):
+            return None
+        return worst_loss([ours], [theirs], self._config.settings.objective[0], len(self._files.made()) - 1)
+
+    def _claims(self, chosen: File, best: File) -> dict[str, Any]:
+        """Say how sure the choice is, and how many files only the noise of the rows has kept out."""
+        if self._settings.aim == "best" or (loss := self._worst_loss(chosen, best)) is None:
+            return {}
+        near = [file for file in self._files.made() if self._is_near(file.score, best.score)]
+        unsure = sum(not self._is_within(file, best) for file in near)
+        return {"worst_loss": 0.0 if chosen == best else loss, "unsure": unsure}
 
     def _fits(self, file: File) -> bool:
         """Whether a file meets the limits. This times it if need be."""

@@ -33,6 +33,7 @@ from trainables.export.sizes import (
 )
 from trainables.export.sparse import stored_sparsely
 from trainables.export.timing import Call, batch_of, time_in_turns
+from trainables.intervals import Reading, bare
 from trainables.models.weights import Weights, read_weights
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location, StorageError
@@ -192,9 +193,26 @@ class Exporter:
 
     def score(self, file: Location, form: Form, rows: Part) -> float:
         """Return the objective on these rows, with the file in the model's place."""
+        call, predict = self._through(file, form)
+        return self._score(call, rows, predict)
+
+    def reading(self, file: Location, form: Form) -> Reading:
+        """Return the file's objective on the validation rows, with its noise over them."""
+        call, predict = self._through(file, form)
+        score = self._score(call, self.rows, predict)
+        if not math.isfinite(score):
+            return bare(score)
+        evaluator = dataclasses.replace(self.evaluator, model=call.model)
+        name = self.metric.partition("/")[0]
+        # A file that covers only `forward` has taken its place in the model.
+        readings = evaluator.readings(name, self.rows, [self.metric], predict if call.covers == "predict" else None)
+        return readings[self.metric] | {"score": score}
+
+    def _through(self, file: Location, form: Form) -> tuple[ModelCall, Callable[[Any], tuple[Any, Any]]]:
+        """Return the call of a new model, and a function that gives a batch's predictions by way of the file."""
         call = self._call(form)
         run = _for_any_rows(call, open_file(file, list(call.example), self.threads))
-        return self._score(call, rows, call.predict_through(run))
+        return call, call.predict_through(run)
 
     def _call(self, form: Form, rows: int = TRIED_ROWS) -> ModelCall:
         """Capture the call of a new model. With a single row, the tracer would fix the number of rows."""

@@ -97,7 +97,8 @@ def _export(inputs: JobInputs, settings: TrainSettings, job: CandidatesJob) -> A
             return found | {"precisions": {}, "left_out": str(reason)}
     form = FORMS[found["form"]]
     name = f"model.{form.suffix}"
-    measured = {"name": name, "score": exporter.score(target / name, form, exporter.rows)}
+    reading = exporter.reading(target / name, form)
+    measured = {"name": name, "score": reading["score"], "reading": reading}
     return found | {"precisions": {job.precision if job.source else settings.precision: measured | facts}}
 
 

@@ -51,3 +51,19 @@ def test_a_level_that_is_within_the_tolerance_only_by_its_score_is_named_and_not
     (folder / "sweep.json").write_text(json.dumps(read_json(folder / "sweep.json") | {"judges_rows": False}))
     old = read_json(sweep_inline(space, *PRUNING, "pruning.tolerance_abs=0.03") / "summary.json")["pruning"]
     assert old["sparsity"] == chosen["sparser"]["sparsity"] and "worst_loss" not in old
+
+
+def test_a_file_that_is_within_the_tolerance_only_by_its_score_is_not_deployed(tmp_path):
+    space = small_sweep(tmp_path)
+    words = "deploy=smallest", "deploy.precisions=fp32", "pruning=channels", "pruning.after=none"
+    words += "pruning.schedule=oneshot", "pruning.sparsity=0.75"
+    folder = sweep_inline(space, *words, "deploy.tolerance_abs=1")
+    wide = read_json(folder / "summary.json")["deploy"]
+    loss = wide["chosen"]["score"] - wide["best_score"]
+    assert wide["chosen"]["sparsity"] > 0 and 0 < loss < wide["worst_loss"] and not wide["unsure"]
+    # The file computes what the level does, so both have the same bound.
+    assert wide["worst_loss"] == pytest.approx(read_json(folder / "summary.json")["pruning"]["worst_loss"], rel=1e-3)
+
+    between = f"deploy.tolerance_abs={(loss + wide['worst_loss']) / 2}"
+    tight = read_json(sweep_inline(space, *words, between) / "summary.json")["deploy"]
+    assert (tight["chosen"]["sparsity"], tight["unsure"]) == (0, 1)
