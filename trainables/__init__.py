@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trainables.fitting import fit, load_model
     from trainables.models.ema import update_ema
     from trainables.models.weights import load_sparse
+    from trainables.pruning.experiment import prune
 
 _LAZY = {
     "check_task": "trainables.checks.check_task",
@@ -25,6 +26,7 @@ _LAZY = {
     "fit": "trainables.fitting",
     "load_model": "trainables.fitting",
     "load_sparse": "trainables.models.weights",
+    "prune": "trainables.pruning.experiment",
     "read_series": "trainables.data.series",
     "read_table": "trainables.data.tables",
     "update_ema": "trainables.models.ema",
@@ -46,6 +48,7 @@ __all__ = [
     "load_model",
     "load_sparse",
     "log",
+    "prune",
     "read_series",
     "read_table",
     "trial_folder",

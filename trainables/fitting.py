@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainables.data.parts import Fold, Part, load_data
+from trainables.data.parts import Data, Fold, Part, load_data
 from trainables.data.settings import FoldSettings
 from trainables.errors import SettingError
 from trainables.identity import as_trained
@@ -85,7 +85,21 @@ def read_arguments(
     seed: int,
     ranks: Ranks | None = None,
 ) -> tuple[RunSpec, Fold]:
-    """Check the arguments of `fit`, and load the task's data."""
+    """Check the arguments of `fit`, and load the task's fold."""
+    spec, data = read_arguments_and_data(task, train, objective, folds, fold, seed, ranks)
+    return spec, data.fold(fold)
+
+
+def read_arguments_and_data(
+    task: Task,
+    train: Mapping[str, Any] | None,
+    objective: Mapping[str, Any] | str | None,
+    folds: Mapping[str, Any] | None,
+    fold: int,
+    seed: int,
+    ranks: Ranks | None = None,
+) -> tuple[RunSpec, Data]:
+    """Check the arguments of `fit` or `prune`, and load all of the task's data."""
     if isinstance(task, type) and issubclass(task, Task):
         raise SettingError(f"The task is the class {task.__name__}.", way_out=f"Give an instance: {task.__name__}().")
     if not isinstance(task, Task):
@@ -106,7 +120,7 @@ def read_arguments(
         ranking = {"metric": "train/loss"}
     spec = RunSpec(task, settings, parse(Objective, ranking, "objective."), int(seed))
     check_starting_weights(spec, data, [fold], ranks or Ranks())
-    return spec, chosen
+    return spec, data
 
 
 def _section(name: str, values: Any, example: str) -> Mapping[str, Any]:
@@ -125,7 +139,7 @@ def _objective_section(objective: Any) -> Mapping[str, Any]:
     return _section("objective", objective, "{'metric': 'val/loss', 'mode': 'min'}")
 
 
-def _ranks_on(device: torch.device | str | None) -> Ranks:
+def ranks_on(device: torch.device | str | None) -> Ranks:
     """Return this process's rank, or refuse a device that cannot hold a tensor."""
     try:
         ranks = Ranks.current(device)
@@ -165,7 +179,7 @@ def fit(
     With a `folder`, the same call resumes. Inside a `torch.distributed` process group, it trains with DDP.
     Raises `FloatingPointError` if the run diverges.
     """
-    ranks = _ranks_on(device)
+    ranks = ranks_on(device)
     task, train, folds = under_stored_rules(folder, task, train, folds)
     spec, data = read_arguments(task, train, objective, folds, fold, seed, ranks)
 

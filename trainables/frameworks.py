@@ -66,6 +66,8 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
         has_resumed = False
 
         def setup(self, trainer: Any, module: Any, stage: str) -> None:
+            if stage != "fit":  # another instance may be tested, as one that is loaded from a checkpoint
+                return
             # The module may yet build its layers. The strategy then wraps it, and builds its optimisers.
             strategy = trainer.strategy
             set_up = strategy.setup

@@ -71,7 +71,7 @@ def claimed(folder: Location, spec: RunSpec, folds: Section, index: int, fold: F
     before = _file_hashes(spec, folder)
     now = {"code": _code_hashes(spec.task), "files": before, "rows": fold_fingerprint(fold)}
     stored = file.read_json()
-    has_trained = (folder / "latest.pt").exists() or (folder / "result.json").exists()
+    has_trained = any(name.rpartition("/")[2] in ("latest.pt", "result.json") for name in folder.files())  # or a level
     if stored and has_trained:
         if found := _differences(stored, now):
             raise SettingError(

@@ -1,9 +1,8 @@
 """The prune stage: one configuration's schedules, seeds and controls side by side, and the level that it hands out."""
 
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sweeps.config.checked import Config
 from sweeps.config.recipes import Recipe
@@ -24,7 +23,8 @@ from sweeps.scheduling.status import Status
 from sweeps.stages.export import note_checks, refuse_missed_checks
 from sweeps.summary import objective_on_test
 from trainables.csv_text import rows_csv
-from trainables.intervals import bare, worst_loss
+from trainables.intervals import Reading
+from trainables.pruning.choice import Candidate, LevelChoice
 from trainables.pruning.levels import Chain, Level
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse
@@ -34,18 +34,6 @@ from trainables.storage import Location
 def planned_chains(config: Config, manifest: Manifest, recipe: Recipe) -> list[Chain]:
     """The chains that a recipe's pruning would train from nothing."""
     return config.program.chains(dense_level(config, manifest, recipe), recipe)
-
-
-class Candidate(NamedTuple):
-    """A level that could be handed out. `shortfall` is how far it may lie outside the tolerance, if above 0."""
-
-    chain: Chain
-    level: Level
-    shortfall: float
-
-    def rank(self) -> tuple[float, float, float]:
-        """The lowest is the sparsest level within the tolerance or, if there is none, the nearest."""
-        return max(0.0, self.shortfall), -self.level.sparsity, self.shortfall
 
 
 class TrialChains(ChainOwner):
@@ -73,7 +61,7 @@ class TrialChains(ChainOwner):
         self._config = config
         self._status = status
         self._on_change: Callable[[], None] = lambda: None
-        self._choices = len(list(self._by_level()))
+        self.choice = LevelChoice(self.chains, self.settings, config.settings.objective[0], self._reading_of)
         super().__init__([self._order(chain, stage) for chain in self.chains])
 
     def _order(self, chain: Chain, stage: str) -> ChainOrder:
@@ -94,12 +82,7 @@ class TrialChains(ChainOwner):
         self.levels.train([self])
 
     def wanted(self, chain: Chain) -> list[Level]:
-        """With `stop_early`, a chain ends after its first level whose score is outside the tolerance."""
-        if self.settings.stop_early and chain.control != "reinit":
-            for index, level in enumerate(chain.levels):
-                if self.levels.run(level).complete and self._shortfall([level], with_noise=False) > 0:
-                    return chain.levels[: index + 1]
-        return chain.levels
+        return self.choice.wanted(chain)
 
     def level_use(self) -> LevelUse:
         return LevelUse(keys_of(self.needed()))
@@ -131,10 +114,10 @@ class TrialChains(ChainOwner):
     def needed(self) -> list[Level]:
         """The levels whose weights may still be read: to train another level, or because they may be chosen."""
         needed = self.inputs()
-        for _, seeds in self._by_level():
+        for _, seeds in self.choice.by_level:
             if self._config.reads_every_level or not all(self.levels.run(level).result for level in seeds):
                 needed += seeds
-        if choice := self.choice():
+        if choice := self.choice.best():
             needed.append(choice.level)
         return needed + [level.dense for level in needed]
 
@@ -145,50 +128,22 @@ class TrialChains(ChainOwner):
         trained = {level.key: level for _, level in self.wanted_levels() if not level.source}
         return sum(self.levels.run(level).result is not None for level in trained.values()) / max(1, len(trained))
 
-    def choice(self) -> Candidate | None:
-        """The best of the levels that are complete on all seeds, by their mean validation score.
-
-        Its model is the first seed's, unless that one is outside the tolerance and another is not.
-        """
-        candidates = []
-        for chain, seeds in self._by_level():
-            if all(self.levels.run(level).complete for level in seeds):
-                level = min(seeds, key=lambda level: max(0.0, self._shortfall([level])))
-                candidates.append(Candidate(chain, level, self._shortfall(seeds)))
-        return min(candidates, key=Candidate.rank, default=None)
-
-    def _by_level(self) -> Iterator[tuple[Chain, list[Level]]]:
-        """Each pruned level of each schedule, on all seeds, with the first seed's chain. Controls are left out."""
-        for schedule in self.settings.schedule:
-            chains = [chain for chain in self.chains if (chain.schedule, chain.control) == (schedule, "none")]
-            for seeds in list(zip(*(chain.levels for chain in chains), strict=True))[1:]:
-                yield chains[0], list(seeds)
+    def _reading_of(self, level: Level) -> Reading | None:
+        return self.levels.reading(level) if self.levels.run(level).complete else None
 
     def claims(self, choice: Candidate) -> ChosenLevel:
         """Say how sure the choice is, and name the sparsest level that only the noise of the rows has kept out."""
         found = ChosenLevel(within_tolerance=choice.shortfall <= 0)
         if not self.levels.reading(choice.level)["effects"]:
             return found
-        complete = [seeds for _, seeds in self._by_level() if all(self.levels.run(one).complete for one in seeds)]
-        found["worst_loss"] = self._loss(next(seeds for seeds in complete if choice.level in seeds))
-        near = [seeds for seeds in complete if self._shortfall(seeds, with_noise=False) <= 0]
+        complete = [seeds for _, seeds in self.choice.complete()]
+        found["worst_loss"] = self.choice.loss(next(seeds for seeds in complete if choice.level in seeds))
+        near = [seeds for seeds in complete if self.choice.shortfall(seeds, with_noise=False) <= 0]
         sparsest = max(near, key=lambda seeds: seeds[0].sparsity, default=None)
         if sparsest and sparsest[0].sparsity > choice.level.sparsity:
             sparsity = self.levels.row(self.trial, choice.chain, sparsest[0])["sparsity"]
-            found["sparser"] = {"sparsity": sparsity, "worst_loss": self._loss(sparsest)}
+            found["sparser"] = {"sparsity": sparsity, "worst_loss": self.choice.loss(sparsest)}
         return found
-
-    def _shortfall(self, seeds: list[Level], with_noise: bool = True) -> float:
-        """How far one level, averaged over these seeds, may lie outside the tolerance; 0 or less is inside."""
-        dense = statistics.fmean(self.levels.run(level.dense).score or 0.0 for level in seeds)
-        return self._loss(seeds, with_noise) - self.settings.allowance(dense) - 1e-12
-
-    def _loss(self, seeds: list[Level], with_noise: bool = True) -> float:
-        """How much worse than dense a level is, or `with_noise` may be, given that every level has its chance."""
-        readings = [self.levels.reading(one) for level in seeds for one in (level, level.dense)]
-        if not with_noise:
-            readings = [bare(reading["score"]) for reading in readings]
-        return worst_loss(readings[::2], readings[1::2], self._config.settings.objective[0], self._choices)
 
 
 def open_experiment(writer: ResultsWriter, name: str, trial: int | None, settings: dict[str, Any]) -> ExperimentRecord:
@@ -233,7 +188,7 @@ class Experiment:
         self._export.export(self._record, chains.recipe, choice.level, chain.levels, chains.level_use())
 
     def _choose(self) -> Candidate:
-        if choice := self._chains.choice():
+        if choice := self._chains.choice.best():
             return choice
         if self._chains.first_failure:
             result_of(*self._chains.first_failure)

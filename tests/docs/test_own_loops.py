@@ -47,14 +47,16 @@ def test_a_trial_that_was_paused_has_the_curve_of_one_that_was_not(tmp_path, mon
     pytest.importorskip(library)
     monkeypatch.chdir(EXAMPLES / name)
     logged, add = [], Curve.add
-    monkeypatch.setattr(Curve, "add", lambda self, numbers, at: logged.append(numbers) or add(self, numbers, at))
+    monkeypatch.setattr(Curve, "add", lambda self, numbers, at: logged.append(self._file) or add(self, numbers, at))
+    monkeypatch.setattr("sweeps.programs.own_loop.errands.export_program", lambda *_: None)
     words = [*words, "args.epochs=4"]
     folder, _, _ = sweep(name, tmp_path / "halved", "trials=4", *words)
     resumed = sweeps.load(folder).trials.query("state == 'stopped'").iloc[0]
     values = read_json(folder / "trials" / f"{resumed['trial']:04d}" / "trial.json")["values"]
     _, _, jobs = sweep(name, tmp_path / "halved", "trials=4", *words, as_word("also", values))
     assert jobs[f"trial {resumed['trial']}"] == 1 and 0 < resumed["epochs"] < 4
-    assert len(logged) == sweeps.load(folder).trials["epochs"].sum()  # no epoch was trained twice
+    of_trials = [file for file in logged if file.is_relative_to(folder)]  # the others check the winner's weights
+    assert len(of_trials) == sweeps.load(folder).trials["epochs"].sum()  # no epoch was trained twice
     pinned = [as_word(key, value) for key, value in values.items()]
     straight, _, _ = sweep(name, tmp_path / "straight", "trials=1", *words, *pinned)
     assert curve(folder, resumed["trial"], metric) == curve(straight, 0, metric)

@@ -1,11 +1,14 @@
 """Which calls of a module use the attached model or a copy of it, and which of those validate."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trainables.checks.files import brief
+from trainables.errors import SettingError
 from trainables.models.state import is_dense
 from trainables.models.weights import unwrapped
 
@@ -108,3 +111,19 @@ def is_plain(model: nn.Module) -> bool:
     is_sharded = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
     kinds = (nn.Parameter, nn.UninitializedParameter)
     return not is_sharded and all(type(one) in kinds and not hasattr(one, "ds_id") for one in model.parameters())
+
+
+def copy_of(model: nn.Module, tensor_for: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Copy a model, with `tensor_for` giving what stands for each of its parameters and buffers."""
+    own = [tensor for tensor in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(tensor)]
+    memo = {id(tensor): tensor_for(tensor) for tensor in own}
+    # `deepcopy` refuses a tensor that is computed from parameters, as weight norm keeps one.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    memo |= {id(one): one.detach().clone() for one in attributes if isinstance(one, Tensor) and not one.is_leaf}
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:  # an object refuses to be copied in its own way
+        raise SettingError(
+            f"The attached model cannot be copied ({brief(error)}).",
+            way_out="Keep files, locks and loggers outside it, or attach the part that holds its layers.",
+        ) from error

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainables.attached.calls import looks_alike
+from trainables.attached.calls import copy_of, looks_alike
 from trainables.calling import OTHER_TARGET_KEYS, without_caches
 from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Fold, RowPart
@@ -226,10 +226,13 @@ def _gathered(rows: Sequence[tuple[Batch, int]]) -> Batch:
 def recorded_task(model: nn.Module, folder: Path, tokenizer: Any, pulse: Callable[[], None]) -> RecordedTask:
     """Return the task of this model and of the calls in the folder. The model itself is left as it is."""
     validation = read_calls(folder, VALIDATION)
-    template = copy.deepcopy(model).cpu()
     dtypes = torch.load(folder / DTYPES_FILE)
-    for name, tensor in template.state_dict(keep_vars=True).items():
-        if name in dtypes:
-            tensor.data = tensor.data.to(dtypes[name])
+    names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
+
+    def on_host(tensor: Tensor) -> Tensor:
+        copied = tensor.detach().to("cpu", dtypes.get(names.get(id(tensor)), tensor.dtype), copy=True)
+        return nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied
+
+    template = copy_of(model, on_host)
     kind = RecordedTask if all(call.path == "" for call in validation) else ScoredTask
     return kind(template, validation, read_calls(folder, TRAINING), tokenizer, pulse)

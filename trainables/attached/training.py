@@ -3,7 +3,6 @@
 The hooks are torch's global ones, so the model carries nothing of ours, and can be copied, pickled and wrapped.
 """
 
-import copy
 import hashlib
 import os
 import uuid
@@ -16,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
-from trainables.attached.calls import NOT_PLAIN, Family, Place, is_plain
+from trainables.attached.calls import NOT_PLAIN, Family, Place, copy_of, is_plain
 from trainables.attached.loading import AttachedPruner, overwrite, shrink
 from trainables.attached.order import Train
 from trainables.attached.watch import Watch
+from trainables.checks.files import brief
 from trainables.errors import SettingError
 from trainables.models.layers import owner
 from trainables.models.masks import Masks
@@ -66,7 +66,8 @@ class TrainingWatch(Watch):
             self._facts = self._first.facts
             shrink(self.model, self._facts["cuts"])
             overwrite(self.model, self._first.tensors)
-            self._view = _view_of(self.model)
+            # It shares the parameters, and keeps their names when the script wraps parts of its own model.
+            self._view = copy_of(self.model, lambda tensor: tensor)
             self._masks = Masks(self._view, self._pruner.task.copies(self.model), self._first.masks)
             self._keep_pruned_gradients_out_of_norms()
         self._family = Family(self.model)
@@ -101,7 +102,7 @@ class TrainingWatch(Watch):
         self._notice(module)
 
     def _on_call(self, module: nn.Module) -> None:
-        if os.getpid() != self.pid or (place := self._family.place_of(module)) is None:
+        if os.getpid() != self.pid or torch.jit.is_tracing() or (place := self._family.place_of(module)) is None:
             return
         validates = self._family.validates(place)
         if not (validates or torch.is_grad_enabled()):
@@ -110,12 +111,17 @@ class TrainingWatch(Watch):
         if not is_entry and validates == self._is_in_round:
             return
         with self.refusing(), torch.inference_mode(False), torch.no_grad():
-            if not self._has_begun:
-                self._restore_first_weights()
-            if validates:
-                self._on_validation(place)
-            elif place.model is self.model:
-                self._on_training()
+            try:
+                if not self._has_begun:
+                    self._restore_first_weights()
+                if validates:
+                    self._on_validation(place)
+                elif place.model is self.model:
+                    self._on_training()
+            except (SettingError, OSError):
+                raise
+            except Exception as error:  # such as a state that cannot be copied, which is no reason to fail a trial
+                self.give_up(f"its weights cannot be read ({brief(error)})")
 
     def _watch_compiled_call(self) -> None:
         """`model.compile()` hides even the outermost call from hooks, so that call is announced."""
@@ -320,12 +326,6 @@ class TrainingWatch(Watch):
         except SettingError as error:
             self.answer.problem = error.problem.rstrip(".")
         self._unwritten.clear()
-
-
-def _view_of(model: nn.Module) -> nn.Module:
-    """Return a model of the same parameters, whose names stay as they are when the script wraps parts of its own."""
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return copy.deepcopy(model, shared)
 
 
 class _Announced:

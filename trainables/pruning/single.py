@@ -1,4 +1,4 @@
-"""A pruning experiment in this process, with no Ray: for tests and benchmarks."""
+"""Every level of a pruning experiment with its model, for tests and benchmarks. `experiment.py` hands out one."""
 
 import os
 from collections.abc import Iterator, Mapping

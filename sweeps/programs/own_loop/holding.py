@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import json
 import math
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +36,7 @@ from sweeps.programs.task.jobs import (
     ScoreFileJob,
     TimeFilesJob,
 )
-from sweeps.protocol import Job
+from sweeps.protocol import Job, Setup
 from sweeps.redaction import Secrets
 from trainables.attached.order import Answer, Errand, LevelStart, Order, Score, Train
 from trainables.attached.recorded import TRAINING
@@ -50,22 +51,32 @@ from trainables.training.history import Report
 from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
 
+KEPT_RECORDINGS = 3
 UNSEEN = (
     "No report of the script follows a validation of the model that it has attached, or of a copy of that model. "
     "Call the model after model.eval() or under torch.no_grad(), outside any compiled function, before each report."
 )
 UNMATCHED = (
-    "So the reported score does not follow from the attached model's state_dict() alone. Report the score of one "
-    "validation of that model, and keep what it learns in parameters and buffers."
+    "So the reported score does not follow from the attached model's state_dict() alone. Report each validation's "
+    "own score as it is made, and keep what the model learns in parameters and buffers."
 )
 
 
+@dataclass(frozen=True)
+class Recording:
+    """The `files` of the model's calls up to so many `reports`, and the `misfit` that was seen meanwhile."""
+
+    files: dict[str, bytes]
+    misfit: str | None
+    reports: int
+
+
 class HoldingRunner(OwnLoopRunner):
-    """`calls` has the recorded calls of the recipe that was last worked on. They are never stored with the results."""
+    """`recordings` are those of the last few recipes. They hold the user's rows, so the results never get them."""
 
     def __init__(self, ranks: Ranks, host: str) -> None:
         super().__init__(ranks, host)
-        self.calls: dict[str, dict[str, bytes]] = {}
+        self.recordings: dict[str, Recording] = {}
 
     def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
         script = AttachedScript(self, job, callbacks)
@@ -112,12 +123,15 @@ class AttachedScript:
         callbacks = Callbacks(pauses=(reports,), go_on=lambda: False, pulse=self.callbacks.pulse)
         with tempfile.TemporaryDirectory(prefix="sweep-visit-") as temporary:
             job = replace(self.job, folder=f"{temporary}/run", resumable=False, score="last", ruler=None, length=None)
-            job = replace(job, seed=job.seed if seed is None else seed)
+            job = replace(job, seed=job.seed if seed is None else seed, setup=_offline(job.setup))
             with self._runner.ran(job, callbacks, exchange) as (_, curve):
                 answer, heard = ranks.agree((exchange.answer, curve.reports[:reports]))
-        if isinstance(order, Score) and order.records:
-            self._runner.calls = {self._recipe_key: ranks.agree(exchange.calls)}
-        return Visit(self._heard(answer), heard)
+        visit = Visit(self._heard(answer), heard)
+        if isinstance(order, Score) and order.records and visit.answer.rows:
+            kept = list(self._runner.recordings.items())[1 - KEPT_RECORDINGS :]
+            recording = Recording(ranks.agree(exchange.calls), visit.answer.misfit, reports)
+            self._runner.recordings = dict(kept) | {self._recipe_key: recording}
+        return visit
 
     def _heard(self, answer: Answer | None) -> Answer:
         """Pass on the notes of `attach`, and refuse code that has not called it."""
@@ -136,24 +150,24 @@ class AttachedScript:
 
     def calls(self) -> dict[str, bytes]:
         """Return the first calls that the dense run makes of its model, in training and in validation."""
-        if self._recipe_key not in self._runner.calls:
-            visit = self.score(Score(None, records=True))
-            if not any(name.startswith(TRAINING) for name in self._runner.calls[self._recipe_key]):
-                self.visit(Score(None, records=True), reports=2)  # it validates before it trains
-            if visit.answer.misfit:
-                self._runner.calls.clear()
-                raise SettingError(
-                    f"The script changes the model's layers after trainables.attach: {visit.answer.misfit} is not as "
-                    "it was then.",
-                    way_out="Call trainables.attach after the last such change.",
-                )
-        return self._runner.calls[self._recipe_key]
+        key = self._recipe_key
+        if key not in self._runner.recordings:
+            self.score(Score(None))
+        recording = self._runner.recordings[key]
+        if recording.misfit:
+            raise SettingError(
+                f"The script changes the model's layers after trainables.attach: {recording.misfit} is not as it was.",
+                way_out="Call trainables.attach after the last such change.",
+            )
+        if recording.reports == 1 and not any(name.startswith(TRAINING) for name in recording.files):
+            self.visit(Score(None, records=True), reports=2)  # it validates before it trains
+        return self._runner.recordings[key].files
 
     def score(self, order: Score) -> Visit:
-        """Have the script's own validation score what the order names."""
-        visit = self.visit(order)
+        """Have the script's own validation score what the order names. The first such visit also records the calls."""
+        is_plain = not (order.start or order.file or order.draw)
+        visit = self.visit(replace(order, records=is_plain and self._recipe_key not in self._runner.recordings))
         if not visit.answer.rows:
-            self._runner.calls.clear()
             raise SettingError(UNSEEN)
         return visit
 
@@ -185,7 +199,8 @@ class AttachedScript:
             answer, is_complete = self.by_leader(lambda: (exchange.answer, curve.result()["state"] == "complete"))
             if answer and self._heard(answer).problem:
                 warnings.warn(f"The sweep saves no model of its own, since {answer.problem}.", stacklevel=1)
-            if is_complete:
+                self.by_leader(lambda: validations_of(job, folder).clear())
+            elif is_complete:
                 self._keep_weights(job, folder, curve)
             return self.by_leader(lambda: run_record(job, folder, curve))
 
@@ -218,6 +233,14 @@ class AttachedScript:
             if gap == 0:
                 break
         return min(gaps, key=gaps.__getitem__)
+
+
+def _offline(setup: Setup) -> Setup:
+    """A visit is no experiment, so it makes no run in W&B."""
+    variables = setup.program.get("env") or {}
+    if variables.get("WANDB_MODE", os.environ.get("WANDB_MODE")) == "disabled":
+        return setup
+    return replace(setup, program=setup.program | {"env": variables | {"WANDB_MODE": "offline"}})
 
 
 def _without_setup(value: Any) -> Any:

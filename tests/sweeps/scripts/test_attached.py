@@ -1,7 +1,9 @@
 """Pruning and deploying a model that the user's own loop has attached. Each score is computed again from its file."""
 
+import os
 import runpy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import trainables
 from sweeps.errors import SweepError
 from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
 from tests.sweeps.scripts import loops
+from tests.tracking import mirror_inline, new_store
 from trainables import SettingError
 from trainables.export.onnx import onnx_runtime
 
@@ -247,9 +250,20 @@ def test_each_deployed_file_has_the_score_of_the_scripts_own_validation(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_programs")
-def test_a_script_in_its_own_process_is_pruned(tmp_path):
-    folder = sweep_inline(space(tmp_path, "worsens", kind="script"), "pruning=wanda", "pruning.tolerance=100")
+def test_what_a_process_prints_is_matched_with_the_weights_that_it_validated(tmp_path):
+    folder = sweep_inline(space(tmp_path, "worsens", kind="script"), "args.epochs=12")
+    scores = curve(folder, 0, "val_loss")
+    assert loops.loss_of(best_model(folder)) == printed(min(scores)) != scores[-1]
+
+
+def test_the_attached_model_is_registered_in_mlflow(tmp_path):
+    import mlflow
+
+    uri = new_store(tmp_path)
+    folder = sweep_inline(space(tmp_path), *CHANNELS)
+    mirror_inline(folder, uri)
     summary = read_json(folder / "summary.json")
-    assert loops.loss_of(best_model(folder)) == printed(min(curve(folder, 0, "val_loss")))
-    assert loops.loss_of(pruned_model(folder)) == printed(summary["pruning"]["score"])
+    for alias, score in (("best", summary["best"]["score"]), ("pruned", summary["pruning"]["score"])):
+        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=uri):
+            served = mlflow.pyfunc.load_model(f"models:/own@{alias}")
+        assert loops.loss_of(lambda x, served=served: torch.from_numpy(served.predict(x.numpy()))) == printed(score)

@@ -1,0 +1,98 @@
+"""From `attach(trainer)` and one command to a pruned model and an ONNX file, each scored again without the sweep."""
+
+import runpy
+
+import pytest
+import torch
+
+from tests.scripted import own_space
+from tests.support import read_json, sweep_inline
+from trainables.export.onnx import onnx_runtime
+
+SHRINK = ("pruning=channels", "pruning.schedule=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100")
+DEPLOY = ("deploy=smallest", "deploy.tolerance=100")
+
+LIGHTNING = """import lightning, torch, trainables
+from torch import nn
+x = torch.randn(64, 6, generator=torch.Generator().manual_seed(0))
+y = x[:, :3].argmax(1)
+class Module(lightning.LightningModule):
+    def setup(self, stage):
+        self.layers = nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
+    def configure_optimizers(self):
+        return torch.optim.Adagrad(self.parameters(), 0.05)
+def main(**options):
+    torch.manual_seed(0)
+    train, val = (torch.utils.data.DataLoader(list(zip(x, y))[part], 8) for part in (slice(32), slice(32, 64)))
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, gradient_clip_val=1, **quiet, **options)
+    trainables.attach(trainer).fit(Module(), train, val)
+"""
+
+TRANSFORMERS = """import torch, trainables, transformers
+tokens = torch.randint(1, 5, (32, 6), generator=torch.Generator().manual_seed(0))
+labels = (tokens[:, 0] > 2).long()
+def main():
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 256}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=5, **sizes))
+    rows = [{"input_ids": row, "labels": label} for row, label in zip(tokens, labels)]
+    args = transformers.TrainingArguments(
+        "out", learning_rate=0.01, num_train_epochs=2, eval_strategy="epoch", save_strategy="epoch", use_cpu=True,
+        load_best_model_at_end=True, disable_tqdm=True, report_to=[],
+    )
+    trainables.attach(transformers.Trainer(model, args, train_dataset=rows[:16], eval_dataset=rows[16:])).train()
+"""
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("trainables.export.timing.MOST_TURNS", 2)
+    monkeypatch.setattr("sweeps.programs.own_loop.errands.export_program", lambda *_: None)
+
+
+def deployed_logits(folder, inputs):
+    session = onnx_runtime().InferenceSession(str(folder / "deploy" / "model.onnx"))
+    [name] = [one.name for one in session.get_inputs()]
+    return torch.from_numpy(session.run(None, {name: inputs.numpy()})[0])
+
+
+def loss(logits, labels):
+    return pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5)
+
+
+def pruned_lightning_loss(folder, script):
+    code = runpy.run_path(str(script))
+    module = code["Module"]()
+    module.setup("fit")
+    runpy.run_path(str(folder / "pruned" / "load.py"))["load"](module)
+    assert module.layers[2].weight.shape == (32, 32)
+    return loss(module.layers(code["x"][32:]), code["y"][32:])
+
+
+def test_lightning(tmp_path):
+    pytest.importorskip("lightning")
+    folder = sweep_inline(own_space(tmp_path, LIGHTNING, function="train.main", objective="val_loss"), *SHRINK, *DEPLOY)
+    summary = read_json(folder / "summary.json")
+    code = runpy.run_path(str(tmp_path / "train.py"))
+    assert summary["pruning"]["score"] == pruned_lightning_loss(folder, tmp_path / "train.py")
+    assert summary["deploy"]["chosen"]["score"] == loss(deployed_logits(folder, code["x"][32:]), code["y"][32:])
+
+
+def test_transformers(tmp_path):
+    pytest.importorskip("accelerate")
+    transformers = pytest.importorskip("transformers")
+    space = own_space(tmp_path, TRANSFORMERS, function="train.main", objective="eval_loss")
+    folder = sweep_inline(space, *SHRINK, *DEPLOY)
+    summary = read_json(folder / "summary.json")
+    code = runpy.run_path(str(tmp_path / "train.py"))
+    tokens = code["tokens"][16:]
+    labels = code["labels"][16:]
+    for part, score, width in (("best", summary["best"]["score"], 256), ("pruned", summary["pruning"]["score"], 128)):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / part / "hf")
+        assert score == loss(model(tokens).logits, labels) and model.config.intermediate_size == width
+    assert summary["deploy"]["chosen"]["score"] == loss(deployed_logits(folder, tokens), labels)
