@@ -39,6 +39,7 @@ class Family:
         self._paths = {id(part): path for path, part in self.parts.items()}
         self._others: dict[int, tuple[nn.Module, Place | None]] = {}  # holding each keeps its id from being reused
         trained = [index for index, weight in enumerate(model.parameters()) if weight.requires_grad]
+        trained = trained or [index for index, _ in enumerate(model.parameters())]  # it may be unfrozen later
         self._glanced = {*trained[:: max(1, len(trained) // GLANCED_TENSORS)], *trained[-1:]}
 
     def place_of(self, module: nn.Module) -> Place | None:

@@ -19,6 +19,7 @@ from trainables.pruning.levels import Level
 from trainables.pruning.pruner import LevelPruner, level_spec
 from trainables.settings import Objective
 from trainables.storage import Location
+from trainables.training.adapting import rebuild
 from trainables.training.parallel import Ranks
 
 STAND_IN = Objective(metric="val/loss")
@@ -31,6 +32,9 @@ class AttachedPruner(LevelPruner):
         level = start.level
         if start.fresh:
             load_state(task.template, read_weights(Location(start.fresh)).tensors)
+        if level.cut and level.cut.structure == "layers":  # blocks are ranked by the loss without each
+            dense = read_weights(Location(start.weights[level.dense.key]))
+            task = dataclasses.replace(task, reference=rebuild(task, dense, "The dense level"))
         spec = level_spec(task, STAND_IN, dataclasses.replace(level, train=task.train_settings))
         super().__init__(spec, level, task.fold(), Location(start.levels), Ranks())
         self._files = start.weights

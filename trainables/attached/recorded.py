@@ -90,7 +90,8 @@ def read_calls(folder: Path, phase: str) -> list[Call]:
 class RecordedTask(Task):
     """`template` is the script's model as it was attached, on the CPU. A batch is the tensors of its calls, by name.
 
-    The loss stands in for the script's own: it is the size of the outputs.
+    The loss stands in for the script's own. It is the size of the outputs or, where it has to say what does harm, their
+    distance from those of a `reference` model.
     """
 
     template: nn.Module
@@ -98,6 +99,7 @@ class RecordedTask(Task):
     training: Sequence[Call]
     tokenizer: Any = None
     pulse: Callable[[], None] = lambda: None
+    reference: nn.Module | None = None
 
     @cached_property
     def pattern(self) -> list[Call]:
@@ -118,7 +120,13 @@ class RecordedTask(Task):
         return outputs[0] if len(outputs) == 1 else tuple(outputs), None
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        return _size(self.predict(model, batch)[0])
+        outputs = tensors_in(self.predict(model, batch)[0])
+        if self.reference is not None:
+            with torch.no_grad():
+                expected = tensors_in(self.predict(self.reference, batch)[0])
+            # Hidden states of each block may follow the first output, and a shorter model has fewer.
+            outputs = [outputs[0].float() - expected[0].float()]
+        return _size(outputs)
 
     def copies(self, model: Any) -> Mapping[str, str]:
         """A part that is only validated trails one like it that trains, as a moving average inside the model does."""

@@ -91,12 +91,16 @@ class Visit:
 
 
 class AttachedScript:
-    """The runs of the script that one job makes. `job` has the dense run's settings."""
+    """The runs of the script that one job makes.
+
+    `job` has the dense run's settings. `changed_args` are those of the level whose weights are scored.
+    """
 
     def __init__(self, runner: HoldingRunner, job: OwnLoopJob, callbacks: Callbacks) -> None:
         self.job = job
         self.callbacks = callbacks
         self.metric = job.setup.objective.metric
+        self.changed_args: dict[str, Any] = {}
         self._runner = runner
 
     def by_leader(self, step: Callable[[], Any]) -> Any:
@@ -108,10 +112,20 @@ class AttachedScript:
         return self.by_leader(lambda: read_weights(Location(weights)).facts)
 
     def as_trained(self, weights: str) -> dict[str, Any]:
-        """Take the seed of the run that made these weights, since it may have split the data. Returns their facts."""
+        """Take the seed and arguments of the run that made these weights, which may decide its validation.
+
+        Returns the weights' facts.
+        """
         facts = self.facts(weights)
         self.job = replace(self.job, seed=facts.get("run_seed", self.job.seed))
+        self.changed_args = facts.get("run_args", {})
         return facts
+
+    def changed_job(self) -> OwnLoopJob:
+        program = copy.deepcopy(self.job.setup.program)
+        for name, value in self.changed_args.items():
+            keys.put(program, f"args.{name}", value)
+        return replace(self.job, setup=replace(self.job.setup, program=program))
 
     # Visits
 
@@ -122,7 +136,8 @@ class AttachedScript:
         exchange = Exchange(order, self.calls() if needs_calls else {})
         callbacks = Callbacks(pauses=(reports,), go_on=lambda: False, pulse=self.callbacks.pulse)
         with tempfile.TemporaryDirectory(prefix="sweep-visit-") as temporary:
-            job = replace(self.job, folder=f"{temporary}/run", resumable=False, score="last", ruler=None, length=None)
+            job = self.changed_job() if isinstance(order, Score) and order.weights else self.job
+            job = replace(job, folder=f"{temporary}/run", resumable=False, score="last", ruler=None, length=None)
             job = replace(job, seed=job.seed if seed is None else seed, setup=_offline(job.setup))
             with self._runner.ran(job, callbacks, exchange) as (_, curve):
                 answer, heard = ranks.agree((exchange.answer, curve.reports[:reports]))
@@ -165,7 +180,7 @@ class AttachedScript:
 
     def score(self, order: Score) -> Visit:
         """Have the script's own validation score what the order names. The first such visit also records the calls."""
-        is_plain = not (order.start or order.file or order.draw)
+        is_plain = not (order.start or order.file or order.draw or (order.weights and self.changed_args))
         visit = self.visit(replace(order, records=is_plain and self._recipe_key not in self._runner.recordings))
         if not visit.answer.rows:
             raise SettingError(UNSEEN)
@@ -217,7 +232,8 @@ class AttachedScript:
             state = RunState.read(Location(str(folder)))
             state.report = [report["time"] for report in curve.reports].index(match.time)
             state.weights = f"best-{state.report + 1}.safetensors"
-            facts = {"score": match.score, "run_seed": job.seed, "updates": validations.updates}
+            facts = {"score": match.score, "run_seed": job.seed, "run_args": self.changed_args}
+            facts["updates"] = validations.updates
             _copy_weights(file, Location(str(folder)) / state.weights, facts)
             state.write(folder)
             validations.clear()
@@ -329,7 +345,8 @@ def _score_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
         return record | {"state": "diverged", "reason": f"{script.metric} was not finite", "score": None}
 
     def keep() -> None:
-        _copy_weights(source, folder / name, {"score": score, "run_seed": level.seed, "compiled": False})
+        facts = {"score": score, "run_seed": level.seed, "run_args": {}, "compiled": False}
+        _copy_weights(source, folder / name, facts)
         (folder / "reports.jsonl").write(json.dumps(report) + "\n")
         (folder / "run.json").write_json(dataclasses.asdict(RunState(weights=name)))
 
@@ -340,10 +357,8 @@ def _score_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
 def _train_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
     level = job.level
     folder = Location(job.folder) / level.key
-    program = copy.deepcopy(script.job.setup.program)
-    for name, value in (level.args or {}).items():
-        keys.put(program, f"args.{name}", value)
-    own = replace(script.job, folder=folder.uri, setup=replace(script.job.setup, program=program))
+    script.changed_args = level.args or {}
+    own = replace(script.changed_job(), folder=folder.uri)
     with _with_fresh_weights(script, _level_start(script, job)) as start:
         record = script.train(own, Train(start=start, snapshot_step=level.snapshot_step))
     if record["state"] != "complete":

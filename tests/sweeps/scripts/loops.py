@@ -58,6 +58,8 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * 4, cycle_momentum=False)
     average = Net() if "built_average" in styles else copy.deepcopy(model)
     called = torch.compile(model, backend="eager") if "compiled" in styles else model
+    if "ddp" in styles:
+        called = nn.parallel.DistributedDataParallel(called)
     if "compiled_in_place" in styles:
         model.compile(backend="eager")
 

@@ -15,18 +15,12 @@ from sweeps.errors import SweepError
 from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
 from tests.sweeps.scripts import loops
 from tests.tracking import mirror_inline, new_store
+from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from trainables import SettingError
 from trainables.export.onnx import onnx_runtime
 
-pytestmark = pytest.mark.usefixtures("quick_timing")
-
 ONE_CUT = ("pruning=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100", "pruning.after=rewind_lr")
 CHANNELS = (*ONE_CUT, "pruning.structure=channels")
-
-
-@pytest.fixture
-def quick_timing(monkeypatch):
-    monkeypatch.setattr("trainables.export.timing.MOST_TURNS", 2)
 
 
 @pytest.fixture
@@ -84,15 +78,25 @@ def test_with_score_last_the_last_weights_are_saved(tmp_path):
     assert loops.loss_of(best_model(folder)) == printed(curve(folder, 0, "val_loss")[-1])
 
 
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
 STYLES = """
-    early_optimizer+initialised loaded average both swapped built_average teacher by_hand direct parts with_gradients
-    compiled compiled_in_place
+    early_optimizer+initialised+teacher loaded+both swapped+direct built_average+with_gradients by_hand+parts
+    compiled+ddp compiled_in_place
 """
 
 
 @pytest.mark.usefixtures("no_programs")
 @pytest.mark.parametrize("style", STYLES.split())
-def test_masks_hold_and_the_file_has_the_score_of_what_was_validated(tmp_path, style):
+def test_masks_hold_and_the_file_has_the_score_of_what_was_validated(tmp_path, request, style):
+    if "ddp" in style:
+        request.getfixturevalue("process_group")
     folder = sweep_inline(space(tmp_path, style), *ONE_CUT)
     summary = read_json(folder / "summary.json")
     dense = best_model(folder)
@@ -240,7 +244,13 @@ def onnx_model(file):
 @pytest.mark.usefixtures("no_programs")
 @pytest.mark.parametrize("style", ["average", "parts"])
 def test_each_deployed_file_has_the_score_of_the_scripts_own_validation(tmp_path, style):
-    folder = sweep_inline(space(tmp_path, style), "deploy=smallest", "pruning=none", "deploy.tolerance=100")
+    folder = sweep_inline(
+        space(tmp_path, style),
+        "deploy=smallest",
+        "pruning=none",
+        "deploy.tolerance=100",
+        "deploy.precisions=[fp32,int8]",
+    )
     rows = read_csv(folder / "deploy" / "candidates.csv")
     assert ({row["precision"] for row in rows} == {"fp32"}) == (style == "parts")
     for row in rows:

@@ -7,10 +7,11 @@ import torch
 
 from tests.scripted import own_space
 from tests.support import read_json, sweep_inline
+from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from trainables.export.onnx import onnx_runtime
 
 SHRINK = ("pruning=channels", "pruning.schedule=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100")
-DEPLOY = ("deploy=smallest", "deploy.tolerance=100")
+DEPLOY = ("deploy=smallest", "deploy.tolerance=100", "deploy.precisions=[fp32,w8]")
 
 LIGHTNING = """import lightning, torch, trainables
 from torch import nn
@@ -50,8 +51,7 @@ def main():
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr("trainables.export.timing.MOST_TURNS", 2)
+def no_programs(monkeypatch):
     monkeypatch.setattr("sweeps.programs.own_loop.errands.export_program", lambda *_: None)
 
 

@@ -8,16 +8,12 @@ import torch
 from torch.nn import functional as F
 
 import trainables
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from tests.trainables.small import Net, Small, rows
 from trainables import SettingError
 from trainables.pruning.loader import loader_source
 
 TRAIN = {"epochs": 3, "lr": 0.03, "batch_size": 16}
-
-
-@pytest.fixture(autouse=True)
-def quick_timing(monkeypatch):
-    monkeypatch.setattr("trainables.export.timing.MOST_TURNS", 1)
 
 
 def test_the_sparsest_level_within_the_tolerance_is_returned_with_its_score():
