@@ -92,12 +92,14 @@ def parity(options: argparse.Namespace) -> None:
         assert chosen["sparsity"] == pruned.sparsity == 0.9
         size = sum(map(torch.numel, theirs.values()))
         print(f"seed {seed}: the first masks differ in {differing} of {size:,} weights", flush=True)
-        for name, score in {
+        found = {
             "script, validation": chosen["score"],
             "task, validation": pruned.score,
             "script, test": lenet_script.accuracy(loaded, test),
             "task, test": lenet_script.accuracy(pruned.model, test),
-        }.items():
+        }
+        print("; ".join(f"{name} {score:.2%}" for name, score in found.items()), flush=True)
+        for name, score in found.items():
             scores.setdefault(name, []).append(100 * score)
     for name, values in scores.items():
         each = ", ".join(f"{value:.2f}" for value in values)

@@ -49,6 +49,7 @@ from trainables.storage import Location
 from trainables.training.comparison import ON_A_CPU, Finding, compare_scores
 from trainables.training.history import Report
 from trainables.training.parallel import Ranks
+from trainables.training.precision import restored_flags
 from trainables.training.spec import Callbacks
 
 KEPT_RECORDINGS = 3
@@ -442,39 +443,41 @@ def check_deploying(script: AttachedScript, job: DeployCheckJob) -> Any:
 
 
 def export_candidates(script: AttachedScript, job: CandidatesJob) -> Any:
-    """Write a checkpoint's files, and score each by the script's own validation.
+    """Write one of a checkpoint's files, and score it by the script's own validation.
 
     If a file cannot take the model's place there, only the one that gives the model's outputs is a candidate.
     """
     facts = script.as_trained(job.weights)
     found, stands_in = script.errand(errands.deploy, job)
-    for precision, entry in list(found["precisions"].items()):
-        file = Location(job.folder) / entry["name"]
-        order = Score(job.weights, file=file.uri, threads=job.deploy.threads)
-        visit = script.score(order) if stands_in else None
-        is_exact = precision in ("fp32", "fp64")
-        if visit and not visit.answer.model_calls:
-            score = script.score_of(visit)
-            if is_exact and not (finding := script.compare(order, facts, visit)).agrees:
-                raise SettingError(f"with its file, the script {finding}.")
-        elif is_exact:
-            score = facts["score"]
-        else:
-            warnings.warn(
-                "The script's validation calls several parts of the model, so no file can take its place there. Only "
-                "files that give the model's own outputs are candidates.",
-                stacklevel=1,
-            )
-            script.by_leader(file.delete)
-            del found["precisions"][precision]
-            continue
-        found["precisions"][precision] = {"name": entry["name"], "score": score}
+    if not found["precisions"]:
+        return found
+    [entry] = found["precisions"].values()
+    order = Score(job.weights, file=(Location(job.folder) / entry["name"]).uri, threads=job.deploy.threads)
+    visit = script.score(order) if stands_in else None
+    is_quantised = job.source is not None
+    if visit and not visit.answer.model_calls:
+        if not is_quantised and not (finding := script.compare(order, facts, visit)).agrees:
+            raise SettingError(f"with its file, the script {finding}.")
+        entry["score"] = script.score_of(visit)
+    elif is_quantised:
+        warnings.warn(
+            "The script's validation calls several parts of the model, so no file can take its place there. Only "
+            "files that give the model's own outputs are candidates.",
+            stacklevel=1,
+        )
+        for name in script.by_leader(Location(job.folder).names):
+            script.by_leader((Location(job.folder) / name).delete)
+        return found | {"precisions": {}}
+    else:
+        entry["score"] = facts["score"]
+    entry.pop("reading", None)  # it is of the stand-in for the score
     return found
 
 
 def time_files(script: AttachedScript, job: TimeFilesJob) -> Any:
     files = [(Location(folder), name) for folder, name in job.files]
-    return script.by_leader(lambda: candidates.time_files(files, job.deploy.threads, script.callbacks.pulse))
+    with restored_flags():
+        return script.by_leader(lambda: candidates.time_files(files, job.deploy.threads, script.callbacks.pulse))
 
 
 STEPS: dict[type[Job], Callable[[AttachedScript, Any], Any]] = {

@@ -49,6 +49,25 @@ def main():
     trainables.attach(transformers.Trainer(model, args, train_dataset=rows[:16], eval_dataset=rows[16:])).train()
 """
 
+BLOCKS = """import torch, trainables
+from torch import nn
+class Block(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.register_buffer("gain", torch.tensor(gain))
+    def forward(self, x):
+        return x + self.gain * (x + 0.1 * self.layer(x))
+def build():
+    return nn.Sequential(nn.Linear(4, 4), nn.Sequential(Block(-0.5), Block(0.001), Block(2.0)), nn.Linear(4, 1))
+def main():
+    torch.manual_seed(0)
+    model, x = trainables.attach(build()), torch.randn(8, 4)
+    model(x).sum().backward()
+    with torch.no_grad():
+        trainables.log(val_loss=model(x).square().mean())
+"""
+
 
 @pytest.fixture(autouse=True)
 def no_programs(monkeypatch):
@@ -81,6 +100,16 @@ def test_lightning(tmp_path):
     code = runpy.run_path(str(tmp_path / "train.py"))
     assert summary["pruning"]["score"] == pruned_lightning_loss(folder, tmp_path / "train.py")
     assert summary["deploy"]["chosen"]["score"] == loss(deployed_logits(folder, code["x"][32:]), code["y"][32:])
+
+
+def test_a_scripts_model_loses_the_block_that_changes_its_outputs_least(tmp_path):
+    space = own_space(tmp_path, BLOCKS, function="train.main", objective="val_loss")
+    words = ["pruning=layers", "pruning.schedule=oneshot", "pruning.sparsity=0.34", "pruning.after=none"]
+    folder = sweep_inline(space, *words)
+    model = runpy.run_path(str(folder / "pruned" / "load.py"))["load"](
+        runpy.run_path(str(tmp_path / "train.py"))["build"]()
+    )
+    assert [block.gain.item() for block in model[1]] == [-0.5, 2.0]
 
 
 def test_transformers(tmp_path):
