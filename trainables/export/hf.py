@@ -107,8 +107,8 @@ def check_loading(
     """
 
     def load(model_class: Any) -> nn.Module:
-        with quietly():
-            return finish(model_class.from_pretrained(source, local_files_only=True))
+        with quietly():  # "auto" is the default from transformers 5 on
+            return finish(model_class.from_pretrained(source, local_files_only=True, dtype="auto"))
 
     finding = check_part(checks, path, load(kind))
     stock = _stock_class(kind)

@@ -23,6 +23,7 @@ def main(learning_rate, epochs, seed, output_dir):
         per_device_train_batch_size=16,
         per_device_eval_batch_size=64,
         eval_strategy="epoch",
+        report_to="none",
         save_strategy="epoch",
         load_best_model_at_end=True,
         seed=seed,

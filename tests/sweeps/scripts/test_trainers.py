@@ -117,6 +117,7 @@ def test_transformers_keeps_its_patience_and_its_optimiser_over_a_pause(scores_o
         args = transformers.TrainingArguments(
             "out", learning_rate=0.01, num_train_epochs=9, warmup_steps=5, save_only_model=True, use_cpu=True,
             eval_strategy="epoch", save_strategy="epoch", metric_for_best_model="loss", disable_tqdm=True,
+            report_to="none",
         )  # fmt: skip
         patience = transformers.EarlyStoppingCallback(4, early_stopping_threshold=100)
         trainer = transformers.Trainer(Line(4, 1), args, train_dataset=rows, eval_dataset=rows, callbacks=[patience])
