@@ -77,6 +77,8 @@ def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes
 def test_a_predict_that_uses_weights_beyond_forward_is_exported_whole_and_without_the_labels(tmp_path):
     exporter = exporter_of(HeadOutside(), "val/accuracy")
     assert FORMS[exporter.write(Location(str(tmp_path)), batch_size=1)[0]] == ("onnx", "predict")
+    own = exporter.evaluator.readings("val", exporter.rows, ["val/accuracy"])["val/accuracy"]
+    assert any(own["effects"]) and exporter.reading(Location(str(tmp_path)) / "model.onnx", FORMS[1]) == own
     x, model = torch.randn(5, 8), exporter.build()
     (found,) = onnx_runtime().InferenceSession(str(tmp_path / "model.onnx")).run(None, {"batch_0": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model.head(model(x)))
