@@ -140,7 +140,7 @@ class SweepSettings(Settings):
     )
     warm_start: str | None = Field(None, description="An earlier sweep's folder, for the sampler to learn from.")
     stopping: StoppingSettings = StoppingSettings()
-    finalists: Int = Field(2, ge=0, description="Leaders that are rerun on fresh seeds, with the baseline; 0 skips it.")
+    finalists: Int = Field(2, ge=0, description="Leaders rerun with the baseline, on new seeds and rows; 0 skips it.")
     finalist_seeds: Int | None = Field(
         None, ge=2, le=1000, description="Exactly this many seeds for each, at most 1,000, instead of rounds."
     )
