@@ -117,7 +117,7 @@ def _settings(pruning: Mapping[str, Any] | str, checkpoint: str | None) -> Pruni
     """Check the `pruning` argument, filling in its preset's values where they take effect."""
     if not isinstance(pruning, Mapping | str):
         raise SettingError(f"pruning={pruning!r} is refused.", "pruning", "Give a preset's name, or a mapping.")
-    given = {"preset": pruning} if isinstance(pruning, str) else {"preset": "imp", **pruning}
+    given: dict[str, Any] = {"preset": pruning} if isinstance(pruning, str) else {"preset": "imp", **pruning}
     given |= {"checkpoint": checkpoint} if checkpoint else {}
     files = resources.files("search_spaces").joinpath("pruning").iterdir()
     presets = {file.name.removesuffix(".yaml"): file for file in files}
@@ -129,15 +129,15 @@ def _settings(pruning: Mapping[str, Any] | str, checkpoint: str | None) -> Pruni
     if "train" in preset and isinstance(given.get("train"), Mapping):
         values["train"] = preset["train"] | dict(given["train"])
     idle = parse(PruningSettings, values, "pruning.").idle()
-    for name in sorted(idle.keys() & given.keys()):
-        raise SettingError(idle_message(f"pruning.{name}", idle[name]))
+    if unused := sorted(idle.keys() & given.keys()):
+        raise SettingError(idle_message(f"pruning.{unused[0]}", idle[unused[0]]))
     return parse(PruningSettings, {name: value for name, value in values.items() if name not in idle}, "pruning.")
 
 
 def _as_file(checkpoint: Any, folder: Location, ranks: Ranks) -> str | None:
     """Return the path of a checkpoint. A model that is given as an object is written into the folder."""
     if checkpoint is None or isinstance(checkpoint, str | os.PathLike):
-        return checkpoint and os.fspath(checkpoint)
+        return None if checkpoint is None else os.fspath(checkpoint)
     if not isinstance(checkpoint, Fitted | nn.Module):
         way_out = "Give a path, a model, or what fit has returned."
         raise SettingError(f"checkpoint is a {type(checkpoint).__name__}.", "checkpoint", way_out)

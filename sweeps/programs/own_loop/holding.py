@@ -318,7 +318,8 @@ def _level_start(script: AttachedScript, job: LevelJob) -> LevelStart | None:
         assert state.weights is not None
         return (Location(job.folder) / one.key / state.weights).uri
 
-    files = script.by_leader(lambda: {one.key: file_of(one) for one in (level.parent, level.dense)})
+    read = (level.parent, level.dense)
+    files = script.by_leader(lambda: {one.key: file_of(one) for one in read})
     start = LevelStart(level, job.folder, files)
     if not level.gradual:
         return start

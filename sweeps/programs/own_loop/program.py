@@ -440,7 +440,9 @@ class OwnLoopProgram(Program):
         return replace(self._job(job.setup, settings, plan), work=job)
 
     def rehearsal_job(self, setup: Setup, plan: CheckPlan) -> Job | None:
-        return plan.level and RehearsalJob(label="the check of the model", setup=setup, level=plan.level)
+        if plan.level is None:
+            return None
+        return RehearsalJob(label="the check of the model", setup=setup, level=plan.level)
 
     def _job(self, setup: Setup, settings: SweepSettings, plan: RunPlan) -> OwnLoopJob:
         searched = [key for key in self.composed.search if key.partition(".")[0] in SECTIONS]
@@ -498,7 +500,7 @@ class OwnLoopProgram(Program):
         """There is no test score. There are the run's own files and, if it has attached one, its model."""
         output = plan.outputs[0]
         (output.parent / "files").copy_to(plan.folder / "files")
-        record = self.model_record(plan.recipe) | {"test": {}, "report": {}}
+        record: dict[str, Any] = self.model_record(plan.recipe) | {"test": {}, "report": {}}
         if output.name == "files":
             return record
         needed = parse(PruningSettings, plan.recipe.pruning).on
