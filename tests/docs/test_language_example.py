@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -22,7 +23,9 @@ def test_the_page_shows_the_files_as_they_are():
 def test_the_folders_give_the_reported_loss_on_text_tokenized_by_their_own_tokenizer(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "language")
     letters = {letter: index for index, letter in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / "base")
+    (folder / "vocab.json").write_text(json.dumps(letters))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    transformers.GPT2Tokenizer(str(folder / "vocab.json"), str(folder / "merges.txt")).save_pretrained(folder / "base")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=len(letters), **sizes, tie_word_embeddings=True, initializer_range=0.2)
