@@ -210,10 +210,10 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
     if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES >= matrix.nbytes:
         return
     packed, *ranges = (editor.constant(array) for array in blocks[2:] if array is not None)
-    shared = {"bits": bits, "block_size": blocks.size}
+    shared: dict[str, Any] = {"bits": bits, "block_size": blocks.size}
     for node in weight.products:
         bias = [name for name in node.input[2:] if name]
-        sizes = {"K": columns, "N": rows, "accuracy_level": 4}  # which multiplies in int8, several times as fast
+        sizes: dict[str, Any] = {"K": columns, "N": rows, "accuracy_level": 4}  # which multiplies in int8
         output = editor.new_name() if bias else node.output[0]
         editor.add("com.microsoft.MatMulNBits", [node.input[0], packed, *ranges], output, **shared, **sizes)
         if bias:
