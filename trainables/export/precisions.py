@@ -202,7 +202,8 @@ def _nbits_quantiser() -> ModuleType:
 def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
     """Store a weight in blocks, if that is smaller.
 
-    Products and lookups then read the blocks. For any other layer, the runtime unpacks them as it loads the file.
+    Products and lookups then read the blocks. For any other layer, the runtime unpacks them as it loads the file. So it
+    does for an output layer: a product on blocks rounds its input too, and the last features may have outliers.
     """
     matrix = weight.as_matrix(editor.array(weight.name))
     rows, columns = matrix.shape
@@ -211,7 +212,7 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
         return
     packed, *ranges = (editor.constant(array) for array in blocks[2:] if array is not None)
     shared: dict[str, Any] = {"bits": bits, "block_size": blocks.size}
-    for node in weight.products:
+    for node in (node for node in weight.products if not _gives_an_output(editor, node)):
         bias = [name for name in node.input[2:] if name]
         sizes: dict[str, Any] = {"K": columns, "N": rows, "accuracy_level": 4}  # which multiplies in int8
         output = editor.new_name() if bias else node.output[0]
@@ -235,6 +236,14 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
         editor.add("Transpose", [whole], weight.name)
     else:
         editor.add("Reshape", [whole, editor.constant(weight.shape)], weight.name)
+
+
+def _gives_an_output(editor: GraphEditor, node: Any) -> bool:
+    """Tell whether a node's result leaves the model, with at most a bias added or in another shape."""
+    if any(value.name == node.output[0] for value in editor.model.graph.output):
+        return True
+    readers = editor.readers[node.output[0]]
+    return len(readers) == 1 and readers[0].op_type in ("Add", *LAYOUTS) and _gives_an_output(editor, readers[0])
 
 
 # Weights and activations

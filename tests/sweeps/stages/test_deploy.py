@@ -139,8 +139,8 @@ def test_a_limit_gives_the_best_file_that_fits_and_says_how_near_the_nearest_cam
     smallest = int(chosen_row(folder)["bytes"])
     sweep_inline(space, f"deploy.max_bytes={2 * smallest}", "deploy.max_latency_ms=1000", *ONE_LEVEL)
     fitting = [row for row in read_csv(folder / "deploy/candidates.csv") if int(row["bytes"]) <= 2 * smallest]
-    assert len(fitting) > 1 and chosen_row(folder) == min(fitting, key=lambda row: float(row["score"]))
-    assert (folder / "deploy/model.onnx").stat().st_size <= 2 * smallest
+    assert chosen_row(folder) == min(fitting, key=lambda row: float(row["score"]))
+    assert smallest < (folder / "deploy/model.onnx").stat().st_size <= 2 * smallest
     assert f"the best file that fits deploy.max_bytes={2 * smallest} and" in (folder / "report.html").read_text()
     with pytest.raises(SweepError, match=f"No file fits deploy.max_bytes=100. .* w4.* with {smallest:,} bytes"):
         sweep_inline(space, "deploy=smallest", "deploy.max_bytes=100", *ONE_LEVEL)

@@ -72,11 +72,16 @@ def test_the_zeros_take_next_to_no_room(kept, precision, smaller):
 
 
 LAYERS = {
-    "a Gemm with a bias": ([("Gemm", "x w b", "y", {"transB": 1})], random(3, 100), (70, 100), (3, 70)),
+    "a Gemm with a bias": (
+        [("Gemm", "x w b", "h", {"transB": 1}), ("Neg", "h", "y")],
+        random(3, 100),
+        (70, 100),
+        (3, 70),
+    ),
     "a Gemm with a factor": ([("Gemm", "x w", "y", {"alpha": 2.0})], random(3, 70), (70, 100), (3, 100)),
     "a convolution": ([("Conv", "x w b", "y")], random(1, 14, 3, 3), (70, 14, 3, 3), (1, 70, 1, 1)),
-    "an embedding that is also the head": (
-        [("Gather", "w x", "e"), ("Transpose", "w", "t"), ("MatMul", "e t", "y")],
+    "an embedding that is also multiplied by": (
+        [("Gather", "w x", "e"), ("Transpose", "w", "t"), ("MatMul", "e t", "h"), ("Neg", "h", "y")],
         np.array([[3, 69, 0]]),
         (70, 100),
         (1, 3, 70),
@@ -94,6 +99,13 @@ def test_every_kind_of_layer_is_stored_once_in_fewer_bits(layer, precision, smal
     assert small.share == 1 and len(dense.graph) / len(small.content.graph) > smaller
     assert error / 30 < gap(run(small.content, x), run(dense, x)) < error
     assert logging.root.handlers == handlers
+
+
+def test_an_outlier_among_the_last_features_does_not_drown_the_others():
+    x, weight = random(3, 128), random(128, 70)
+    x[:, 0], weight[0] = 1000, 0
+    small = in_precision(graph([("MatMul", "x w", "y")], x, (3, 70), w=weight), "w8", x)
+    assert gap(run(small.content, x), x @ weight) < 0.015
 
 
 def test_what_a_quantiser_passes_over_is_counted():
