@@ -94,14 +94,17 @@ def bare(task: Large, folder: Path, is_sharded: bool) -> float:
         update_ms = 1000 * (time.perf_counter() - started) * BATCH_SIZE / task.rows
         with torch.no_grad():
             task.loss(model, data.val.tensors)
-        dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder)
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder)
     return update_ms
 
 
 def worker(loop: str, rank: int, task: Large, folder: Path) -> tuple[float, float]:
     """Return the peak in megabytes, and the milliseconds of an update."""
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=(folder / f"{loop}.store").as_uri(), rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", init_method=(folder / f"{loop.split()[-1]}.store").as_uri(), rank=rank, world_size=2
+    )
     update_ms = ours(task, folder / loop) if loop == "ours" else bare(task, folder / loop, loop == "bare FSDP2")
     dist.destroy_process_group()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, update_ms

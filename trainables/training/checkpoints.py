@@ -7,8 +7,10 @@ The `latest.pt` of a sharded run names its `shards-*` files in the same way.
 A run is a function of its seed. So where one of these files is damaged, it is trained again, with a warning.
 """
 
+import contextlib
 import io
 import json
+import os
 import pickle
 import time
 import warnings
@@ -157,6 +159,8 @@ class Checkpoints:
                 _save({**latest, "format": FORMAT}, file)
                 self._large = file.tell() >= LARGE_BYTES or "shards" in latest
 
+        if self._large:
+            _release_cache(self.folder / "latest.pt")
         (self.folder / "latest.pt").write_with(save)
         self._named = best
         self._shards = latest.get("shards", ())
@@ -180,6 +184,13 @@ class Checkpoints:
             is_torn = name.startswith(("latest.pt", "result.json")) and name.endswith(PARTIAL)
             if name not in kept and (name.startswith(("best-", "shards-")) or is_torn):
                 (self.folder / name).delete()
+
+
+def _release_cache(file: Location) -> None:
+    """Let the system reuse the memory that caches a file which is about to be replaced. Fresh memory is slower."""
+    if file.local and hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(file.uri, "rb") as content:
+            os.posix_fadvise(content.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _save(latest: dict[str, Any], file: Any) -> None:
