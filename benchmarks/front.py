@@ -112,7 +112,8 @@ def sweep(space: Path, objectives: list[str], *words: str) -> tuple[np.ndarray, 
     with contextlib.redirect_stdout(io.StringIO()):
         table = pd.read_csv(sweep_inline(space, *words) / "trials.csv")
     complete = table[table["state"] == "complete"]
-    costs = [np.log(complete[name]) if name == "parameters" else complete[name] for name in objectives]
+    columns = ["score", *objectives[1:]]
+    costs = [np.log(complete[name]) if name == "parameters" else complete[name] for name in columns]
     return np.column_stack(costs), float(table["epochs"].sum())
 
 
