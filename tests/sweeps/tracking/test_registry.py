@@ -58,7 +58,7 @@ def holders(uri):
 
 def test_the_best_and_the_pruned_model_load_without_the_users_folder(tmp_path, monkeypatch):
     space, uri = write_space(tmp_path / "user", trials=2), new_store(tmp_path)
-    folder = sweep_inline(space, "pruning=imp", "pruning.sparsity=0.5", results=tmp_path)
+    folder = sweep_inline(space, "pruning=imp", "pruning.sparsity=0.5", "pruning.tolerance=0.5", results=tmp_path)
     result = sweeps.load(folder)
     expected = {"best": result.model(X).detach(), "pruned": result.pruned_model(X).detach()}
     shutil.rmtree(space.parent)
