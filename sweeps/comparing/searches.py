@@ -65,12 +65,20 @@ class Search:
 
     @cached_property
     def leaders(self) -> list[Trial]:
-        """The best complete trials, best first. Those that the user gave only fill places that are left."""
+        """The best complete trials, best first.
+
+        Places that are left go to the stopped trials that got furthest, and only then to those that the user gave.
+        """
         fitting = {trial.number: trial for trial in self.trials if self.config.admits(trial.values)}
-        ranking = Standings(fitting, self.config.settings.objective).ranking()
-        if not self.is_exhaustive:
-            ranking.sort(key=lambda trial: trial.values in self.arm.given)
-        return ranking[:LEADERS]
+        standings = Standings(fitting, self.config.settings.objective)
+        ranking = standings.ranking()
+        if self.is_exhaustive:
+            return ranking[:LEADERS]
+        found = [trial for trial in ranking if trial.values not in self.arm.given]
+        if found and self.can_train:
+            stopped = [trial for trial in fitting.values() if trial.state == "stopped" and trial.score is not None]
+            found += sorted(stopped, key=lambda trial: (-trial.epochs, standings.rank(trial)))
+        return [*found, *(trial for trial in ranking if trial.values in self.arm.given)][:LEADERS]
 
     def trial_with(self, values: Values) -> Trial | None:
         """The complete trial that has these values, if the search has one."""

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from sweeps.redaction import redact
 from sweeps.results.folder import COMPARISON_MANIFEST, SweepFolder, read_record
 from sweeps.results.migrations import format_of
 from sweeps.results.records import JudgedOn, ObjectiveRecord, RowKind
@@ -152,7 +153,7 @@ class ComparisonFolder:
         if self.root.local and sweep.root.local:
             return os.path.relpath(sweep.root.uri, self.root.uri)
         own = self.root / "arms" / sweep.root.name
-        return f"arms/{sweep.root.name}" if own == sweep.root else str(sweep.root)
+        return f"arms/{sweep.root.name}" if own == sweep.root else redact(sweep.root.uri)
 
     def _located(self, place: str) -> Location:
         if os.path.isabs(place) or not Location(place).local:
@@ -226,11 +227,10 @@ def arm_lines(summary: ComparisonSummary) -> list[str]:
     lines = []
     for one in summary["arms"]:
         spent = f"{one['trials']} trials in {one['epochs']:.4g} epochs"
-        if one["trial"] is None:
+        if one["score"] is None:
             lines.append(f"{one['arm']}: no winner, after {spent}.")
         else:
-            values = f" ({settings_text(one['searched'])})" if one["searched"] else ""
-            lines.append(f"{one['arm']}: trial {one['trial']}{values}, the best of {spent}.")
+            lines.append(f"{one['arm']}: {settings_text(one['searched']) or 'its one setting'}, the best of {spent}.")
     return lines
 
 

@@ -1,5 +1,6 @@
 """Comparisons of functions whose scores are known by hand, so that each step of the judging can be seen."""
 
+import dataclasses
 import shutil
 import statistics
 
@@ -7,9 +8,12 @@ import pytest
 import yaml
 from scipy import stats
 
+from sweeps.arms import Arm
+from sweeps.comparing.searches import Search
+from sweeps.results.trial import Run, Trial
 from sweeps.search.luck import room_to_gain
 from tests.compared import InlinePools, compare_folders, compare_inline
-from tests.support import read_json, sweep_inline
+from tests.support import configure, read_json, sweep_inline
 from trainables.errors import SettingError
 
 CODE = """
@@ -93,6 +97,17 @@ def test_a_finished_sweep_does_not_win_by_its_own_values_or_by_a_lucky_draw(tmp_
     found = outcomes(compare_folders(plain, lucky))["lucky"]
     assert found["winners_low"] > 0.25
     assert (found["outcome"], found["matched_by"]) == ("undecided", "other arm's values")
+
+
+def test_stopped_trials_are_runners_up_before_the_users_own_values_are(tmp_path):
+    states = {0.9: ("complete", 9), 0.1: ("stopped", 1), 0.2: ("complete", 9), 0.3: ("stopped", 3), 0.4: ("failed", 5)}
+    trials = [
+        Trial(number, {"args.x": x}, state, runs=[Run([{"epoch": epochs, "score": x}])])
+        for number, (x, (state, epochs)) in enumerate(states.items())
+    ]
+    search = Search(Arm("a", None, given=[{"args.x": 0.9}]), configure(write(tmp_path)), None, {}, trials)
+    assert [trial.number for trial in search.leaders] == [2, 3, 1]
+    assert [trial.number for trial in dataclasses.replace(search, can_train=False).leaders] == [2, 0]
 
 
 def test_a_sweep_whose_code_was_edited_since_is_judged_on_its_stored_seeds(tmp_path):

@@ -9,6 +9,7 @@ import torch
 import sweeps
 from sweeps.commands import clean, predict, report, steer, ui
 from tests.compared import InlinePools, compare_folders, compare_inline
+from tests.stored.archives import unpack
 from tests.support import read_csv, read_json, sweep_inline, write_space
 from tests.tracking import client, mirror_inline, new_store, series
 from trainables.errors import SettingError
@@ -189,3 +190,11 @@ def test_a_script_is_compared_with_a_function_on_ray(shared_ray, tmp_path):
     result = sweeps.sweep(space, {"tracking.uri": "none"}, results=tmp_path / "results", slots=1)
     (found,) = result.summary["comparison"]
     assert (found["outcome"], found["judged_on"]) == ("better", "seeds") and found["low"] < 0.5 < found["high"]
+
+
+@pytest.mark.parametrize(("case", "judged_on"), [("c02f0c3/tabular", "new_rows"), ("c02f0c3/function", "seeds")])
+def test_a_sweep_of_an_earlier_release_is_the_same_as_itself(tmp_path, case, judged_on):
+    stored = unpack(case, tmp_path).folder
+    folder = compare_folders(stored, stored, "finalist_seeds=2", "tracking.uri=none")
+    (found,) = read_json(folder / "summary.json")["comparison"]
+    assert (found["difference"], found["judged_on"]) == (0, judged_on) and found["outcome"] in ("same", "undecided")
