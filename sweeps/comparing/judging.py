@@ -166,6 +166,8 @@ class Judging:
         if side.winner is None or control.winner is None:
             return found
         winners = self._difference(side.winner, control.winner)
+        if winners.difference and self._ignores_seeds(side) and self._ignores_seeds(control):
+            return found | {"difference": winners.difference}
         low, high = self._with_luck(winners, side, control)
         for role, other in self._second_chances(side, control, self._outcome(low, high, winners.margin)):
             if (low > 0 and other.low <= 0) or (high < 0 and other.high >= 0):
@@ -178,6 +180,11 @@ class Judging:
         found |= {"low": low, "high": high, "margin": winners.margin}
         found |= {"winners_low": winners.low, "winners_high": winners.high}
         return found
+
+    def _ignores_seeds(self, side: Side) -> bool:
+        """Whether a program that seeds itself gave one score on every seed. It may only repeat its search's luck."""
+        is_constant = all(len(set(self._scores(entry))) == 1 for entry in side.leaders)
+        return is_constant and side.search.config.program.seed_advice() is not None
 
     def _outcome(self, low: float, high: float, margin: float) -> Outcome:
         if low > 0 or high < 0:

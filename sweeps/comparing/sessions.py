@@ -75,7 +75,7 @@ def rerun(
                 runs = Runs(config, writer, Dispatcher(config, writer, pool, status), disk)
                 reruns = Reruns(config, writer, status, runs, on_new_rows=True, keeps_validation=keeps_validation)
                 if search.can_train:
-                    status.begin(f"training {len(trials)} of {config.arm} on {len(seeds)} fresh seeds", 0)
+                    status.begin(f"training the arm {config.arm} on {len(seeds)} fresh seeds", 0)
                     for trial in trials:
                         if trial.state not in ("complete", "failed"):
                             _train_as_in_the_search(trial, config.settings.folds.count, runs, writer, pool)

@@ -68,7 +68,7 @@ def _rows(names: list[str], x: Scale) -> tuple[Chart, list[float]]:
 
 def _differences(summary: ComparisonSummary, styles: dict[str, str]) -> Chart | None:
     """Each arm's difference from the control, with its interval and the part of it that rows and seeds make."""
-    found: list[Any] = [one for one in summary["comparison"] if one["difference"] is not None]
+    found: list[Any] = [one for one in summary["comparison"] if one["low"] is not None]
     if not found:
         return None
     objective = summary["objective"][0]

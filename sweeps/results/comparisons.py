@@ -72,7 +72,8 @@ class ArmRecord(TypedDict):
 
 
 class AgainstControl(TypedDict):
-    """An arm's score less the control's. The figures are None if every leader of either broke.
+    """An arm's score less the control's. There is none if every leader of either broke, and no interval if both
+    ignore their seeds.
 
     `winners_low` and `winners_high` bound the difference between the two winners, over rows and seeds. `low` and `high`
     also allow for the luck of the searches, and for the configuration of the arm behind that it was `matched_by`.
@@ -226,11 +227,8 @@ def arm_lines(summary: ComparisonSummary) -> list[str]:
     """A line for each arm: its winner, and what its search has spent."""
     lines = []
     for one in summary["arms"]:
-        spent = f"{one['trials']} trials in {one['epochs']:.4g} epochs"
-        if one["score"] is None:
-            lines.append(f"{one['arm']}: no winner, after {spent}.")
-        else:
-            lines.append(f"{one['arm']}: {settings_text(one['searched']) or 'its one setting'}, the best of {spent}.")
+        winner = "no winner" if one["score"] is None else settings_text(one["searched"]) or "nothing was searched"
+        lines.append(f"{one['arm']}: {winner} (trials: {one['trials']}, epochs: {one['epochs']:,.0f})")
     return lines
 
 
@@ -240,13 +238,16 @@ def _against_control(summary: ComparisonSummary, found: AgainstControl, arms: di
     if found["difference"] is None:
         broken = [one for one in (name, control) if arms[one]["score"] is None]
         return f"Undecided between {name} and {control}: every leader of {' and of '.join(broken)} broke on a seed."
+    scores = f"{summary['objective'][0]['metric']} {arms[name]['score']:.5g} against {arms[control]['score']:.5g}"
+    if found["low"] is None:
+        why = "every seed gave the same score, so one seed's luck may be all of that. Let both take `seed` and use it."
+        return f"Undecided between {name} and {control}: {scores}, but {why}"
     claim = {
         "better": f"{name} is better than {control}, beyond chance",
         "worse": f"{name} is worse than {control}, beyond chance",
         "same": f"{name} is the same as {control} to within {found['margin']:.3g}",
         "undecided": f"Undecided between {name} and {control}",
     }[found["outcome"]]
-    scores = f"{summary['objective'][0]['metric']} {arms[name]['score']:.5g} against {arms[control]['score']:.5g}"
     interval = f"{found['difference']:+.3g} (interval {found['low']:+.3g} to {found['high']:+.3g})"
     text = f"{claim}: {scores}, a difference of {interval}."
     return f"{text} {_why_undecided(found, summary['seeds'])}" if found["outcome"] == "undecided" else text

@@ -22,11 +22,11 @@ import random
 import trainables
 
 
-def main(x=0.5, shift=0.0, seed=0, well=0.0, breaks=False, table=""):
+def main(x=0.5, shift=0.0, seed=0, well=0.0, breaks=False, table="", noise=0.001):
     if breaks and seed > 1000:
         raise ValueError("unstable")
-    noise = random.Random(f"{seed} {x} {shift}").gauss(0, 0.001)
-    trainables.log(val_acc=0.5 + BONUS + shift - 0.01 * (x - 0.3) ** 2 + well * (abs(x - 0.9) < 1e-4) + noise)
+    error = random.Random(f"{seed} {x} {shift}").gauss(0, noise)
+    trainables.log(val_acc=0.5 + BONUS + shift - 0.01 * (x - 0.3) ** 2 + well * (abs(x - 0.9) < 1e-4) + error)
 
 
 BONUS = 0.0
@@ -73,6 +73,15 @@ def test_each_arm_is_judged_against_the_control_also_with_other_code(tmp_path):
     )
     assert found["low"]["low"] <= interval.low and interval.high <= found["low"]["high"]
     assert "every leader of bad broke" in (folder / "report.html").read_text()
+
+
+def test_programs_that_ignore_their_seeds_are_not_called_different(tmp_path):
+    space = write(
+        tmp_path, args={"noise": 0.0}, trials=1, finalist_seeds=3, compare={"a": {}, "b": {"args.shift": 0.1}}
+    )
+    found = outcomes(folder := compare_inline(space))["b"]
+    assert (found["outcome"], found["low"], found["difference"]) == ("undecided", None, pytest.approx(0.1))
+    assert "every seed gave the same score" in (folder / "report.html").read_text()
 
 
 def test_own_values_do_not_win_for_an_arm_but_keep_it_from_losing(tmp_path):
