@@ -241,7 +241,7 @@ def _start(scratch: str, host: str | None) -> None:
 
     try:
         # `timeout` and systemd signal every process. Ray's must outlive the driver, which closes the records first.
-        with lean_head(), patient_raylet() if host else contextlib.nullcontext(), sigterm_blocked():
+        with lean_head(), patient_raylet(), sigterm_blocked():
             ray.init(
                 address="local",
                 num_cpus=usable_cores(),

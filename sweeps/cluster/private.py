@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 from ray._private import node, parameter, ray_constants, state, utils, worker
-from ray._raylet import persist_port
+from ray._raylet import persist_port  # type: ignore[attr-defined]  # Ray's stub leaves it out
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def lean_head() -> Iterator[None]:
 def patient_raylet() -> Iterator[None]:
     """Within `lean_head`, tell the raylet its agents' ports. It would wait 15 s to hear them, and then abort.
 
-    Users gain a Slurm job that also starts on a busy node. Nobody is there to run its command again.
+    Users gain a sweep that also starts on a busy machine, and does not wait for agents that it has no use for.
     """
     start_raylet = node.Node.start_raylet
 

@@ -37,7 +37,7 @@ def without_codes(column: pd.Series, gaps: Gaps) -> pd.Series:
 
 def _numbers_and_days(gaps: Gaps) -> tuple[list[float], list[np.datetime64]]:
     numbers = []
-    days = []
+    days: list[np.datetime64] = []
     for code in gaps:
         try:
             numbers.append(float(code))
