@@ -189,7 +189,7 @@ def exported_task(folder: Location, code: str | None = None) -> Task:
 def sweep(
     space: str | os.PathLike[str] | Mapping[str, Any], *overrides: str | Mapping[str, Any], **settings: Any
 ) -> Result:
-    """Do what `python -m sweeps.run` does.
+    """Do what `sweeps run` does.
 
     A space that is a mapping may have a task's instance as its `task`, or a callable as its `function`, also from a
     notebook.
@@ -215,7 +215,7 @@ def sweep(
 
 
 def compare_sweeps(*sweeps: Result | str | os.PathLike[str], **settings: Any) -> ComparisonResult:
-    """Do what `python -m sweeps.compare` does, for finished sweeps or their folders. The first is the control."""
+    """Do what `sweeps compare` does, for finished sweeps or their folders. The first is the control."""
     places = [one.folder if isinstance(one, Result) else os.fspath(one) for one in sweeps]
     return ComparisonResult(compare_finished(places, _overrides(settings)).root.uri)
 

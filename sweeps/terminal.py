@@ -140,18 +140,17 @@ def _places(root: Location, tracking_uri: str | None) -> list[str]:
     if tracking_uri is not None and tracking_uri.startswith("http"):
         lines.append(f"MLflow: {redact(tracking_uri)}")
     elif tracking_uri is not None:
-        lines.append(
-            f"MLflow: {shlex.quote(_python())} -m sweeps.ui {shlex.quote(f'tracking.uri={redact(tracking_uri)}')}"
-        )
+        lines.append(f"MLflow: {_sweeps_command()} ui {shlex.quote(f'tracking.uri={redact(tracking_uri)}')}")
     return lines
 
 
-def _python() -> str:
-    """This interpreter, as short as it can be typed."""
-    if shutil.which("python") == sys.executable:
-        return "python"
+def _sweeps_command() -> str:
+    """The `sweeps` command of this interpreter, as short as it can be typed."""
+    if shutil.which("sweeps") == os.path.join(os.path.dirname(sys.executable), "sweeps"):
+        return "sweeps"
     relative = os.path.relpath(sys.executable)
-    return sys.executable if relative.startswith("..") else relative
+    python = sys.executable if relative.startswith("..") else relative
+    return f"{shlex.quote(python)} -m sweeps"
 
 
 def _small_tables(folder: SweepFolder) -> Iterator[str]:

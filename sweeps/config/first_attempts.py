@@ -22,7 +22,7 @@ RATE_NAME = re.compile(r"(.*[_.])?(lr|learning_rate)")
 VALIDATION_NAME = re.compile(r"(.*[_/ ])?(val|valid|validation|eval|dev)[_/ ].+", re.I)
 METRIC_NAME = re.compile(r"""\b((?:val|valid|eval)[_/]\w+)(?:['"]?\s?[=:]\s?[{%]|['"][,:])""")
 """A validation metric, where a function formats or logs it."""
-REPORTING = "Each validation must be logged, or print a line such as `val_acc=0.93`. See docs/reports.md."
+REPORTING = "Each validation must be logged, or print a line such as `val_acc=0.93`. See docs/scripts.md."
 MOST_ARGUMENTS = 12
 MOST_CHOICES = 200
 WIDEST_RATIO = 1.25
@@ -53,7 +53,7 @@ def _refusal(cause: str, space: dict[str, Any], advice: str = REPORTING) -> Sett
         {key: value for key, value in space.items() if value}, sort_keys=False, default_flow_style=None
     )
     lines = "".join(f"    {line}\n" for line in text.splitlines())
-    return SettingError(f"{cause} Save this beside it as sweep.yaml, and run space=sweep.yaml:\n\n{lines}\n{advice}")
+    return SettingError(f"{cause} Save this beside it as sweep.yaml, and run that:\n\n{lines}\n{advice}")
 
 
 def _draft(defaults: Mapping[str, Any], metrics: Sequence[str]) -> dict[str, Any]:

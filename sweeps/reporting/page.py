@@ -91,8 +91,8 @@ def _verdict(snapshot: Snapshot) -> list[list[str]]:
 
 def _command(folder: SweepFolder) -> str:
     space = (folder / "best" / "space.yaml").uri if folder.root.local else "space.yaml"
-    word = as_word("space", space) if set(space) & set(",'\"\\$") else f"space={space}"  # these mean something to Hydra
-    return f"python -m sweeps.run {shlex.quote(word)}"
+    word = as_word("space", space) if "=" in space else space  # bare, it would be read as a setting
+    return f"sweeps run {shlex.quote(word)}"
 
 
 def _experiments(folder: SweepFolder, snapshot: Snapshot) -> list[dict[str, Any]]:

@@ -70,7 +70,7 @@ def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
             if process.returncode is None:
                 print("Waiting for MLflow. The folder is complete, so Ctrl-C (twice) loses nothing.", file=sys.stderr)
             if process.wait():  # the process limits its own time
-                command = f"python -m sweeps.report {shlex.quote(redact(writer.folder.root.uri))}"
+                command = f"sweeps report {shlex.quote(redact(writer.folder.root.uri))}"
                 print(f"To bring MLflow up to date later: {command}", file=sys.stderr)
 
 

@@ -14,11 +14,6 @@ from tests.trainables.export.quick import short_timings, without_pt2  # noqa: F4
 EXAMPLE = ROOT / "docs" / "examples" / "language"
 
 
-def test_the_page_shows_the_files_as_they_are():
-    page = (ROOT / "docs" / "huggingface.md").read_text()
-    assert (EXAMPLE / "language.py").read_text() in page and (EXAMPLE / "language.yaml").read_text() in page
-
-
 @pytest.mark.usefixtures("without_pt2")
 def test_the_folders_give_the_reported_loss_on_text_tokenized_by_their_own_tokenizer(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "language")

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sweeps.commands import report as report_command
+from sweeps.config.words import with_space_named
 from sweeps.errors import SweepError, exit_status
 from sweeps.reporting.drawing import Scale
 from sweeps.reporting.page import write_report
@@ -140,8 +141,8 @@ def test_users_text_stays_text_in_the_csv_files(full):
 
 def test_the_command_in_the_report_reproduces_the_winner(full, tmp_path):
     *start, word = shlex.split(page_text(full).partition('id="command">')[2].partition("</pre>")[0])
-    assert start == ["python", "-m", "sweeps.run"]
-    again = sweep_inline(word.removeprefix("space="), results=tmp_path)
+    assert start == ["sweeps", "run"]
+    again = sweep_inline(with_space_named([word])[0].removeprefix("space="), results=tmp_path)
     assert read_json(again / "summary.json")["best"]["score"] == read_json(full / "summary.json")["best"]["score"]
 
 
