@@ -108,6 +108,9 @@ class CandidateFiles:
     def was_asked(self, checkpoint: Checkpoint, precision: str) -> bool:
         return (checkpoint.level.key, precision) in self._asked
 
+    def if_made(self, checkpoint: Checkpoint, precision: str) -> File | None:
+        return self._asked.get((checkpoint.level.key, precision))
+
     def get(self, checkpoint: Checkpoint, precision: str = FULL) -> File | None:
         """Return a checkpoint's file, or None if it cannot have one in this precision."""
         if not self.was_asked(checkpoint, precision):

@@ -336,7 +336,7 @@ class Deploy:
         if precision in MIXED and files.was_asked(checkpoint, MIXED[precision]):
             plain = files.get(checkpoint, MIXED[precision])
             return plain.bytes if plain else 0
-        if precision != FULL and files.was_asked(checkpoint, FULL) and (full := files.get(checkpoint)):
+        if precision != FULL and (full := files.if_made(checkpoint, FULL)):
             # A sparse file also holds places, which take a fifth of it at most.
             return 0.8 * full.bytes * BITS[precision] / 32
         dense = files.made()[0]
@@ -355,9 +355,7 @@ class Deploy:
             if files.was_asked(checkpoint, precision) or (limit and self._fewest_bytes(checkpoint, precision) > limit):
                 continue
             if precision in MIXED:
-                plain = (
-                    files.get(checkpoint, MIXED[precision]) if files.was_asked(checkpoint, MIXED[precision]) else None
-                )
+                plain = files.if_made(checkpoint, MIXED[precision])
                 if plain is None or is_enough(plain) or not self._fits(plain):
                     continue
             found.append((checkpoint, precision))
@@ -377,8 +375,7 @@ class Deploy:
 
         def is_hopeful(checkpoint: Checkpoint) -> bool:
             """Every other precision rounds more than w8 does."""
-            files = self._files
-            finest = files.get(checkpoint, "w8") if files.was_asked(checkpoint, "w8") else None
+            finest = self._files.if_made(checkpoint, "w8")
             return could_lead(self._score(checkpoint)) and not (finest and self._fits(finest))
 
         passed: set[str] = set()

@@ -277,6 +277,24 @@ def _check_transform(rows: Rows, data: Data) -> None:
     is_compound = [isinstance(one, tuple | list | Mapping) for one in (row, changed)]
     if changed is None or is_compound == [True, False]:
         raise SettingError(f"Rows.transform turned a {type(row).__name__} into {type(changed).__name__}. {way_out}")
+    _refuse_unready_row(rows, data, changed)
+
+
+def _refuse_unready_row(rows: Rows, data: Data, changed: Any) -> None:
+    """Refuse a transform that rows need in order to form a batch, such as one from images to tensors."""
+    collate = rows.collate or collate_rows
+    try:
+        collate([changed])
+    except Exception:
+        return  # that is not the transform's fault, and the first batch reports it
+    try:
+        next(data.fold(0).sample(1).batches(1))
+    except Exception as error:
+        raise SettingError(
+            f"A row forms no batch without Rows.transform ({type(error).__name__}: {error}), but only training "
+            "applies that.",
+            way_out="Convert, resize and normalise in the dataset, and keep only the augmentation in the transform.",
+        ) from error
 
 
 def _check_repeatable(rows: Rows, data: Data) -> None:

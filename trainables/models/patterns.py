@@ -1,6 +1,6 @@
 """Choosing parameters by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -8,8 +8,21 @@ from torch import nn
 from trainables.errors import SettingError
 
 
+class UncutPattern(str):
+    """A pattern for a model that has since lost blocks. It goes by the earlier names, and what it chose may be gone."""
+
+    earlier_name: Callable[[str], str]
+
+    def __new__(cls, pattern: str, earlier_name: Callable[[str], str]) -> "UncutPattern":
+        self = super().__new__(cls, pattern)
+        self.earlier_name = earlier_name
+        return self
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern, with shell wildcards, equals a run of the name's dotted parts."""
+    if isinstance(pattern, UncutPattern):
+        name = pattern.earlier_name(name)
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -17,7 +30,7 @@ def select(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[
     """The names that any pattern matches. A pattern that matches none is refused."""
     names = list(names)
     for pattern in patterns:
-        if not any(matches(name, pattern) for name in names):
+        if not isinstance(pattern, UncutPattern) and not any(matches(name, pattern) for name in names):
             modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
             shown = ", ".join(modules[:12]) + (", ..." if len(modules) > 12 else "")
             raise SettingError(f"{setting} pattern {pattern!r} selects nothing. It can choose from: {shown}.")

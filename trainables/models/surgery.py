@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +82,18 @@ def name_after(cuts: Iterable[Surgery], name: str) -> str | None:
                 if block not in kept:
                     return None
                 name = prefix + _renumbered(kept)[block] + dot + rest
+    return name
+
+
+def name_before(cuts: Sequence[Surgery], name: str) -> str:
+    """Return what a module or tensor was called before these cuts."""
+    for surgery in reversed(cuts):
+        for path, kept in surgery.get("blocks", {}).items():
+            prefix = f"{path}." if path else ""
+            if name.startswith(prefix):
+                block, dot, rest = name.removeprefix(prefix).partition(".")
+                earlier = {new: old for old, new in _renumbered(kept).items()}
+                name = prefix + earlier.get(block, block) + dot + rest
     return name
 
 

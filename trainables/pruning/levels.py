@@ -16,6 +16,9 @@ from trainables.pruning.settings import PruningSettings
 from trainables.settings import parse, refuse_idle
 from trainables.training.settings import DEFAULT_EPOCHS, TrainSettings
 
+RATE_ARGUMENTS = ("max_lr", "base_lr", "eta_min", "min_lr", "lr_end")
+"""Those by which the schedulers of torch and transformers take a rate, and not a factor on the optimiser's."""
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -123,7 +126,20 @@ def level_training(train: dict[str, Any], settings: PruningSettings) -> dict[str
     if settings.after == "finetune":
         values["lr"] = checked.lr * settings.finetune_lr
         values |= {"min_lr": checked.min_lr * settings.finetune_lr} if checked.min_lr else {}
+        if isinstance(checked.schedule, dict):
+            values["schedule"] = _with_scaled_rates(checked.schedule, settings.finetune_lr)
     return values
+
+
+def _with_scaled_rates(described: Any, factor: float) -> Any:
+    """Multiply the rates among the arguments of a scheduler, and of those inside it."""
+    if isinstance(described, list):
+        return [_with_scaled_rates(item, factor) for item in described]
+    if not isinstance(described, dict):
+        return described
+    scaled = {name: _with_scaled_rates(value, factor) for name, value in described.items()}
+    rates = [name for name in RATE_ARGUMENTS if isinstance(scaled.get(name), int | float)]
+    return scaled | {name: scaled[name] * factor for name in rates}
 
 
 class Retraining:

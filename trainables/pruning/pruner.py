@@ -6,7 +6,7 @@ import dataclasses
 import fnmatch
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from trainables.errors import SettingError
 from trainables.models.layers import layer_name, name_layers
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
-from trainables.models.surgery import Surgery, name_after, replay_cuts
+from trainables.models.patterns import UncutPattern, matches
+from trainables.models.surgery import Surgery, name_after, name_before, replay_cuts
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning import criteria
 from trainables.pruning.calibration import GRADIENT_ROWS, NORM_ROWS, batch_norms, gradient_norms, measure_norms
@@ -44,6 +45,8 @@ from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state, is_sharded_run
 from trainables.training.spec import Callbacks, Refit, RunResult, RunSpec
+
+PATTERN_FIELDS = ("freeze", "unfreeze", "lora", "recompute", "shard")
 
 
 def level_spec(task: Task, objective: Objective, level: Level) -> RunSpec:
@@ -84,6 +87,7 @@ class LevelPruner:
         self.device = torch.device("cpu") if self.is_sharded else ranks.device  # one device may not hold the model
         self.pulse: Callable[[], None] = lambda: None
         self.cuts: list[Surgery] = []
+        self.uncut_names: list[str] = []
         self.names: list[str] = []
         self.inputs_first: set[str] = set()
         self.norms: dict[str, Tensor] | None = None
@@ -132,14 +136,28 @@ class LevelPruner:
             replay_cuts(model, self.cuts)
         elif level.cut and level.cut.measure_norms and batch_norms(model):
             Masks(model, self.task.copies(model), kept)
-            measure_norms(model.to(self.device), self._examples(NORM_ROWS, self.rows, self.device))
+            measure_norms(model.to(self.device), self._examples(NORM_ROWS, self.rows, self.device, shuffled=True))
             model.cpu()
         if level.distill:
             self.teacher = self._model(state, self.weights_of(level.dense)).to(self.device).eval().requires_grad_(False)
         return model, kept
 
+    def for_cut_model(self, settings: TrainSettings) -> TrainSettings:
+        """Blocks are numbered anew when others go, so patterns keep going by the names in the uncut model."""
+        if not any(surgery.get("blocks") for surgery in self.cuts):
+            return settings
+
+        def uncut(pattern: str) -> str:
+            is_known = any(matches(name, pattern) for name in self.uncut_names)
+            return UncutPattern(pattern, partial(name_before, self.cuts)) if is_known else pattern
+
+        changes: dict[str, Any] = {name: tuple(map(uncut, getattr(settings, name))) for name in PATTERN_FIELDS}
+        changes["lr_scales"] = {uncut(pattern): factor for pattern, factor in settings.lr_scales.items()}
+        return settings.model_copy(update={name: patterns for name, patterns in changes.items() if patterns})
+
     def _model(self, state: Any, weights: Weights) -> nn.Module:
         model = fresh_model(self.task, state, self.settings, weights.facts.get("seed", self.level.seed))
+        self.uncut_names = [*dict(model.named_modules()), *model.state_dict()]
         replay_cuts(model, weights.facts.get("cuts", []))
         load_exactly(model, weights, self.level.source or "The previous level")
         return model
@@ -170,13 +188,18 @@ class LevelPruner:
                 warnings.warn(f"Some layers are pruned by magnitude alone: {name_layers(note)}.", stacklevel=1)
         return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
 
-    def _examples(self, rows: int, size: int, device: torch.device) -> list[Example]:
-        """Batches of this size, from rows that are spread over the training set."""
+    def _examples(self, rows: int, size: int, device: torch.device, shuffled: bool = False) -> list[Example]:
+        """Batches of this size, from rows that are spread over the training set.
+
+        Unless `shuffled`, each may hold a single class, if the dataset is sorted.
+        """
         seed_all(derive(Purpose.PRUNE))  # a dataset may draw its augmentations, and all ranks must cut alike
         part = dataclasses.replace(self.fold.sample(rows), place=Placement(device, self.settings.precision == "fp64"))
         if isinstance(part, RowPart):
-            spread = np.linspace(0, len(part) - 1, min(rows, len(part))).astype(int)
-            part = dataclasses.replace(part, indices=part.indices[spread])
+            indices = _spread_rows(part, rows)
+            if shuffled:
+                indices = np.random.default_rng(derive(Purpose.PRUNE)).permutation(indices)
+            part = dataclasses.replace(part, indices=indices)
         return [Example(self.task, batch, self.settings.loss_weights, self.pulse) for batch in part.batches(size)]
 
     def _calibration(self) -> list[Example]:
@@ -315,6 +338,15 @@ class Rehearsal(LevelPruner):
     def weights_of(self, level: Level) -> Weights:
         state = fit_state(self.task, self.fold)
         return Weights(fresh_model(self.task, decode_state(state), self.settings, 0).state_dict(), {"state": state})
+
+
+def _spread_rows(part: RowPart, count: int) -> np.ndarray:
+    """Return at most `count` row numbers, spread evenly over the part or, if it has them, over its sampling weights."""
+    count = min(count, len(part))
+    if part.weights is None:
+        return part.indices[np.linspace(0, len(part) - 1, count).astype(int)]
+    totals = part.weights[part.indices].cumsum()
+    return part.indices[np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1])]
 
 
 def distance(own: Any, taught: Any, temperature: float | None) -> Tensor:

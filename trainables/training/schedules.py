@@ -38,8 +38,21 @@ class TorchScheduler:
         self.length = length
         self._restart()
 
+    @property
+    def own_length(self) -> int | None:
+        """The number of steps after which the scheduler would refuse to go on, if there is one."""
+        return getattr(self.scheduler, "total_steps", None)
+
+    def has_own_rate(self) -> bool:
+        """Tell whether the scheduler starts from the same rate whatever its optimiser's is."""
+        faster = TorchScheduler(self.described, 2 * self.rate, self.length)
+        start = self.optimizer.param_groups[0].get("initial_lr")
+        return start is not None and start == faster.optimizer.param_groups[0].get("initial_lr")
+
     def group_at(self, step: int) -> Mapping[str, Any]:
         """Return the `lr` after this many steps, and the `momentum`, which is None unless the scheduler sets it."""
+        if self.own_length:
+            step = min(step, self.own_length - 1)  # a refit has more rows, and so more updates, than its folds
         if step < self.step:
             self._restart()
         while self.step < step:

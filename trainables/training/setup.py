@@ -1,6 +1,7 @@
 """Assembling the pieces of a run, and refusing what it would accept and then ignore."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,7 @@ from trainables.training.spec import Pruner, RunSpec
 
 LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
 OWN_LOOP = "To keep a training loop of your own, name it in the space with `script:` instead of `task:`."
+MOST_START_IN_AVERAGE = 0.25
 
 
 def trains_batch_norm(adapted: Adapted) -> bool:
@@ -97,14 +99,15 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
         model, pruned = starting_model(task, decode_state(state), settings, spec.seed)
         kept = masks_of(model.state_dict(), pruned)
     _check_hooks(task, model)
-    adapted = adapt(task, model, settings, spec.seed)
-    parallel = _distribute(task, model, settings, ranks, is_masked=bool(kept) or pruner is not None)
+    for_model = pruner.for_cut_model(settings) if pruner else settings
+    adapted = adapt(task, model, for_model, spec.seed)
+    parallel = _distribute(task, model, for_model, ranks, is_masked=bool(kept) or pruner is not None)
     masks = Masks(model, task.copies(model), kept)
     feed = Feed(fold, settings, spec.seed, ranks.rank, ranks.size, 2 if trains_batch_norm(adapted) else 1)
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
         _check_settings(task, settings, fold, schedule, in_level=pruner is not None)
-    optimizer = build_optimizer(task, model, settings)
+    optimizer = build_optimizer(task, model, for_model)
     return Setup(spec, fold, state, adapted, parallel, masks, optimizer, feed, schedule, pruner)
 
 
@@ -143,14 +146,34 @@ def _check_settings(task: Task, settings: TrainSettings, fold: Fold, schedule: S
     for name, need in needs.items():
         if need and settings.given(name):
             raise SettingError(f"train.{name} would have no effect: it needs {need}.")
-    for name in ("momentum", "beta1"):
-        if settings.given(name) and schedule.momentum(0) is not None:
-            warnings.warn(f"train.schedule cycles the momentum, as in torch, in place of train.{name}.", stacklevel=2)
+    for surprise in _surprises(settings, schedule, in_level):
+        warnings.warn(surprise, stacklevel=2)
     for problem in _beyond_the_end(settings, schedule, in_level):
         # A run that was given a length may be a quick try of settings that are meant for a long one.
         if not (settings.epochs or settings.steps):
             raise SettingError(f"{problem} Set train.epochs.")
         warnings.warn(problem, stacklevel=2)
+
+
+def _surprises(settings: TrainSettings, schedule: Schedule, in_level: bool) -> Iterator[str]:
+    """Describe what a scheduler or a moving average does to this run, as in torch, but perhaps not as meant."""
+    if settings.ema and (start := settings.ema**schedule.total) > MOST_START_IN_AVERAGE:
+        yield (
+            f"With train.ema={settings.ema}, the starting weights are still {start:.0%} of the average after the run's "
+            f"{schedule.total} updates. Lower it, or train longer."
+        )
+    if (scheduler := schedule.scheduler) is None:
+        return
+    for name in ("momentum", "beta1"):
+        if settings.given(name) and schedule.momentum(0) is not None:
+            yield f"train.schedule cycles the momentum, as in torch, in place of train.{name}."
+    if settings.given("lr") and not in_level and scheduler.has_own_rate():
+        yield "train.schedule has a rate of its own, such as max_lr, which takes the place of train.lr."
+    if scheduler.own_length not in (None, scheduler.length):
+        yield (
+            f"train.schedule is made for {scheduler.own_length} steps, and the run has {scheduler.length}. "
+            "Without total_steps, epochs and steps_per_epoch, it spans each run."
+        )
 
 
 def _beyond_the_end(settings: TrainSettings, schedule: Schedule, in_level: bool) -> list[str]:

@@ -34,6 +34,9 @@ class Pruner(Protocol):
     def start(self, state: Any) -> tuple[nn.Module, dict[str, Tensor]]:
         """The model to train, and its masks."""
 
+    def for_cut_model(self, settings: TrainSettings) -> TrainSettings:
+        """The settings, with name patterns that choose the same parts in the model which `start` has returned."""
+
     def before_update(self, step: int, total: int, model: nn.Module, masks: Masks) -> None: ...
 
     def settled(self, step: int, total: int) -> bool:

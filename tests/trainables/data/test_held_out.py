@@ -189,6 +189,12 @@ def test_a_transformed_run_resumes_exactly_and_is_scored_on_clean_rows():
     assert run.state == plain.state
 
 
+def test_a_transform_that_rows_need_to_form_a_batch_is_refused():
+    unready = [(range(index, index + 4).__iter__, 0) for index in range(40)]
+    with pytest.raises(SettingError, match="no batch without Rows.transform.*in the dataset"):
+        load(Rows(unready, transform=lambda row: (torch.tensor(list(row[0]())), row[1])))
+
+
 @pytest.mark.parametrize("transform", [lambda x: x.flip(0), lambda row: row[0], lambda row: None])
 def test_a_transform_of_less_than_a_row_is_refused(transform):
     with pytest.raises(SettingError, match=r"Rows\.transform .* whole row"):

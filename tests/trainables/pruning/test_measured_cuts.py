@@ -38,10 +38,10 @@ class Given(Task):
 def cut(tmp_path):
     torch.manual_seed(0)
 
-    def last_level(net, teacher=None, **pruning):
+    def last_level(net, teacher=None, kind=Given, dense={}, **pruning):  # noqa: B006
         torch.save(net.state_dict(), tmp_path / "dense.pt")
         once = {"schedule": "oneshot", "sparsity": 0.5, "after": "none", "checkpoint": str(tmp_path / "dense.pt")}
-        *_, level = prune(Given(net, teacher), {"batch_size": TRAINING, "epochs": 1}, once | pruning)
+        *_, level = prune(kind(net, teacher), {"batch_size": TRAINING, "epochs": 1, **dense}, once | pruning)
         return level
 
     return last_level
@@ -77,6 +77,22 @@ def test_batch_norm_gets_the_statistics_of_the_cut_model_on_training_rows_withou
     inputs = model[:3](X[:TRAINING])
     torch.testing.assert_close((model[3].running_mean, model[3].running_var), (inputs.mean(0), inputs.var(0)))
     assert not cut(net, structure=structure, measure_norms=False).fitted.model[3].running_mean.any()
+
+
+@dataclass(frozen=True)
+class Sorted(Given):
+    """A rare class at 10 after a common one at 0, drawn equally often."""
+
+    def data(self):
+        rare = torch.arange(256) >= 192
+        x = 10 * rare[:, None] + torch.zeros(4)
+        return Rows(TensorDataset(x, x[:, :2]), val=TensorDataset(X, Y), weights=1 + 2 * rare)
+
+
+def test_batch_norm_is_measured_on_rows_as_training_mixes_and_weighs_them(cut):
+    norm = cut(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)), kind=Sorted).fitted.model[0]
+    assert norm.running_mean.tolist() == pytest.approx([5] * 4)
+    assert norm.running_var.tolist() == pytest.approx([25] * 4, rel=0.1)
 
 
 class Block(nn.Module):
@@ -125,6 +141,28 @@ def test_patterns_name_blocks_as_the_uncut_model_does_and_a_list_keeps_one(cut):
     net = nn.Sequential(Block(2**-8), Block(2**-4), Block(2.0), Block(1.0), nn.Linear(4, 2))
     assert gains(cut(net, net, structure="layers", schedule="linear", rate=0.25, exclude="1")) == [2**-4, 2]
     assert len(gains(cut(net, net, structure="layers", sparsity=0.99))) == 1
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        {"freeze": ["blocks.0", "blocks.1", "blocks.2"]},
+        {"freeze": "blocks", "unfreeze": "blocks.3"},
+        {"lora": ["blocks.0", "blocks.3.inner"], "recompute": "blocks.3"},
+        {"lr_scales": {"blocks.[0-2]": 0}},
+    ],
+)
+def test_what_trains_is_chosen_by_the_names_from_before_blocks_went(cut, patterns):
+    net = Counted(2**-8, 2.0, 2**-4, 1.0)
+    level = cut(net, net, dense=patterns, structure="layers", schedule="linear", rate=0.25, after="finetune")
+    assert gains(level) == [2, 1]
+    first, last = (block.inner.weight for block in level.fitted.model.blocks)
+    assert torch.equal(first, net.blocks[1].inner.weight) and not torch.equal(last, net.blocks[3].inner.weight)
+
+
+def test_a_pattern_that_the_uncut_model_lacks_too_is_refused(cut):
+    with pytest.raises(SettingError, match="'blocks.2' selects nothing"):
+        cut(Counted(1.0, 1.0), structure="layers", after="finetune", train={"freeze": "blocks.2"})
 
 
 @pytest.mark.parametrize(

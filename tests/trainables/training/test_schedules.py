@@ -5,7 +5,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.trainables.small import Small, run, series
-from trainables import SettingError
+from trainables import SettingError, fit
+from trainables.pruning.levels import level_training
+from trainables.pruning.settings import PruningSettings
 from trainables.settings import Objective
 from trainables.training.schedules import Schedule
 from trainables.training.settings import TrainSettings
@@ -74,6 +76,35 @@ def test_any_scheduler_can_be_named_with_others_or_functions_inside_it():
         ours(schedule=target("StepLR"))
     with pytest.raises(SettingError, match="train.schedule=plateau"):
         ours(schedule=target("ReduceLROnPlateau"))
+
+
+ONE_CYCLE = {"_target_": "torch.optim.lr_scheduler.OneCycleLR"}
+
+
+def test_a_cycle_of_a_fixed_length_keeps_its_last_rate_in_a_longer_run():
+    rates = ours(schedule=ONE_CYCLE | {"epochs": 8, "steps_per_epoch": 10})
+    assert rates[78] > rates[79] == rates[99] == pytest.approx(0.1 / 25 / 1e4)
+
+
+def test_fine_tuning_lowers_the_rates_that_a_scheduler_is_given():
+    schedule = ONE_CYCLE | {"max_lr": 0.5, "pct_start": 0.2}
+    level = level_training({"schedule": schedule}, PruningSettings(preset="imp", after="finetune"))
+    assert ours(schedule=level["schedule"]) == pytest.approx([rate / 10 for rate in ours(schedule=schedule)])
+
+
+@pytest.mark.parametrize(
+    ("surprising", "plain", "message"),
+    [
+        ({"schedule": ONE_CYCLE | {"max_lr": 0.5}}, {"schedule": ONE_CYCLE}, "takes the place of train.lr"),
+        ({"schedule": ONE_CYCLE | {"total_steps": 3}}, {"schedule": "onecycle"}, "made for 3 steps, and the run has 5"),
+        ({"ema": 0.9}, {"ema": 0.5}, "still 59% of the average"),
+    ],
+)
+def test_a_recipe_that_does_not_fit_its_run_is_pointed_out(surprising, plain, message, recwarn):
+    fit(Small(), {"steps": 5, "lr": 0.1, **plain})
+    assert not recwarn
+    with pytest.warns(UserWarning, match=message):
+        fit(Small(), {"steps": 5, "lr": 0.1, **surprising})
 
 
 def test_exponential_matches_torch():
