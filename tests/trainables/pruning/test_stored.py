@@ -36,7 +36,7 @@ class Reading(Small):
 def levels(folder):
     pruning = {"structure": "channels", "schedule": "linear", "rate": 0.25, "sparsity": 0.75}
     train = {"epochs": 2, "batch_size": 64, "optimizer": "sgd"} | FORMAT_1_DEFAULTS["TrainSettings"]  # as a sweep adds
-    return prune(Reading(), train, pruning, folder=folder)
+    return prune(Reading(), train, pruning | FORMAT_1_DEFAULTS["PruningSettings"], folder=folder)
 
 
 def test_a_model_that_lost_channels_loads_and_has_its_score():
