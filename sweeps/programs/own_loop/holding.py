@@ -342,7 +342,8 @@ def _score_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
     report = visit.reports[0]
     script.by_leader(lambda: script.callbacks.report([report]))
     score = script.score_of(visit)
-    record = {"score": score, "metrics": report["metrics"], "weights": name, "best_epoch": 0.0}
+    metrics = {"seconds": report["seconds"]} | report["metrics"]
+    record = {"score": score, "metrics": metrics, "weights": name, "best_epoch": 0.0}
     if not math.isfinite(score):
         return record | {"state": "diverged", "reason": f"{script.metric} was not finite", "score": None}
 
