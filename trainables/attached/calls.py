@@ -79,9 +79,9 @@ class Family:
                 samples.append(sample.clone().view(torch.uint8).numpy().tobytes())
         return b"".join(samples)
 
-    def state_of(self, model: nn.Module) -> dict[str, Any]:
+    def state_of(self, model: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
         """Return a state dict under the names that the model had at `attach`, before any part of it was wrapped."""
-        return unwrapped(model.state_dict(), self.shapes)
+        return unwrapped(model.state_dict(keep_vars=keep_vars), self.shapes)
 
     def misfit(self) -> str | None:
         """Name a parameter or buffer that has come or gone since `attach`, or a parameter that was resized."""

@@ -77,6 +77,9 @@ class Answer:
 
     `rows` were validated, and `tolerance` is what rounding explains in their score. `misfit` names a tensor that was
     added, removed or resized after `attach`. `file_calls` and `model_calls` count who served the validation.
+
+    The validation `is_of_changed_model` if the model as it was attached gives other outputs with the same weights. It
+    `needs_training_mode` if it is made in that mode, and eval mode gives other outputs.
     """
 
     problem: str | None = None
@@ -85,6 +88,8 @@ class Answer:
     rows: int = 0
     tolerance: Any = None
     misfit: str | None = None
+    is_of_changed_model: bool = False
+    needs_training_mode: bool = False
     file_calls: int = 0
     model_calls: int = 0
     result: Any = None

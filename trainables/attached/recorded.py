@@ -23,14 +23,15 @@ from trainables.data.batches import map_leaves, tensors_in
 from trainables.data.parts import Fold, RowPart
 from trainables.export.calls import filled, named_tensors, seeded
 from trainables.models.huggingface import is_cache
+from trainables.models.layers import owner
 from trainables.task import Task
 
 TRAINING = "training"
 VALIDATION = "validation"
 RECORDED_ROWS = {TRAINING: 512, VALIDATION: 64}
 MOST_BATCH_ROWS = 32
-DTYPES_FILE = "dtypes.pt"
-"""The types that the model's tensors had when it was validated. A script may change them after `attach`."""
+LAYOUT_FILE = "layout.pt"
+"""The types of the model's tensors when it was validated, and which were tied. A script may set both after `attach`."""
 LOSS_ARGUMENTS = ("labels", "num_items_in_batch", *OTHER_TARGET_KEYS)
 """Optional keywords from which a model only works out its own loss."""
 
@@ -79,6 +80,15 @@ class Call(NamedTuple):
         file = folder / f"{phase}-{index:04d}.pt"
         torch.save(map_leaves(tuple(self), on_host), file.with_suffix(".part"))
         file.with_suffix(".part").rename(file)
+
+
+def save_layout(state: Mapping[str, Any], folder: Path) -> None:
+    """Write the `LAYOUT_FILE` of a state dict that holds the parameters themselves."""
+    dtypes = {name: one.dtype for name, one in state.items() if isinstance(one, Tensor)}
+    parameters = {name: one for name, one in state.items() if isinstance(one, nn.Parameter)}
+    first_names = {id(one): name for name, one in reversed(parameters.items())}
+    ties = {name: first_names[id(one)] for name, one in parameters.items() if first_names[id(one)] != name}
+    torch.save((dtypes, ties), folder / LAYOUT_FILE)
 
 
 def read_calls(folder: Path, phase: str) -> list[Call]:
@@ -234,7 +244,7 @@ def _gathered(rows: Sequence[tuple[Batch, int]]) -> Batch:
 def recorded_task(model: nn.Module, folder: Path, tokenizer: Any, pulse: Callable[[], None]) -> RecordedTask:
     """Return the task of this model and of the calls in the folder. The model itself is left as it is."""
     validation = read_calls(folder, VALIDATION)
-    dtypes = torch.load(folder / DTYPES_FILE)
+    dtypes, ties = torch.load(folder / LAYOUT_FILE)
     names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
 
     def on_host(tensor: Tensor) -> Tensor:
@@ -242,5 +252,7 @@ def recorded_task(model: nn.Module, folder: Path, tokenizer: Any, pulse: Callabl
         return nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied
 
     template = copy_of(model, on_host)
+    for name, first_name in ties.items():
+        setattr(*owner(template, name), getattr(*owner(template, first_name)))
     kind = RecordedTask if all(call.path == "" for call in validation) else ScoredTask
     return kind(template, validation, read_calls(folder, TRAINING), tokenizer, pulse)

@@ -4,6 +4,7 @@ The script trains as usual up to its first report, and whatever it then validate
 away, so the model's classes can be wrapped, which also shows a direct call of `forward`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -20,7 +21,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from trainables.attached.calls import NOT_PLAIN, Family, Place, is_plain
 from trainables.attached.loading import AttachedPruner, overwrite, shrink
 from trainables.attached.order import CALLS, Score
-from trainables.attached.recorded import DTYPES_FILE, RECORDED_ROWS, TRAINING, VALIDATION, Call, RecordedTask
+from trainables.attached.original import Original, differs
+from trainables.attached.recorded import RECORDED_ROWS, TRAINING, VALIDATION, Call, RecordedTask, save_layout
 from trainables.attached.watch import Watch
 from trainables.checks.files import brief
 from trainables.data.batches import map_leaves, tensors_in
@@ -29,6 +31,7 @@ from trainables.export.calls import ModelCall, filled
 from trainables.export.candidates import open_file
 from trainables.export.sizes import in_batches_of, row_axes
 from trainables.models.weights import Weights, read_weights
+from trainables.own_loop import ask
 from trainables.probe.sweeps_probe import speaks
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
@@ -50,6 +53,8 @@ class ScoringWatch(Watch):
         self._calls = Counter[str]()
         self._rows = Counter[str]()
         self._entry: tuple[int, str] | None = None  # the model and part with which this validation began
+        self._original: Original | None = None
+        self._compared: set[tuple[int, bool, bool]] = set()  # each model, in which mode, and whether it had trained
 
     def begin(self) -> None:
         order = self._order
@@ -65,6 +70,9 @@ class ScoringWatch(Watch):
         if self._weights:
             shrink(self.model, self._weights.facts.get("cuts", []))
         self._family = Family(self.model)
+        if order.records:
+            with contextlib.suppress(SettingError):  # a model that cannot be copied can still be scored
+                self._original = Original(self.model)
         self.undo.enter_context(torch.compiler.set_stance("force_eager"))
         self.undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         kinds = {kind for part in self._family.parts.values() for kind in type(part).__mro__ if kind is not nn.Module}
@@ -84,12 +92,13 @@ class ScoringWatch(Watch):
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_call or os.getpid() != self.pid or (place := self._family.place_of(module)) is None:
+            is_own_call = os.getpid() == self.pid and not (self._is_in_call or _is_being_traced())
+            if not is_own_call or (place := self._family.place_of(module)) is None:
                 return forward(module, *args, **kwargs)
             self._is_in_call = True
             try:
                 with self.refusing():
-                    return self._on_call(place, module, functools.partial(forward, module), args, kwargs)
+                    return self._on_call(place, module, forward, args, kwargs)
             finally:
                 self._is_in_call = False
 
@@ -103,18 +112,51 @@ class ScoringWatch(Watch):
         if not self._family.validates(place):
             self._note_training()
             self._record(call, TRAINING)
-            return forward(*args, **kwargs)
+            return forward(module, *args, **kwargs)
 
+        is_first = self._entry is None
         self._load(place.model)
         self._count(place, call)
         self._record(call, VALIDATION)
-        is_for_file = self._file is not None and self._file.path == place.path
-        self.answer.file_calls += is_for_file
-        self.answer.model_calls += not is_for_file
+        if self._file and self._file.path == place.path:
+            self.answer.file_calls += 1
+            output = self._from_file(self._file, call, functools.partial(forward, module), args, kwargs)
+        elif self._file and not self.answer.model_calls and _has_reported():
+            output = forward(module, *args, **kwargs)
+        else:
+            self.answer.model_calls += 1
+            # A hook may have computed the weights of the part that is called, as weight norm does.
+            can_compare = is_first and not module._forward_pre_hooks
+            expected = self._original_outputs(place, forward, args, kwargs) if can_compare else []
+            output = forward(module, *args, **kwargs)
+            if expected:
+                self._compare(place.model, expected, output)
         self.tell()  # the run is ended at its first report, perhaps by a signal
-        if self._file is None or not is_for_file:
-            return forward(*args, **kwargs)
-        return self._file(call, forward, args, kwargs)
+        return output
+
+    def _from_file(self, file: "_FileInPlace", call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return file(call, forward, args, kwargs)
+        except SettingError:
+            if not _has_reported():
+                raise
+        return forward(*args, **kwargs)
+
+    def _original_outputs(self, place: Place, forward: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
+        """Return what the model as it was attached gives for a call, unless such a validation has been compared."""
+        model = place.model
+        kind = id(model), model.training, bool(self._calls[TRAINING])
+        if self._original is None or kind in self._compared:
+            return []
+        self._compared.add(kind)
+        return self._original.outputs(model, self._family.state_of(model), place.path, forward, args, kwargs)
+
+    def _compare(self, model: nn.Module, expected: list[Tensor], output: Any) -> None:
+        """Note why a validation gives other outputs, if it does. The latest counts, since the report follows it."""
+        is_other = differs(expected, output, self.answer.tolerance.outputs)
+        is_training = any(part.training for part in model.modules())
+        self.answer.needs_training_mode = is_other and is_training
+        self.answer.is_of_changed_model = is_other and not is_training
 
     def _load(self, model: nn.Module) -> None:
         """Give a model that validates the weights to score, unless it still has them."""
@@ -146,10 +188,7 @@ class ScoringWatch(Watch):
         if self._rows[rows] >= RECORDED_ROWS[phase]:
             return
         if phase == VALIDATION and not self._calls[phase]:
-            state = self._family.state_of(self.model)
-            torch.save(
-                {name: one.dtype for name, one in state.items() if isinstance(one, Tensor)}, folder / DTYPES_FILE
-            )
+            save_layout(self._family.state_of(self.model, keep_vars=True), folder)
         try:
             with torch.inference_mode(False):
                 call.save(folder, phase, self._calls[phase])
@@ -159,6 +198,16 @@ class ScoringWatch(Watch):
             self.give_up(f"it is called with an argument that cannot be saved ({brief(error)})")
         self._calls[phase] += 1
         self._rows[rows] += call.rows
+
+
+def _has_reported() -> bool:
+    """Tell whether the score is out. What the script does until it is ended, such as drawing samples, is no matter."""
+    return ask({"kind": "reported"})
+
+
+def _is_being_traced() -> bool:
+    """Tell whether the script is exporting its model or drawing its graph, which is no use of it on real rows."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
 
 
 class _FileInPlace:
@@ -184,10 +233,8 @@ class _FileInPlace:
     def __call__(self, call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         device = next((tensor.device for tensor in tensors_in([args, kwargs])), torch.device("cpu"))
         try:
-            if (
-                call.constants != self._constants
-                or call._replace(path="").tensors(self._stand_in).keys() != self._names
-            ):
+            names = call._replace(path="").tensors(self._stand_in).keys()
+            if call.constants != self._constants or names != self._names:
                 raise ValueError("the calls differ in more than their tensors' values")
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 output = self._stand_in.forward(*self._on_host(args), **self._on_host(kwargs))

@@ -23,7 +23,7 @@ from trainables.checks.files import brief
 from trainables.errors import SettingError
 from trainables.models.layers import owner
 from trainables.models.masks import Masks
-from trainables.models.weights import Weights, snapshot, unwrapped
+from trainables.models.weights import Weights, snapshot
 from trainables.own_loop import ask
 from trainables.probe.sweeps_probe import speaks
 from trainables.storage import Location
@@ -196,7 +196,7 @@ class TrainingWatch(Watch):
     def _follow_replaced_parameters(self) -> None:
         """Loading with `assign=True` puts new parameters in the place of those that were attached."""
         if self._view is not self.model:
-            for name, tensor in unwrapped(self.model.state_dict(keep_vars=True), self._family.shapes).items():
+            for name, tensor in self._family.state_of(self.model, keep_vars=True).items():
                 if isinstance(tensor, nn.Parameter):
                     setattr(*owner(self._view, name), tensor)
             self._masks.set(self._masks.kept)

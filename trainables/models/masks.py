@@ -33,6 +33,7 @@ class Masks:
         self.kept = dict(kept)
         self._weights: list[Tensor] = []
         self._factors: list[Tensor] = []
+        self._values: list[Tensor] = []
         if not kept:
             return
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
@@ -51,8 +52,10 @@ class Masks:
         self.apply()
 
     def follow(self) -> None:
-        """Go after a model that has been moved to another device or type since the masks were set."""
-        if self._weights and self._weights[-1].data_ptr() != self._values[-1].data_ptr():
+        """Go after weights that have been moved, as to another device or type, since the masks were set."""
+        if any(
+            weight.data_ptr() != value.data_ptr() for weight, value in zip(self._weights, self._values, strict=True)
+        ):
             self.set(self.kept)
 
     def apply(self) -> None:

@@ -42,7 +42,8 @@ from trainables.attached.order import Answer, Errand, LevelStart, Order, Score, 
 from trainables.attached.recorded import TRAINING
 from trainables.errors import SettingError
 from trainables.export import candidates
-from trainables.models.weights import Weights, read_weights
+from trainables.models.state import is_dense
+from trainables.models.weights import Weights, fingerprint, read_weights
 from trainables.pruning.levels import Level
 from trainables.seeds import Purpose, derive
 from trainables.storage import Location
@@ -61,34 +62,42 @@ UNMATCHED = (
     "So the reported score does not follow from the attached model's state_dict() alone. Report each validation's "
     "own score as it is made, and keep what the model learns in parameters and buffers."
 )
+IN_TRAINING_MODE = (
+    "The script validates its model in training mode, in which dropout or batch norm changes the outputs. model.pt2 "
+    "and ONNX files run in eval mode, so they do not have the reported score. Call model.eval() before validating."
+)
 
 
 @dataclass(frozen=True)
 class Recording:
-    """The `files` of the model's calls up to so many `reports`, and the `misfit` that was seen meanwhile."""
+    """The `files` of the model's calls up to so many `reports`, and what else `attach` has seen meanwhile."""
 
     files: dict[str, bytes]
-    misfit: str | None
+    answer: Answer
     reports: int
-
-
-class HoldingRunner(OwnLoopRunner):
-    """`recordings` are those of the last few recipes. They hold the user's rows, so the results never get them."""
-
-    def __init__(self, ranks: Ranks, host: str) -> None:
-        super().__init__(ranks, host)
-        self.recordings: dict[str, Recording] = {}
-
-    def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
-        script = AttachedScript(self, job, callbacks)
-        result = STEPS[type(job.work)](script, job.work) if job.work else script.train(job, Train())
-        return result if self.ranks.leads else None
 
 
 @dataclass(frozen=True)
 class Visit:
     answer: Answer
     reports: list[Report]
+
+
+class HoldingRunner(OwnLoopRunner):
+    """`recordings` are those of the last few recipes. They hold the user's rows, so the results never get them.
+
+    `scorings` are the visits that have scored weights, so that another file with the same ones needs no visit.
+    """
+
+    def __init__(self, ranks: Ranks, host: str) -> None:
+        super().__init__(ranks, host)
+        self.recordings: dict[str, Recording] = {}
+        self.scorings: dict[str, Visit] = {}
+
+    def run(self, job: OwnLoopJob, callbacks: Callbacks) -> Any:
+        script = AttachedScript(self, job, callbacks)
+        result = STEPS[type(job.work)](script, job.work) if job.work else script.train(job, Train())
+        return result if self.ranks.leads else None
 
 
 class AttachedScript:
@@ -145,7 +154,7 @@ class AttachedScript:
         visit = Visit(self._heard(answer), heard)
         if isinstance(order, Score) and order.records and visit.answer.rows:
             kept = list(self._runner.recordings.items())[1 - KEPT_RECORDINGS :]
-            recording = Recording(ranks.agree(exchange.calls), visit.answer.misfit, reports)
+            recording = Recording(ranks.agree(exchange.calls), visit.answer, reports)
             self._runner.recordings = dict(kept) | {self._recipe_key: recording}
         return visit
 
@@ -170,11 +179,7 @@ class AttachedScript:
         if key not in self._runner.recordings:
             self.score(Score(None))
         recording = self._runner.recordings[key]
-        if recording.misfit:
-            raise SettingError(
-                f"The script changes the model's layers after trainables.attach: {recording.misfit} is not as it was.",
-                way_out="Call trainables.attach after the last such change.",
-            )
+        _refuse_changes(recording.answer)
         if recording.reports == 1 and not any(name.startswith(TRAINING) for name in recording.files):
             self.visit(Score(None, records=True), reports=2)  # it validates before it trains
         return self._runner.recordings[key].files
@@ -182,10 +187,24 @@ class AttachedScript:
     def score(self, order: Score) -> Visit:
         """Have the script's own validation score what the order names. The first such visit also records the calls."""
         is_plain = not (order.start or order.file or order.draw or (order.weights and self.changed_args))
+        key = self._scoring_key(order)
+        if key in self._runner.scorings:
+            return self._runner.scorings[key]
         visit = self.visit(replace(order, records=is_plain and self._recipe_key not in self._runner.recordings))
         if not visit.answer.rows:
             raise SettingError(UNSEEN)
+        if visit.answer.needs_training_mode:
+            warnings.warn(IN_TRAINING_MODE, stacklevel=1)
+        if key:
+            self._runner.scorings[key] = visit
         return visit
+
+    def _scoring_key(self, order: Score) -> str | None:
+        """Return all that decides a score of saved weights. Any other order has no key."""
+        if not order.weights or order.start or order.file:
+            return None
+        content = self.by_leader(partial(_content_of, order.weights))
+        return content and json.dumps([self._recipe_key, self.changed_args, order.draw, content], sort_keys=True)
 
     def score_of(self, visit: Visit) -> float:
         return visit.reports[0]["metrics"].get(self.metric, math.nan)
@@ -250,6 +269,25 @@ class AttachedScript:
             if gap == 0:
                 break
         return min(gaps, key=gaps.__getitem__)
+
+
+def _refuse_changes(answer: Answer) -> None:
+    """Refuse a model that is no longer the one that was attached, since that is the one that is cut and exported."""
+    if answer.misfit:
+        problem = f"The script changes the model's layers after trainables.attach: {answer.misfit} is not as it was."
+    elif answer.is_of_changed_model:
+        problem = "The script changes what the model computes after trainables.attach, as by an attribute or a hook."
+    else:
+        return
+    raise SettingError(problem, way_out="Call trainables.attach after the last such change.")
+
+
+def _content_of(file: str) -> str | None:
+    """Return what tells these weights from any others, or None if they hold more than ordinary tensors."""
+    weights = read_weights(Location(file))
+    if not all(map(is_dense, weights.tensors.values())):
+        return None
+    return json.dumps([fingerprint(weights.tensors), weights.facts.get("cuts") or []], sort_keys=True)
 
 
 def _offline(setup: Setup) -> Setup:
@@ -373,7 +411,11 @@ def _train_level(script: AttachedScript, job: LevelJob) -> dict[str, Any]:
         raise SettingError(UNSEEN)
     if level.number <= 1:  # later levels do as the first does, and the chosen one is checked again
         file = (folder / record["weights"]).uri
-        if not (finding := script.compare(Score(file), script.facts(file))).agrees:
+        facts = script.facts(file)
+        if level.lr_scale != 1 and not facts["updates"]:
+            problem = "pruning.after=finetune scales the rates of a torch optimiser, and none has updated the model."
+            raise SettingError(problem, "pruning.after", "Use rewind_lr, with the script's own rate in pruning.train.")
+        if not (finding := script.compare(Score(file), facts)).agrees:
             raise SettingError(f"With the weights that it validated, the script {finding}. {UNMATCHED}")
     return record
 

@@ -95,6 +95,8 @@ class Listener:
         """Answer a question of `attach`. All that the run has said before it has been heard."""
         if message["kind"] == "validation" and self.validations:
             return self.validations.told(message, self.scores_since)
+        if message["kind"] == "reported":
+            return any(self.scores_since(0).values())
         return True
 
     def scores_since(self, start: float) -> Scores:

@@ -15,8 +15,9 @@ class Net(nn.Module):
         self.body = nn.Sequential(nn.Linear(8, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 16), nn.ReLU())
         self.head = nn.Linear(16, 3)
 
-    def forward(self, features):
-        return self.head(self.body(features))
+    def forward(self, features, temperature=None):
+        logits = self.head(self.body(features))
+        return logits if temperature is None else logits / temperature
 
 
 def rows(count, seed):
@@ -48,6 +49,8 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
         trainables.attach(Net())
     if "new_head" in styles:
         model.head = nn.Linear(16, 5)
+    if "new_activation" in styles:
+        model.body[2] = nn.Tanh()
     if "initialised" in styles:
         model.apply(initialise)
     if "loaded" in styles:
@@ -108,9 +111,14 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
             else:
                 score = validate(average if {"average", "built_average", "both"} & set(styles) else called)
             other = validate(model) if "both" in styles else 0
+        if "traced" in styles and epoch == 0:
+            torch.export.export(model, (x[:2],))
         if "offset" in styles:
             score += 0.1 * (epochs - epoch) ** 2
         print(f"epoch {epoch} val_loss={score:.7f} other={other:.7f}")
+        if "samples" in styles:
+            model(x[:2], temperature=0.5)
+            model.body(x[:2])
         if "worsens" in styles and epoch == epochs - 2:
             for group in optimizer.param_groups:
                 group["max_lr"] = group["initial_lr"] = group["min_lr"] = 0.5

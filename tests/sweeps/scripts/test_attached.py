@@ -12,11 +12,13 @@ from safetensors.torch import load_file
 
 import trainables
 from sweeps.errors import SweepError
+from sweeps.programs.own_loop.holding import AttachedScript
 from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
 from tests.sweeps.scripts import loops
 from tests.tracking import mirror_inline, new_store
 from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from trainables import SettingError
+from trainables.attached.order import Score
 from trainables.export.onnx import onnx_runtime
 
 ONE_CUT = ("pruning=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100", "pruning.after=rewind_lr")
@@ -88,7 +90,7 @@ def process_group(monkeypatch):
 
 STYLES = """
     early_optimizer+initialised+teacher loaded+both swapped+direct built_average+with_gradients by_hand+parts
-    compiled+ddp compiled_in_place
+    compiled+ddp compiled_in_place traced
 """
 
 
@@ -173,6 +175,8 @@ def test_a_lottery_rewinds_to_the_scripts_first_weights_and_its_controls_do_not(
         ("unattached", ONE_CUT, "did not attach one"),
         ("two_models", ONE_CUT, "a second model"),
         ("new_head", ONE_CUT, "changes the model's layers after trainables.attach: head.bias"),
+        ("new_activation", ONE_CUT, "changes what the model computes after trainables.attach"),
+        ("by_hand", ("pruning=oneshot",), "finetune scales the rates of a torch optimiser"),
         ("training_mode+with_gradients", ONE_CUT, "No report of the script follows a validation"),
         ("offset", ONE_CUT, "does not follow from the attached model"),
         ("early_optimizer+adagrad", CHANNELS, "Adagrad was built before channels were cut"),
@@ -209,6 +213,27 @@ def test_without_pruning_a_model_that_cannot_be_held_is_only_left_out(tmp_path, 
     ]
 
 
+def test_there_is_no_program_of_a_model_that_the_script_changes_after_attach(tmp_path):
+    folder = sweep_inline(space(tmp_path, "new_activation"))
+    assert (folder / "best" / "model.safetensors").exists() and not (folder / "best" / "model.pt2").exists()
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", ["training_mode", "noisy"])
+def test_a_validation_in_training_mode_is_named_since_programs_run_in_eval_mode(tmp_path, style):
+    summary = (sweep_inline(space(tmp_path, style)) / "summary.json").read_text()
+    assert ("Call model.eval() before validating" in summary) == (style == "training_mode")
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_the_same_weights_are_scored_by_one_run_of_the_script(tmp_path):
+    with mock.patch.object(AttachedScript, "visit", autospec=True, side_effect=AttachedScript.visit) as visit:
+        folder = sweep_inline(space(tmp_path), *CHANNELS)
+    orders = [call.args[1] for call in visit.call_args_list]
+    assert sum(isinstance(order, Score) and order.weights is not None for order in orders) == 2  # dense and pruned
+    assert loops.loss_of(pruned_model(folder)) == printed(read_json(folder / "summary.json")["pruning"]["score"])
+
+
 @pytest.mark.usefixtures("no_programs")
 def test_a_kill_in_a_level_resumes_with_no_finished_level_repeated(tmp_path):
     words = ["pruning=imp", "pruning.sparsity=0.6", "pruning.tolerance=100"]
@@ -242,7 +267,7 @@ def onnx_model(file):
 
 
 @pytest.mark.usefixtures("no_programs")
-@pytest.mark.parametrize("style", ["average", "parts"])
+@pytest.mark.parametrize("style", ["average+samples", "parts"])
 def test_each_deployed_file_has_the_score_of_the_scripts_own_validation(tmp_path, style):
     folder = sweep_inline(
         space(tmp_path, style),

@@ -68,6 +68,36 @@ def main():
         trainables.log(val_loss=model(x).square().mean())
 """
 
+LANGUAGE_MODEL = """import torch, trainables
+from torch import nn
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.hidden, self.head = nn.Embedding(7, 8), nn.Linear(8, 8), nn.Linear(8, 7, bias=False)
+    def forward(self, tokens, targets=None):
+        logits = self.head(self.hidden(self.table(tokens)).tanh())
+        return logits, nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+text = torch.randint(7, (9, 6), generator=torch.Generator().manual_seed(0))
+def loss_of(model):
+    return sum(model(rows[:, :-1], rows[:, 1:])[1] for rows in text.split(4)).item()
+def main():
+    torch.manual_seed(0)
+    model = trainables.attach(Model())
+    model.head.weight = model.table.weight
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for step in range(5):
+        if step % 2 == 0:
+            with torch.no_grad():
+                score = loss_of(model.eval())
+            trainables.log(val_loss=score)
+            torch.save(model.state_dict(), "best.pt")
+        optimizer.zero_grad()
+        model.train()(text[:, :-1], text[:, 1:])[1].backward()
+        optimizer.step()
+    model.load_state_dict(torch.load("best.pt"))
+    trainables.log(test_loss=loss_of(model.eval()))
+"""
+
 
 @pytest.fixture(autouse=True)
 def no_programs(monkeypatch):
@@ -110,6 +140,15 @@ def test_a_scripts_model_loses_the_block_that_changes_its_outputs_least(tmp_path
         runpy.run_path(str(tmp_path / "train.py"))["build"]()
     )
     assert [block.gain.item() for block in model[1]] == [-0.5, 2.0]
+
+
+def test_an_output_layer_that_is_tied_to_the_embedding_after_attach_stays_whole(tmp_path):
+    space = own_space(tmp_path, LANGUAGE_MODEL, function="train.main", objective="val_loss")
+    folder = sweep_inline(space, "pruning=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100")
+    code = runpy.run_path(str(tmp_path / "train.py"))
+    model = runpy.run_path(str(folder / "pruned" / "load.py"))["load"](code["Model"]())
+    assert model.table.weight.all() and model.hidden.weight.count_nonzero() == 32
+    assert read_json(folder / "summary.json")["pruning"]["score"] == pytest.approx(code["loss_of"](model))
 
 
 def test_transformers(tmp_path):
