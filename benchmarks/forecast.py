@@ -1,6 +1,6 @@
 """The split forecaster on ETTh1's OT column, 512 points to 96: link pruning, the narrower control and message loss.
 
-    python benchmarks/forecast.py ETTh1.csv [--seeds 3] [--after fresh] [--rows 14400] [--only dense|pruned]
+    python -m benchmarks.forecast ETTh1.csv [--seeds 3] [--after fresh] [--rows 14400] [--only dense|pruned]
 
 The file is from zhouhaoyi/ETDataset (CC BY-ND 4.0). Validation windows pick every checkpoint. All errors are the last
 token's, over every test window.
@@ -15,8 +15,8 @@ from typing import Any
 import pandas as pd
 import torch
 
+from tests.levels import each_level
 from trainables import fit
-from trainables.pruning.single import prune
 from trainables.tasks.forecast import Forecast
 from trainables.tasks.forecast.report import forecast_baselines, mean_score
 
@@ -50,7 +50,7 @@ def figures(task: Forecast, result: Any) -> dict[str, float]:
 
 def measure(task: Forecast, after: str, seed: int, only: str | None) -> dict[str, dict[str, float]]:
     pruning = {"structure": "groups", "schedule": "linear", "rate": 0.1, "sparsity": SPARSITY, "after": after}
-    levels = prune(task, TRAIN, pruning, objective=OBJECTIVE, seed=seed)
+    levels = each_level(task, TRAIN, pruning, objective=OBJECTIVE, seed=seed)
     dense = next(levels)
     found = {"dense": figures(task, dense.fitted)}
     if only != "dense":

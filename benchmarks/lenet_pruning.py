@@ -1,4 +1,4 @@
-"""Pruning LeNet on Fashion-MNIST: python benchmarks/lenet_pruning.py FOLDER [PART...]
+"""Pruning LeNet on Fashion-MNIST: python -m benchmarks.lenet_pruning FOLDER [PART...]
 
 ours       LeNet-300-100 under pruning=lenet, 3 seeds
 distilled  the same in 100 epochs, taught by a more regularised dense model
@@ -21,11 +21,11 @@ from torch.nn.utils import prune as torch_prune
 from sweeps.config.overrides import parse_overrides
 from sweeps.config.tasks import build_task
 from sweeps.loading import load_config
+from tests.levels import TrainedLevel, each_level
 from trainables import fit
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.pruning.measure import example_batch, latencies_ms
-from trainables.pruning.single import Pruned, prune
 
 SEEDS = (1, 2, 3)  # the search that found the preset used seed 0
 ACCURACY = {"metric": "val/accuracy"}
@@ -47,12 +47,12 @@ def percent(values: list[float]) -> str:
     return f"{100 * statistics.fmean(values):.2f}% ({', '.join(f'{100 * value:.2f}' for value in values)})"
 
 
-def tested(level: Pruned) -> float:
+def tested(level: TrainedLevel) -> float:
     return level.fitted.test()["test/accuracy"]
 
 
 def ours(folder: str, *words: str) -> None:
-    runs = [list(prune(*recipe(folder, "pruning=lenet", *words), objective=ACCURACY, seed=seed)) for seed in SEEDS]
+    runs = [list(each_level(*recipe(folder, "pruning=lenet", *words), objective=ACCURACY, seed=seed)) for seed in SEEDS]
     epochs = sum(len(level.fitted.history) for level in runs[0])
     print(f"ours, dense: {percent([tested(levels[0]) for levels in runs])}")
     left = 1 - runs[0][-1].figures["sparsity"]
@@ -96,7 +96,7 @@ def _peer_run(folder: str, seed: int) -> list[float]:
 def channels(folder: str) -> None:
     words = ["task.architecture=cnn", "train.epochs=4", "train.lr=3e-3", "pruning=channels"]
     words += ["pruning.schedule=oneshot", "pruning.sparsity=0.6", "pruning.train.epochs=6"]
-    dense, pruned = prune(*recipe(folder, *words), objective=ACCURACY, seed=SEEDS[0])
+    dense, pruned = each_level(*recipe(folder, *words), objective=ACCURACY, seed=SEEDS[0])
     evaluator = pruned.fitted._evaluator
     batch = example_batch(evaluator, pruned.fitted._fold)
     slow, fast = latencies_ms(evaluator, [dense.fitted.model, pruned.fitted.model], batch, seconds=5)
@@ -109,7 +109,7 @@ def channels(folder: str) -> None:
 def masks(folder: str) -> None:
     """Runs of two epochs in turns, on the same starting weights, with masks and without."""
     task, train, pruning = recipe(folder, "pruning=lenet", "pruning.train.epochs=1", "train.epochs=1")
-    *_, level = prune(task, train, pruning, objective=ACCURACY)
+    *_, level = each_level(task, train, pruning, objective=ACCURACY)
     with tempfile.TemporaryDirectory() as temporary:
         files = [Path(temporary, "plain.pt"), Path(temporary, "masked.safetensors")]
         torch.save(level.fitted.model.state_dict(), files[0])

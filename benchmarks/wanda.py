@@ -1,4 +1,4 @@
-"""distilgpt2 at 50% sparsity, with no training: python benchmarks/wanda.py TEXT [--tokens 2048] [CRITERION ...]
+"""distilgpt2 at 50% sparsity, with no training: python -m benchmarks.wanda TEXT [--tokens 2048] [CRITERION ...]
 
 The first tokens of the text calibrate, and as many after them are scored. The model must be in the local cache.
 """
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.levels import each_level
 from trainables import Rows, Task
-from trainables.pruning.single import prune
 
 PRETRAINED, LENGTH = "distilbert/distilgpt2", 128
 
@@ -48,7 +48,7 @@ def main() -> None:
         torch.save(task.model({}).state_dict(), checkpoint := f"{folder}/dense.pt")
         for criterion in arguments.criteria:
             pruning = {"checkpoint": checkpoint, "schedule": "oneshot", "sparsity": 0.5, "after": "none"}
-            levels = prune(
+            levels = each_level(
                 task, {"batch_size": 1, "val_batch_size": 2}, pruning | {"criterion": criterion}, folder=folder
             )
             dense, pruned = (math.exp(level.fitted.score) for level in levels)

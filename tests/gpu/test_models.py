@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.gpu.test_training import assert_resumes_exactly, losses
+from tests.levels import each_level
 from tests.trainables.small import assert_same
 from tests.trainables.test_devices import PRUNING, TASKS
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import fit, load_model
-from trainables.pruning.single import prune
 from trainables.training.evaluation import make_report
 
 SHORT = {"steps": 6, "val_steps": 3, "batch_size": 8, "val_batch_size": 64, "clip": 1.0}
@@ -27,7 +27,7 @@ def built_in(name):
 def test_a_built_in_task_resumes_is_pruned_and_is_exported(tmp_path, name, precision):
     task, settings = built_in(name), SHORT | {"precision": precision, "deterministic": True}
     assert_resumes_exactly(task, settings, tmp_path / "run")
-    *_, last = prune(task, settings, {"schedule": "oneshot", **PRUNING.get(name, {"sparsity": 0.5})})
+    *_, last = each_level(task, settings, {"schedule": "oneshot", **PRUNING.get(name, {"sparsity": 0.5})})
     best = last.fitted
     assert last.figures["sparsity"] > 0
     assert make_report(best._evaluator, best._fold)
@@ -62,7 +62,7 @@ def test_an_architecture_resumes_takes_lora_and_is_pruned(tmp_path, name, precis
     best = fit(task, settings | {"lora": [ZOO[name].lora]})
     best.save(file)
     for cut in ({"criterion": "wanda"}, {"structure": "channels"}):
-        dense, level = prune(task, settings, {"schedule": "oneshot", "sparsity": 0.5, "checkpoint": file, **cut})
+        dense, level = each_level(task, settings, {"schedule": "oneshot", "sparsity": 0.5, "checkpoint": file, **cut})
         assert dense.fitted.score == pytest.approx(best.score, rel=TOLERANCES[precision])
         assert level.figures["nonzeros"] < 0.9 * dense.figures["nonzeros"]
         batch = torch.utils.data.default_collate(task.data().val)

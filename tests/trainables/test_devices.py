@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from sweeps.programs.runner import JobRunner
+from tests.levels import each_level
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.support import InlinePool, read_json, sweep_inline, write_space
 from tests.trainables.small import Small, Trailed, assert_same
 from trainables import fit, load_model
 from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
-from trainables.pruning.single import prune
 from trainables.tasks.reconstruct.models import resize
 from trainables.training.evaluation import make_report
 from trainables.training.parallel import Ranks
@@ -59,7 +59,7 @@ def test_a_built_in_task_trains_resumes_is_pruned_and_is_exported_on_a_gpu(tmp_p
     with pretend_gpu() as mode:
         preflight(*read_arguments(task, train, None, None, 0, 0), Ranks.current())  # it saves and resumes
         pruning = {"schedule": "oneshot", **PRUNING.get(name, {"sparsity": 0.5})}
-        *_, last = prune(task, train, pruning, folder=tmp_path)
+        *_, last = each_level(task, train, pruning, folder=tmp_path)
         best = last.fitted
         assert make_report(best._evaluator, best._fold)
         best.save(tmp_path / "model.safetensors")

@@ -11,13 +11,13 @@ from sweeps.config.tasks import import_task
 from sweeps.identity import fingerprints, problem
 from sweeps.identity.inputs import changed_fingerprints
 from sweeps.results.migrations import upgrade_manifest
+from tests.levels import each_level
 from tests.support import configure, write_space
 from trainables import SettingError, fit, identity
 from trainables.data.settings import FoldSettings
 from trainables.identity import describe
 from trainables.pruning.levels import Cut, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
-from trainables.pruning.single import prune
 from trainables.settings import parse
 from trainables.storage import Location
 from trainables.tasks import lenet
@@ -71,7 +71,7 @@ def test_levels_keep_their_stored_keys():
     settings = parse(PruningSettings, STORED["levels"]["pruning"])
     chains = plan_chains(Level("task", 0, {"epochs": 2} | OLD_TRAINING), settings)
     assert [[level.key for level in chain.levels] for chain in chains] == STORED["levels"]["keys"]
-    pruned = prune(LeNet(size=60), {"steps": 1} | OLD_TRAINING, {"schedule": "oneshot"})
+    pruned = each_level(LeNet(size=60), {"steps": 1} | OLD_TRAINING, {"schedule": "oneshot"})
     assert [one.level.key for one in pruned] == STORED["pruned"]
 
 

@@ -18,6 +18,7 @@ from torch.utils.data import default_collate
 from transformers.pytorch_utils import Conv1D
 
 import sweeps
+from tests.levels import each_level
 from tests.support import ROOT, read_json, sweep_inline
 from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
 from tests.zoo.architectures import ZOO, Borrowed
@@ -30,7 +31,6 @@ from trainables.export.onnx import OnnxFile
 from trainables.export.precisions import quantise
 from trainables.export.pt2 import exported_bytes, trace
 from trainables.export.sparse import stored_sparsely
-from trainables.pruning.single import prune
 from trainables.storage import Location
 from trainables.training.comparison import output_gap
 
@@ -135,7 +135,7 @@ def layer_weights(model):
 
 
 def half_of_the_layers_weights_are_zero_and_nothing_else(task, file):
-    dense, level = prune(task, TRAIN, ONE_CUT | {"checkpoint": file})
+    dense, level = each_level(task, TRAIN, ONE_CUT | {"checkpoint": file})
     weights = torch.cat([weight.flatten() for weight in layer_weights(level.fitted.model)])
     zeros = int((weights == 0).sum())
     assert zeros == round(len(weights) / 2) == dense.figures["nonzeros"] - level.figures["nonzeros"]
@@ -196,7 +196,7 @@ def channels_go_and_nothing_else_changes(task, file, folder):
     }
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        dense, level = prune(task, TRAIN, ONE_CUT | pruning | {"checkpoint": file})
+        dense, level = each_level(task, TRAIN, ONE_CUT | pruning | {"checkpoint": file})
     whole, cut = dense.fitted.model, level.fitted.model
     expected = logits_of(task, with_missing_channels_zeroed(whole, cut))
     torch.testing.assert_close(logits_of(task, cut), expected, rtol=1e-4, atol=1e-5)  # sums are shorter
@@ -237,7 +237,7 @@ def blocks_go_and_nothing_else_changes(name, folder):
     whole = distinct_weights(task.model({}), file)
     pruning = ONE_CUT | {"structure": "layers", "sparsity": 0.3, "checkpoint": file, "measure_norms": False}
     try:
-        _, level = prune(task, TRAIN, pruning | {"calibration_rows": 4})
+        _, level = each_level(task, TRAIN, pruning | {"calibration_rows": 4})
     except SettingError as error:
         assert "No block can be removed" in str(error)
         return "it repeats no block"

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.nn import GCNConv, global_mean_pool
 
+from tests.levels import each_level
 from tests.trainables.small import assert_same, last_weights
 from trainables import Rows, Task, check_task, fit
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
-from trainables.pruning.single import prune
 from trainables.row_fingerprints import rows_fingerprint
 
 
@@ -84,7 +84,7 @@ def test_micro_batches_of_graphs_change_only_rounding(tmp_path):
 
 
 def test_a_graph_network_is_pruned():
-    *_, level = prune(Graphs(Rows(graphs())), {"epochs": 1}, {"schedule": "oneshot", "sparsity": 0.5})
+    *_, level = each_level(Graphs(Rows(graphs())), {"epochs": 1}, {"schedule": "oneshot", "sparsity": 0.5})
     model = level.fitted.model
     assert model.conv.lin.weight.count_nonzero() + model.head.weight.count_nonzero() == (32 + 16) / 2
 

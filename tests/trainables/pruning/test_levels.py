@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.levels import each_level
 from tests.trainables.small import Crash, Small, Trailed, assert_same, last_weights, rows
 from trainables import SettingError, fit, load_model, load_sparse
 from trainables.export.pt2 import exported_bytes
@@ -15,7 +16,6 @@ from trainables.pruning.levels import Level, plan_chains
 from trainables.pruning.measure import compare_latency, speed_up, speed_up_beyond_noise
 from trainables.pruning.pruner import distance
 from trainables.pruning.settings import PruningSettings
-from trainables.pruning.single import prune
 from trainables.training.settings import TrainSettings
 
 TRAIN = {"epochs": 2, "batch_size": 16, "lr": 0.02}
@@ -51,7 +51,7 @@ def zeros(state):
 @pytest.mark.parametrize("after", ["rewind_weights", "rewind_lr", "finetune", "fresh"])
 def test_the_start_of_level_two(after):
     extra = {"rewind_step": 2} if after == "rewind_weights" else {}
-    _, first, second = prune(Starts(), TRAIN, {"rate": 0.5, "sparsity": 0.75, "after": after, **extra})
+    _, first, second = each_level(Starts(), TRAIN, {"rate": 0.5, "sparsity": 0.75, "after": after, **extra})
     start, final = Starts.seen[12], second.fitted.model.state_dict()
     origin = Starts.seen[2] if after == "rewind_weights" else first.fitted.model.state_dict()
     assert zeros(start) == 81
@@ -66,7 +66,7 @@ def test_the_start_of_level_two(after):
 def test_zeros_hold_under_momentum_decay_an_ema_copy_and_a_resume(tmp_path, schedule):
     training = TRAIN | {"epochs": 4, "optimizer": "sgd", "weight_decay": 0.1, "clip": 1.0}
     pruning = {"schedule": schedule, "sparsity": 0.75}
-    straight = list(prune(Starts(), training, pruning))[-1].fitted
+    straight = list(each_level(Starts(), training, pruning))[-1].fitted
     steps = Starts.seen[12:]
     counts = [zeros(state) for state in steps]
     assert counts == sorted(counts)
@@ -78,8 +78,8 @@ def test_zeros_hold_under_momentum_decay_an_ema_copy_and_a_resume(tmp_path, sche
     Starts.seen.clear()
     Starts.crash_at.append(19)
     with pytest.raises(Crash):
-        list(prune(Starts(), training, pruning, folder=tmp_path))
-    resumed = list(prune(Starts(), training, pruning, folder=tmp_path))[-1].fitted
+        list(each_level(Starts(), training, pruning, folder=tmp_path))
+    resumed = list(each_level(Starts(), training, pruning, folder=tmp_path))[-1].fitted
     assert_same(resumed.model.state_dict(), straight.model.state_dict())
     assert len(Starts.seen) == 25  # one update was repeated
 
@@ -104,7 +104,7 @@ class Encoding(Small):
 
 
 def test_masks_hold_in_a_stock_transformer_in_train_and_eval_mode():
-    *_, level = prune(Encoding(), TRAIN, {"schedule": "oneshot", "sparsity": 0.8, "criterion": "layer"})
+    *_, level = each_level(Encoding(), TRAIN, {"schedule": "oneshot", "sparsity": 0.8, "criterion": "layer"})
     model = level.fitted.model
     assert len(level.figures["layers"]) == 10
     assert all(left == size - round(0.8 * size) for left, size in level.figures["layers"].values())
@@ -113,7 +113,7 @@ def test_masks_hold_in_a_stock_transformer_in_train_and_eval_mode():
 
 
 def test_a_pruned_model_stays_sparse_through_lora_and_two_merges(tmp_path):
-    *_, level = prune(Small(), TRAIN, {"schedule": "oneshot", "sparsity": 0.8})
+    *_, level = each_level(Small(), TRAIN, {"schedule": "oneshot", "sparsity": 0.8})
     best, mask = level.fitted, level.fitted.model.head.weight != 0
     for turn in range(2):
         best.save(tmp_path / f"{turn}.safetensors")
@@ -128,7 +128,9 @@ def test_a_pruned_model_stays_sparse_through_lora_and_two_merges(tmp_path):
 def test_controls_get_a_random_mask_or_fresh_weights_at_the_same_budget():
     found = {
         level.chain.control: level.fitted
-        for level in prune(Small(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5, "controls": ["random", "reinit"]})
+        for level in each_level(
+            Small(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5, "controls": ["random", "reinit"]}
+        )
     }
     mask = {control: best.model.body[0].weight != 0 for control, best in found.items()}
     assert torch.equal(mask["reinit"], mask["none"])
@@ -149,7 +151,7 @@ def test_schedules_share_the_dense_run_and_their_common_levels():
 def test_distillation_pulls_predictions_to_the_dense_models_and_stays_out_of_the_score(temperature):
     def gap(**distill):
         pruning = {"schedule": "oneshot", "sparsity": 0.3, "train": {"epochs": 20}, **distill}
-        dense, pruned = (level.fitted for level in prune(Small(), TRAIN, pruning))
+        dense, pruned = (level.fitted for level in each_level(Small(), TRAIN, pruning))
         assert nn.functional.cross_entropy(pruned.model(X), Y).item() == pytest.approx(pruned.score, rel=1e-6)
         return (pruned.model(X).softmax(1) - dense.model(X).softmax(1)).abs().mean()
 
@@ -159,7 +161,7 @@ def test_distillation_pulls_predictions_to_the_dense_models_and_stays_out_of_the
 def test_a_users_checkpoint_is_scored_as_it_is_and_then_pruned(tmp_path):
     weights, result = last_weights(Small(), TRAIN, tmp_path / "run")
     torch.save(weights, tmp_path / "mine.pt")
-    dense, _ = prune(Small(), TRAIN, {"schedule": "oneshot", "checkpoint": str(tmp_path / "mine.pt")})
+    dense, _ = each_level(Small(), TRAIN, {"schedule": "oneshot", "checkpoint": str(tmp_path / "mine.pt")})
     assert_same(dense.fitted.model.state_dict(), weights)
     assert dense.fitted.score == result.history[-1]["metrics"]["val/loss"]
 
@@ -171,7 +173,7 @@ class Large(Small):
 
 
 def test_the_compact_file_is_over_four_times_smaller_at_ninety_percent_and_loads_exactly(tmp_path):
-    dense, level = prune(Large(), TRAIN, {"schedule": "oneshot"})
+    dense, level = each_level(Large(), TRAIN, {"schedule": "oneshot"})
     (tmp_path / "compact").write_bytes(level.fitted._weights.to_bytes(compact=True))
     assert level.figures["bytes"] * 4 < dense.figures["bytes"]
     assert level.figures["nonzeros"] == 4180 + 403
@@ -190,7 +192,7 @@ def test_a_speed_up_needs_the_pruned_model_to_win_nearly_every_turn():
 
 
 def test_zeros_alone_are_never_a_speed_up_whatever_the_clock_says():
-    dense, level = prune(Small(), TRAIN, {"schedule": "oneshot"})
+    dense, level = each_level(Small(), TRAIN, {"schedule": "oneshot"})
     dense.fitted.model.register_forward_hook(lambda *_: time.sleep(0.005))
     found = compare_latency(level.fitted._evaluator, dense.fitted.model, [X, Y], seconds=0)
     assert (found["dense_latency_ms"] >= 5, found["speed_up"]) == (True, 1.0)
@@ -223,13 +225,13 @@ def test_removing_heads_that_do_nothing_leaves_the_outputs_as_they_were(tmp_path
         "sparsity": 0.5,
         "checkpoint": str(tmp_path / "dense.pt"),
     }
-    *_, level = prune(Heads(), TRAIN | {"lr": 1e-12}, pruning)
+    *_, level = each_level(Heads(), TRAIN | {"lr": 1e-12}, pruning)
     assert (level.fitted.model.num_heads, level.fitted.model.qkv.out_features) == (2, 24)
     assert_same(level.fitted.model(X), model(X), tolerance=1e-6)
 
 
 def test_a_stock_transformer_loses_heads_and_hidden_channels():
-    *_, level = prune(Encoding(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
+    *_, level = each_level(Encoding(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
     layer = level.fitted.model.encoder.layers[1]
     assert (layer.self_attn.num_heads, layer.self_attn.embed_dim, layer.linear1.out_features) == (2, 8, 16)
 
@@ -238,7 +240,7 @@ def test_a_stock_transformer_loses_heads_and_hidden_channels():
 def test_channels_leave_the_ema_copy_too_and_the_model_reloads_and_exports(tmp_path, after):
     task = Trailed(norm=True)
     levels = list(
-        prune(
+        each_level(
             task, TRAIN, {"structure": "channels", "schedule": "linear", "rate": 0.25, "sparsity": 0.5, "after": after}
         )
     )
@@ -251,7 +253,7 @@ def test_channels_leave_the_ema_copy_too_and_the_model_reloads_and_exports(tmp_p
 
 
 def test_frozen_layers_stay_frozen_when_they_lose_channels():
-    dense, level = prune(
+    dense, level = each_level(
         Small(), TRAIN | {"freeze": "body"}, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5}
     )
     assert all(row in dense.fitted.model.body[0].weight.tolist() for row in level.fitted.model.body[0].weight.tolist())
@@ -264,11 +266,11 @@ def test_channel_pruning_that_would_remove_nothing_is_an_error():
             return nn.Linear(6, 3)
 
     with pytest.raises(SettingError, match="No channel can be removed"):
-        list(prune(Flat(), TRAIN, {"structure": "channels"}))
+        list(each_level(Flat(), TRAIN, {"structure": "channels"}))
 
 
 def test_the_sparsity_of_a_channel_level_is_what_was_reached():
-    *_, level = prune(Small(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.99})
+    *_, level = each_level(Small(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.99})
     assert level.figures["sparsity"] == pytest.approx(11 / 12)
 
 
@@ -283,7 +285,7 @@ def test_a_layer_that_is_reshaped_by_fixed_numbers_stays_whole_and_the_others_sh
             return nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6), Unpacked())
 
     with pytest.warns(UserWarning, match=r"stay whole: 1 \(cutting it failed"):
-        *_, level = prune(Heads(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
+        *_, level = each_level(Heads(), TRAIN, {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5})
     assert level.fitted.model[0].out_features == 4
 
 
@@ -298,7 +300,7 @@ def test_a_model_with_its_own_parametrization_is_pruned():
         def model(self, state):
             return nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3))
 
-    *_, level = prune(Normed(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5})
+    *_, level = each_level(Normed(), TRAIN, {"schedule": "oneshot", "sparsity": 0.5})
     assert int(level.fitted.model.weight.count_nonzero()) == 9
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
+from tests.levels import each_level
 from tests.trainables.small import Small, rows
 from trainables import SettingError
 from trainables.pruning.example import Example
 from trainables.pruning.operands import input_norms
-from trainables.pruning.single import prune
 
 TRAIN = {"epochs": 1, "batch_size": 16, "lr": 0.02}
 X, Y = rows(37)
@@ -26,7 +26,7 @@ class Built(Small):
 
 
 def pruned(build, **pruning):
-    return list(prune(Built(build=build), TRAIN, {"schedule": "oneshot", "sparsity": 0.5, **pruning}))
+    return list(each_level(Built(build=build), TRAIN, {"schedule": "oneshot", "sparsity": 0.5, **pruning}))
 
 
 def after(first):
@@ -133,7 +133,7 @@ def test_zeros_that_training_fills_in_do_not_count():
 
     with pytest.warns(UserWarning, match="zeros that are missing in 0"):
         level = list(
-            prune(
+            each_level(
                 Built(build=lambda: after(Shifted())),
                 TRAIN | {"freeze": "shift"},
                 {"schedule": "oneshot", "sparsity": 0.5, "criterion": "layer", "train": {"freeze": []}},
@@ -145,7 +145,7 @@ def test_zeros_that_training_fills_in_do_not_count():
 def test_blocks_run_along_the_inputs_of_a_layer_that_keeps_them_first():
     from transformers.pytorch_utils import Conv1D
 
-    *_, level = prune(Built(build=lambda: after(Conv1D(12, 6))), TRAIN, {"structure": "blocks", "block": "1:3"})
+    *_, level = each_level(Built(build=lambda: after(Conv1D(12, 6))), TRAIN, {"structure": "blocks", "block": "1:3"})
     weight = level.fitted.model[0].weight
     assert (weight.T.reshape(-1, 3) != 0).sum(1).tolist() == [1] * 24
 

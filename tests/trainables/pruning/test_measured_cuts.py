@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+from tests.levels import each_level
 from trainables import Rows, SettingError, Task, load_model
-from trainables.pruning.single import prune
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(24, 4, generator=GENERATOR)
@@ -41,7 +41,7 @@ def cut(tmp_path):
     def last_level(net, teacher=None, kind=Given, dense={}, **pruning):  # noqa: B006
         torch.save(net.state_dict(), tmp_path / "dense.pt")
         once = {"schedule": "oneshot", "sparsity": 0.5, "after": "none", "checkpoint": str(tmp_path / "dense.pt")}
-        *_, level = prune(kind(net, teacher), {"batch_size": TRAINING, "epochs": 1, **dense}, once | pruning)
+        *_, level = each_level(kind(net, teacher), {"batch_size": TRAINING, "epochs": 1, **dense}, once | pruning)
         return level
 
     return last_level

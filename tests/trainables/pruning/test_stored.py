@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+from tests.levels import each_level
 from tests.trainables.small import Small, rows
 from trainables import load_model
 from trainables.identity import FORMAT_1_DEFAULTS
-from trainables.pruning.single import prune
 
 STORED = Path(__file__).with_name("stored")
 
@@ -36,7 +36,7 @@ class Reading(Small):
 def levels(folder):
     pruning = {"structure": "channels", "schedule": "linear", "rate": 0.25, "sparsity": 0.75}
     train = {"epochs": 2, "batch_size": 64, "optimizer": "sgd"} | FORMAT_1_DEFAULTS["TrainSettings"]  # as a sweep adds
-    return prune(Reading(), train, pruning | FORMAT_1_DEFAULTS["PruningSettings"], folder=folder)
+    return each_level(Reading(), train, pruning | FORMAT_1_DEFAULTS["PruningSettings"], folder=folder)
 
 
 def test_a_model_that_lost_channels_loads_and_has_its_score():

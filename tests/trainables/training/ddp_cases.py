@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset, default_collate
 
+from tests.levels import each_level
 from tests.trainables.small import Centred, Small, Trailed, last_weights, run, series
 from trainables import Rows, SettingError
 from trainables.checks.preflight import preflight
 from trainables.fitting import read_arguments
-from trainables.pruning.single import prune
 from trainables.training.parallel import Ranks
 
 EXACT = {"epochs": 2, "batch_size": 16, "precision": "fp64", "clip": 0.3, "lr": 0.05, "weight_decay": 0.1}
@@ -141,7 +141,7 @@ def observe(folder, accumulation=2):
     seen["resume"] = [last_weights(noisy, settings, folder / name)[0] for name in ("resumed", "straight")]
 
     training = {"epochs": 2, "batch_size": 16, "optimizer": "sgd", "lr": 0.1, "weight_decay": 0.1}
-    for level in prune(Watched(), training, {"schedule": "oneshot", "sparsity": 0.6}, folder=folder / "pruned"):
+    for level in each_level(Watched(), training, {"schedule": "oneshot", "sparsity": 0.6}, folder=folder / "pruned"):
         seen["zeros"] = list(Watched.zeros) if level.level.number else Watched.zeros.clear()
     return seen
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
+from tests.levels import each_level
 from tests.trainables.small import Centred, Small, last_weights, run, series
 from trainables import Mean, Rows, SettingError, Task
 from trainables.checks.preflight import preflight
@@ -18,7 +19,6 @@ from trainables.models.shards import is_sharded, local, whole
 from trainables.pruning.criteria import magnitude_masks
 from trainables.pruning.levels import Cut
 from trainables.pruning.sharded import sharded_masks
-from trainables.pruning.single import prune
 from trainables.training.parallel import Ranks
 
 # 13 rows train, so the last update of an epoch has one row, and one rank has none.
@@ -124,7 +124,7 @@ def observe(folder):
         weights, result = last_weights(Llama(), settings, folder / name)
         seen[name] = weights, series(result, "val/loss"), series(result, "train/grad_norm")
     for name, (settings, pruning) in PRUNINGS.items():
-        *_, level = prune(Llama(), settings, pruning | {"sparsity": 0.6}, folder=folder / f"pruned {name}")
+        *_, level = each_level(Llama(), settings, pruning | {"sparsity": 0.6}, folder=folder / f"pruned {name}")
         seen[f"pruned {name}"] = dict(level.fitted.model.state_dict())
     branching = TRAIN | {"steps": 6, "batch_size": 4, "shard": "first", "lr": 0.01}
     seen["branches"] = last_weights(Branches(), branching, folder / "branches")[0]

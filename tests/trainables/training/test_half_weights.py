@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.levels import each_level
 from tests.trainables.small import Net, Small, Trailed, assert_same, rows, run
 from trainables import SettingError, fit, load_model
 from trainables.fitting import read_arguments
 from trainables.models.weights import read_weights
-from trainables.pruning.single import prune
 from trainables.storage import Location
 from trainables.training.parallel import Ranks
 from trainables.training.setup import set_up
@@ -115,7 +115,9 @@ def test_a_trailing_copy_is_kept_in_fp32_too():
 @pytest.mark.parametrize("structure", ["weights", "channels"])
 def test_pruning_levels_of_a_half_model_equal_those_of_its_fp32_copy(structure):
     pruning = {"schedule": "oneshot", "sparsity": 0.5, "structure": structure}
-    half, full = (list(prune(Rounded(held=held), {"epochs": 1}, pruning)) for held in (torch.bfloat16, torch.float32))
+    half, full = (
+        list(each_level(Rounded(held=held), {"epochs": 1}, pruning)) for held in (torch.bfloat16, torch.float32)
+    )
     assert_same(half[-1].fitted.model.state_dict(), full[-1].fitted.model.state_dict())
 
 

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+from tests.levels import each_level
 from tests.support import read_json
 from tests.trainables.small import Crash, Net, Small, Trailed, assert_same, last_weights, rows, run, series
 from trainables import Mean, Rows, SettingError, Stream, Task, check_task, fit, load_model
 from trainables.data.batches import Placement
 from trainables.fitting import read_arguments
-from trainables.pruning.single import prune
 from trainables.training import update
 from trainables.training.feed import Feed
 
@@ -556,7 +556,7 @@ def test_a_resume_and_a_pruning_level_use_the_state_that_was_first_fitted(tmp_pa
     run(Fickle(), {"epochs": 2}, tmp_path, pauses=[37], go_on=lambda: False)
     run(Fickle(), {"epochs": 2}, tmp_path)
     assert states == [0, 0]
-    list(prune(Fickle(), {"epochs": 1}, {"schedule": "oneshot"}))
+    list(each_level(Fickle(), {"epochs": 1}, {"schedule": "oneshot"}))
     assert set(states[2:]) == {2}
 
 

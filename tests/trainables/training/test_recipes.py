@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from tests.levels import each_level
 from tests.support import read_json, sweep_inline, write_space
 from tests.tracking import mirror_inline, new_store, runs_of, series
 from tests.trainables.export.quick import short_timings  # noqa: F401
@@ -15,7 +16,6 @@ from tests.trainables.training import recipes
 from trainables import Rows, SettingError, check_task, fit
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
-from trainables.pruning.single import prune
 from trainables.training.feed import Feed
 from trainables.training.settings import TrainSettings
 
@@ -67,7 +67,7 @@ def test_weights_that_no_draw_can_follow_are_refused(weights):
 
 @pytest.mark.parametrize("pruning", [{"schedule": "gradual"}, {"schedule": "oneshot", "structure": "channels"}])
 def test_the_average_follows_masks_and_cuts(pruning):
-    *_, level = prune(Small(), {"epochs": 4, "batch_size": 8, "ema": 0.9, "lr": 0.02}, {"sparsity": 0.5} | pruning)
+    *_, level = each_level(Small(), {"epochs": 4, "batch_size": 8, "ema": 0.9, "lr": 0.02}, {"sparsity": 0.5} | pruning)
     model = level.fitted.model
     assert sum(int(layer.weight.count_nonzero()) for layer in (model.body[0], model.head)) == (72 + 36) / 2
     assert Small().loss(model, rows(21, seed=1)).item() == pytest.approx(level.fitted.score, rel=1e-6)

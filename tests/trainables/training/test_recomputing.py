@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
+from tests.levels import each_level
 from tests.trainables.small import Small, assert_same, last_weights
 from tests.trainables.training.shard_cases import Llama
 from trainables import SettingError, fit
 from trainables.fitting import read_arguments
-from trainables.pruning.single import prune
 from trainables.training.parallel import Ranks
 from trainables.training.setup import set_up
 
@@ -64,4 +64,4 @@ def test_what_cannot_work_is_refused_by_name(settings, message):
 @pytest.mark.parametrize("pruning", [{"distill": 1}, {"schedule": "gradual", "criterion": "lamp"}])
 def test_pruning_that_needs_the_whole_model_in_mid_run_is_refused(pruning):
     with pytest.raises(SettingError, match="train.shard"):
-        list(prune(Small(), {"epochs": 1, "shard": "body"}, pruning))
+        list(each_level(Small(), {"epochs": 1, "shard": "body"}, pruning))

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
+from tests.levels import each_level
 from trainables import SettingError, check_task, fit
-from trainables.pruning.single import prune
 from trainables.tasks.forecast import Forecast, Vit
 from trainables.tasks.forecast.devices import split_layers, traffic
 
@@ -87,7 +87,7 @@ def test_message_loss_stays_on_at_evaluation_and_repeats_average_it(ramp):
 
 def test_pruning_leaves_each_device_its_share_of_links_and_the_traffic_of_the_control(ramp):
     pruning = {"structure": "groups", "schedule": "linear", "rate": 0.4, "sparsity": 0.8}
-    levels = [level.fitted for level in prune(ramp, {"steps": 2}, pruning)]
+    levels = [level.fitted for level in each_level(ramp, {"steps": 2}, pruning)]
     assert [level.metrics["val/traffic"] for level in levels] == [140, 84, 28]  # five layers of 20 inputs, one of 40
     for layer in split_layers(levels[-1].model).values():
         assert layer.broadcast().view(2, -1).sum(1).tolist() == [layer.linear.in_features // 10] * 2
@@ -99,11 +99,11 @@ def test_pruning_leaves_each_device_its_share_of_links_and_the_traffic_of_the_co
 def test_channels_are_removed_on_one_device_and_refused_on_several(ramp):
     pruning = {"structure": "channels", "schedule": "oneshot", "sparsity": 0.5}
     with pytest.warns(UserWarning, match="Norms now average over fewer channels"):
-        _, last = prune(dataclasses.replace(ramp, devices=1), {"steps": 1}, pruning)
+        _, last = each_level(dataclasses.replace(ramp, devices=1), {"steps": 1}, pruning)
     assert last.fitted.model.trunk.blocks[0].up.linear.out_features == 20
     assert last.figures["sparsity"] == 0.5
     with pytest.raises(SettingError, match="No channel can be removed"):
-        list(prune(ramp, {"steps": 1}, pruning))
+        list(each_level(ramp, {"steps": 1}, pruning))
 
 
 def test_the_report_holds_baselines_and_the_robustness_curve(ramp):

@@ -1,4 +1,4 @@
-"""Every level of a pruning experiment with its model, for tests and benchmarks. `experiment.py` hands out one."""
+"""Every level of a pruning experiment with its model, for tests and benchmarks. `trainables.prune` hands out one."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from trainables.training.spec import Callbacks
 
 
 @dataclass(frozen=True)
-class Pruned:
+class TrainedLevel:
     """`figures` holds `sparsity`, `parameters`, `nonzeros`, `bytes`, `latency_ms` and `layers`."""
 
     chain: Chain
@@ -27,7 +27,7 @@ class Pruned:
     figures: dict[str, Any]
 
 
-def prune(
+def each_level(
     task: Task,
     train: Mapping[str, Any],
     pruning: Mapping[str, Any],
@@ -36,7 +36,7 @@ def prune(
     folds: Mapping[str, Any] | None = None,
     seed: int = 0,
     folder: str | os.PathLike[str] | None = None,
-) -> Iterator[Pruned]:
+) -> Iterator[TrainedLevel]:
     """Yield each level of each chain, the dense one first. With a `folder`, finished levels are not trained again."""
     ranks = Ranks.current()
     settings = parse(PruningSettings, {"preset": "imp", **pruning}, "pruning.")
@@ -49,4 +49,5 @@ def prune(
                 spec = level_spec(task, dense.objective, level)
                 result = train_level(spec, level, fold, location, ranks, Callbacks())
                 best = fitted(spec, fold, location / level.key, ranks, result)
-                yield Pruned(chain, level, best, measure_level(best._evaluator, fold, level_weights(location, level)))
+                figures = measure_level(best._evaluator, fold, level_weights(location, level))
+                yield TrainedLevel(chain, level, best, figures)
