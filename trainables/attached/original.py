@@ -15,7 +15,7 @@ from trainables.training.comparison import output_gap
 
 
 class Original:
-    """The model as it was attached. It shares the parameters, so it takes next to no memory."""
+    """The model as it was attached. It shares the parameters, so keeping it takes little memory."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = copy_of(model, _own_buffer)
@@ -47,9 +47,9 @@ class Original:
             parameter = next(model.parameters())
             for buffer in original.buffers():  # those that no state holds go where the model has gone
                 buffer.data = buffer.data.to(parameter.device)
-            buffers = {name: state[name].clone() for name, _ in original.named_buffers() if name in state}
-            original.load_state_dict({**state, **buffers}, assign=True)
-        return original.eval()
+            # Its own `eval` may change weights in place, as by merging an adapter.
+            original.load_state_dict(copy.deepcopy(state), assign=True)
+            return original.eval()
 
 
 def differs(expected: list[Tensor], output: Any, tolerance: float) -> bool:
