@@ -27,7 +27,7 @@ from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.program import ExportWeightsJob, OwnLoopJob, RehearsalJob
 from sweeps.programs.own_loop.retraining import ScriptRetraining
 from sweeps.programs.own_loop.runner import Exchange, OwnLoopRunner, RunState, run_record, validations_of
-from sweeps.programs.task.exporting import MODEL, SPARSE_MODEL
+from sweeps.programs.task.exporting import MODEL, PROGRAM, SPARSE_MODEL
 from sweeps.programs.task.jobs import (
     CandidatesJob,
     DeployCheckJob,
@@ -63,9 +63,10 @@ UNMATCHED = (
     "own score as it is made, and keep what the model learns in parameters and buffers."
 )
 IN_TRAINING_MODE = (
-    "The script validates its model in training mode, in which dropout or batch norm changes the outputs. model.pt2 "
-    "and ONNX files run in eval mode, so they do not have the reported score. Call model.eval() before validating."
+    "the script validates its model in training mode, in which dropout or batch norm changes the outputs. An exported "
+    "model runs in eval mode, so it would not have the reported score"
 )
+CALL_EVAL = "Call model.eval() before validating."
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,11 @@ class AttachedScript:
             self.visit(Score(None, records=True), reports=2)  # it validates before it trains
         return self._runner.recordings[key].files
 
+    def validates_in_training_mode(self) -> bool:
+        """Whether the script's validation gives other outputs than the model does in eval mode."""
+        self.calls()
+        return self._runner.recordings[self._recipe_key].answer.needs_training_mode
+
     def score(self, order: Score) -> Visit:
         """Have the script's own validation score what the order names. The first such visit also records the calls."""
         is_plain = not (order.start or order.file or order.draw or (order.weights and self.changed_args))
@@ -193,8 +199,6 @@ class AttachedScript:
         visit = self.visit(replace(order, records=is_plain and self._recipe_key not in self._runner.recordings))
         if not visit.answer.rows:
             raise SettingError(UNSEEN)
-        if visit.answer.needs_training_mode:
-            warnings.warn(IN_TRAINING_MODE, stacklevel=1)
         if key:
             self._runner.scorings[key] = visit
         return visit
@@ -448,6 +452,15 @@ def _as_json(finding: Finding) -> dict[str, Any]:
     return {name: value for name, value in vars(finding).items() if value is not None}
 
 
+def _without_false_program(script: AttachedScript, folder: str, title: str, found: dict[str, Any]) -> dict[str, Any]:
+    """Take `model.pt2` out of an export and its record, if the script's score is not that of eval mode."""
+    if not script.validates_in_training_mode():
+        return found
+    script.by_leader((Location(folder) / PROGRAM).delete)
+    missing = Finding("left_out", note=f"There is no {title}/{PROGRAM}: {IN_TRAINING_MODE}. {CALL_EVAL}")
+    return found | {"checks": found["checks"] | {PROGRAM: _as_json(missing)}}
+
+
 def export_best(script: AttachedScript, job: ExportWeightsJob) -> dict[str, Any]:
     """Write a trial's weights if the script's validation gives their score, and then their converted forms."""
     facts = script.as_trained(job.weights)
@@ -464,14 +477,16 @@ def export_best(script: AttachedScript, job: ExportWeightsJob) -> dict[str, Any]
         return {"checks": {MODEL: _as_json(missed)}}
     try:
         found = script.errand(errands.export_best, file.uri, job.folder)
+        found = _without_false_program(script, job.folder, "best", found)
     except (SettingError, ScriptFailed) as error:
-        found = {"checks": {"model.pt2": _as_json(Finding("left_out", note=f"best/{MODEL} is not converted: {error}"))}}
+        found = {"checks": {PROGRAM: _as_json(Finding("left_out", note=f"best/{MODEL} is not converted: {error}"))}}
     return found | {"checks": found["checks"] | {MODEL: _as_json(finding)}}
 
 
 def export_pruned(script: AttachedScript, job: ExportPrunedJob) -> dict[str, Any]:
     facts = script.as_trained(job.pruned)
     found = script.errand(errands.export_pruned, job)
+    found = _without_false_program(script, job.folder, "pruned", found)
     finding = script.compare(Score((Location(job.folder) / SPARSE_MODEL).uri), facts)
     if not finding.agrees:
         finding = replace(finding, note=f"With pruned/{SPARSE_MODEL}, the script {finding}. {UNMATCHED}")
@@ -483,6 +498,8 @@ def export_pruned(script: AttachedScript, job: ExportPrunedJob) -> dict[str, Any
 
 
 def check_deploying(script: AttachedScript, job: DeployCheckJob) -> Any:
+    if script.validates_in_training_mode():
+        raise SettingError(f"deploy cannot export this model: {IN_TRAINING_MODE}.", "deploy", CALL_EVAL)
     return script.errand(errands.deploy, job)[0]
 
 

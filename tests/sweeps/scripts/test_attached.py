@@ -178,6 +178,7 @@ def test_a_lottery_rewinds_to_the_scripts_first_weights_and_its_controls_do_not(
         ("new_activation", ONE_CUT, "changes what the model computes after trainables.attach"),
         ("by_hand", ("pruning=oneshot",), "finetune scales the rates of a torch optimiser"),
         ("training_mode+with_gradients", ONE_CUT, "No report of the script follows a validation"),
+        ("training_mode", ("deploy=smallest",), "deploy cannot export this model: the script validates its model in"),
         ("offset", ONE_CUT, "does not follow from the attached model"),
         ("early_optimizer+adagrad", CHANNELS, "Adagrad was built before channels were cut"),
         ("loaded", CHANNELS, "Load weights before trainables.attach"),
@@ -218,10 +219,12 @@ def test_there_is_no_program_of_a_model_that_the_script_changes_after_attach(tmp
     assert (folder / "best" / "model.safetensors").exists() and not (folder / "best" / "model.pt2").exists()
 
 
-@pytest.mark.usefixtures("no_programs")
 @pytest.mark.parametrize("style", ["training_mode", "noisy"])
-def test_a_validation_in_training_mode_is_named_since_programs_run_in_eval_mode(tmp_path, style):
-    summary = (sweep_inline(space(tmp_path, style)) / "summary.json").read_text()
+def test_a_validation_in_training_mode_leaves_no_program_since_that_runs_in_eval_mode(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style))
+    summary = (folder / "summary.json").read_text()
+    assert (folder / "best" / "model.safetensors").exists()
+    assert (folder / "best" / "model.pt2").exists() == (style != "training_mode")
     assert ("Call model.eval() before validating" in summary) == (style == "training_mode")
 
 
