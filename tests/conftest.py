@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before anything imports Ray or MLflow: the tests stay on this machine, with or without a network.
@@ -21,6 +22,13 @@ SLOWEST = ("tests/sweeps/cluster/", "tests/zoo/", "tests/stored/", "tests/docs/"
 def pytest_collection_modifyitems(items):
     """`make test` hands out whole files. With the slowest first, its workers end at about the same time."""
     items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Spare every later collection of garbage the walk through all that the libraries' imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

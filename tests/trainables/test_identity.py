@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from pydantic import create_model
+from pydantic_core import to_jsonable_python
 
 from sweeps.config.tasks import import_task
 from sweeps.identity import fingerprints, problem
@@ -15,6 +16,7 @@ from tests.levels import each_level
 from tests.support import configure, write_space
 from trainables import SettingError, fit, identity
 from trainables.data.settings import FoldSettings
+from trainables.export.settings import DeploySettings
 from trainables.identity import describe
 from trainables.pruning.levels import Cut, Level, plan_chains
 from trainables.pruning.settings import PruningSettings
@@ -50,11 +52,11 @@ def test_a_built_in_task_is_described_as_it_was_stored(space):
 
 
 def test_every_old_default_belongs_to_a_field_whose_default_is_another_today():
-    kinds = [Forecast, Pfn, Tabular, Variants, TrainSettings, FoldSettings, PruningSettings]
+    kinds = [Forecast, Pfn, Tabular, Variants, TrainSettings, FoldSettings, PruningSettings, DeploySettings]
     by_name = {kind.__name__: kind for kind in kinds}
     for name, old in identity.FORMAT_1_DEFAULTS.items():
         today = identity.field_defaults(by_name[name])
-        assert all(today[field] != value for field, value in old.items())
+        assert all(to_jsonable_python(today[field]) != value for field, value in old.items())
 
 
 def test_a_new_setting_counts_only_when_it_is_set():

@@ -280,8 +280,8 @@ def test_settings_that_cannot_work_are_refused(tmp_path, words, message):
         configure(write_space(tmp_path), *words)
 
 
-def test_a_script_refuses_deploy_by_name(tmp_path):
+def test_a_script_that_attaches_no_model_refuses_deploy_by_name(tmp_path):
     (tmp_path / "train.py").write_text("print('loss=1')")
     (tmp_path / "own.yaml").write_text("script: train.py\nobjective: loss\n")
-    with pytest.raises(SettingError, match="deploy.goal is for tasks"):
-        configure(tmp_path / "own.yaml", "deploy=fastest")
+    with pytest.raises(SettingError, match="deploy= need the model, and this run did not attach one"):
+        sweep_inline(tmp_path / "own.yaml", "deploy=fastest")

@@ -94,8 +94,8 @@ def test_rows_that_the_code_depends_on_are_fixed_at_the_batch_size_and_all_are_s
     folder = Location(str(tmp_path))
     expected = exporter.evaluator.metrics("val", exporter.rows)["val/loss"]
     assert exporter.score(folder / "model.onnx", FORMS[0], exporter.rows) == pytest.approx(expected)
-    exporter.write_int8(folder, FORMS[0])
-    assert exporter.score(folder / "int8.onnx", FORMS[0], exporter.rows) == pytest.approx(expected, rel=0.05)
+    exporter.write_quantised(folder, folder / "int8", FORMS[0], "int8")
+    assert exporter.score(folder / "int8/model.onnx", FORMS[0], exporter.rows) == pytest.approx(expected, rel=0.05)
 
 
 def program_of(task, model, batch, others=()):
