@@ -23,6 +23,9 @@ starts = Path(os.environ["NOTES"], f"starts-{os.environ.get('RANK', 'alone')}.lo
 with starts.open("a") as file:
     print(sys.argv[2], file=file)
 number, total = len(starts.read_text().split()), 0
+other = starts.with_name("starts-1.log")
+while os.environ.get("RANK") == "0" and not (other.exists() and len(other.read_text().split()) == number):
+    time.sleep(0.01)  # a rank that was stopped before it had noted its start would miscount the later ones
 if "RANK" in os.environ and number == 1:
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
