@@ -16,17 +16,20 @@ from typing import Any
 
 RUN_VARIABLE = "TRAINABLES_RUN"
 """Its value is the run's scratch folder."""
+DETACHED = ("/bin/sh", "-c", 'exec 3<&0; "$@" <&3 &', "sh")
+"""Starts a program on the same input, and ends at once. Ray kills a dead worker's children, so the guard is none."""
 
 
 @contextlib.contextmanager
 def guarded(prefix: str = "sweep-run-") -> Iterator[str]:
     """A scratch folder that names a run. Whatever the run started is killed afterwards, or when this process dies."""
     with tempfile.TemporaryDirectory(prefix=prefix) as scratch:
-        command = [sys.executable, "-P", __file__, scratch]
+        command = [*DETACHED, sys.executable, "-P", __file__, scratch]
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True, bufsize=0
         ) as process:
+            process.wait()  # nothing starts until the guard is out of Ray's reach
             try:
                 yield scratch
             finally:
@@ -61,8 +64,6 @@ def kill_run(scratch: str) -> None:
         killed |= left
 
 
-if __name__ == "__main__":
-    # Ray kills a dead worker's children at once. The fork makes the guard no child of the worker.
-    if os.fork() == 0 and not os.read(0, 1):
-        kill_run(sys.argv[1])
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+if __name__ == "__main__" and not os.read(0, 1):
+    kill_run(sys.argv[1])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
