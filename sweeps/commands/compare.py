@@ -14,8 +14,6 @@ The control gives tracking.uri and tracking.experiment, and each sweep its own
 slots, gpus and cluster.address, unless you do.
 """
 
-import os
-import re
 from collections.abc import Sequence
 
 
@@ -25,9 +23,8 @@ def main(words: Sequence[str]) -> int:
         return 0 if words else 2
     from sweeps.comparing.driver import compare_finished
     from sweeps.config.overrides import parse_overrides
-    from sweeps.config.words import refuse_dashes
+    from sweeps.config.words import folders_and_settings
 
-    refuse_dashes(words)
-    places = [word for word in words if not re.match(r"[\w.]+=", word) or os.path.isdir(word)]
-    compare_finished(places, parse_overrides([word for word in words if word not in places]))
+    places, settings = folders_and_settings(words)
+    compare_finished(places, parse_overrides(settings))
     return 0

@@ -7,11 +7,9 @@ Writes a sweep's report.html and its MLflow runs again, also while it runs.
   sweeps report results/churn-1a2b3c4d tracking.uri=http://mlflow:5000
 """
 
-import os
-import re
 from collections.abc import Sequence
 
-from sweeps.config.words import read_words, refuse_dashes
+from sweeps.config.words import folders_and_settings, read_words
 from sweeps.redaction import redact
 from sweeps.reporting.comparison import write_comparison_report
 from sweeps.reporting.page import write_report
@@ -26,9 +24,8 @@ def main(words: Sequence[str]) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(__doc__)
         return 0 if words else 2
-    refuse_dashes(words)
-    places = [word for word in words if not re.match(r"[\w.]+=", word) or os.path.isdir(word)]
-    given = read_words([word for word in words if word not in places], ["tracking.uri"])
+    places, settings = folders_and_settings(words)
+    given = read_words(settings, ["tracking.uri"])
     if len(places) != 1:
         raise SettingError("Name one sweep's folder: sweeps report FOLDER [tracking.uri=...]")
     if comparison := comparison_at(places[0]):

@@ -1,5 +1,6 @@
 """Writing `key=value` words, and reading those of commands that take only plain text. Neither needs Hydra."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -91,3 +92,10 @@ def as_word(key: str, value: Any) -> str:
 def as_switch(value: Any) -> Any:
     """What `yes`, `no`, `on` and `off` mean to a setting that is a switch."""
     return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def folders_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split a command's words into folders and `key=value` settings. An existing folder may look like a setting."""
+    refuse_dashes(words)
+    folders = [word for word in words if not re.match(r"[\w.]+=", word) or os.path.isdir(word)]
+    return folders, [word for word in words if word not in folders]
