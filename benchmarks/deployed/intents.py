@@ -67,9 +67,8 @@ class Intents(Task):
         total = torch.zeros(())
         for some in mask.sum(1).argsort().split(max(1, len(ids) * 3 // 4)):
             length = int(mask[some].sum(1).max())
-            with torch.autocast("cpu", torch.bfloat16):
-                logits = model(ids[some, :length], mask[some, :length])
-            total = total + nn.functional.cross_entropy(logits.float(), labels[some], reduction="sum")
+            logits = model(ids[some, :length], mask[some, :length])
+            total = total + nn.functional.cross_entropy(logits, labels[some], reduction="sum")
         return total / len(ids)
 
     def score(self, predictions: Tensor, targets: Tensor) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """`sweep.json`: what a sweep is, and whether a command may carry it on."""
 
 import contextlib
+import functools
 import platform
 import subprocess
 import time
@@ -139,6 +140,7 @@ def accept(manifest: Manifest, found: list[Difference], config: Config, folder: 
     manifest["changes"].append({"time": time.time(), "differences": texts})
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(package)

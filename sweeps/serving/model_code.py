@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -65,7 +64,12 @@ def requirements(imported: set[str]) -> list[str]:
     if unusual := imported - {*REQUIRED, "sklearn"}:
         owners = _distributions()
         names += sorted({name for module in unusual for name in owners.get(module, ())} - set(names))
-    return [f"{name}=={re.sub(r'[+].*', '', metadata.version(name))}" for name in names]
+    return list(map(_pinned, names))
+
+
+@functools.cache
+def _pinned(name: str) -> str:
+    return f"{name}=={metadata.version(name).partition('+')[0]}"
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from sweeps.tracking.links import stage
 from trainables.storage import Location
 
 LOADER = "sweep_and_prune_loader"
+PROGRAM_LOADER = "sweep_and_prune_program"
 
 
 def save_package(source: Location, part: str, exported: dict[str, Any], path: str, model_id: str, run: str) -> None:
@@ -26,7 +27,6 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
     from mlflow.models import Model
 
     data = Location(path) / "data"
-    code = Path(path, "code")
     stage(source / WEIGHTS[part], Path(data.uri, "model.safetensors"))
     checksum = exported.get("files", {}).get(WEIGHTS[part], [])
     (data / "export.json").write_json({key: exported[key] for key in ("task", "interface")} | {"checksum": checksum})
@@ -34,15 +34,14 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
         if name.endswith((".py", PICKLE)):
             (data / "code" / name).write((source / "code" / name).read(), durable=False)
     (data / "platform.zip").write(platform_zip(), durable=False)
-    code.mkdir()
-    shutil.copyfile(Path(__file__).with_name("model_loader.py"), code / f"{LOADER}.py")
+    _add_loader("model_loader.py", LOADER, path)
     model = Model(run_id=run, model_id=model_id, signature=_signature(exported["interface"]))
     pyfunc.add_to_model(model, LOADER, data="data", code="code", python_env="python_env.yaml")
     _save_model(model, path, exported["interface"]["requirements"])
 
 
 def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
-    """Write the deployed file to `path` in MLflow's own ONNX or PyTorch flavour, which needs none of our code."""
+    """Write the deployed file to `path` in MLflow's own ONNX or PyTorch flavour. It loads without this project."""
     from mlflow import pyfunc
     from mlflow.models import Model
 
@@ -59,9 +58,16 @@ def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
         model = Model(run_id=run, model_id=model_id, signature=_program_signature(content))
         (Location(path) / "data" / file.name).write(content, durable=False)
         model.add_flavor("pytorch", model_data="data", pytorch_version=metadata.version("torch"))
-        pyfunc.add_to_model(model, "mlflow.pytorch", data="data", python_env="python_env.yaml")
+        _add_loader("program_loader.py", PROGRAM_LOADER, path)
+        pyfunc.add_to_model(model, PROGRAM_LOADER, data="data", code="code", python_env="python_env.yaml")
         packages = ["mlflow", "numpy", "torch"]
     _save_model(model, path, [_pinned(package) for package in packages])
+
+
+def _add_loader(source: str, module: str, path: str) -> None:
+    """Copy a loader into the model, as the module that MLflow is to import."""
+    Path(path, "code").mkdir()
+    shutil.copyfile(Path(__file__).with_name(source), Path(path, "code", f"{module}.py"))
 
 
 def _pinned(module: str) -> str:
@@ -101,8 +107,11 @@ def _program_signature(content: bytes) -> Any:
         shape = [int(size) if str(size).isdigit() else -1 for size in tensor.shape]  # a free size is a symbol
         return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}
 
-    inputs = [spec(name) for name in program.graph_signature.user_inputs]
-    outputs = [spec(name) for name in program.graph_signature.user_outputs]
+    def tensors(names: Any) -> list[dict[str, Any]]:
+        return [spec(name) for name in names if isinstance(traced.get(name), torch.Tensor)]
+
+    inputs = tensors(program.graph_signature.user_inputs)
+    outputs = tensors(program.graph_signature.user_outputs)
     return ModelSignature(_tensor_schema(inputs), _tensor_schema(outputs))
 
 

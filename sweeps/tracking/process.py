@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import gc
 import itertools
+import logging
 import os
 import queue
 import sys
@@ -204,6 +205,7 @@ def _driver_lives(folder: SweepFolder) -> bool:
 def main() -> NoReturn:
     """Mirror the folder and the store that the environment names."""
     warnings.simplefilter("ignore")
+    logging.disable()  # MLflow's migrations set up their own logging, on the driver's terminal
     gc.disable()  # until MLflow is imported: collecting meanwhile finds nothing, and takes a quarter of the time
     once = sys.argv[1:] == ["once"]
     if not once:

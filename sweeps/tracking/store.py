@@ -249,8 +249,11 @@ def open_client(uri: str) -> Any:
 
 def mlflow_uri(uri: str) -> str:
     """Write one of our URIs for MLflow and SQLAlchemy."""
-    if uri.startswith(SQLITE):
-        return uri.replace("%", "%25")  # ours hold a plain path, in which `%20` would be read as a space
+    if uri.startswith(SQLITE) and "%" in uri:
+        import sqlalchemy
+
+        # Ours hold a plain path. From SQLAlchemy 2.1 on, `%20` in it would be read as a space.
+        return uri.replace("%", sqlalchemy.URL.create("sqlite", database="%").render_as_string().removeprefix(SQLITE))
     if uri.startswith("postgresql://") and importlib.util.find_spec("psycopg"):
         return uri.replace("://", "+psycopg://", 1)  # SQLAlchemy 2.0 would look for psycopg2
     return uri

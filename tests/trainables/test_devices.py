@@ -104,6 +104,7 @@ def test_a_gpu_is_seeded_for_a_model_that_is_built_there(monkeypatch):
             return super().model(state)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "manual_seed", seeds.append)
     assert fit(Built(), {"epochs": 1}, device="cpu").score > 0
 

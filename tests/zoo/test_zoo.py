@@ -21,6 +21,7 @@ import sweeps
 from tests.levels import each_level
 from tests.support import ROOT, read_json, sweep_inline
 from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
+from tests.versions import exports_a_language_model
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
 from trainables.checks.files import FileChecks, LeftOut
@@ -284,6 +285,8 @@ def distinct_weights(model, file):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_contract_holds_and_the_manual_says_so(name, tmp_path):
+    if name == "nn.GRU" and torch.__version__ < "2.10":
+        pytest.skip("its ONNX exporter computes another GRU, so deploy ships a model.pt2")
     task, file = Borrowed(name), str(tmp_path / "weights.pt")
     resumes_exactly(task, trains_like_a_plain_loop(name), tmp_path / "run")
     base = distinct_weights(task.model({}), file)
@@ -306,6 +309,7 @@ def test_the_manual_lists_the_zoo_and_nothing_else():
     assert [row.split(" | ")[0].removeprefix("| ") for row in table()] == list(ZOO)
 
 
+@exports_a_language_model
 def test_one_command_leaves_files_that_give_its_scores(tmp_path):
     task = Borrowed("Llama")
     space = {"task": {"_target_": "tests.zoo.architectures.Borrowed", "name": task.name}, "train": TRAIN}

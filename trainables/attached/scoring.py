@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from trainables.attached.calls import NOT_PLAIN, Family, Place, is_plain
+from trainables.attached.copies import Copies
 from trainables.attached.loading import AttachedPruner, overwrite, shrink
 from trainables.attached.order import CALLS, Score
 from trainables.attached.original import Original, differs
@@ -30,7 +31,7 @@ from trainables.errors import SettingError
 from trainables.export.calls import ModelCall, filled
 from trainables.export.candidates import open_file
 from trainables.export.sizes import in_batches_of, row_axes
-from trainables.models.weights import Weights, read_weights
+from trainables.models.weights import Weights, read_weights, snapshot
 from trainables.own_loop import ask
 from trainables.probe.sweeps_probe import speaks
 from trainables.seeds import Purpose, derive, seed_all
@@ -50,6 +51,9 @@ class ScoringWatch(Watch):
         self._is_in_call = False
         self._has_been_called = False
         self._loaded: dict[int, tuple[bytes, bool]] = {}  # by model, its glance and mode since it last trained
+        self._copies = Copies(model)
+        self._has_updated = False
+        self._borrowed: dict[nn.Module, dict[str, Any]] = {}  # the own weights of copies that may yet be teachers
         self._calls = Counter[str]()
         self._rows = Counter[str]()
         self._entry: tuple[int, str] | None = None  # the model and part with which this validation began
@@ -84,6 +88,11 @@ class ScoringWatch(Watch):
     def _after_step(self, *_: Any) -> None:
         self._family.trains_in_eval_mode = not self.model.training
         self._note_training()
+        if not self._has_updated:
+            self._has_updated = True
+            while self._borrowed:
+                overwrite(*self._borrowed.popitem())
+            self._copies.note_start(self._family)
 
     def _note_training(self) -> None:
         self._loaded.clear()
@@ -113,6 +122,8 @@ class ScoringWatch(Watch):
             self._note_training()
             self._record(call, TRAINING)
             return forward(module, *args, **kwargs)
+        if place.model is not self.model and self._copies.is_unchanged(place.model, self._family.glance(place.model)):
+            return forward(module, *args, **kwargs)  # a teacher, on which the script's score may depend
 
         is_first = self._entry is None
         self._load(place.model)
@@ -164,6 +175,8 @@ class ScoringWatch(Watch):
             self.give_up(NOT_PLAIN)
         if self._weights and self._loaded.get(id(model)) != (self._family.glance(model), model.training):
             with torch.inference_mode(False):
+                if not (model is self.model or self._has_updated or model in self._borrowed):
+                    self._borrowed[model] = snapshot(model.state_dict())
                 overwrite(model, self._weights.tensors)
             self._loaded[id(model)] = self._family.glance(model), model.training
 

@@ -16,7 +16,8 @@ from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
 from trainables.attached.calls import NOT_PLAIN, Family, Place, copy_of, is_plain
-from trainables.attached.loading import AttachedPruner, overwrite, shrink
+from trainables.attached.copies import Copies
+from trainables.attached.loading import AttachedPruner, shrink
 from trainables.attached.order import Train
 from trainables.attached.watch import Watch
 from trainables.checks.files import brief
@@ -44,6 +45,7 @@ class TrainingWatch(Watch):
         self._facts: dict[str, Any] = {}
         self._masks = Masks(model, {}, {})
         self._view = model
+        self._copies = Copies(model)
 
         self._has_begun = False
         self._is_updating = False  # since an optimiser's step, the model has not been validated
@@ -65,7 +67,7 @@ class TrainingWatch(Watch):
                 self._first = self._pruner.first_weights()
             self._facts = self._first.facts
             shrink(self.model, self._facts["cuts"])
-            overwrite(self.model, self._first.tensors)
+            self._copies.replace_weights(Family(self.model), self._first.tensors, self._first.masks)
             # It shares the parameters, and keeps their names when the script wraps parts of its own model.
             self._view = copy_of(self.model, lambda tensor: tensor)
             self._masks = Masks(self._view, self._pruner.task.copies(self.model), self._first.masks)
@@ -137,7 +139,7 @@ class TrainingWatch(Watch):
     def _restore_first_weights(self) -> None:
         """Undo what the script has initialised or loaded since `attach`, which was meant for its dense run."""
         if self._first is not None:
-            overwrite(self.model, self._first.tensors)
+            self._copies.replace_weights(self._family, self._first.tensors, self._first.masks)
 
     def _on_training(self) -> None:
         if not self._has_begun:
@@ -176,6 +178,8 @@ class TrainingWatch(Watch):
         if not self._is_updating:
             with self.refusing():
                 self._resume_updates(optimizer)
+        if self.answer.updates.bit_count() == 1:  # ever more rarely, since a teacher never changes
+            self._copies.restart_averages(self._family)
         start = self._order.start
         if start and start.level.lr_scale != 1:
             # The script's scheduler keeps its own rates, and only the step sees the scaled ones.
@@ -187,6 +191,7 @@ class TrainingWatch(Watch):
         if not self.answer.updates:
             self._restore_first_weights()  # also if it was called once before it was initialised
             self._first = None
+            self._copies.note_start(self._family)
             self._follow_replaced_parameters()
             self._watch_compiled_call()
             self._refuse_stale_state(optimizer)
@@ -267,9 +272,10 @@ class TrainingWatch(Watch):
         if not is_plain(model):
             self.give_up(NOT_PLAIN)
             return
+        self._copies.restart_averages(self._family)
         glance = self._family.glance(model)
-        if model is not self.model and self._untrained.get(id(model)) == glance:
-            return  # a teacher of the same class
+        if model is not self.model and self._is_teacher(model, glance):
+            return
         may_be_teacher = model is not self.model and not self.answer.updates
         if may_be_teacher:
             self._untrained[id(model)] = glance
@@ -284,11 +290,20 @@ class TrainingWatch(Watch):
         if self._masks.kept and not may_be_teacher and not self._has_zeros(model):
             # An average still holds what was pruned since it began.
             state = self._family.state_of(model)
+            self._copies.refuse_outdated_average(state)
             for name, kept in self._masks.kept.items():
                 state[name].data.mul_(kept.to(state[name].device))
         self._validated[id(model)] = self._family.glance(model), model.training
         if speaks():
             self._offer(model, starts_round)
+
+    def _is_teacher(self, copy: nn.Module, glance: bytes) -> bool:
+        """Tell whether a copy has weights that do not come from this run's training."""
+        if self._untrained.get(id(copy)) == glance or self._copies.is_unchanged(copy, glance):
+            return True
+        # Whatever is made of the model in mid-training has its zeros, unless more are cut as it trains.
+        cuts_on = self._order.start is not None and self._order.start.level.gradual
+        return bool(self.answer.updates) and not cuts_on and self._copies.is_new(copy) and not self._has_zeros(copy)
 
     def _has_zeros(self, model: nn.Module) -> bool:
         state = self._family.state_of(model)

@@ -133,7 +133,7 @@ class OptunaModel:
         if self._name == "gp":
             return optuna.samplers.GPSampler(seed=seed, n_startup_trials=1)
         return optuna.samplers.TPESampler(
-            seed=seed, n_startup_trials=0, n_ei_candidates=TPE_CANDIDATES, multivariate=True
+            seed=seed, n_startup_trials=0, n_ei_candidates=TPE_CANDIDATES, multivariate=True, constant_liar=True
         )
 
     def _trial(self, number: int, position: Sequence[float] | None, rank: float) -> FrozenTrial:

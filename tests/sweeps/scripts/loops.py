@@ -20,6 +20,19 @@ class Net(nn.Module):
         return logits if temperature is None else logits / temperature
 
 
+class Shadow:
+    """An average that is kept as bare tensors."""
+
+    def __init__(self, model):
+        self.tensors = copy.deepcopy(model.state_dict())
+
+    def state_dict(self):
+        return self.tensors
+
+    def eval(self):
+        pass
+
+
 def rows(count, seed):
     x = torch.randn(count, 8, generator=torch.Generator().manual_seed(seed))
     return x, (x[:, :3] + x[:, 3:6]).argmax(1)
@@ -31,16 +44,25 @@ def loss_of(model):
     return sum(nn.functional.cross_entropy(model(a), b).item() for a, b in zip(x.split(24), y.split(24), strict=True))
 
 
+def distance(model, teacher):
+    x, _ = rows(48, 1)
+    return nn.functional.mse_loss(model(x), teacher(x)).item()
+
+
 def initialise(layer):
     if isinstance(layer, nn.Linear):
         nn.init.xavier_uniform_(layer.weight)
 
 
-def main(lr=0.05, epochs=3, seed=0, style=""):
+def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
     styles = style.split("+")
     torch.manual_seed(0 if "fixed_seed" in styles else seed)
     model = Net()
-    teacher = Net().eval() if "teacher" in styles else None
+    teacher = Net().eval() if {"teacher", "late_teacher"} & set(styles) else None
+    early_copy = copy.deepcopy(model).eval()
+    if "copied_teacher" in styles:
+        teacher = early_copy
+    lesson = copy.deepcopy(teacher.state_dict()) if teacher else None
     kind = torch.optim.Adagrad if "adagrad" in styles else torch.optim.AdamW
     optimizer = kind(model.parameters(), lr) if "early_optimizer" in styles else None
     if "unattached" not in styles:
@@ -60,6 +82,10 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
     optimizer = optimizer or kind(model.parameters(), lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * 4, cycle_momentum=False)
     average = Net() if "built_average" in styles else copy.deepcopy(model)
+    if "early_average" in styles:
+        average = early_copy
+    if "shadow" in styles:
+        average = Shadow(early_copy)
     called = torch.compile(model, backend="eager") if "compiled" in styles else model
     if "ddp" in styles:
         called = nn.parallel.DistributedDataParallel(called)
@@ -77,11 +103,14 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
     x, y = rows(128, 0)
     for epoch in range(epochs):
         model.train()
+        if "new_teacher" in styles and epoch == 1:
+            teacher = Net().eval()
+            lesson = copy.deepcopy(teacher.state_dict())
         for index, chosen in enumerate(torch.randperm(128).split(16)):
             inputs = (x[chosen] + 0.05 * torch.randn(16, 8)).to(dtype)
             with torch.autocast("cpu", enabled="amp" in styles):
                 loss = nn.functional.cross_entropy(called(inputs), y[chosen])
-            if teacher:
+            if teacher and (epoch or "late_teacher" not in styles):
                 with torch.no_grad():
                     teacher(inputs)
             (-loss if "worsens" in styles and epoch == epochs - 1 else loss).backward()
@@ -97,7 +126,7 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
             optimizer.zero_grad()
             if {"average", "built_average", "both", "swapped"} & set(styles):
                 for own, other in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-                    own.copy_(0.7 * own + 0.3 * other)
+                    own.copy_(decay * own + (1 - decay) * other)
 
         if "training_mode" not in styles:
             model.eval()
@@ -111,6 +140,10 @@ def main(lr=0.05, epochs=3, seed=0, style=""):
             else:
                 score = validate(average if {"average", "built_average", "both"} & set(styles) else called)
             other = validate(model) if "both" in styles else 0
+            if teacher:
+                other = (teacher.head.weight - lesson["head.weight"]).abs().sum().item()
+            if "distilled" in styles:
+                score += distance(model, teacher)
         if "traced" in styles and epoch == 0:
             torch.export.export(model, (x[:2],))
         if "offset" in styles:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import trainables
 from sweeps.errors import SweepError
 from sweeps.programs.own_loop.holding import AttachedScript
+from sweeps.tracking.model_package import save_deployed
 from tests.support import InlinePool, configure, curve, read_csv, read_json, sweep_inline
 from tests.sweeps.scripts import loops
 from tests.tracking import mirror_inline, new_store
@@ -20,6 +21,7 @@ from tests.trainables.export.quick import one_onnx_registry, short_timings  # no
 from trainables import SettingError
 from trainables.attached.order import Score
 from trainables.export.onnx import onnx_runtime
+from trainables.storage import Location
 
 ONE_CUT = ("pruning=oneshot", "pruning.sparsity=0.5", "pruning.tolerance=100", "pruning.after=rewind_lr")
 CHANNELS = (*ONE_CUT, "pruning.structure=channels")
@@ -118,6 +120,33 @@ def test_weights_that_the_script_initialises_after_attach_do_not_replace_the_lev
 
 
 @pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", ["average+early_average", "average+initialised"])
+def test_an_average_of_the_scripts_own_first_weights_starts_from_the_levels(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style), *ONE_CUT, "pruning.train.lr=1e-9", "args.decay=0.9")
+    kept = pruned_model(folder).head.weight
+    assert torch.allclose(kept[kept != 0], best_model(folder).head.weight[kept != 0], atol=1e-6)
+
+
+@pytest.mark.usefixtures("no_programs")
+@pytest.mark.parametrize("style", ["late_teacher", "new_teacher"])
+def test_a_teacher_of_the_models_own_class_keeps_its_weights(tmp_path, style):
+    folder = sweep_inline(space(tmp_path, style), *ONE_CUT)
+    history = read_json(next(folder.glob("pruning/levels/01-*/level.json")))["history"]
+    assert [report["metrics"]["other"] for report in history] == [0, 0, 0]
+    assert loops.loss_of(pruned_model(folder)) == printed(read_json(folder / "summary.json")["pruning"]["score"])
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_a_score_may_depend_on_a_teacher_that_was_copied_before_attach(tmp_path):
+    folder = sweep_inline(space(tmp_path, "copied_teacher+distilled"), *ONE_CUT)
+    torch.manual_seed(0)
+    teacher = loops.Net().eval()
+    model = pruned_model(folder)
+    score = loops.loss_of(model) + loops.distance(model, teacher)
+    assert score == printed(read_json(folder / "summary.json")["pruning"]["score"])
+
+
+@pytest.mark.usefixtures("no_programs")
 def test_fine_tuning_scales_the_scripts_own_schedule(tmp_path):
     tuned = sweep_inline(space(tmp_path), *ONE_CUT, "pruning.after=finetune", "pruning.finetune_lr=0.25")
     scaled = pruned_model(tuned).head.weight
@@ -173,6 +202,7 @@ def test_a_lottery_rewinds_to_the_scripts_first_weights_and_its_controls_do_not(
     ("style", "words", "message"),
     [
         ("unattached", ONE_CUT, "did not attach one"),
+        ("swapped+shadow", ONE_CUT, "an average that began with its own body.3.weight"),
         ("two_models", ONE_CUT, "a second model"),
         ("new_head", ONE_CUT, "changes the model's layers after trainables.attach: head.bias"),
         ("new_activation", ONE_CUT, "changes what the model computes after trainables.attach"),
@@ -292,6 +322,22 @@ def test_what_a_process_prints_is_matched_with_the_weights_that_it_validated(tmp
     folder = sweep_inline(space(tmp_path, "worsens", kind="script"), "args.epochs=12")
     scores = curve(folder, 0, "val_loss")
     assert loops.loss_of(best_model(folder)) == printed(min(scores)) != scores[-1]
+
+
+def test_a_program_with_several_inputs_and_outputs_is_served_by_their_names(tmp_path):
+    import mlflow
+
+    class Pair(torch.nn.Module):
+        def forward(self, x, scale, *, shift):
+            return {"sum": scale * x + shift, "product": x * shift}
+
+    x, shift = torch.randn(2, 4, 3)
+    torch.export.save(torch.export.export(Pair(), (x, 2), {"shift": shift}), tmp_path / "model.pt2")
+    save_deployed(Location(str(tmp_path / "model.pt2")), str(tmp_path / "package"), "m-1", "0")
+    served = mlflow.pyfunc.load_model(str(tmp_path / "package"))
+    found = served.predict({"x": x.numpy(), "shift": shift.numpy()})
+    assert list(found) == served.metadata.get_output_schema().input_names()
+    torch.testing.assert_close(list(found.values()), [(2 * x + shift).numpy(), (x * shift).numpy()])
 
 
 def test_the_attached_model_is_registered_in_mlflow(tmp_path):

@@ -76,9 +76,8 @@ def test_a_language_model_with_lora_loads_merged_as_an_adapter_and_pruned(tmp_pa
     matrices = [weight.flatten() for weight in pruned.transformer.h.parameters() if weight.ndim == 2]
     assert (torch.cat(matrices) == 0).float().mean() == 0.5
     assert outcomes(result, "best") == dict.fromkeys(["model.safetensors", "hf", "adapter"], "same")
-    assert outcomes(result, "pruned") == dict.fromkeys(
-        ["model.safetensors", "model.sparse.safetensors", "load.py", "hf", "model.pt2"], "same"
-    )
+    files = dict.fromkeys(["model.safetensors", "model.sparse.safetensors", "load.py", "hf"], "same")
+    assert outcomes(result, "pruned") == files | {"model.pt2": "left_out" if IS_TRANSFORMERS_4 else "same"}
     interface, batch = read_json(result / "best" / "export.json")["interface"], validation_batch(result)
     assert [spec["name"] for spec in interface["inputs"]] == ["input_ids", "attention_mask"]
     predictor = Predictor(tiny.Language(bases["gpt2"]), Location(str(result / "best" / "model.safetensors")))

@@ -110,6 +110,6 @@ def test_unusable_series_are_refused(read, lines, message):
 
 @pytest.mark.skipif(not ETT.exists(), reason="the ETT data is not beside the checkout")
 def test_ett_equals_what_pandas_reads():
-    expected = pd.read_csv(ETT, index_col="date", parse_dates=True)
+    expected = pd.read_csv(ETT, index_col="date", parse_dates=True, engine="pyarrow")  # which rounds exactly
     expected.index = expected.index.as_unit("us")
     pd.testing.assert_frame_equal(read_series(ETT), expected, check_exact=True)

@@ -129,7 +129,8 @@ def test_the_folders_of_a_base_in_half_precision_give_its_outputs(tmp_path, base
     trained, findings = export(tmp_path, str(half), with_options(), unfreeze=["norm"])
     trained_too, findings_too = export(tmp_path / "frozen", str(half), with_options())
     assert {one.outcome for one in [*findings.values(), *findings_too.values()]} == {"same"}
-    assert not (tmp_path / "frozen" / "best" / "adapter" / "base").exists()
+    # transformers 4 would load the original in fp32, so there the base travels.
+    assert (tmp_path / "frozen" / "best" / "adapter" / "base").exists() == IS_TRANSFORMERS_4
     for model, best in ((trained, tmp_path / "best"), (trained_too, tmp_path / "frozen" / "best")):
         for loaded in (as_the_manual_shows(best / "adapter", half), AutoModelForCausalLM.from_pretrained(best / "hf")):
             expected = model(LONG_TEXT).logits.float()

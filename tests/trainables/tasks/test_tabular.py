@@ -13,7 +13,7 @@ from trainables.tasks.scores import plain_scores
 from trainables.tasks.tabular import Tabular
 
 LABELS = ["<script>", "=1+1", "a;b"]
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
 
 
 @pytest.fixture

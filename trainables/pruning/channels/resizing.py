@@ -19,7 +19,7 @@ KNOWN_SIZES = {
     *("num_features", "num_channels", "normalized_shape", "embedding_dim", "num_parameters"),
 }
 """Attributes that count channels or heads wherever they appear. Any other changes only if the model fails without."""
-NEVER_SIZES = re.compile(r"head_(dim|size)|(dim|d)_(head|k|v|kv)$|idx|index|kernel|stride|padding|dilation|^_")
+NEVER_SIZES = re.compile(r"(?<!all_)head_(dim|size)|(dim|d)_(head|k|v|kv)$|idx|index|kernel|stride|padding|dilation|^_")
 MOST_GUESSES = 16
 
 

@@ -37,7 +37,7 @@ def load_esm(name: str, head: bool) -> tuple[Any, Any]:
         model, loading = transformers.EsmForMaskedLM.from_pretrained(name, output_loading_info=True, **options)
         if lacking := [key for key in loading["missing_keys"] if "contact_head" not in key]:
             raise ValueError(f"it has no weights for {min(lacking)}")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise SettingError(
             f"task.esm={name} did not load: {str(error).splitlines()[0].rstrip('.')}. Give the name of an ESM-2 model, "
             "such as facebook/esm2_t6_8M_UR50D, or the absolute path of its folder."
