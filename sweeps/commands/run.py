@@ -26,16 +26,20 @@ import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from sweeps.tracking.starting import started_early
+
 if TYPE_CHECKING:
     from sweeps.arms import Arm
     from sweeps.driver import OpenPool
 
 HELP = ("-h", "--help")
+UNTRACKED = {"tracking.uri=none", "debug=true"}
 
 
 def main(words: Sequence[str]) -> int:
     if words and not set(HELP) & set(words):
-        run(sweep_words(words))
+        with contextlib.nullcontext() if UNTRACKED & set(words) else started_early():
+            run(sweep_words(words))
     elif topics := [word for word in words if word not in HELP and ("=" not in word or word.startswith("space="))]:
         from sweeps.manual import help_on
 

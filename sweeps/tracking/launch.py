@@ -16,32 +16,17 @@ from sweeps.redaction import redact
 from sweeps.results.comparisons import ComparisonFolder
 from sweeps.results.folder import SweepFolder
 from sweeps.results.writer import ResultsWriter
-from sweeps.signals import sigterm_blocked
+from sweeps.tracking.starting import dismiss_early_process, mirror_process
 from sweeps.tracking.store import check_store, resolve_uri, results_of, tracking_uri
 
 __all__ = ["check_store", "mirror_comparison", "rebuild_mirror", "tracking", "tracking_uri"]
 
 
 @contextlib.contextmanager
-def _process(folder: SweepFolder, uri: str, *words: str) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run the mirror's process. Ctrl-C and SIGTERM do not reach it, so it closes an interrupted sweep's runs."""
-    # The URI goes in the environment, where `ps` does not show its password.
-    environment = os.environ | {"SWEEP_FOLDER": folder.root.uri, "SWEEP_TRACKING_URI": uri}
-    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", "sweeps.tracking.process", *words]
-    with sigterm_blocked():
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0, bufsize=0)
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextlib.contextmanager
 def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
     """Mirror what the writer saves inside the block, and wait at its end until MLflow has it all."""
     if uri is None:
+        dismiss_early_process()
         yield
         return
     if writer.manifest["settings"].get("tracking.uri"):
@@ -50,7 +35,7 @@ def tracking(writer: ResultsWriter, uri: str | None) -> Iterator[None]:
     elif os.environ.get("MLFLOW_TRACKING_URI", uri) not in ("", uri):
         way_out = "To use that store, add 'tracking.uri=${oc.env:MLFLOW_TRACKING_URI}'."
         print(f"MLflow runs go to {uri}, not to MLFLOW_TRACKING_URI. {way_out}", flush=True)
-    with _process(writer.folder, uri) as process:
+    with mirror_process(writer.folder.root.uri, uri) as process:
         assert process.stdin is not None
         pipe = process.stdin
         os.set_blocking(pipe.fileno(), False)
@@ -92,7 +77,7 @@ def _write_once(folder: SweepFolder, uri: str | None) -> None:
     if (uri := resolve_uri(uri, results_of(folder))) is None:
         return
     check_store(uri)
-    with _process(folder, uri, "once") as process:
+    with mirror_process(folder.root.uri, uri, once=True) as process:
         process.communicate()
     if process.returncode:
         raise SweepError(f"MLflow at {redact(uri)} was not brought up to date.")

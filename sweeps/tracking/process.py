@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import gc
+import importlib
 import itertools
+import json
 import logging
 import os
 import queue
@@ -23,7 +25,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.tracking.comparison import ComparisonMirror
 from sweeps.tracking.mirror import Mirror, RunWriter
 from sweeps.tracking.registry import register_models, warm_registry
-from sweeps.tracking.store import database_file
+from sweeps.tracking.store import ENVIRONMENT, database_file
 from trainables.storage import Location
 
 PATIENCE_SECONDS = 60
@@ -203,14 +205,20 @@ def _driver_lives(folder: SweepFolder) -> bool:
 
 
 def main() -> NoReturn:
-    """Mirror the folder and the store that the environment names."""
+    """Import MLflow, and then mirror the folder and the store that the first line of input names."""
     warnings.simplefilter("ignore")
     logging.disable()  # MLflow's migrations set up their own logging, on the driver's terminal
     gc.disable()  # until MLflow is imported: collecting meanwhile finds nothing, and takes a quarter of the time
-    once = sys.argv[1:] == ["once"]
-    if not once:
+    os.environ.update(ENVIRONMENT)
+    importlib.import_module("mlflow")
+    if not (line := sys.stdin.buffer.readline()):
+        os._exit(0)
+    orders = json.loads(line)
+    os.environ.update(orders["environment"] | ENVIRONMENT)  # the user's code may have set credentials
+    os.chdir(orders["directory"])
+    if not orders["once"]:
         os.nice(NICENESS)
-    tracker = Tracker(SweepFolder(Location(os.environ["SWEEP_FOLDER"])), os.environ["SWEEP_TRACKING_URI"], once)
+    tracker = Tracker(SweepFolder(Location(orders["folder"])), orders["uri"], orders["once"])
     threading.Thread(target=tracker.listen, daemon=True).start()
     os._exit(tracker.run())  # everything is written, and tearing MLflow down would take another second
 

@@ -21,7 +21,7 @@ import sweeps
 from tests.levels import each_level
 from tests.support import ROOT, read_json, sweep_inline
 from tests.trainables.export.quick import one_onnx_registry, short_timings  # noqa: F401
-from tests.versions import exports_a_language_model
+from tests.versions import IS_TRANSFORMERS_4, exports_a_language_model
 from tests.zoo.architectures import ZOO, Borrowed
 from trainables import SettingError, fit, load_model
 from trainables.checks.files import FileChecks, LeftOut
@@ -294,6 +294,8 @@ def test_the_contract_holds_and_the_manual_says_so(name, tmp_path):
     packed = deploys_in_every_precision(task, half_of_the_layers_weights_are_zero_and_nothing_else(task, file))
     level = channels_go_and_nothing_else_changes(task, file, tmp_path)
     exported = runs_without_the_platform(task, level, tmp_path)
+    if name == "ViT" and IS_TRANSFORMERS_4:  # its config has no size for a head
+        exported = exported.replace(", partly padded with zeros", "")
     shallow = blocks_go_and_nothing_else_changes(name, tmp_path)
     left = f"{size(level.fitted.model) / size(base):.0%}"
     row = f"| {name} | {ZOO[name].kind} | yes | {lora} | yes | {left} | {exported} | {shallow} | {packed} |"

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import importlib.util
+import json
 import os
 import shutil
 import socket
@@ -84,10 +85,10 @@ def test_a_server_that_never_answers_does_not_hang_the_command(tmp_path):
     folder = sweep_inline(write_space(tmp_path, trials=1))
     impatient = "from sweeps.tracking import process; process.STALL_SECONDS = 4; process.main()"
     with socket.create_server(("127.0.0.1", 0)) as deaf:
-        given = {"SWEEP_FOLDER": str(folder), "SWEEP_TRACKING_URI": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
-        pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        with running("python", "-c", impatient, env=ENVIRONMENT | given, **pipes) as process:
-            assert "has not answered for 4 s" in process.communicate(timeout=60)[1]
+        uri = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        orders = {"folder": str(folder), "uri": uri, "once": False, "environment": {}, "directory": str(tmp_path)}
+        with running("python", "-c", impatient, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            assert "has not answered for 4 s" in process.communicate(f"{json.dumps(orders)}\n", timeout=60)[1]
             assert process.returncode == 1
 
 

@@ -98,7 +98,7 @@ def test_the_users_own_patience_with_a_server_is_kept():
 def test_one_line_says_that_the_runs_do_not_follow_mlflows_variable(tmp_path, monkeypatch, capsys, words, lines):
     monkeypatch.chdir(tmp_path)
     idle = subprocess.Popen(["true"], stdin=subprocess.PIPE, bufsize=0)
-    monkeypatch.setattr("sweeps.tracking.launch._process", lambda *_: idle)  # the mirror itself is not at issue
+    monkeypatch.setattr("sweeps.tracking.launch.mirror_process", lambda *_: idle)  # the mirror itself is not at issue
     os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///theirs.db"
     sweep_inline(write_space(tmp_path, train={"epochs": 1}), "trials=1", *words)
     said = [line for line in capsys.readouterr().out.splitlines() if "MLFLOW_TRACKING_URI" in line]
