@@ -58,7 +58,7 @@ def compose_space(overrides: Sequence[Override]) -> Composed:
     try:
         return compose(overrides)
     except ScriptGivenAsSpace as given:
-        raise draft_for(given.path) from None
+        raise draft_for(given.path).refusal() from None
 
 
 @_refusals_redacted()

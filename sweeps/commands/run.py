@@ -3,7 +3,7 @@
 Searches a space's ranges, confirms the winner and saves it in results/.
 SPACE is a YAML file, or the name of a built-in one. The same command resumes.
 
-  sweeps run train.py                          draft a space for your script
+  sweeps run train.py > sweep.yaml             draft a space for your script
   sweeps run sweep.yaml debug=true             try it briefly
   sweeps run sweep.yaml trials=40              search, or extend the search
   sweeps run sweep.yaml budget.hours=2         ...for a time instead
@@ -24,8 +24,10 @@ import atexit
 import contextlib
 import gc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sweeps.redaction import redact
 from sweeps.tracking.starting import started_early
 
 if TYPE_CHECKING:
@@ -37,7 +39,11 @@ UNTRACKED = {"tracking.uri=none", "debug=true"}
 
 
 def main(words: Sequence[str]) -> int:
-    if words and not set(HELP) & set(words):
+    if len(words) == 1 and words[0].endswith(".py") and Path(words[0]).is_file():
+        from sweeps.programs import draft_for
+
+        print(redact(draft_for(Path(words[0]).resolve()).as_file()), end="")
+    elif words and not set(HELP) & set(words):
         with contextlib.nullcontext() if UNTRACKED & set(words) else started_early():
             run(sweep_words(words))
     elif topics := [word for word in words if word not in HELP and ("=" not in word or word.startswith("space="))]:

@@ -3,7 +3,9 @@
 import inspect
 import math
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +51,31 @@ def _is_code(path: Path) -> str:
 
 
 def _refusal(cause: str, space: dict[str, Any], advice: str = REPORTING) -> SettingError:
-    text = yaml.safe_dump(
-        {key: value for key, value in space.items() if value}, sort_keys=False, default_flow_style=None
-    )
-    lines = "".join(f"    {line}\n" for line in text.splitlines())
+    lines = textwrap.indent(_as_yaml(space), "    ")
     return SettingError(f"{cause} Save this beside it as sweep.yaml, and run that:\n\n{lines}\n{advice}")
+
+
+def _as_yaml(space: dict[str, Any]) -> str:
+    given = {key: value for key, value in space.items() if value}
+    return yaml.safe_dump(given, sort_keys=False, default_flow_style=None)
+
+
+@dataclass(frozen=True)
+class ScriptDraft:
+    """A space for the script at `path`, and what its author should know about it."""
+
+    path: Path
+    space: dict[str, Any]
+    advice: str
+
+    def refusal(self) -> SettingError:
+        """Offer the draft to a command that took the script for a space."""
+        return _refusal(_is_code(self.path), self.space, self.advice)
+
+    def as_file(self) -> str:
+        """Return the draft as YAML, with the advice in comments."""
+        text = f"A draft for {self.path.name}. Save it beside that as sweep.yaml, and run that. {self.advice}"
+        return "".join(f"# {line}\n" for line in textwrap.wrap(text, 100)) + _as_yaml(self.space)
 
 
 def _draft(defaults: Mapping[str, Any], metrics: Sequence[str]) -> dict[str, Any]:
@@ -92,8 +114,8 @@ def script_draft(
     required: Sequence[str],
     metrics: Sequence[str],
     error: str,
-) -> SettingError:
-    """The answer to `space=train.py`, from the arguments and the `metrics` that a short run of it has shown.
+) -> ScriptDraft:
+    """Draft a script's space, from the arguments and the `metrics` that a short run of it has shown.
 
     `error` is its last line, if it crashed.
     """
@@ -105,7 +127,7 @@ def script_draft(
         seen += f" It ended with: {error}"
     if not space["search"]:
         seen += " It showed no argument with a number for its default, so add the ranges to `search` yourself."
-    return _refusal(_is_code(path), space, f"{seen} {REPORTING}")
+    return ScriptDraft(path, space, f"{seen} {REPORTING}")
 
 
 def refuse_own_loop_as_task(target: str, found: Any) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config.compose import Composed
+from sweeps.config.first_attempts import ScriptDraft
 from sweeps.config.program import Program
 from sweeps.programs.command.program import CommandProgram
 from sweeps.programs.function.program import FunctionProgram
 from sweeps.programs.script import short_runs
 from sweeps.programs.script.program import ScriptProgram
 from sweeps.programs.task.program import TaskProgram
-from trainables.errors import SettingError
 
 KINDS: list[type[Program]] = [ScriptProgram, CommandProgram, FunctionProgram, TaskProgram]
 
@@ -24,6 +24,6 @@ def open_program(composed: Composed, launch: dict[str, Any] | None = None) -> Pr
     return kind(composed, launch)
 
 
-def draft_for(script: Path) -> SettingError:
-    """Return the refusal of a script that was given as the space. It offers a space, made from a short run."""
+def draft_for(script: Path) -> ScriptDraft:
+    """Draft a space for a script, from a short run of it."""
     return short_runs.draft(script)

@@ -425,15 +425,14 @@ class Deploy:
         return max(hopeful, key=lambda one: one[0].level.number, default=None)
 
     def _nothing_fits(self, checkpoints: Sequence[Checkpoint]) -> SweepError:
-        """Withdraw any earlier choice, and say how near the nearest file came."""
+        """Say how near the nearest file came. An earlier choice stays."""
         files = self._files
         settings = self._settings
-        self._folder.withdraw(self._status.note)
-        self._writer.summary.pop("deploy", None)
-        self._writer.save_summary()
+        earlier = self._folder.record()
+        kept = f" deploy/{earlier['file']} is still the choice of an earlier command." if earlier else ""
         if self._dropped:
             return SweepError(
-                "There is nothing to deploy: no model that trained on all rows could be exported and fit."
+                f"There is nothing to deploy: no model that trained on all rows could be exported and fit.{kept}"
             )
         plain = [one for one in settings.tried_precisions if one not in MIXED]
         for candidate in sorted(itertools.product(checkpoints, plain), key=lambda one: self._fewest_bytes(*one)):
@@ -448,7 +447,7 @@ class Deploy:
         return SweepError(
             f"No file fits {limits}. The nearest is {candidate_name(files.row(nearest))}, with {costs}, which is "
             f"{self._excess(nearest):.3g}x the limit, and {self._config.settings.objective[0].metric} "
-            f"{nearest.score:.5g}. It is deploy/{nearest.path}. Raise the limit, or prune further with pruning=."
+            f"{nearest.score:.5g}. It is deploy/{nearest.path}. Raise the limit, or prune further with pruning=.{kept}"
         )
 
     # Handing out

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from torch import nn
 
 import sweeps
-from sweeps.commands.run import run, sweep_words
+from sweeps.commands.run import main, run, sweep_words
 from sweeps.driver import run_sweep
 from sweeps.errors import exit_status
 from tests.compared import InlinePools
@@ -21,7 +22,6 @@ from tests.trainables.export.quick import one_onnx_registry, short_timings, with
 
 # As a function, the script spares each of its runs the import of torch.
 CHEAPER = {
-    "train.py": "",
     "sweep.yaml": "script=null function=train.main trials=3 finalists=1 finalist_seeds=3 args.epochs=3",
     "compare.yaml": "trials=2 finalist_seeds=3 args.epochs=2",
     "results/digits/best/space.yaml": "pruning.sparsity=0.25 deploy.precisions=[fp32,int8]",
@@ -43,6 +43,8 @@ def add_lines(file, diff):
 def run_command(line):
     program, command, space, *words = shlex.split(line)
     assert (program, command) == ("sweeps", "run")
+    if space == "train.py":
+        return main([space, *words])
     words = [space, *words, *CHEAPER[space].split(), "tracking.uri=none"]
     return exit_status(lambda: run(sweep_words(words), InlinePools().open))
 
@@ -63,8 +65,9 @@ def test_the_tutorial_leads_from_a_script_to_a_verdict_a_comparison_and_a_file(t
             exec(text, names)
 
     shown = capsys.readouterr()
-    assert statuses == [2, 0, 0, 0], shown.err
-    assert "objective: {metric: val_acc, mode: max}" in shown.err  # the draft
+    assert statuses == [0, 0, 0, 0], shown.err
+    draft = yaml.safe_load(shown.out.partition("Sweep digits")[0])
+    assert draft["objective"] == {"metric": "val_acc", "mode": "max"}
     verdict = read_json("results/digits/summary.json")["against_baseline"]
     assert (verdict["outcome"], verdict["judged_on"]) == ("better", "seeds")
     [arm] = read_json("results/optimizers/summary.json")["comparison"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import keys
-from sweeps.config.first_attempts import VALIDATION_NAME, script_draft
+from sweeps.config.first_attempts import VALIDATION_NAME, ScriptDraft, script_draft
 from sweeps.errors import SweepError
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.arrival import Arrival
@@ -124,8 +124,8 @@ def _options_of(parsers: list[dict[str, Any]]) -> dict[str, Option]:
     return functools.reduce(dict.__or__, (by_name(one["options"], one["parser"]) for one in ordered), {})
 
 
-def draft(path: Path) -> SettingError:
-    """Run a script with its own defaults until it has validated. Returns the refusal that offers a space for it."""
+def draft(path: Path) -> ScriptDraft:
+    """Run a script with its own defaults until it has validated, and draft a space for it."""
     program: dict[str, Any] = {"script": [path.name], "args": {}, "args_style": "argparse", "seed_arg": None}
     unheard = Objective(metric="(none)", mode="min")
     options = describe(program, str(path.parent), unheard, {unheard.metric}).options

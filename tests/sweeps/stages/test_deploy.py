@@ -142,9 +142,12 @@ def test_a_limit_gives_the_best_file_that_fits_and_says_how_near_the_nearest_cam
     assert chosen_row(folder) == min(fitting, key=lambda row: float(row["score"]))
     assert smallest < (folder / "deploy/model.onnx").stat().st_size <= 2 * smallest
     assert f"the best file that fits deploy.max_bytes={2 * smallest} and" in (folder / "report.html").read_text()
-    with pytest.raises(SweepError, match=f"No file fits deploy.max_bytes=100. .* w4.* with {smallest:,} bytes"):
+    shipped = (folder / "deploy/model.onnx").read_bytes()
+    nearest = f"No file fits deploy.max_bytes=100. .* w4.* with {smallest:,} bytes.* choice of an earlier command"
+    with pytest.raises(SweepError, match=nearest):
         sweep_inline(space, "deploy=smallest", "deploy.max_bytes=100", *ONE_LEVEL)
-    assert not (folder / "deploy/model.onnx").exists() and "deploy" not in read_json(folder / "summary.json")
+    assert (folder / "deploy/model.onnx").read_bytes() == shipped
+    assert read_json(folder / "summary.json")["deploy"]["limits"]["max_bytes"] == 2 * smallest
     with pytest.raises(SweepError, match=r"No file fits deploy.max_latency_ms=1e-06. .* ms, which is .*x the limit"):
         sweep_inline(space, "deploy.max_latency_ms=1e-6", "deploy.precisions=w4", *ONE_LEVEL)
 
