@@ -129,7 +129,7 @@ def minilm(arguments: argparse.Namespace) -> None:
     train = {"batch_size": 32, "val_batch_size": 32, "lr": 2e-4, "lr_scales": {"head": 25}, "warmup_steps": 30}
     if not (start := arguments.results / "minilm.pt").exists():
         torch.save(fit(task, train | {"epochs": 2}, objective="val/accuracy").model.state_dict(), start)
-    train |= {"init_from": str(start), "steps": arguments.steps, "warmup_steps": 10}
+    train |= {"init_from": str(start), "steps": arguments.steps, "warmup_steps": 10, "schedule": "linear"}
     space = arguments.results / "intents" / "space.yaml"
     space.parent.mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("intents.py"), space.parent)
@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("data", type=lambda path: Path(path).absolute())
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of lenet")
     parser.add_argument("--epochs", type=int, default=3, help="of the dense LeNet; pruning takes twice as many")
-    parser.add_argument("--steps", type=int, default=100, help="of MiniLM's trial, and of each level")
+    parser.add_argument("--steps", type=int, default=200, help="of MiniLM's trial, and of each level")
     parser.add_argument("--goals", nargs="+", default=["fastest", "smallest"], help="of minilm")
     parser.add_argument("--set", nargs=2, action="append", default=[], help="a further setting of minilm")
     parser.add_argument("--rows", type=int, default=16, help="of 128 tokens that choose; twice as many test gpt2")

@@ -1,6 +1,6 @@
 """An ONNX file with fewer bits, made with ONNX Runtime's quantisers.
 
-    int8        weights and activations, in ranges from training rows
+    int8        weights and activations, in ranges from training rows or, in a model with attention, from each call
     w8, w4      weights alone, in blocks with a scale each: matrices, convolutions and embeddings
     int8+fp32   int8, but for the layers that cause most of its error
     w4+w8       the same for w4
@@ -30,6 +30,8 @@ from trainables.export.sparse import stored_sparsely
 
 INT8_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather", "MaxPool", "Relu", "Reshape"]
 """The operators that hold weights, and those that pass int8 on unchanged. Norms, sums and softmax stay in fp32."""
+DYNAMIC_OPERATORS = ["MatMul", "Gather"]
+"""A convolution with the ranges of each call would be slower than in fp32."""
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Gather", "LSTM", "GRU", "RNN")
 LAYOUTS = ("Transpose", "Reshape", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze")
 """What may lie between a weight and its layer."""
@@ -61,10 +63,11 @@ def quantise(
     source = GraphEditor(read_model(content))
     weights = find_weights(source)
     plain, _, is_mixed = precision.partition("+")
-    inputs = calibration() if is_mixed or plain == "int8" else []
+    is_calibrated = plain == "int8" and not _has_attention(source, weights)
+    inputs = calibration() if is_mixed or is_calibrated else []
     precise = _most_harmed(content, plain, inputs, threads, pulse) if is_mixed else []
     if plain == "int8":
-        result = _int8(source, inputs, [weights[name] for name in precise], pulse)
+        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise], pulse)
     else:
         for name, weight in weights.items():
             _pack(source, weight, 8 if name in precise else int(plain.removeprefix("w")))
@@ -249,10 +252,16 @@ def _gives_an_output(editor: GraphEditor, node: Any) -> bool:
 # Weights and activations
 
 
+def _has_attention(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
+    """Tell whether the model multiplies two activations. Fixed ranges then cost more time and score than they save."""
+    layers = {node.output[0] for weight in weights.values() for node in weight.layers}
+    return any(node.op_type == "MatMul" and node.output[0] not in layers for node in editor.model.graph.node)
+
+
 def _int8(
-    source: GraphEditor, calibration: Sequence[Inputs], precise: Collection[Weight], pulse: Callable[[], None]
+    source: GraphEditor, calibration: Sequence[Inputs] | None, precise: Collection[Weight], pulse: Callable[[], None]
 ) -> Content:
-    """Return the model with int8 weights, and activations in the ranges that these inputs give."""
+    """Return the model with int8 weights. Activations get the ranges of the `calibration`, or else each call's own."""
     import onnx
     from onnxruntime import quantization
 
@@ -261,32 +270,42 @@ def _int8(
     for index, node in enumerate(graph.node):
         node.name = node.name or f"node_{index}"
     spared = {node.name for weight in precise for node in weight.layers}
-    spared |= _unfusable_relus(graph, spared)
+    if calibration is None:
+        del graph.value_info[:]  # the quantiser turns each Gemm into a MatMul, and transposes its weight
+        spared |= {f"{name}_MatMul" for name in spared}
+    else:
+        spared |= _unfusable_relus(graph, spared)
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration])
+        feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration or ()])
 
         def get_next(self) -> Any:
             pulse()
             return next(self.feeds, None)
 
     content = model_content(source.model)
+    options = {
+        "nodes_to_exclude": sorted(spared),
+        "per_channel": True,
+        "reduce_range": True,  # full-range weights overflow on processors without VNNI, so scores would vary
+        "use_external_data_format": bool(content.weights),
+    }
     with tempfile.TemporaryDirectory() as folder, quietly():
-        Path(folder, "model.onnx").write_bytes(content.graph)
+        files = Path(folder, "model.onnx"), Path(folder, "int8.onnx")
+        files[0].write_bytes(content.graph)
         Path(folder, EXTERNAL_DATA).write_bytes(content.weights)
-        quantization.quantize_static(
-            Path(folder, "model.onnx"),
-            Path(folder, "int8.onnx"),
-            Reader(),
-            quant_format=quantization.QuantFormat.QOperator,
-            op_types_to_quantize=INT8_OPERATORS,
-            nodes_to_exclude=sorted(spared),
-            activation_type=quantization.QuantType.QUInt8,
-            per_channel=True,
-            reduce_range=True,  # full-range weights overflow on processors without VNNI, so scores would vary
-            use_external_data_format=bool(content.weights),
-        )
-        return GraphEditor(onnx.load(Path(folder, "int8.onnx"))).finish()
+        if calibration is None:
+            quantization.quantize_dynamic(*files, op_types_to_quantize=DYNAMIC_OPERATORS, **options)
+        else:
+            quantization.quantize_static(
+                *files,
+                Reader(),
+                quant_format=quantization.QuantFormat.QOperator,
+                op_types_to_quantize=INT8_OPERATORS,
+                activation_type=quantization.QuantType.QUInt8,
+                **options,
+            )
+        return GraphEditor(onnx.load(files[1])).finish()
 
 
 def _unfusable_relus(graph: Any, spared: Collection[str]) -> set[str]:
