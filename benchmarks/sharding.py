@@ -3,6 +3,8 @@
 Each loop runs in two fresh processes. It trains with fused AdamW, and validates and saves halfway and at the end.
 Memory is the larger of the workers' peaks. Time is that of an update, in the second half. Last, one process loads the
 sharded run's weights into two models and scores both, as an export does.
+
+Ours starts with the settings for glibc's allocator that a sweep gives its workers, and so does the `tuned` bare loop.
 """
 
 import multiprocessing
@@ -14,7 +16,9 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -30,6 +34,7 @@ from trainables.training.adapting import rebuild
 from trainables.training.evaluation import Evaluator
 from trainables.training.loop import train
 from trainables.training.parallel import Ranks
+from trainables.training.settings import SHARDED_ON_CPU
 from trainables.training.spec import Callbacks
 
 WIDTH, BATCH_SIZE = 1024, 16
@@ -105,7 +110,7 @@ def worker(loop: str, rank: int, task: Large, folder: Path) -> tuple[float, floa
     dist.init_process_group(
         "gloo", init_method=(folder / f"{loop.split()[-1]}.store").as_uri(), rank=rank, world_size=2
     )
-    update_ms = ours(task, folder / loop) if loop == "ours" else bare(task, folder / loop, loop == "bare FSDP2")
+    update_ms = ours(task, folder / loop) if loop == "ours" else bare(task, folder / loop, "FSDP2" in loop)
     dist.destroy_process_group()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, update_ms
 
@@ -139,12 +144,15 @@ def main(millions: float = 200, updates: float = 12) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     task = Large(rows=BATCH_SIZE * int(updates) // 2, depth=round(millions * 1e6 / (8 * WIDTH**2)))
     found = {}
-    pool = ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory() as temporary, pool:
-        for loop in ("bare DDP", "bare FSDP2", "ours"):
-            workers = [pool.submit(worker, loop, rank, task, Path(temporary)) for rank in range(2)]
-            found[loop] = [max(figures) for figures in zip(*(one.result() for one in workers), strict=True)]
-        copies = pool.submit(copies_in_a_check, task, Path(temporary, "ours")).result()
+    new_processes = partial(ProcessPoolExecutor, 2, multiprocessing.get_context("spawn"))
+    loops = {"bare DDP": {}, "bare FSDP2": {}, "bare FSDP2, tuned": SHARDED_ON_CPU, "ours": SHARDED_ON_CPU}
+    with tempfile.TemporaryDirectory() as temporary:
+        for loop, variables in loops.items():
+            with mock.patch.dict(os.environ, variables), new_processes() as pool:
+                workers = [pool.submit(worker, loop, rank, task, Path(temporary)) for rank in range(2)]
+                found[loop] = [max(figures) for figures in zip(*(one.result() for one in workers), strict=True)]
+        with new_processes() as pool:
+            copies = pool.submit(copies_in_a_check, task, Path(temporary, "ours")).result()
     for loop, (peak, ms) in found.items():
         memory, speed = (own / peer for own, peer in zip(found["ours"], (peak, ms), strict=True))
         print(f"{loop}: {peak:.0f} MB, {ms:.0f} ms an update; ours is {memory:.2f}x in memory and {speed:.2f}x in time")

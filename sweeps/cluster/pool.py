@@ -28,6 +28,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.scheduling.progress import ProgressScale
 from sweeps.scheduling.stage import Stage, StageTrial, Supervisor
 from trainables.errors import SettingError
+from trainables.training.settings import SHARDED_ON_CPU
 
 RESTARTS = 5
 """Of the job queue and Tune's trainables, within one stage, before the sweep gives up."""
@@ -57,6 +58,7 @@ class RayPool:
         logs = (folder / "logs").uri if folder.root.local else ""
         if logs:
             os.makedirs(logs, exist_ok=True)
+        is_sharded = settings.workers > 1 and config.recipe(config.baseline).train.get("shard")
         self._spec = SlotSpec(
             settings.workers,
             settings.cpus,
@@ -68,6 +70,7 @@ class RayPool:
             logs=logs,
             peers_fail_s=PEERS_FAIL_SECONDS,
             preload=config.program.preload,
+            variables=SHARDED_ON_CPU if is_sharded and not gpus else {},
             transfer=transfer,
         )
         # Tune's own folder is only worth keeping for what the user's loggers write into it.

@@ -16,6 +16,12 @@ NOT_SHARDED = {
     "extra_val_figures": "one worker makes the report alone",
 }
 """The settings that a sharded run refuses, and why."""
+SHARDED_ON_CPU = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=1048576:glibc.malloc.hugetlb=1"}
+"""The environment in which to start such a worker.
+
+Each gathered block leaves a hole in glibc's heap that the next cannot use, until the worker is as large as under DDP.
+Mapped memory goes back to the system instead, and huge pages make it quick to get again.
+"""
 
 
 class TrainSettings(Settings):

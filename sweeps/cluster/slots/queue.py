@@ -28,7 +28,8 @@ class SlotSpec:
     """What a slot is told when it starts.
 
     `cpus` and `gpus` are for each worker. If `local`, all of Ray is on this machine, and ranks meet on loopback. A rank
-    that has failed waits `peers_fail_s` for the others. Workers import the modules in `preload` before their first job.
+    that has failed waits `peers_fail_s` for the others. Workers import the modules in `preload` before their first job,
+    and start with the `variables` in their environment.
     """
 
     workers: int
@@ -41,6 +42,7 @@ class SlotSpec:
     logs: str
     peers_fail_s: float
     preload: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
     transfer: Any = None
     number: int = 0
     queue: Any = None

@@ -134,7 +134,7 @@ def run_slot(spec: SlotSpec, name: str, storage: str) -> None:
     """Run a slot's trainer until its workers return. Raise if one dies, or if the resources do not come in time."""
     resources = {"CPU": spec.cpus} | ({"GPU": spec.gpus} if spec.gpus else {})
     # Without a fixed hash seed, data that is built from a set of strings would differ between workers, and on a resume.
-    variables = train_environment() | {"PYTHONHASHSEED": "0"}
+    variables = train_environment() | spec.variables | {"PYTHONHASHSEED": "0"}
     LeanTrainer(
         serve_slot,
         train_loop_config={"spec": spec},

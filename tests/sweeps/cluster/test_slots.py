@@ -117,6 +117,16 @@ class TestOneSlotOfTwoWorkers:
         assert_curves_are_undisturbed(folder, tolerance=1e-5)
 
 
+def test_two_workers_shard_a_model_and_prune_it_with_memory_that_goes_back_to_the_system(tmp_path):
+    space = write_space(tmp_path, train={"shard": "hidden"}, trials=1)
+    with kept_slots():
+        folder = sweep(space, "workers=2", "pruning=oneshot", "pruning.sparsity=0.5")
+        environments = [psutil.Process(pid).environ() for pid in own_actors("RayTrainWorker")]
+    assert ["mmap_threshold" in one.get("GLIBC_TUNABLES", "") for one in environments] == [True, True]
+    assert_curves_are_undisturbed(folder, tolerance=1e-5)
+    assert read_json(folder / "summary.json")["pruning"]["sparsity"] == 0.5
+
+
 def test_more_workers_than_cpus_are_refused_with_what_is_needed_and_what_exists(tmp_path):
     with pytest.raises(SettingError, match="workers=3 needs 3 CPUs, but this machine has 2 CPUs"):
         sweep(write_space(tmp_path), "workers=3")
