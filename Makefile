@@ -8,6 +8,9 @@ ENVIRONMENTS ?= $(HOME)/.cache/sweep-and-prune
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 VERSION_TESTS ?= --numprocesses 2 --dist loadfile -m 'not slow or every_version'
+# The parts on their own. Left out are whole sweeps through every stage, the built-in tasks, the zoo and the manual.
+QUICK_TESTS := tests/search_spaces $(addprefix tests/trainables/,data export pruning training) \
+	$(addprefix tests/sweeps/,cluster config programs results search) --ignore tests/sweeps/search/test_resume.py
 
 .PHONY: install sweep test test-gpu test-slurm quick lint docs install-oldest install-newest test-oldest test-newest
 
@@ -15,7 +18,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
 	touch .venv/.runnable $@
 
 # Without the extras and the development tools.
@@ -41,7 +44,7 @@ test-slurm: install
 
 quick: install
 	$(COMPILE)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(QUICK_TESTS)
 
 # uv compiles nothing, so Python must be allowed to keep what it compiles.
 test-oldest test-newest: test-%: install-%

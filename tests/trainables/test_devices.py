@@ -9,6 +9,7 @@ from sweeps.programs.runner import JobRunner
 from tests.levels import each_level
 from tests.pretend_gpu import GPU, pretend_gpu
 from tests.support import InlinePool, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from tests.trainables.small import Small, Trailed, assert_same
 from trainables import fit, load_model
 from trainables.checks.preflight import preflight

@@ -123,7 +123,7 @@ def test_the_spy_catches_an_attempt_before_it_is_made(tmp_path):
 @pytest.mark.timeout(500)
 def test_after_each_signal_no_run_stays_open_and_the_same_command_ends_with_ten_trials(tmp_path):
     space = write_space(
-        tmp_path, task={"step_seconds": 0.04, "trace": str(tmp_path / "trace")}, trials=10, stopping="none"
+        tmp_path, task={"step_seconds": 0.02, "trace": str(tmp_path / "trace")}, trials=10, stopping="none"
     )
     words, results = [f"space={space}", "slots=1", "name=s"], tmp_path / "results"
     earlier_runs = set()

@@ -10,6 +10,7 @@ from scipy import stats
 
 from sweeps.results.verdict import pruning_verdict
 from tests.support import read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 
 PRUNING = "pruning=imp", "pruning.after=none", "pruning.sparsity=0.6", "pruning.rate=0.2"
 

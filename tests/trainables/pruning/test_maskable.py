@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from tests.levels import each_level
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from tests.trainables.small import Small, rows
 from trainables import SettingError
 from trainables.pruning.example import Example

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from tests.levels import each_level
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import Rows, SettingError, Task, load_model
 
 GENERATOR = torch.Generator().manual_seed(0)

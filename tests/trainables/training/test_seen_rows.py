@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from tests.support import InlinePool, read_json, sweep_inline, write_space
+from tests.trainables.export.quick import short_timings  # noqa: F401
 from trainables import Rows, SettingError, Task, fit
 from trainables.models.weights import read_weights
 from trainables.storage import Location
