@@ -6,6 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+if not hasattr(torch.jit, "script"):
+    pytest.skip("torch_geometric cannot be imported with a torch that has no TorchScript", allow_module_level=True)
+
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.nn import GCNConv, global_mean_pool
 
