@@ -1,7 +1,10 @@
 """`${now:...}` and `${hydra:...}`: values of the command that started a sweep, which its resumes keep."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
 
@@ -18,10 +21,23 @@ NODE = "_launch"
 """Where the values stand in the tree while it is interpolated."""
 OUTPUT_KEYS = ("runtime.output_dir", "run.dir")
 
+_launch_time: ContextVar[float | None] = ContextVar("launch_time", default=None)
+
+
+@contextlib.contextmanager
+def launched_at(time: float | None) -> Iterator[None]:
+    """Within the block, `${now:...}` is this Unix time, and not the clock's."""
+    token = _launch_time.set(time)
+    try:
+        yield
+    finally:
+        _launch_time.reset(token)
+
 
 def launch_values(composed: Composed) -> dict[str, Any]:
     """This command's values of those that the space uses: `now`, and Hydra's keys such as `runtime.cwd`."""
-    now = datetime.now().astimezone()
+    time = _launch_time.get()
+    now = (datetime.now() if time is None else datetime.fromtimestamp(time)).astimezone()
     cwd = os.getcwd()
     name = composed.path.stem
     known: dict[str, Any] = {"now": now.isoformat(), "runtime.cwd": cwd, "job.name": name, "job.config_name": name}

@@ -20,6 +20,7 @@ from sweeps.cluster.connection import OWN_TOKEN, Runtime, connected, own_address
 from sweeps.cluster.opening import open_pool
 from sweeps.cluster.slurm.controller import SlurmError, job_details, node_address, node_names, slurm
 from sweeps.config.checked import Config
+from sweeps.config.launch_values import launched_at
 from sweeps.errors import SweepError
 from sweeps.results.folder import SweepFolder
 from sweeps.results.retention import is_checkpoint
@@ -37,11 +38,15 @@ PROGRAMS_FOLDERS = {"files", "logs", "tune", "downloads"}
 
 @dataclass(frozen=True)
 class Order:
-    """What a job is to do: the `words` of `sweeps run`, in a `directory`. It pauses that long before its time limit."""
+    """What a job is to do: the `words` of `sweeps run`, in a `directory`. It pauses that long before its time limit.
+
+    The Unix time at which it was `submitted` is the sweep's `${now:...}`, so that every stay finds the same folder.
+    """
 
     directory: str
     words: list[str]
     warning_seconds: int
+    submitted: float | None = None
 
 
 class Allocation:
@@ -64,7 +69,8 @@ class Allocation:
         signal.signal(TIME_IS_UP, self._pause)
         print(f"Slurm job {self._job} runs on {os.environ['SLURM_JOB_NODELIST']}.", flush=True)
         try:
-            sweep(self._order.words, self._open_pool)
+            with launched_at(self._order.submitted):
+                sweep(self._order.words, self._open_pool)
         except (SweepError, KeyboardInterrupt):
             if not self._is_time_up:
                 raise

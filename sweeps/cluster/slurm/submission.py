@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def submit(given: Mapping[str, str], words: Sequence[str], loads_code: bool) -> 
     arguments = [
         f"--{name}" if value == "true" else f"--{name}={value}" for name, value in (defaults | options | fixed).items()
     ]
-    script = batch_script(Order(os.getcwd(), list(words), warning_seconds))
+    script = batch_script(Order(os.getcwd(), list(words), warning_seconds, time.time()))
     try:
         answer = slurm("sbatch", "--parsable", *arguments, script=script, variables=_job_environment())
     except SlurmError as error:

@@ -16,7 +16,9 @@ import pytest
 from sweeps.cluster.slurm import allocation, following
 from sweeps.cluster.slurm.submission import limit_seconds
 from sweeps.commands import run, submit
+from sweeps.config.overrides import parse_overrides
 from sweeps.errors import SweepError
+from sweeps.loading import load_config
 from tests.scripted import bowl_space
 from tests.support import ROOT, InlinePool, read_csv, write_space
 from tests.sweeps.cluster.test_command import assert_all_end
@@ -227,6 +229,20 @@ def test_a_script_that_starts_afresh_and_never_fits_the_limit_is_not_requeued_fo
     assert stay(lambda job, event: event.kind == "reports", word) == 1
     with pytest.raises(SweepError, match="not requeued. Submit it again with a longer slurm.time"):
         stay(lambda job, event: event.kind == "reports", word)
+
+
+def test_every_stay_of_a_job_finds_the_sweep_that_is_named_after_the_time(slurm, stay):
+    slurm.options("slurm.nodes=1", "name=at-${now:%H%M%S%f}")
+    order = allocation.Order(**json.loads(slurm.read("script").splitlines()[3]))
+    names = []
+
+    def note_name(words, open_pool):
+        names.append(load_config(parse_overrides(words)).settings.name)
+
+    for _ in range(2):
+        allocation.Allocation(order).run(note_name)
+    note_name(order.words, None)
+    assert names[0] == names[1] != names[2]
 
 
 def test_a_job_that_was_cancelled_meanwhile_stays_so(stay, slurm):
