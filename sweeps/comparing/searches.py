@@ -17,6 +17,7 @@ from sweeps.results.folder import SweepFolder
 from sweeps.results.records import Manifest
 from sweeps.results.standings import Standings
 from sweeps.results.trial import Trial
+from sweeps.scheduling.costs import over_cost_limits
 from sweeps.search.luck import LEADERS
 from sweeps.search.samplers.sampler import Sampler
 
@@ -48,10 +49,13 @@ class Search:
     manifest: Manifest
     trials: Sequence[Trial]
     can_train: bool = True
+    too_costly: frozenset[int] = frozenset()
 
     @classmethod
     def read(cls, arm: Arm, config: Config, folder: SweepFolder, can_train: bool = True) -> "Search":
-        return cls(arm, config, folder, folder.require_manifest(), folder.read_trials(), can_train)
+        manifest = folder.require_manifest()
+        trials = folder.read_trials()
+        return cls(arm, config, folder, manifest, trials, can_train, over_cost_limits(config, folder, manifest, trials))
 
     @cached_property
     def is_exhaustive(self) -> bool:
@@ -69,7 +73,8 @@ class Search:
 
         Places that are left go to the stopped trials that got furthest, and only then to those that the user gave.
         """
-        fitting = {trial.number: trial for trial in self.trials if self.config.admits(trial.values)}
+        admitted = (trial for trial in self.trials if self.config.admits(trial.values))
+        fitting = {trial.number: trial for trial in admitted if trial.number not in self.too_costly}
         standings = Standings(fitting, self.config.settings.objective)
         ranking = standings.ranking()
         if self.is_exhaustive:

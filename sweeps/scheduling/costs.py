@@ -1,5 +1,6 @@
 """Constraints on what a model costs. A slot measures the untrained model before its point may become a trial."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from sweeps.config.checked import Config
@@ -7,7 +8,9 @@ from sweeps.identity import digest
 from sweeps.programs.task.jobs import CostsJob
 from sweeps.protocol import Job, Outcome
 from sweeps.redaction import redact
-from sweeps.results.folder import readable_record
+from sweeps.results.folder import SweepFolder, readable_record
+from sweeps.results.records import Manifest
+from sweeps.results.trial import Trial
 from sweeps.results.verdict import settings_text
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.dispatch import Dispatcher
@@ -50,6 +53,8 @@ class CostLimits:
                 result_of(job.label, outcome)
             self.record(values, outcome)
         self.misses = 0
+        if config.arm and config.space.keys:
+            given.remove(config.baseline)  # nobody chose the middle of the ranges, so it is passed over like any point
         if too_costly := [values for values in given if not self.allows(values)]:
             values = too_costly[0]
             whose = "The space's own values, which are trial 0," if values == config.baseline else "The values of also"
@@ -91,10 +96,30 @@ class CostLimits:
         return self._config.space.violated(values, self._known.get(self._key(values)))
 
     def _key(self, values: Values) -> str:
-        config = self._config
-        recipe = config.recipe(values)
-        model = dense_level(config, self._writer.manifest, recipe).identity, recipe.train.get("precision")
-        return digest([model, self.names, "latency_ms" in self.names and config.settings.deploy.batch_size])
+        return _model_key(self._config, self._writer.manifest, values)
+
+
+def _model_key(config: Config, manifest: Manifest, values: Values) -> str:
+    """The key of a point's figures in `costs.json`."""
+    names = config.space.constrained_costs
+    recipe = config.recipe(values)
+    model = dense_level(config, manifest, recipe).identity, recipe.train.get("precision")
+    return digest([model, names, "latency_ms" in names and config.settings.deploy.batch_size])
+
+
+def over_cost_limits(
+    config: Config, folder: SweepFolder, manifest: Manifest, trials: Iterable[Trial]
+) -> frozenset[int]:
+    """The numbers of a sweep's trials whose measured models break a constraint, as after one was tightened."""
+    if not config.space.constrained_costs:
+        return frozenset()
+    known = readable_record(folder / "costs.json") or {}
+    return frozenset(
+        trial.number
+        for trial in trials
+        if config.admits(trial.values)
+        and config.space.violated(trial.values, known.get(_model_key(config, manifest, trial.values)))
+    )
 
 
 class Measurement(StageTrial):

@@ -198,3 +198,27 @@ def test_a_sweep_of_an_earlier_release_is_the_same_as_itself(tmp_path, case, jud
     folder = compare_folders(stored, stored, "finalist_seeds=2", "tracking.uri=none")
     (found,) = read_json(folder / "summary.json")["comparison"]
     assert (found["difference"], found["judged_on"]) == (0, judged_on) and found["outcome"] in ("same", "undecided")
+
+
+def write_widths(folder, widths):
+    arms = {"a": {}, "b": {"task.dropout": 0.1}}
+    changes = {"trials": 2, "finalist_seeds": 2, "search": {"task.width": widths}, "compare": arms}
+    return write_space(folder, task={"width": widths[0]}, train={"epochs": 1, "lr": 0.01}, **changes)
+
+
+def widths_of(folder):
+    arms = read_json(folder / "summary.json")["arms"]
+    return [{one["searched"]["task.width"] for one in arm["contestants"]} for arm in arms]
+
+
+def test_arms_pass_over_a_middle_of_their_ranges_that_costs_too_much(tmp_path):
+    folder = compare_inline(write_widths(tmp_path, [2, 64, 128]), "constraints=['parameters < 200']")
+    assert widths_of(folder) == [{2}, {2}]
+
+
+def test_a_model_that_breaks_a_tightened_constraint_does_not_stand_for_its_arm(tmp_path):
+    space = write_widths(tmp_path, [128, 2])
+    assert widths_of(compare_inline(space)) == [{2, 128}, {2, 128}]
+    folder = compare_inline(space, "constraints=['parameters < 200']")
+    assert widths_of(folder) == [{2}, {2}]
+    assert widths_of(compare_folders(folder / "arms/a", folder / "arms/b", "finalist_seeds=2")) == [{2}, {2}]
