@@ -170,7 +170,9 @@ def pareto(snapshot: Snapshot) -> list[Chart]:
     rows = []
     for trial in snapshot.ranked:
         metrics = trial.metrics()
-        if trial.state == "complete" and all(one.metric in metrics for one in objectives[1:]):
+        if trial.state == "complete" and all(
+            math.isfinite(metrics.get(one.metric, math.nan)) for one in objectives[1:]
+        ):
             values = [trial.score or 0.0, *(metrics[one.metric] for one in objectives[1:])]
             rows.append(([one.cost(value) for one, value in zip(objectives, values, strict=True)], values, trial))
     front: dict[int, list[float]] = {}

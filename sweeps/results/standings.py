@@ -37,7 +37,7 @@ class Standings:
     def front(self) -> list[int]:
         """The numbers of the trials that no other beats on every objective, best first on the first objective."""
         front: dict[int, tuple[float, ...]] = {}
-        for costs, number in sorted((costs_of(one, self.objectives) or (), one.number) for one in self.ranking()):
+        for costs, number in sorted((_ordered_costs(one, self.objectives), one.number) for one in self.ranking()):
             if not any(_dominates(other, costs) for other in front.values()):
                 front[number] = costs
         return list(front)
@@ -50,6 +50,11 @@ def costs_of(trial: Trial, objectives: tuple[Objective, ...]) -> tuple[float, ..
     metrics = trial.metrics() if len(objectives) > 1 else {}
     others = (other.cost(metrics.get(other.metric, math.nan)) for other in objectives[1:])
     return objectives[0].cost(trial.score), *others
+
+
+def _ordered_costs(trial: Trial, objectives: tuple[Objective, ...]) -> tuple[float, ...]:
+    """A trial's costs, of which one that is not defined is the worst."""
+    return tuple(math.inf if math.isnan(cost) else cost for cost in costs_of(trial, objectives) or ())
 
 
 def _dominates(first: tuple[float, ...], second: tuple[float, ...]) -> bool:

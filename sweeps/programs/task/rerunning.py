@@ -9,6 +9,7 @@ from sweeps.programs.task.jobs import TrainJob
 from sweeps.results.records import Rerun
 from trainables.data.new_rows import RerunRows
 from trainables.data.parts import Part, RowPart
+from trainables.errors import is_out_of_memory
 from trainables.intervals import Reading, difference_of
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.storage import Location
@@ -39,10 +40,13 @@ def score_rerun(inputs: JobInputs, job: TrainJob, spec: RunSpec, rows: RerunRows
         for part, found, turns in ((rows.searched, rerun["searched"], 1), (rows.new, rerun["new"], rows.turns)):
             if part is None:
                 continue
-            metrics = evaluator.metrics(name, part)
-            if not math.isfinite(loss := metrics[f"{name}/loss"]):
-                return {"state": "diverged", "reason": f"{name}/loss is {loss}"}
-            if not math.isfinite(metrics[objective]):
+            if part is rows.new and rows.searched is not None:
+                metrics = _stand_in_metrics(evaluator, name, part)
+            else:
+                metrics = evaluator.metrics(name, part)
+                if not math.isfinite(loss := metrics[f"{name}/loss"]):
+                    return {"state": "diverged", "reason": f"{name}/loss is {loss}"}
+            if not math.isfinite(metrics.get(objective, math.nan)):
                 continue
             defined = [metric for metric in wanted if math.isfinite(metrics.get(metric, math.nan))]
             readings = evaluator.readings(name, part, defined)
@@ -54,6 +58,17 @@ def score_rerun(inputs: JobInputs, job: TrainJob, spec: RunSpec, rows: RerunRows
         model.cpu()
         rerun["learnt"] = _gain_from_training(evaluator, spec, weights, *trained)
     return {"score": (rerun["new"] or rerun["searched"])[objective]["score"], "rerun": rerun}
+
+
+def _stand_in_metrics(evaluator: Evaluator, name: str, part: Part) -> dict[str, float]:
+    """Score training rows as a validation set. Empty if they lack what only that set has, such as its answers."""
+    try:
+        metrics = evaluator.metrics(name, part)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return {}
+    return metrics if math.isfinite(metrics[f"{name}/loss"]) else {}
 
 
 def _gain_from_training(

@@ -6,17 +6,22 @@ from sweeps.programs.task.costs import costs_of, with_early_costs
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import LevelJob, TrainJob
 from sweeps.programs.task.rerunning import score_rerun
+from sweeps.protocol import RefitPlan
 from sweeps.results.retention import clear_run
 from trainables.data.new_rows import rerun_rows
+from trainables.data.parts import Fold
 from trainables.models.weights import read_weights
 from trainables.pruning.measure import measure_level
 from trainables.pruning.pruner import level_spec, level_weights, train_level
 from trainables.storage import Location
 from trainables.training.adapting import rebuild
 from trainables.training.evaluation import Evaluator, objective_reading
+from trainables.training.feed import Feed
 from trainables.training.loop import train as run_loop
 from trainables.training.parallel import Ranks
 from trainables.training.precision import torch_flags
+from trainables.training.schedules import total_steps
+from trainables.training.settings import TrainSettings
 from trainables.training.spec import Refit, RunResult
 
 
@@ -32,8 +37,8 @@ def train_run(inputs: JobInputs, job: TrainJob) -> dict[str, Any]:
     if job.rerun and job.fold is not None:
         metric = inputs.objective.metric
         if rows := rerun_rows(inputs.task, inputs.data, job.fold, metric, job.seed, job.rerun.keeps_validation):
+            length = _on_other_rows(job.rerun.length, inputs.spec(job.setup.train).train, fold, rows.fold)
             fold = rows.fold
-            length = job.rerun.length
     spec = inputs.spec(job.setup.train, job.seed, refit=length and Refit(*length))
     folder = Location(job.folder)
     if not job.resumes:
@@ -47,6 +52,17 @@ def train_run(inputs: JobInputs, job: TrainJob) -> dict[str, Any]:
         return _plain(result)
     figures = costs_of(inputs, job.setup.train, read_weights(folder / result.weights), job.costs, job.timed_rows)
     return _plain(result) | {"metrics": result.metrics | figures}
+
+
+def _on_other_rows(length: RefitPlan, settings: TrainSettings, fold: Fold, other: Fold) -> RefitPlan:
+    """Turn a length on `fold` into one on `other`. A run that `train.steps` ends keeps its updates, not its epochs."""
+    if not settings.steps or other.train is fold.train:
+        return length
+    before, now = (Feed(one, settings, seed=0, rank=0, ranks=1, min_rows=1).steps_per_epoch for one in (fold, other))
+    if total_steps(settings, before) < settings.steps:
+        return length
+    ratio = before / now
+    return RefitPlan(length.epochs * ratio, tuple((epoch * ratio, rate) for epoch, rate in length.rates))
 
 
 def _start_afresh(folder: Location, ranks: Ranks) -> None:

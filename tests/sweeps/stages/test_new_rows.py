@@ -170,3 +170,40 @@ def test_a_sweep_that_began_in_format_1_reruns_on_its_validation_rows(tmp_path):
     assert summary["confirmation"]["finalists"][0]["scores"][0] == pytest.approx(alone.score)
     assert summary["against_baseline"]["judged_on"] == "seeds"
     assert any(line.startswith("Only the seeds were fresh") for line in search_verdict(summary))
+
+
+@pytest.mark.parametrize("use", ["batch[3]", "(batch[3] if len(batch) > 3 else batch[2] * torch.nan)"])
+def test_training_rows_that_cannot_be_scored_leave_the_verdict_to_the_validation_set(tmp_path, use):
+    space = watched(tmp_path, own="alike")
+    code = WATCHED.replace("one[200:] for one in columns", "one[200:] for one in (*columns, y)")
+    answers = f"(1 if model.training else 1 + 0 * {use}.sum())"
+    (tmp_path / "watched.py").write_text(code.replace("batch[0]), batch[2])", f"batch[0]), batch[2]) * {answers}"))
+    summary = read_json(sweep_inline(space) / "summary.json")
+    assert (summary["against_baseline"]["outcome"], summary["confirmation"]["rows"]) == ("better", "searched")
+
+
+@pytest.mark.parametrize(("epochs", "updates"), [("null", {30}), (2, {24, 20, 16})])
+def test_a_rerun_on_fewer_rows_keeps_the_updates_of_a_run_that_its_steps_end(tmp_path, epochs, updates):
+    space = watched(tmp_path, rates=(0.003, 0.01))
+    (tmp_path / "watched.py").write_text(WATCHED.replace("labels=y,", "times=torch.arange(300),"))
+    last = {}
+
+    def collect(job, event):
+        if event.kind == "reports" and job.rerun:
+            last[job.label] = event.content[-1]["step"]
+
+    words = f"train.epochs={epochs}", f"train.steps={30 if epochs == 'null' else 99}", "train.batch_size=16"
+    sweep_inline(space, *words, "finalist_seeds=3", pool=InlinePool(on_event=collect))
+    assert set(last.values()) == updates
+
+
+def test_a_trial_is_not_on_the_front_for_an_objective_that_it_leaves_undefined(tmp_path):
+    space = watched(tmp_path, rates=(1e-4, 0.03))
+    score = """
+    def score(self, predictions, targets):
+        accuracy = (predictions.argmax(1) == targets).float().mean()
+        return {"f1": accuracy if accuracy > 0.7 else torch.nan}
+"""
+    (tmp_path / "watched.py").write_text(WATCHED + score)
+    folder = sweep_inline(space, "objective=[val/loss,val/f1]", "stopping=none", "finalists=0")
+    assert read_json(folder / "summary.json")["pareto"] == [1]
