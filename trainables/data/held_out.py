@@ -26,17 +26,21 @@ PROBED_CLASSES = 200
 
 
 def refuse_random_rows(name: str, read: Callable[[np.ndarray], Any], indices: np.ndarray) -> None:
-    """Read batches of a held-out set twice, and refuse it if they differ.
+    """Refuse a held-out set that `has_random_rows`."""
+    if has_random_rows(read, indices):
+        raise _random_rows_error(name)
+
+
+def has_random_rows(read: Callable[[np.ndarray], Any], indices: np.ndarray) -> bool:
+    """Read batches of these rows twice, and tell whether they differ.
 
     Masking tokens is let through. It changes only whole numbers, the targets among them, so it poses the question
     and does not distort the row. Evaluation seeds it alike for every model.
     """
     try:
-        is_random = _reads_differently(read, indices, min(BATCH_ROWS, len(indices)))
+        return _reads_differently(read, indices, min(BATCH_ROWS, len(indices)))
     except (RuntimeError, ValueError, AssertionError):  # rows that differ in size train one at a time
-        is_random = _reads_differently(read, indices, 1)
-    if is_random:
-        raise _random_rows_error(name)
+        return _reads_differently(read, indices, 1)
 
 
 def _reads_differently(read: Callable[[np.ndarray], Any], indices: np.ndarray, size: int) -> bool:

@@ -7,12 +7,14 @@ from typing import Any
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import TrainJob
 from sweeps.results.records import Rerun
+from trainables.data.held_out import has_random_rows
 from trainables.data.new_rows import RerunRows
 from trainables.data.parts import Part, RowPart
 from trainables.errors import is_out_of_memory
 from trainables.intervals import Reading, difference_of
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.storage import Location
+from trainables.task import Rows
 from trainables.training.adapting import rebuild, starting_model
 from trainables.training.evaluation import Evaluator
 from trainables.training.parallel import Ranks
@@ -27,8 +29,7 @@ def score_rerun(inputs: JobInputs, job: TrainJob, spec: RunSpec, rows: RerunRows
     objective = spec.objective.metric
     name = objective.partition("/")[0]
     wanted = [metric for metric in job.rerun.metrics if metric.partition("/")[0] == name]
-    start = spec.train.init_from
-    if start and isinstance(rows.new, RowPart) and rows.searched and has_trained_on(start, rows.new):
+    if isinstance(rows.new, RowPart) and rows.searched and _would_mislead(inputs, spec, rows.new):
         rows = dataclasses.replace(rows, new=None)
     alone = Ranks(device=inputs.ranks.device)
     weights = read_weights(file)
@@ -58,6 +59,15 @@ def score_rerun(inputs: JobInputs, job: TrainJob, spec: RunSpec, rows: RerunRows
         model.cpu()
         rerun["learnt"] = _gain_from_training(evaluator, spec, weights, *trained)
     return {"score": (rerun["new"] or rerun["searched"])[objective]["score"], "rerun": rerun}
+
+
+def _would_mislead(inputs: JobInputs, spec: RunSpec, new: RowPart) -> bool:
+    """Whether the starting weights have trained on these training rows, or their dataset augments them."""
+    if (start := spec.train.init_from) and has_trained_on(start, new):
+        return True
+    source = inputs.data.source
+    is_noise_scored = isinstance(source, Rows) and source.noisy
+    return not (new.plain_tensors or is_noise_scored) and has_random_rows(new.read, new.indices)
 
 
 def _stand_in_metrics(evaluator: Evaluator, name: str, part: Part) -> dict[str, float]:

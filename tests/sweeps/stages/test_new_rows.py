@@ -207,3 +207,19 @@ def test_a_trial_is_not_on_the_front_for_an_objective_that_it_leaves_undefined(t
     (tmp_path / "watched.py").write_text(WATCHED + score)
     folder = sweep_inline(space, "objective=[val/loss,val/f1]", "stopping=none", "finalists=0")
     assert read_json(folder / "summary.json")["pareto"] == [1]
+
+
+AUGMENTED = """
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, number, y = super().__getitem__(index)
+        return x + 0.3 * torch.randn_like(x), number, y
+"""
+
+
+def test_training_rows_that_their_dataset_augments_do_not_stand_in_for_a_validation_set(tmp_path):
+    space = watched(tmp_path, own="alike")
+    code = WATCHED.replace("TensorDataset(*(one[:200]", "Augmented(*(one[:200]")
+    (tmp_path / "watched.py").write_text(code + AUGMENTED)
+    summary = read_json(sweep_inline(space, "finalist_seeds=2") / "summary.json")
+    assert summary["confirmation"]["rows"] == "searched"
