@@ -54,7 +54,23 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
 
 def own_copy(row: Any) -> Any:
     """Copy a row or a batch, so that code which changes it in place leaves the original as it is."""
-    return map_leaves(row, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf))
+    return map_leaves(row, _own_leaf)
+
+
+def _own_leaf(leaf: Any) -> Any:
+    """Copy an array, or an object with the arrays that it holds. Objects within an object stay shared."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    own = copy.copy(leaf)
+    if own is not leaf:
+        for name, value in list(getattr(own, "__dict__", {}).items()):
+            if isinstance(value, Tensor | np.ndarray | list | dict):
+                vars(own)[name] = map_leaves(value, _own_array)
+    return own
+
+
+def _own_array(leaf: Any) -> Any:
+    return _own_leaf(leaf) if isinstance(leaf, Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def tensors_in(batch: Any) -> list[Tensor]:

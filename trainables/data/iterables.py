@@ -25,6 +25,13 @@ def is_iterable(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset)
 
 
+class KeptRows(list[Any]):
+    """Rows in memory. Each reading gives a new row, as the iterable did, so `collate` may change it."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return own_copy(super().__getitem__(index))
+
+
 @dataclass(frozen=True, eq=False)
 class IterablePart:
     """An iterable dataset to train on, with what makes a training batch of its rows."""
@@ -33,9 +40,13 @@ class IterablePart:
     collate: Any = None
     transform: Callable[[Any], Any] | None = None
 
-    @property
+    @cached_property
     def has_length(self) -> bool:
-        return hasattr(self.dataset, "__len__")
+        try:
+            len(self.dataset)
+        except (TypeError, NotImplementedError):  # a wrapper, such as `ChainDataset`, has one only if its parts do
+            return False
+        return True
 
     @cached_property
     def length(self) -> int:
@@ -54,7 +65,7 @@ class IterablePart:
     def first_rows(self, count: int, epoch: int = 0) -> list[Any]:
         """Read the start of a pass."""
         seed_all(derive(Purpose.DRAW, epoch))
-        return [own_copy(row) for row in itertools.islice(self._rows(epoch), count)]
+        return KeptRows(map(own_copy, itertools.islice(self._rows(epoch), count)))
 
     def read_pass(self, epoch: int, seed: int, size: int, min_rows: int) -> Iterator[list[Any]]:
         """Yield one pass, `size` rows at a time. A rest of fewer than `min_rows` joins the rows before it."""

@@ -24,6 +24,7 @@ from trainables.checks.files import FileChecks, LeftOut, brief
 from trainables.data.batches import tensors_in
 from trainables.export.calls import NotCalled, first_call, plain, quietly, seeded
 from trainables.models.huggingface import is_peft_model, is_transformers_model
+from trainables.models.state import in_mode
 from trainables.models.surgery import Surgery
 from trainables.models.weights import Weights
 from trainables.storage import Location, StorageError
@@ -152,14 +153,14 @@ def _outputs_of_both(checks: FileChecks, path: str, loaded: nn.Module) -> tuple[
     """Return the outputs of the part at this path and of a loaded module on one batch, and the gap that is rounding."""
     evaluator = checks.evaluator
     device = evaluator.ranks.device
-    part = evaluator.model.eval().get_submodule(path)
+    part = in_mode(evaluator.model).get_submodule(path)
     tolerance = tolerance_of(part)
     batch = evaluator.place(next(checks.rows.batches(evaluator.settings.validation_rows)))
     # Autocast would only blur the comparison, unless the weights themselves are in half precision.
     with autocast(evaluator.settings, device) if tolerance is IN_HALF_PRECISION else contextlib.nullcontext():
         args, kwargs = first_call(part, lambda: evaluator.task.loss(evaluator.model, batch))
         expected = seeded(part, *args, **kwargs)
-        found = seeded(loaded.to(device).eval(), *args, **kwargs)
+        found = seeded(in_mode(loaded.to(device)), *args, **kwargs)
     return _without_loss(expected), _without_loss(found), tolerance.outputs
 
 

@@ -38,14 +38,22 @@ def select(names: Iterable[str], patterns: Sequence[str], setting: str) -> list[
 
 
 def select_blocks(model: nn.Module, patterns: Sequence[str], setting: str) -> dict[str, nn.Module]:
-    """The outermost modules that the patterns match, by path. A `ModuleList` stands for its items."""
+    """The outermost modules that the patterns match, by path. A list of blocks stands for its items."""
     modules = dict(model.named_modules())
-    called = [path for path, module in modules.items() if path and type(module).forward is not nn.Module.forward]
+    called = [path for path, module in modules.items() if path and not _only_lists_blocks(module)]
     found: dict[str, nn.Module] = {}
     for path in select(called, patterns, setting):
         if not inside(path, found):
             found[path] = modules[path]
     return found
+
+
+def _only_lists_blocks(module: nn.Module) -> bool:
+    """Tell whether this is a container that is never called, or a `Sequential` of blocks of one class."""
+    if type(module).forward is not nn.Sequential.forward:
+        return type(module).forward is nn.Module.forward
+    blocks = list(module.children())
+    return len(blocks) > 1 and len(set(map(type, blocks))) == 1 and all(block._modules for block in blocks)
 
 
 def inside(name: str, modules: Iterable[str]) -> bool:

@@ -1,6 +1,7 @@
 """What a model holds besides parameters of a fixed shape: its modes, buffers that grow, and plain attributes."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,22 @@ def restore_modes(modes: Modes) -> None:
     for module, training in modes:
         if module.training != training:
             module.train(training)
+
+
+def in_mode(model: nn.Module, training: bool = False) -> nn.Module:
+    """Put the model in eval or training mode, and return it. A model's own `train` often returns nothing."""
+    if training:
+        model.train()
+    else:
+        model.eval()
+    return model
+
+
+def copy_model(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """Copy all but the `shared` tensors. `deepcopy` alone refuses computed attributes, such as weight norm's weight."""
+    held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    computed = {id(value): value.detach().clone() for value in held if not value.is_leaf}
+    return copy.deepcopy(model, computed | {id(tensor): tensor for tensor in shared})
 
 
 def is_dense(value: Any) -> bool:

@@ -39,6 +39,14 @@ def ranks_per_output(scores: Tensor, inputs_first: bool) -> Tensor:
     return ranks.transpose(0, 1) if inputs_first else ranks
 
 
+def on_scale_of(measured: Sequence[Tensor], weights: Tensors) -> dict[str, Tensor]:
+    """Give the weights the measured scores of the same quantile. They then go by magnitude, at the others' share."""
+    scale = torch.cat([scores.abs().flatten() for scores in measured]).sort().values
+    ranks = torch.cat([weight.abs().flatten() for weight in weights.values()]).argsort(stable=True).argsort()
+    parts = scale[ranks * len(scale) // len(ranks)].split([weight.numel() for weight in weights.values()])
+    return {name: part.view(weights[name].shape) for name, part in zip(weights, parts, strict=True)}
+
+
 @dataclass(frozen=True)
 class Criterion:
     """How single weights are ranked.

@@ -5,7 +5,6 @@ That is tried on the user's model, block by block.
 """
 
 import contextlib
-import copy
 import math
 import re
 import warnings
@@ -20,6 +19,7 @@ from trainables.errors import SettingError
 from trainables.models.huggingface import is_transformers_model
 from trainables.models.layers import name_layers
 from trainables.models.patterns import inside, select
+from trainables.models.state import copy_model, in_mode
 from trainables.models.surgery import Surgery, name_after, replay_cuts
 from trainables.pruning.example import Example
 from trainables.pruning.levels import Cut
@@ -46,7 +46,7 @@ class BlockCutter:
     """`cuts` made `model` out of `uncut`, which sparsity and the patterns refer to. Cuts are checked on `example`."""
 
     def __init__(self, model: nn.Module, uncut: nn.Module, cuts: Sequence[Surgery], example: Example, cut: Cut) -> None:
-        self.model = model.eval()
+        self.model = in_mode(model)
         self.example = example
         self.cut = cut
         self.copies = example.task.copies(model)
@@ -56,7 +56,7 @@ class BlockCutter:
         paths = [block.path for block in repeated]
         wanted = set(select(paths, cut.include, "pruning.include") if cut.include else paths)
         wanted -= set(select(paths, cut.exclude, "pruning.exclude"))
-        removable = self._removable(uncut.eval(), repeated)
+        removable = self._removable(in_mode(uncut), repeated)
         stacks = {block.stack for block in removable}
         self.counted = [block.path for block in repeated if block.stack in stacks]
         self.wanted = [block.path for block in removable if block.path in wanted]
@@ -106,17 +106,23 @@ class BlockCutter:
         """Score each block by the loss without it or, for `taylor`, by its weights times their gradients."""
         if self.cut.random:
             return dict(zip(blocks, torch.rand(len(blocks), generator=generator).tolist(), strict=True))
-        harm = dict.fromkeys(blocks, 0.0)
-        for example in examples:
-            gradients = example.gradients(self.model) if self.cut.criterion == "taylor" else None
+        harm = self._gradient_products(blocks, examples) if self.cut.criterion == "taylor" else {}
+        if len(harm) < len(blocks):  # no gradient reaches a block that runs under `no_grad`
             for path, block in blocks.items():
-                if gradients is None:
-                    with bypassed(self.model.get_submodule(block.path)):
-                        harm[path] += float(sum(example.losses(self.model)))
-                    continue
+                with bypassed(self.model.get_submodule(block.path)):
+                    harm[path] = sum(example.mean_loss(self.model) for example in examples)
+        return {path: math.inf if math.isnan(harm[path]) else harm[path] for path in blocks}
+
+    def _gradient_products(self, blocks: Mapping[str, Block], examples: Sequence[Example]) -> dict[str, float]:
+        """Sum the weights times their gradients in each block that has any."""
+        products: dict[str, float] = {}
+        for example in examples:
+            gradients = example.gradients(self.model)
+            for path, block in blocks.items():
                 for name in (name for name in gradients if inside(name, [block.path])):
-                    harm[path] += float((gradients[name] * self.model.get_parameter(name).detach()).abs().sum())
-        return {path: math.inf if math.isnan(value) else value for path, value in harm.items()}
+                    product = (gradients[name] * self.model.get_parameter(name).detach()).abs().sum()
+                    products[path] = products.get(path, 0.0) + float(product)
+        return products
 
     def _removable(self, model: nn.Module, blocks: Sequence[Block]) -> list[Block]:
         """Return the blocks that pass the check: not a stage around such blocks, nor a layer within a residual one."""
@@ -186,10 +192,8 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
 
 def _sharing_weights(model: nn.Module, besides: Block) -> nn.Module:
     """Copy a model cheaply: only this block's weights are its own."""
-    shared = {id(weight): weight for weight in model.parameters()}
-    for weight in model.get_submodule(besides.path).parameters():
-        del shared[id(weight)]
-    return copy.deepcopy(model, shared)
+    own = set(map(id, model.get_submodule(besides.path).parameters()))
+    return copy_model(model, shared=(weight for weight in model.parameters() if id(weight) not in own))
 
 
 class NotBypassed(Exception):

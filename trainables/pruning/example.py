@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainables.data.batches import map_leaves, tensors_in
+from trainables.data.batches import own_copy, tensors_in
+from trainables.models.state import is_half
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.task import Task, overrides
 from trainables.training.evaluation import predict_pair
@@ -44,11 +45,17 @@ class Example:
     batch: Any
     loss_weights: Mapping[str, float] = field(default_factory=dict)
     pulse: Callable[[], None] = lambda: None
+    autocast_dtype: torch.dtype | None = None
+    """That of training. Only a model with weights in half precision runs under it, since others need no casts."""
 
     def losses(self, model: nn.Module) -> list[Tensor]:
         """The terms that training adds up."""
         terms = read_terms(self._call(self.task.loss, model), torch.device("cpu"))
         return [term.value for term in terms.values() if term.added]
+
+    def mean_loss(self, model: nn.Module) -> float:
+        """Return what training minimises, with each term at its weight."""
+        return self._call(self._mean_loss, model).item()
 
     def gradients(self, model: nn.Module) -> dict[str, Tensor]:
         """Return the loss's gradient for each parameter that it depends on, frozen or not. Overflows count as zero."""
@@ -58,7 +65,7 @@ class Example:
         try:
             with torch.enable_grad(), plain_kernels():
                 seed_all(derive(Purpose.PRUNE))
-                loss = self._mean_loss(model)
+                loss = self._run(self._mean_loss, model)
                 if not loss.requires_grad:
                     return {}
                 found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
@@ -68,9 +75,9 @@ class Example:
         pairs = zip(weights, found, strict=True)
         return {name: gradient.to_dense().nan_to_num(0, 0, 0) for name, gradient in pairs if gradient is not None}
 
-    def _mean_loss(self, model: nn.Module) -> Tensor:
+    def _mean_loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Compute what training minimises, with its graph."""
-        terms = read_terms(self.task.loss(model, map_leaves(self.batch, lambda leaf: leaf)), torch.device("cpu"))
+        terms = read_terms(self.task.loss(model, batch), torch.device("cpu"))
         total = torch.zeros(())
         for name, (value, weight, added) in terms.items():
             if added and (weight is None or weight):
@@ -89,5 +96,12 @@ class Example:
         self.pulse()
         seed_all(derive(Purpose.PRUNE))
         with plain_kernels():
-            # The containers are copied, since a task may pop its labels from the batch.
-            return without_gradients(lambda: method(model, map_leaves(self.batch, lambda leaf: leaf)))
+            return without_gradients(lambda: self._run(method, model))
+
+    def _run(self, method: Any, model: nn.Module) -> Any:
+        batch = own_copy(self.batch)  # a task may pop its labels from it, or work in place
+        half = next(filter(is_half, model.parameters()), None) if self.autocast_dtype else None
+        if half is None:
+            return method(model, batch)
+        with torch.autocast(half.device.type, self.autocast_dtype, cache_enabled=False):
+            return method(model, batch)

@@ -71,11 +71,22 @@ class Level:
         # `identity` holds the content of `init_from`, whose path may move.
         described["train"] = identifying_values(TrainSettings, self.train) | {"init_from": None}
         described |= {"parent": self.parent and self.parent.key, "source": self.source is not None}
-        return f"{self.number:02d}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]}"
+        text = json.dumps(described, sort_keys=True, default=_as_json)
+        return f"{self.number:02d}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
     @property
     def dense(self) -> "Level":
         return self.parent.dense if self.parent else self
+
+
+def _as_json(value: Any) -> Any:
+    """Turn numpy's values into plain ones, and refuse other objects, by which no level could be found again."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise SettingError(
+        f"The train settings hold a {type(value).__name__}, and pruning can only record numbers and text.",
+        way_out="Name a scheduler's function instead, as in {'_target_': 'module.function', '_partial_': True}.",
+    )
 
 
 @dataclass(frozen=True)

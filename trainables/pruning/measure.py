@@ -16,6 +16,7 @@ from trainables.export.timing import Call, time_in_turns
 from trainables.models.layers import layer_name, name_layers
 from trainables.models.masks import sparsity
 from trainables.models.patterns import inside
+from trainables.models.state import in_mode
 from trainables.models.weights import Weights
 from trainables.pruning.example import Example
 from trainables.pruning.maskable import ZEROS_LOST
@@ -48,7 +49,7 @@ def _time_models(
     step = task.predict
     with torch.no_grad(), autocast(evaluator.settings, device):
         try:
-            step(models[0].eval(), batch)
+            step(in_mode(models[0]), batch)
         except Exception:
             step = task.loss
 
@@ -58,7 +59,7 @@ def _time_models(
             torch.cuda.synchronize(device)
 
     def open_model(model: nn.Module) -> Call:
-        return partial(call, model.eval())
+        return partial(call, in_mode(model))
 
     openers = [partial(open_model, model) for model in models]
     with torch.set_grad_enabled(step == task.loss), autocast(evaluator.settings, device):

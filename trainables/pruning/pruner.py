@@ -1,7 +1,6 @@
 """Training one pruning level."""
 
 import contextlib
-import copy
 import dataclasses
 import fnmatch
 import warnings
@@ -21,6 +20,7 @@ from trainables.models.layers import layer_name, name_layers
 from trainables.models.lora import merged_state
 from trainables.models.masks import Masks, masks_of
 from trainables.models.patterns import UncutPattern, matches
+from trainables.models.state import copy_model, in_mode
 from trainables.models.surgery import Surgery, name_after, name_before, replay_cuts
 from trainables.models.weights import Weights, decode_state, read_weights
 from trainables.pruning import criteria
@@ -37,11 +37,12 @@ from trainables.seeds import Purpose, derive, generator, seed_all
 from trainables.settings import Objective, parse
 from trainables.storage import Location
 from trainables.task import PruneGroup, Task
-from trainables.training.adapting import fresh_model, load_exactly, starting_model, whole_weights
+from trainables.training.adapting import fresh_model, frozen_modules, load_exactly, starting_model, whole_weights
 from trainables.training.checkpoints import Checkpoints
 from trainables.training.evaluation import predict_pair
 from trainables.training.loop import train
 from trainables.training.parallel import Ranks
+from trainables.training.precision import HALF
 from trainables.training.settings import TrainSettings
 from trainables.training.setup import fit_state, is_sharded_run
 from trainables.training.spec import Callbacks, Refit, RunResult, RunSpec
@@ -134,13 +135,20 @@ class LevelPruner:
             model, _ = starting_model(self.task, state, self.settings, self.seed)
         if level.start != "trained":
             replay_cuts(model, self.cuts)
-        elif level.cut and level.cut.measure_norms and batch_norms(model):
+        elif level.cut and level.cut.measure_norms and (norms := self._unfrozen_norms(model)):
             Masks(model, self.task.copies(model), kept)
-            measure_norms(model.to(self.device), self._examples(NORM_ROWS, self.rows, self.device, shuffled=True))
+            examples = self._examples(NORM_ROWS, self.rows, self.device, shuffled=True)
+            measure_norms(model.to(self.device), norms, examples)
             model.cpu()
         if level.distill:
-            self.teacher = self._model(state, self.weights_of(level.dense)).to(self.device).eval().requires_grad_(False)
+            self.teacher = in_mode(self._model(state, self.weights_of(level.dense))).to(self.device)
+            self.teacher.requires_grad_(False)
         return model, kept
+
+    def _unfrozen_norms(self, model: nn.Module) -> list[nn.Module]:
+        """Return the batch norms whose statistics follow the training rows."""
+        frozen = set(frozen_modules(self.task, model, self.for_cut_model(self.settings)))
+        return [norm for norm in batch_norms(model) if norm not in frozen]
 
     def for_cut_model(self, settings: TrainSettings) -> TrainSettings:
         """Blocks are numbered anew when others go, so patterns keep going by the names in the uncut model."""
@@ -184,7 +192,8 @@ class LevelPruner:
             self.inputs_first = {name for name in self.names if input_dimension(model, name) == 0}
             self.norms = self._norms(model.cpu(), self.names)
             if self.norms is not None and (unseen := [name for name in self.names if name not in self.norms]):
-                note = dict.fromkeys(map(layer_name, unseen), "no input to them was seen")
+                missing = "gradient" if criteria.CRITERIA[cut.criterion].by_gradients else "input"
+                note = dict.fromkeys(map(layer_name, unseen), f"no {missing} to them was seen")
                 warnings.warn(f"Some layers are pruned by magnitude alone: {name_layers(note)}.", stacklevel=1)
         return model, kept if level.gradual else self.masks_at(level.sparsity, model, kept, 0)
 
@@ -200,7 +209,8 @@ class LevelPruner:
             if shuffled:
                 indices = np.random.default_rng(derive(Purpose.PRUNE)).permutation(indices)
             part = dataclasses.replace(part, indices=indices)
-        return [Example(self.task, batch, self.settings.loss_weights, self.pulse) for batch in part.batches(size)]
+        half = HALF.get(self.settings.precision)
+        return [Example(self.task, batch, self.settings.loss_weights, self.pulse, half) for batch in part.batches(size)]
 
     def _calibration(self) -> list[Example]:
         """Return the batches on which the criterion measures, on the level's device."""
@@ -217,7 +227,7 @@ class LevelPruner:
         if cut.random or not (criterion.by_inputs or criterion.by_gradients):
             return None
         measure = input_norms if criterion.by_inputs else gradient_norms
-        norms = measure(model.to(self.device).eval(), self._calibration(), names)
+        norms = measure(in_mode(model.to(self.device)), self._calibration(), names)
         model.cpu()
         # On a GPU, gradients differ in their last bits from rank to rank.
         return self.ranks.agree({name: norm.cpu() for name, norm in norms.items()})
@@ -255,7 +265,7 @@ class LevelPruner:
         self, model: nn.Module, uncut: nn.Module, cut: Cut, random: torch.Generator
     ) -> tuple[list[Surgery], float]:
         """Each rank tries the cuts on a copy, and all then make the leader's."""
-        trial = copy.deepcopy(model).to(self.device)
+        trial = copy_model(model).to(self.device)
         uncut.to(self.device)
         cutter = BlockCutter(trial, uncut, self.cuts, self._examples(2, 2, self.device)[0], cut)
         cuts = cutter.remove(self.level.sparsity, random, self._calibration())
@@ -293,6 +303,8 @@ class LevelPruner:
             return {**kept, **criteria.block_masks(chosen, kept, sparsity, cut, random, self.inputs_first)}
         if criteria.CRITERIA[cut.criterion].by_inputs:
             chosen = {name: criteria.ranks_per_output(own, name in self.inputs_first) for name, own in chosen.items()}
+        elif self.norms and (unseen := {name: own for name, own in chosen.items() if name not in self.norms}):
+            chosen |= criteria.on_scale_of([chosen[name] for name in self.norms], unseen)
         return {**kept, **criteria.magnitude_masks(chosen, kept, sparsity, cut, random, needed)}
 
     def _cuts_due(self, step: int, total: int) -> int:

@@ -14,6 +14,7 @@ from trainables.models.masks import Masks, masks_of
 from trainables.models.patterns import inside, matches, select
 from trainables.models.state import (
     Modes,
+    in_mode,
     is_dense,
     is_half,
     load_state,
@@ -227,6 +228,12 @@ def adapt(task: Task, model: nn.Module, settings: TrainSettings, seed: int) -> A
     return Adapted(model, still, frozen, base, read_modes(model))
 
 
+def frozen_modules(task: Task, model: nn.Module, settings: TrainSettings) -> list[nn.Module]:
+    """Return the modules that `train.freeze` or `train.lora` would freeze, without freezing them."""
+    held = _parameters_to_freeze(model, settings, task.copies(model))
+    return _frozen_modules(model, set(map(id, held)), settings)
+
+
 def _parameters_to_freeze(model: nn.Module, settings: TrainSettings, copies: Collection[str]) -> list[nn.Parameter]:
     """Return the parameters that `train.freeze` or `train.lora` freezes, less those of `train.unfreeze`."""
     if not (settings.freeze or settings.lora):
@@ -303,4 +310,4 @@ def rebuild(task: Task, weights: Weights, origin: object) -> nn.Module:
             if saved is not None and (saved.shape, saved.dtype) == (parameter.shape, parameter.dtype):
                 parameter.data = saved
     load_exactly(model, weights, str(origin))
-    return model.eval()
+    return in_mode(model)

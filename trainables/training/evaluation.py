@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from trainables.calling import TARGET_KEYS, without_caches
 from trainables.csv_text import table_csv
-from trainables.data.batches import Placement, join_rows, to_host
+from trainables.data.batches import Placement, join_rows, own_copy, to_host
 from trainables.data.parts import DrawnPart, Fold, Part, RowPart
 from trainables.errors import SettingError, is_out_of_memory
 from trainables.graphs import is_graph
 from trainables.intervals import PARTS, Reading, bare, jackknife
+from trainables.models.state import in_mode
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.storage import Location
 from trainables.task import Task, overrides
@@ -160,12 +161,13 @@ class Evaluator:
         }
 
     def _measure(self, batch: Any, rows: int) -> "_Measured":
-        terms = read_terms(self.task.loss(self.model, batch), self.ranks.device)
+        is_scored = overrides(self.task, "score")
+        # The loss or the model may change its batch, which `predict` then needs as it was.
+        terms = read_terms(self.task.loss(self.model, own_copy(batch) if is_scored else batch), self.ranks.device)
         sums = {
             key: (value.item() * rows, rows) if weight is None else (value.item(), weight.item())
             for key, (value, weight, _) in terms.items()
         }
-        is_scored = overrides(self.task, "score")
         return _Measured(kinds(terms), sums, to_host(predict_pair(self.task, self.model, batch)) if is_scored else None)
 
     def _combine(self, batches: Sequence["_Measured"], with_scores: bool = True) -> dict[str, float]:
@@ -224,7 +226,7 @@ def make_report(evaluator: Evaluator, fold: Fold, with_test: bool = True) -> Map
     data = {name: part for name, part in fold.for_report(evaluator.place).items() if with_test or name != "test"}
     seed_all(derive(Purpose.EVALUATE), evaluator.ranks.device)
     with torch.no_grad():
-        return evaluator.task.report(evaluator.model.eval(), data) or {}
+        return evaluator.task.report(in_mode(evaluator.model), data) or {}
 
 
 def make_level_report(evaluator: Evaluator, fold: Fold, levels: Iterable[tuple[float, Any]]) -> Mapping[str, Any]:

@@ -1,6 +1,7 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass.
 
-Nothing is wrapped or renamed. The second run starts from the first one's buffers and generators, and leaves no trace.
+Nothing is wrapped or renamed. The second run starts from the first one's arguments, buffers and generators, and leaves
+no trace.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trainables.data.batches import map_leaves, tensors_in
 from trainables.models.huggingface import is_transformers_model
 from trainables.models.state import is_dense
 
@@ -36,9 +38,21 @@ def _forward(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     if torch.compiler.is_compiling():  # the compiler itself keeps the second run from changing anything
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     second_run = _Rerun(block)
+    # The block or its caller may go on to change a dict, list or graph among the arguments.
+    given = [(args, kwargs)]
+    before = _new_containers(given[0])
+
+    def run(*_: Tensor) -> Any:
+        own_args, own_kwargs = given.pop() if given else _new_containers(before)
+        return forward(*own_args, **own_kwargs)
+
     return checkpoint(
-        forward, *args, use_reentrant=False, context_fn=lambda: (contextlib.nullcontext(), second_run), **kwargs
+        run, *tensors_in(before), use_reentrant=False, context_fn=lambda: (contextlib.nullcontext(), second_run)
     )
+
+
+def _new_containers(arguments: Any) -> Any:
+    return map_leaves(arguments, lambda leaf: leaf)
 
 
 class _Rerun:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import PolynomialLR, ReduceLROnPlateau
 
 from trainables.directions import known_mode
 from trainables.errors import SettingError, nearest
@@ -89,6 +89,8 @@ class TorchScheduler:
         known = {"optimizer": self.optimizer, "max_lr": self.rate}
         if "steps_per_epoch" not in arguments:
             known |= dict.fromkeys(LENGTH_ARGUMENTS, self.length)
+        if target is PolynomialLR:  # elsewhere, this is the length of a warm-up
+            known["total_iters"] = self.length
         return target(**{name: item for name, item in known.items() if name in taken} | arguments)
 
 

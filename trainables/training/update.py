@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainables.data.batches import Placement
+from trainables.data.batches import Placement, own_copy
 from trainables.errors import SettingError, is_out_of_memory
 from trainables.models.masks import Masks
 from trainables.models.shards import local
@@ -125,11 +125,11 @@ class Updater:
         self.metric_totals.name_terms(list(layout), added)
 
     def _rehearse(self, batches: list[Any], seed: int) -> list[dict[str, Term]]:
-        """Return the terms that these batches will give, without leaving a trace in the model."""
+        """Return the terms that these batches will give, without leaving a trace in them or in the model."""
 
         def compute() -> list[dict[str, Term]]:
             seed_all(seed, self.ranks.device)
-            return [self._terms(batch) for batch in batches]
+            return [self._terms(own_copy(batch)) for batch in batches]
 
         with leaving_no_trace(self.model):
             return without_gradients(partial(self.parallel.call, compute))

@@ -112,3 +112,16 @@ def test_held_out_rows_that_also_train_are_refused():
     fit(Noting(Rows(rows.skip(20).shuffle(seed=0), val=rows.take(20))), {"steps": 1})
     with pytest.raises(SettingError, match="are also val rows"):
         fit(Noting(Rows(rows.shuffle(seed=0), val=rows.take(20))), {"steps": 1})
+
+
+def test_a_chain_of_iterables_without_a_len_is_counted():
+    task = Noting(Rows(Generated(lambda: range(3)) + Generated(lambda: range(3, 5)), val=VAL))
+    fit(task, {"epochs": 1})
+    assert task.seen == [[0, 1, 2, 3, 4]]
+
+
+def test_collate_may_take_the_held_out_rows_of_an_iterable_apart():
+    def collate(rows):
+        return {"x": torch.stack([row.pop("x") for row in rows])}
+
+    assert len(fit(Noting(Rows(Generated(lambda: range(5)), val=VAL, collate=collate)), {"epochs": 2}).history) == 2

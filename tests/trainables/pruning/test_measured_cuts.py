@@ -1,6 +1,7 @@
 """Cuts that look at training rows: `taylor`, batch norm's statistics, and whole blocks."""
 
 import copy
+import warnings
 from dataclasses import dataclass, field
 
 import pytest
@@ -176,3 +177,74 @@ def test_a_pattern_that_the_uncut_model_lacks_too_is_refused(cut):
 def test_what_is_no_chain_of_repeated_blocks_is_refused(cut, build, reason):
     with pytest.raises(SettingError, match=reason):
         cut(build(), structure="layers")
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics_through_a_cut(cut):
+    net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    model = cut(net, dense={"freeze": "0"}, structure="channels").fitted.model
+    assert not model[0].running_mean.any() and model[2].running_mean.all()
+
+
+def test_a_short_last_batch_counts_by_its_rows_in_batch_norms_statistics(cut):
+    norm = cut(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)), dense={"batch_size": 14}).fitted.model[0]
+    torch.testing.assert_close(norm.running_mean, X[:TRAINING].mean(0))
+
+
+class Probed(Counted):
+    def forward(self, x):
+        with torch.no_grad():
+            for block in self.blocks:
+                x = block(x)
+        return self.head(x)
+
+
+def test_taylor_ranks_otherwise_what_no_gradient_reaches(cut):
+    net = Probed(2.0, 2**-8, 1.0, 2**-4)
+    assert gains(cut(net, net, structure="layers", criterion="taylor")) == [2, 1]
+    with pytest.warns(UserWarning, match="by magnitude alone"):
+        model = cut(net, criterion="taylor").fitted.model
+    before, after = (torch.cat([block.inner.weight.abs() for block in one.blocks]) for one in (net, model))
+    assert after.count_nonzero() == 32 and after[after > 0].min() > before[after == 0].max()
+
+
+class TwoTerms(Given):
+    def loss(self, model, batch):
+        error = super().loss(model, batch)
+        return {"error": error, "opposed": -2 * error}
+
+
+def test_blocks_are_ranked_by_the_loss_with_its_weights(cut):
+    net = Counted(2.0, 2**-8, 1.0, 2**-4)
+    assert gains(cut(net, net, TwoTerms, {"loss_weights": {"opposed": 0}}, structure="layers")) == [2, 1]
+
+
+class InPlace(Given):
+    def loss(self, model, batch):
+        return F.mse_loss(model(batch[0].mul_(2)), batch[1])
+
+
+class OwnTrain(Counted):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class WeightNormed(Given):
+    def model(self, state):
+        model = Counted(2.0, 1.0)
+        model.head = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+        with warnings.catch_warnings(action="ignore"):
+            nn.utils.weight_norm(model.blocks[0].inner)
+        return model
+
+
+@pytest.mark.filterwarnings("ignore:Some layers stay whole")
+@pytest.mark.parametrize("structure", ["layers", "channels"])
+@pytest.mark.parametrize("style", ["loss in place", "train returns nothing", "weight norm", "half under autocast"])
+def test_recipes_in_other_styles_are_cut(cut, style, structure):
+    net = (OwnTrain if style == "train returns nothing" else Counted)(2.0, 1.0)
+    net.head = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    kind = {"loss in place": InPlace, "weight norm": WeightNormed}.get(style, Given)
+    dense = {"precision": "bf16", "lora": "inner"} if style == "half under autocast" else {}
+    net = kind(net.bfloat16() if dense else net).model({})
+    model = cut(net, kind=kind, dense=dense, structure=structure, criterion="taylor").fitted.model
+    assert len(model.blocks) == 1 if structure == "layers" else model.head[0].out_features == 4

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from tests.levels import each_level
-from tests.trainables.small import Small, assert_same, last_weights
+from tests.trainables.small import Net, Small, assert_same, last_weights
 from tests.trainables.training.shard_cases import Llama
 from trainables import SettingError, fit
 from trainables.fitting import read_arguments
+from trainables.models.patterns import select_blocks
 from trainables.training.parallel import Ranks
 from trainables.training.setup import set_up
 
@@ -65,3 +66,8 @@ def test_what_cannot_work_is_refused_by_name(settings, message):
 def test_pruning_that_needs_the_whole_model_in_mid_run_is_refused(pruning):
     with pytest.raises(SettingError, match="train.shard"):
         list(each_level(Small(), {"epochs": 1, "shard": "body"}, pruning))
+
+
+def test_a_sequence_of_alike_blocks_stands_for_its_items():
+    model = nn.ModuleDict({"blocks": nn.Sequential(Net(), Net()), "head": Net().body})
+    assert list(select_blocks(model, ["blocks", "head"], "train.recompute")) == ["blocks.0", "blocks.1", "head"]

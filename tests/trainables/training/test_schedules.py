@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.trainables.small import Small, run, series
-from trainables import SettingError, fit
+from trainables import SettingError, fit, prune
 from trainables.pruning.levels import level_training
 from trainables.pruning.settings import PruningSettings
 from trainables.settings import Objective
@@ -147,3 +147,15 @@ def test_plateau_matches_torch_on_a_metric_of_its_own(tmp_path, metric, mode):
         scheduler.step(value)
     assert series(result, "train/lr") == rates
     assert rates[-1] == 0.2
+
+
+def test_a_polynomial_decay_spans_the_run():
+    assert ours(schedule={"_target_": "torch.optim.lr_scheduler.PolynomialLR", "power": 0.9}) == torchs(
+        lambda optimizer: lr_scheduler.PolynomialLR(optimizer, 100, 0.9)
+    )
+
+
+def test_pruning_refuses_a_function_that_it_cannot_record():
+    schedule = {"_target_": "torch.optim.lr_scheduler.LambdaLR", "lr_lambda": lambda step: 0.9**step}
+    with pytest.raises(SettingError, match="hold a function.*_partial_"):
+        prune(Small(), "oneshot", {"epochs": 1, "schedule": schedule})

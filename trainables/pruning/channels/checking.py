@@ -1,6 +1,5 @@
 """The check of a cut: the smaller model must compute what the uncut one does with those channels zeroed."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainables.models.layers import layer_kinds
+from trainables.models.state import copy_model, in_mode
 from trainables.models.surgery import Surgery, replay_cuts, zero_cut_weights
 from trainables.pruning.channels.rules import DISTANCES, STATISTICS, reduced_dimensions
 from trainables.pruning.channels.wiring import Wiring
@@ -25,7 +25,7 @@ class CutCheck:
         self.model = model
         self.example = example
         self.trains = wiring.trains
-        zeroed = copy.deepcopy(model)
+        zeroed = copy_model(model)
         zero_cut_weights(zeroed, tensors)
         kept = [None if labels is None else ~dropped[wiring.units(labels)] for labels in wiring.statistics]
         with _KeptStatistics(kept):
@@ -35,12 +35,12 @@ class CutCheck:
 
     def fault(self, surgery: Surgery) -> str | None:
         """What is wrong with the model after this surgery, if anything."""
-        cut = copy.deepcopy(self.model)
+        cut = copy_model(self.model)
         try:
             replay_cuts(cut, [surgery])
             found = self._results(cut)
             if self.trains:
-                self.example.losses(cut.train())
+                self.example.losses(in_mode(cut, training=True))
         except Exception as error:
             return f"cutting it failed with {type(error).__name__}: {error}".splitlines()[0][:160]
         if len(found) != len(self.expected) or not all(map(self._close, found, self.expected)):
@@ -55,7 +55,7 @@ class CutCheck:
             if isinstance(output, Tensor):
                 sizes.append(output.detach().abs().sum(dtype=torch.float64))
 
-        for module in model.eval().modules():
+        for module in in_mode(model).modules():
             if isinstance(module, layer_kinds()):
                 module.register_forward_hook(note)
         return [*self.example.predictions(model), *self.example.losses(model), *sizes]

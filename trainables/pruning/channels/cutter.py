@@ -10,6 +10,7 @@ from trainables.errors import SettingError
 from trainables.models.huggingface import is_transformers_model, peft_parameters
 from trainables.models.layers import inputs_first, layer_kinds, layer_name, name_layers
 from trainables.models.patterns import inside, select
+from trainables.models.state import in_mode
 from trainables.models.surgery import Surgery, named_tensors, replay_cuts
 from trainables.pruning.channels.checking import CutCheck
 from trainables.pruning.channels.groups import Group, find_groups, marked, parameter_counts, squared_norms
@@ -29,7 +30,7 @@ class ChannelCutter:
     """`model` and `example` are on the CPU. `uncut` is the model at its full size, which sparsity refers to."""
 
     def __init__(self, model: nn.Module, uncut: nn.Module, example: Example, cut: Cut) -> None:
-        self.model = model.eval()
+        self.model = in_mode(model)
         self.example = example
         self.cut = cut
         self.full = {name: tensor.shape for name, tensor in named_tensors(uncut).items()}

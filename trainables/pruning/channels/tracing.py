@@ -1,7 +1,6 @@
 """Following every channel through the operations that a model really runs."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainables.data.batches import tensors_in
+from trainables.models.state import copy_model, in_mode
 from trainables.models.surgery import named_tensors
 from trainables.pruning.channels.labels import Labels, carries_channels
 from trainables.pruning.channels.rules import STATISTICS, Rules
@@ -33,7 +33,7 @@ def tensor_aliases(model: nn.Module, copies: Mapping[str, str]) -> dict[str, str
 
 def trace(model: nn.Module, example: Example) -> Wiring:
     """Run a copy of the model as the task does: to predict, to validate and to train."""
-    model = copy.deepcopy(model).eval()
+    model = in_mode(copy_model(model))
     tensors = named_tensors(model)
     aliases = tensor_aliases(model, example.task.copies(model))
     wiring = Wiring(tensors)
@@ -42,7 +42,7 @@ def trace(model: nn.Module, example: Example) -> Wiring:
         predictions = example.predictions(model)
         example.losses(model)
         with contextlib.suppress(ValueError):  # batch norm refuses to train on a single row
-            example.losses(model.train())
+            example.losses(in_mode(model, training=True))
             wiring.trains = True
     wiring.predicted = [labels for labels in map(tracer.labels.channels, predictions) if labels is not None]
     for path, module in model.named_modules():
