@@ -35,14 +35,14 @@ def _selected(tensor: Tensor, selections: Iterable[Any]) -> Tensor:
 def replay_cuts(model: nn.Module, cuts: Iterable[Surgery]) -> None:
     """Remove the recorded channels and blocks from a model of the uncut size, in place."""
     for surgery in cuts:
-        # Tied weights stay tied. Holding the old tensor keeps its id from being used again.
-        replaced: dict[int, tuple[Any, Any]] = {}
-        for name, selections in surgery["tensors"].items():
-            old = getattr(*owner(model, name))
+        # Tied weights stay tied, and a layer that has two names is cut once.
+        before = {name: getattr(*owner(model, name)) for name in surgery["tensors"]}
+        replaced: dict[int, Tensor] = {}
+        for name, old in before.items():
             if id(old) not in replaced:
-                new = _selected(old.detach(), selections)
-                replaced[id(old)] = old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            setattr(*owner(model, name), replaced[id(old)][1])
+                new = _selected(old.detach(), surgery["tensors"][name])
+                replaced[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            setattr(*owner(model, name), replaced[id(old)])
         for name, value in surgery["attributes"].items():
             setattr(*owner(model, name), tuple(value) if isinstance(value, list) else value)
         for path, changes in surgery.get("configs", {}).items():

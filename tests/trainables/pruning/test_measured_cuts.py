@@ -248,3 +248,10 @@ def test_recipes_in_other_styles_are_cut(cut, style, structure):
     net = kind(net.bfloat16() if dense else net).model({})
     model = cut(net, kind=kind, dense=dense, structure=structure, criterion="taylor").fitted.model
     assert len(model.blocks) == 1 if structure == "layers" else model.head[0].out_features == 4
+
+
+def test_a_layer_that_has_two_names_loses_its_channels_once(cut):
+    net = Counted(1.0)
+    net.hidden = nn.Linear(4, 8)
+    net.head = nn.Sequential(net.hidden, nn.ReLU(), nn.Linear(8, 2))
+    assert cut(net, structure="channels", exclude="blocks").fitted.model.hidden.weight.shape == (4, 4)
