@@ -102,6 +102,10 @@ class LevelPruner:
     def facts(self) -> dict[str, Any]:
         return {"cuts": self.cuts, "seed": self.seed} | ({} if self.lost is None else {"sparsity": self.lost})
 
+    @property
+    def dense_lr(self) -> float:
+        return parse(TrainSettings, self.level.dense.train, "train.").lr
+
     def weights_of(self, level: Level) -> Weights:
         return level_weights(self.folder, level)
 

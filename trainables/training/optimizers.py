@@ -18,9 +18,12 @@ from trainables.task import Task
 from trainables.training.settings import TrainSettings
 
 
-def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings) -> Optimizer:
-    """Build `train.optimizer` over the parameters that train, with a fused kernel where that is safe."""
-    groups = _groups(task, model, settings)
+def build_optimizer(task: Task, model: nn.Module, settings: TrainSettings, dense_lr: float) -> Optimizer:
+    """Build `train.optimizer` over the parameters that train, with a fused kernel where that is safe.
+
+    A group's own `lr` keeps its ratio to `dense_lr`, so a pruning level at a lower rate lowers it too.
+    """
+    groups = _groups(task, model, settings, dense_lr)
     fused = all(_can_fuse(parameter) for group in groups for parameter in group["params"])
     if isinstance(settings.optimizer, dict):
         return _own_optimizer(groups, settings, dict(settings.optimizer))
@@ -68,7 +71,7 @@ def _own_optimizer(groups: list[dict[str, Any]], settings: TrainSettings, argume
         raise SettingError(f"train.optimizer._target_={target} cannot be built: {error}.") from None
 
 
-def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[str, Any]]:
+def _groups(task: Task, model: nn.Module, settings: TrainSettings, dense_lr: float) -> list[dict[str, Any]]:
     """Group the parameters that train by the task's `param_groups` and by `train.lr_scales`."""
     trainable = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:
@@ -87,7 +90,7 @@ def _groups(task: Task, model: nn.Module, settings: TrainSettings) -> list[dict[
         if (index, scale) not in groups:
             options = {} if index is None else dict(own[index])
             # A group's own `lr` is its peak, and follows the schedule like the others.
-            scale_of_group = options.get("lr_scale", 1.0) * options.get("lr", settings.lr) / settings.lr
+            scale_of_group = options.get("lr_scale", 1.0) * options.get("lr", dense_lr) / dense_lr
             options["lr_scale"] = scale * scale_of_group
             if "weight_decay" not in options and not (isinstance(settings.optimizer, dict) and not _decays(settings)):
                 options.setdefault("weight_decay_scale", 1.0)

@@ -107,7 +107,7 @@ def set_up(spec: RunSpec, fold: Fold, ranks: Ranks, pruner: Pruner | None = None
     schedule = Schedule(settings, spec.objective, feed.steps_per_epoch)
     if not spec.refit and spec.last_step != 0:
         _check_settings(task, settings, fold, schedule, in_level=pruner is not None)
-    optimizer = build_optimizer(task, model, for_model)
+    optimizer = build_optimizer(task, model, for_model, pruner.dense_lr if pruner else settings.lr)
     return Setup(spec, fold, state, adapted, parallel, masks, optimizer, feed, schedule, pruner)
 
 

@@ -37,6 +37,10 @@ class Pruner(Protocol):
     def for_cut_model(self, settings: TrainSettings) -> TrainSettings:
         """The settings, with name patterns that choose the same parts in the model which `start` has returned."""
 
+    @property
+    def dense_lr(self) -> float:
+        """The dense run's `train.lr`, beside which the task's groups have their own rates."""
+
     def before_update(self, step: int, total: int, model: nn.Module, masks: Masks) -> None: ...
 
     def settled(self, step: int, total: int) -> bool:

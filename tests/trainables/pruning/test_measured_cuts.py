@@ -255,3 +255,14 @@ def test_a_layer_that_has_two_names_loses_its_channels_once(cut):
     net.hidden = nn.Linear(4, 8)
     net.head = nn.Sequential(net.hidden, nn.ReLU(), nn.Linear(8, 2))
     assert cut(net, structure="channels", exclude="blocks").fitted.model.hidden.weight.shape == (4, 4)
+
+
+class OwnRate(Given):
+    def param_groups(self, model):
+        return [{"params": model.parameters(), "lr": 0.5}]
+
+
+def test_fine_tuning_lowers_the_rate_that_a_group_has_of_its_own(cut):
+    net = nn.Linear(4, 2)
+    tuned = cut(net, kind=OwnRate, after="finetune", finetune_lr=0.1).fitted.model
+    assert (tuned.bias - net.bias).abs().tolist() == pytest.approx([0.05] * 2, rel=1e-4)  # Adam's first step
