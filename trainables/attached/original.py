@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainables.attached.calls import copy_of
 from trainables.calling import without_caches
 from trainables.data.batches import tensors_in
+from trainables.models.state import in_mode
 from trainables.own_loop import random_state, set_random_state
 from trainables.training.comparison import output_gap
 
@@ -49,7 +50,7 @@ class Original:
                 buffer.data = buffer.data.to(parameter.device)
             # Its own `eval` may change weights in place, as by merging an adapter.
             original.load_state_dict(copy.deepcopy(state), assign=True)
-            return original.eval()
+            return in_mode(original)
 
 
 def differs(expected: list[Tensor], output: Any, tolerance: float) -> bool:

@@ -24,6 +24,7 @@ from trainables.data.parts import Fold, RowPart
 from trainables.export.calls import filled, named_tensors, seeded
 from trainables.models.huggingface import is_cache
 from trainables.models.layers import owner
+from trainables.models.state import in_mode
 from trainables.task import Task
 
 TRAINING = "training"
@@ -193,7 +194,7 @@ class RecordedTask(Task):
         rows = 3 if _row_count(batch) == 2 else 2
         try:
             chosen = _gathered([(batch, row) for row in range(rows)])
-            outputs = seeded(self.predict, self.model({}).eval(), chosen)[0]
+            outputs = seeded(self.predict, in_mode(self.model({})), chosen)[0]
         except Exception:  # each model refuses a size in its own way
             return False
         return any(tensor.ndim and len(tensor) == rows for tensor in tensors_in(outputs))

@@ -18,6 +18,7 @@ from trainables.data.parts import Data
 from trainables.errors import SettingError
 from trainables.export.calls import seeded
 from trainables.export.hf import export_pretrained
+from trainables.models.state import in_mode
 from trainables.models.weights import fingerprint, read_weights
 from trainables.pruning.levels import Level
 from trainables.pruning.measure import compare_latency, example_batch, measure_level
@@ -120,7 +121,7 @@ def _as_one_call(task: RecordedTask) -> RecordedTask:
 
     whole = RecordedTask(task.template, of_whole(task.validation), of_whole(task.training), task.tokenizer, task.pulse)
     try:
-        seeded(whole.model({}).eval(), *first.args, **first.kwargs)
+        seeded(in_mode(whole.model({})), *first.args, **first.kwargs)
     except Exception as error:
         parts = " and ".join(call.path or "the model" for call in task.pattern[:2])
         reason = (

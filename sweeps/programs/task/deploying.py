@@ -14,6 +14,7 @@ from trainables.data.parts import Fold
 from trainables.errors import SettingError, import_extra
 from trainables.export.candidates import FORMS, Exporter, time_files
 from trainables.export.onnx import onnx_runtime
+from trainables.models.state import in_mode
 from trainables.models.weights import decode_state, read_weights
 from trainables.pruning.levels import Level
 from trainables.pruning.pruner import Rehearsal, level_spec
@@ -60,7 +61,7 @@ def _check(inputs: JobInputs, settings: TrainSettings, job: DeployCheckJob) -> A
         problem = f"deploy scores its files on validation rows, which objective.metric={metric} does not use."
         raise SettingError(problem, "objective.metric", "Rank on a val/ metric, or set deploy=none.")
     state = decode_state(fit_state(inputs.task, fold))
-    exporter = _exporter(inputs, settings, job, lambda: starting_model(inputs.task, state, settings, 0)[0].eval())
+    exporter = _exporter(inputs, settings, job, lambda: in_mode(starting_model(inputs.task, state, settings, 0)[0]))
     with tempfile.TemporaryDirectory() as folder:
         form, no_onnx = exporter.write(Location(folder), job.deploy.batch_size)
     cuts = {level.cut.structure: _try_cut(inputs, level, fold, state) for level in job.levels if level.cut}

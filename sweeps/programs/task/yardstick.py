@@ -12,6 +12,7 @@ from sweeps.programs.task.scoring import PROBED_ROWS, scoring_signature
 from sweeps.protocol import Yardstick
 from trainables.data.batches import tensors_in
 from trainables.data.parts import Fold, Part, some_rows
+from trainables.models.state import in_mode
 from trainables.row_fingerprints import rows_fingerprint
 from trainables.task import Stream
 from trainables.training.evaluation import Evaluator, predict_pair
@@ -47,7 +48,7 @@ def _with_loss(found: Yardstick, evaluator: Evaluator, fold: Fold, metric: str) 
     name, _, term = metric.partition("/")
     part = fold.sets.get("val" if name == fold.val_alias else name) or fold.sample(PROBED_ROWS)
     part = dataclasses.replace(some_rows(part, PROBED_ROWS), place=evaluator.place)
-    model = evaluator.model.eval()
+    model = in_mode(evaluator.model)
     batch = part.batch(*part.spans(PROBED_ROWS)[0])
     terms = without_gradients(lambda: read_terms(evaluator.task.loss(model, batch), evaluator.ranks.device))
     if term != "loss" and term not in terms:
