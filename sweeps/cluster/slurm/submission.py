@@ -46,13 +46,13 @@ def submit(given: Mapping[str, str], words: Sequence[str], loads_code: bool) -> 
     """Check a sweep, submit it with the `given` options of sbatch, and return the job's id."""
     options = _read_options(given)
     warning_seconds = _warning_seconds(options)
-    composed = _checked_sweep(words, loads_code)
+    composed, sweeps = _checked_sweep(words, loads_code)
     defaults = {"job-name": re.sub(r"[^\w.-]+", "-", composed.path.stem)}
     if "no-requeue" not in options:
         defaults["requeue"] = "true"
     if "output" not in options:
         defaults["output"] = os.path.join(_log_folder(composed).replace("%", "%%"), "slurm-%j.out")
-    cores = _cores_per_node(composed, options)
+    cores = max(_cores_per_node(sweep, options) for sweep in sweeps)
     if cores > 1 and not any(name.startswith(SIZING_OPTIONS) for name in options):
         defaults["cpus-per-task"] = str(cores)
     fixed = {"signal": f"B:{TIME_IS_UP.name.removeprefix('SIG')}@{warning_seconds}", "open-mode": "append"}
@@ -122,13 +122,14 @@ def limit_seconds(limit: str) -> float:
     return math.ceil(seconds / 60) * 60 or math.inf  # Slurm counts whole minutes, and 0 means no limit
 
 
-def _checked_sweep(words: Sequence[str], loads_code: bool) -> Composed:
-    """Refuse a bad sweep now, and not after hours in the queue."""
+def _checked_sweep(words: Sequence[str], loads_code: bool) -> tuple[Composed, list[Composed]]:
+    """Refuse a bad sweep now, and not after hours in the queue. Returns it, and the sweeps that it runs in turn."""
     overrides = parse_overrides(words)
     composed = compose(overrides)
     _refuse_secrets(words, overrides)
     arms = read_arms(overrides)
-    for sweep in [arm.composed for arm in arms] or [composed]:
+    sweeps = [arm.composed for arm in arms] or [composed]
+    for sweep in sweeps:
         check_platform_keys(open_program(sweep))
     if keys.get(composed.tree, "cluster.address"):
         raise SettingError("cluster.address would have no effect: the job starts a Ray of its own.", "cluster.address")
@@ -140,7 +141,7 @@ def _checked_sweep(words: Sequence[str], loads_code: bool) -> Composed:
                 load_config(overrides)
         except (SettingError, SpaceError) as error:
             raise SettingError(f"{error}\nIf only the job's nodes have what is missing, add check=false.") from None
-    return composed
+    return composed, sweeps
 
 
 def _refuse_secrets(words: Sequence[str], overrides: Sequence[Override]) -> None:

@@ -116,6 +116,7 @@ def test_a_secret_travels_only_in_the_environment(slurm, monkeypatch):
         ("slurm.nodes=2 workers=2", "--nodes=2", "--cpus-per-task"),
         ("slurm.nodes=2 workers=3 cpus=4", "--cpus-per-task=8", None),
         ("slurm.time=8:00:00 slots=6", "--cpus-per-task=6", None),
+        ("slurm.nodes=1 cpus=2 compare.a.workers=3 compare.b.cpus=4", "--cpus-per-task=6", None),
         ("slurm.gres=gpu:4 slots=4", "--gres=gpu:4", "--cpus-per-task"),
         ("slurm.time=4", "--signal=B:USR2@60", None),
         ("slurm.signal=@300", "--signal=B:USR2@300", None),
