@@ -4,6 +4,7 @@ A name is read as English is: its last word says what is measured, as in `depth_
 how it was averaged may follow, as in `f1_macro`. Any other name has no direction, and the user must give one.
 """
 
+import math
 import re
 from difflib import get_close_matches
 from typing import Literal
@@ -29,6 +30,16 @@ LOWER = _set("""
     kld divergence hausdorff chamfer wasserstein mmd deviance regret seconds latency joules bytes parameters nonzeros
     kl_div misclassification_rate miss_rate
 """)
+SHARES = _set("""
+    acc accuracy macc bacc top topk auc auroc auprc rocauc prauc aucpr aupr aucroc f1 f2 fscore fbeta fmeasure
+    precision recall sensitivity specificity tpr tnr ppv npv ap map iou miou dice mdice jaccard ndcg mrr hitrate
+    hit_rate exact_match bleu rouge rougel rougelsum rouge_l cindex nmi success_rate win_rate dice_coef dice_coefficient
+""")
+"""The measures that lie between 0 and 1, unless they are given in percent."""
+AT_MOST_ONE = _set("""
+    r2 rsquared explained_variance mcc matthews kappa qwk corr corrcoef correlation pearson pearsonr pearson_r spearman
+    spearmanr spearman_rho kendall kendalltau kendall_tau silhouette ssim msssim
+""")
 QUALIFIERS = _set("""
     train training val valid validation dev eval test epoch step last best final total all overall mean avg average
     macro micro weighted balanced score metric value at k top topk ema roc pr ms
@@ -50,6 +61,20 @@ def known_mode(metric: str) -> Mode | None:
     as_written = _words(metric)
     by_capitals = _words(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-zA-Z])", "_", metric))
     return _mode_of(as_written) or _mode_of(by_capitals)
+
+
+def known_range(metric: str) -> tuple[float, float]:
+    """Return the least and the most that the metric's name allows. An end that it leaves in doubt is infinite."""
+    if known_mode(metric) == "max":
+        words = _words(metric)
+        while words and words[-1] in QUALIFIERS - SHARES:
+            words.pop()
+        endings = {"_".join(words[-length:]) for length in (1, 2)}
+        if endings & SHARES:
+            return 0.0, 1.0
+        if endings & AT_MOST_ONE:
+            return -math.inf, 1.0
+    return -math.inf, math.inf
 
 
 def respelled(metric: str) -> str | None:

@@ -108,7 +108,8 @@ class Rounds:
     """How a confirmation goes. If `fixed`, all finalists run `most_seeds` seeds, and are tested once.
 
     If the costs come from the rows that picked the finalists, `picked_from` is the number of trials that those ranked.
-    With `keeps_all`, no finalist is dropped before the first test.
+    With `keeps_all`, no finalist is dropped before the first test. `limits` are the least and the most that a cost
+    can be.
     """
 
     baseline: int | None
@@ -118,6 +119,7 @@ class Rounds:
     picked_from: int | None = None
     keeps_all: bool = False
     rules: Rules = Rules()
+    limits: tuple[float, float] = (-math.inf, math.inf)
 
     def standing(self, results: Mapping[int, Sequence[Reading | None]]) -> Standing:
         """Work out where the confirmation stands, and which trials need another seed.
@@ -179,14 +181,15 @@ class Rounds:
         return Standing(estimates, comparison, seeds=seeds)
 
     def _estimate(self, trial: int, readings: Sequence[Reading], behind: bool) -> Estimate:
-        """A trial's mean over seeds, with its interval. That of a share, such as an accuracy, stays between 0 and 1."""
+        """A trial's mean over seeds, with its interval. That stays within the `limits`, if its costs do."""
         found = mean_of(readings)
         costs = tuple(reading["score"] for reading in readings)
         low = found.mean - found.reach(TAIL)
         high = found.mean + self._reach(found, TAIL)
-        if all(-1 <= cost <= 0 for cost in costs):
-            low = max(low, -1.0)
-            high = min(high, 0.0)
+        least, most = self.limits
+        if all(least <= cost <= most for cost in costs):
+            low = max(low, least)
+            high = min(high, most)
         return Estimate(trial, found.mean, low, high, behind, costs)
 
     def _alphas(self, seeds: int, finalists: int) -> tuple[float, float]:

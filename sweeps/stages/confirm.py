@@ -15,6 +15,7 @@ from sweeps.scheduling.status import Status
 from sweeps.search.confirmation import FORMAT_1_RULES, Rounds, Rules, Standing
 from sweeps.search.differences import choose_rows, difference, has_reading, judged_on, may_be_untrained, reading_of
 from sweeps.summary import Confirmed
+from trainables.directions import known_range
 from trainables.intervals import as_cost
 
 
@@ -117,6 +118,7 @@ class Confirm:
         settings = self.config.settings
         objective = self._objective
         rows = self._rows()
+        least, most = sorted(map(objective.cost, known_range(objective.metric)))
         rounds = Rounds(
             self._baseline,
             len(self._seeds()),
@@ -125,6 +127,7 @@ class Confirm:
             picked_from=self._trials if rows == "searched" else None,
             keeps_all=len(settings.objective) > 1,
             rules=self._rules,
+            limits=(least, most),
         )
         costs = {
             number: [rerun and as_cost(reading_of(rerun, objective.metric, rows), objective) for rerun in each]

@@ -3,6 +3,7 @@ import pytest
 
 from sweeps.search.confirmation import FORMAT_1_RULES, Rounds
 from tests.simulated import judge
+from tests.support import read_json, sweep_inline
 from trainables.intervals import Reading
 
 ROUNDS = Rounds(baseline=0, most_seeds=8)
@@ -110,4 +111,16 @@ def test_a_task_that_ignores_its_seed_is_settled_with_three():
 
 
 def test_the_interval_of_an_accuracy_ends_at_one():
-    assert judge(ROUNDS, {0: [-0.9, -0.99]}).estimates[0].low == -1
+    assert judge(Rounds(0, 8, limits=(-1, 0)), {0: [-0.9, -0.99]}).estimates[0].low == -1
+
+
+@pytest.mark.parametrize(
+    ("metric", "sign", "ends"),
+    [("val/accuracy", 1, {0, 1}), ("val_acc_top1", 1, {0, 1}), ("val/r2", 1, {1}), ("val/nll", -1, set())],
+)
+def test_an_interval_ends_only_where_its_metric_does(tmp_path, metric, sign, ends):
+    code = f"import trainables\ndef main(seed=0):\n    trainables.log({{{metric!r}: {sign} * (0.1 + seed % 2 / 2)}})\n"
+    (tmp_path / "own.py").write_text(code)
+    (space := tmp_path / "own.yaml").write_text(f"function: own.main\nobjective: {metric}\nfinalist_seeds: 2\n")
+    (winner,) = read_json(sweep_inline(space) / "summary.json")["confirmation"]["finalists"]
+    assert {winner["low"], winner["high"]} & {-1, 0, 1} == ends
