@@ -12,7 +12,7 @@ from trainables.data.held_out import class_labels, refuse_absent_classes
 from trainables.data.parts import Data, DrawnPart, Fold, Part, RowPart, draw_rows
 from trainables.data.splits import Splits
 from trainables.errors import SettingError
-from trainables.task import Stream, Task
+from trainables.task import Stream, Task, overrides
 
 FEWEST_TURNS = 3
 FEWEST_TURNS_BESIDE_VALIDATION = 5
@@ -21,6 +21,9 @@ MOST_TURNS = 100
 DRAWN_FACTOR = 3
 """A stream draws this many times its validation rows. A rerun scores them once, and the search did at every epoch."""
 ENDLESS = 10**9
+
+Block = tuple[np.ndarray, np.ndarray]
+"""The rows that train, and the set that is held out from them."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,10 @@ def rerun_rows(task: Task, data: Data, index: int, metric: str, seed: int, keeps
         if trains_on_them or splits.cutter.kind == "time":
             return reused
     blocks = _blocks(splits, len(searched), keeps_validation or is_own)
-    if len(blocks) < 2 or not _holds_every_class(task, data, blocks):
+    labels = _labels(data)
+    if labels is not None and overrides(task, "prepare"):
+        blocks = _with_trained_classes(labels, splits, blocks)
+    if len(blocks) < 2 or (labels is not None and not _holds_every_class(task, labels, splits, blocks)):
         return reused
 
     train, held = blocks[(seed - 1) % len(blocks)]
@@ -73,7 +79,7 @@ def rerun_rows(task: Task, data: Data, index: int, metric: str, seed: int, keeps
     return RerunRows(training, new, searched if keeps_validation or is_own else None, len(blocks))
 
 
-def _blocks(splits: Splits, size: int, keeps_validation: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+def _blocks(splits: Splits, size: int, keeps_validation: bool) -> list[Block]:
     """Cut the training rows into sets of about `size`. Returns for each the rows that train, and the set."""
     train, val = splits.folds[0]
     units = splits.units[train]
@@ -103,7 +109,7 @@ def _grouped_sets(splits: Splits, train: np.ndarray, count: int) -> list[np.ndar
     return []
 
 
-def _earlier_periods(train: np.ndarray, moments: np.ndarray, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _earlier_periods(train: np.ndarray, moments: np.ndarray, size: int) -> list[Block]:
     """Cut the later half of the training rows into periods, the latest first. Each trains on what came before it."""
     count = min(max(FEWEST_TURNS, len(train) // 2 // size), MOST_TURNS)
     size = max(1, min(size, len(train) // 2 // count))
@@ -116,15 +122,29 @@ def _earlier_periods(train: np.ndarray, moments: np.ndarray, size: int) -> list[
     ]
 
 
-def _holds_every_class(task: Task, data: Data, blocks: list[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Whether no set lacks a class in a way that would make its score wrong."""
+def _labels(data: Data) -> np.ndarray | None:
     assert data.splits is not None and not isinstance(data.source, Stream)
     labels = data.splits.cutter.labels
-    if labels is None and (labels := class_labels(data.source.dataset)) is None:
-        return True
+    return class_labels(data.source.dataset) if labels is None else labels
+
+
+def _with_trained_classes(labels: np.ndarray, splits: Splits, blocks: list[Block]) -> list[Block]:
+    """Leave out each set that has a class which its training rows lack, since `prepare` would not know that class.
+
+    All stay if the search's own validation rows have such a class, which shows that the task copes with one.
+    """
+
+    def is_trained(train: np.ndarray, held: np.ndarray) -> bool:
+        return bool(np.isin(labels[held], labels[train]).all())
+
+    return [block for block in blocks if is_trained(*block)] if is_trained(*splits.folds[0]) else blocks
+
+
+def _holds_every_class(task: Task, labels: np.ndarray, splits: Splits, blocks: list[Block]) -> bool:
+    """Whether no set lacks a class in a way that would make its score wrong."""
     try:
         held = {str(turn): labels[rows] for turn, (_, rows) in enumerate(blocks)}
-        refuse_absent_classes(task, labels[data.splits.folds[0][0]], held)
+        refuse_absent_classes(task, labels[splits.folds[0][0]], held)
     except SettingError:
         return False
     return True

@@ -223,3 +223,13 @@ def test_training_rows_that_their_dataset_augments_do_not_stand_in_for_a_validat
     (tmp_path / "watched.py").write_text(code + AUGMENTED)
     summary = read_json(sweep_inline(space, "finalist_seeds=2") / "summary.json")
     assert summary["confirmation"]["rows"] == "searched"
+
+
+def test_a_class_with_one_row_is_not_held_out_from_a_task_that_prepares_its_classes(tmp_path):
+    space = watched(tmp_path)
+    code = WATCHED.replace("        columns = x,", "        y[0] = 2\n        columns = x,")
+    code = code.replace("return {}", "return {'classes': len(train.tensors[2].unique())}")
+    model = "\n    def model(self, state):\n        return torch.nn.Linear(8, state['classes'])\n"
+    (tmp_path / "watched.py").write_text(code + model)
+    summary = read_json(sweep_inline(space, "finalist_seeds=3") / "summary.json")
+    assert (summary["confirmation"]["broken"], summary["confirmation"]["rows"]) == ([], "new")
