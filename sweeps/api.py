@@ -177,7 +177,7 @@ class ComparisonResult(Result):
         return f"Folder: {redact(self.folder)}"
 
     def _model(self, part: str, name: str) -> "nn.Module":
-        return self.arms[self._comparison.arm()[0]]._model(part, name)
+        return Result(self._comparison.arm(part=part)[1].root.uri, self.code)._model(part, name)
 
 
 def exported_task(folder: Location, code: str | None = None) -> Task:

@@ -17,6 +17,15 @@ class SweepError(RuntimeError):
         self.reason = reason
 
 
+class StartFailed(Exception):
+    """An arm's program fails at the point where its search starts. `error` ends the command if no other point works."""
+
+    def __init__(self, error: SettingError | SweepError) -> None:
+        self.reason = error.reason if isinstance(error, SweepError) else str(error)
+        super().__init__(self.reason)
+        self.error = error
+
+
 def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command: 0 for success, 2 for bad input, 1 otherwise. An expected failure is one message."""
     try:

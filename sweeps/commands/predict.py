@@ -61,7 +61,7 @@ def main(words: Sequence[str]) -> int:
     if given.get("strict", "true") not in ("true", "false"):
         raise SettingError(f"strict={given['strict']} must be true or false.")
     part = given.get("model", "best")
-    folder, exported = _exported(_sweep_at(words[0], given.get("arm")), part)
+    folder, exported = _exported(_sweep_at(words[0], given.get("arm"), part), part)
     predictor = _predictor(folder / MODELS[part], folder, exported, given.get("code"))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         table, added = _predict(source, given, exported, predictor, int(size))
@@ -110,10 +110,10 @@ def _files(given: dict[str, str]) -> tuple[Path, Path]:
     return source, target
 
 
-def _sweep_at(place: str, arm: str | None) -> str:
-    """The place itself or, if it holds a comparison, that of an arm."""
+def _sweep_at(place: str, arm: str | None, part: str) -> str:
+    """The place itself or, if it holds a comparison, that of an arm's winner."""
     if comparison := comparison_at(place):
-        arm, sweep = comparison.arm(arm)
+        arm, sweep = comparison.arm(arm, part)
         print(f"This is the model of the arm {arm}. To choose another, add arm=NAME.")
         return sweep.root.uri
     if arm:

@@ -9,6 +9,7 @@ import shlex
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from sweeps.arms import Arm, naming
@@ -17,19 +18,23 @@ from sweeps.cluster.opening import open_pools as open_ray_pools
 from sweeps.comparing.fairness import refuse_other_terms, refuse_other_yardsticks, refuse_unsuited, terms_of
 from sweeps.comparing.finished import open_finished, refuse_changed_rows
 from sweeps.comparing.judging import judge
-from sweeps.comparing.searches import Search, given_values, middle_of
+from sweeps.comparing.searches import Search, given_values
 from sweeps.comparing.sessions import observe_yardstick
+from sweeps.comparing.starts import Start
 from sweeps.config.checked import Config
 from sweeps.config.overrides import Override
 from sweeps.config.settings import SweepSettings
 from sweeps.driver import run_sweep
-from sweeps.errors import SweepError
+from sweeps.errors import StartFailed, SweepError
 from sweeps.identity import digest, fingerprints, sweep_name
+from sweeps.identity.inputs import Fingerprints
+from sweeps.protocol import Yardstick
 from sweeps.redaction import redact
 from sweeps.results.comparisons import ComparisonFolder, ComparisonManifest
 from sweeps.results.folder import COMPARISON_MANIFEST, SweepFolder, readable_record
 from sweeps.results.lock import exclusive
 from sweeps.results.migrations import FORMAT
+from sweeps.results.verdict import settings_text
 from sweeps.scheduling.stage import Supervisor
 from sweeps.search.luck import LEADERS
 from sweeps.signals import Interrupted, signals_interrupt
@@ -53,28 +58,27 @@ def run_comparison(arms: Sequence[Arm], open_pools: OpenPools = open_ray_pools) 
     problems = [(name, sweep_name(config)) for name, config in configs.items()]
     name = settings.name or f"{control.space_name}-compare-{digest(problems, 8)}"
     folder = ComparisonFolder(Location(settings.results) / name)
-    arms = [_placed(arm, configs[arm.name], settings, folder) for arm in arms]
     sweeps = {arm.name: SweepFolder(folder / "arms" / arm.name) for arm in arms}
+    starts = {}
+    for arm in arms:
+        config = configs[arm.name]
+        placed = _placed(arm, config, settings, folder)
+        starts[arm.name] = Start(placed, config, sweeps[arm.name], folder.reruns(arm.name))
 
     with _command(folder, control, settings, sweeps, open_pools) as open_pool:
         terms = {}
         files = {}
         yardsticks = {}
-        for arm in arms:
-            with arm.loaded() as config:
-                print(f"Arm {arm.name} searches {', '.join(config.space.keys) or 'nothing'}.", flush=True)
-                terms[arm.name] = terms_of(config) | {"seed": config.settings.seed}
-                files[arm.name] = fingerprints(config)
-                yardsticks[arm.name] = observe_yardstick(config, folder.reruns(arm.name), files[arm.name], open_pool)
+        for name, start in starts.items():
+            print(f"Arm {name} searches {', '.join(configs[name].space.keys) or 'nothing'}.", flush=True)
+            observe = partial(_observe, folder.reruns(name), open_pool)
+            terms[name], files[name], yardsticks[name] = start.attempt(observe)
         refuse_other_terms(terms)
         notes = refuse_other_yardsticks(yardsticks, files, settings.objective[0].metric)
 
-        searches = []
-        for arm in arms:
-            with arm.loaded() as config:
-                searches.append(Search.read(arm, config, run_sweep(config, open_pool)))
+        searches = [start.attempt(partial(_search, start, open_pool)) for start in starts.values()]
         refuse_other_terms({one.arm.name: terms_of(one.config, len(one.trials)) for one in searches})
-        judge(folder, searches, settings, [*notes, *_notes_on_starts(searches)], open_pool)
+        judge(folder, searches, settings, [*notes, *_notes_on_starts(starts)], open_pool)
     return folder
 
 
@@ -96,11 +100,28 @@ def compare_finished(
         for search in searches:
             arm = search.arm
             with arm.loaded() as config:
-                yardsticks[arm.name] = observe_yardstick(config, folder.reruns(arm.name), files[arm.name], open_pool)
-                refuse_changed_rows(search, yardsticks[arm.name])
+                try:
+                    yardstick = observe_yardstick(config, folder.reruns(arm.name), files[arm.name], open_pool)
+                except StartFailed as failed:  # a finished sweep has no other start
+                    raise failed.error from None
+                refuse_changed_rows(search, yardstick)
+                yardsticks[arm.name] = yardstick
         notes = refuse_other_yardsticks(yardsticks, files, settings.objective[0].metric)
         judge(folder, searches, settings, [*notes, *_notes_on_head_starts(searches)], open_pool)
     return folder
+
+
+def _observe(
+    reruns: SweepFolder, open_pool: OpenPool, config: Config
+) -> tuple[dict[str, Any], Fingerprints, Yardstick | None]:
+    """What an arm must share with the others: its terms, its files and its yardstick."""
+    files = fingerprints(config)
+    yardstick = observe_yardstick(config, reruns, files, open_pool)
+    return terms_of(config) | {"seed": config.settings.seed}, files, yardstick
+
+
+def _search(start: Start, open_pool: OpenPool, config: Config) -> Search:
+    return Search.read(start.arm, config, run_sweep(config, open_pool))
 
 
 def _read_arm(arm: Arm) -> Config:
@@ -117,18 +138,23 @@ def _with_leaders(arm: Arm) -> Arm:
 
 
 def _placed(arm: Arm, config: Config, control: SweepSettings, folder: ComparisonFolder) -> Arm:
-    """The arm as a sweep within the comparison's folder, which starts in the middle of its ranges."""
+    """The arm as a sweep within the comparison's folder."""
     with naming(arm.name):
-        start = middle_of(config)
+        given = given_values(config)
     place = {"results": (folder / "arms").uri, "name": arm.name, "seed": control.seed, "also": None}
     if control.tracking.uri is None:
         place["tracking.uri"] = tracking_uri(control)
-    return dataclasses.replace(_with_leaders(arm).with_values(start | place), given=given_values(config))
+    return dataclasses.replace(_with_leaders(arm).with_values(place), given=given)
 
 
-def _notes_on_starts(searches: Sequence[Search]) -> list[str]:
-    if not any(search.arm.given for search in searches):
-        return []
+def _notes_on_starts(starts: Mapping[str, Start]) -> list[str]:
+    moved = [
+        f"{name} fails in the middle of its ranges, so its search began at {settings_text(redact(start.values))}."
+        for name, start in starts.items()
+        if start.has_moved
+    ]
+    if moved or not any(start.arm.given for start in starts.values()):
+        return moved
     return [
         "Each search began in the middle of its ranges, since your own values of the searched settings could favour "
         "one arm. They are tried before an arm is called worse."

@@ -60,12 +60,20 @@ def refuse_other_yardsticks(
 ) -> list[str]:
     """Refuse arms that are not scored on the control's rows, or not by its loss. Returns notes on those that pass.
 
-    An arm whose rows the sweep does not hold has no yardstick. Then only the tables that its settings name are known.
+    An arm whose rows the sweep does not hold has no yardstick. Then only the tables that its settings name are known,
+    and it can only be compared with its like.
     """
     (control, expected), *others = yardsticks.items()
     notes = []
     for name, own in others:
         tables = _other_tables(files[control], files[name])
+        if (own is None) != (expected is None):
+            task, other = (control, name) if own is None else (name, control)
+            reason = (
+                f"{task} is scored on rows that the sweep holds out, and {other} scores itself on rows that it picks, "
+                "which may also have picked its best epoch"
+            )
+            _refuse(control, name, [reason], "Make both a task, or both a script or function with the same split.")
         if own is None or expected is None:
             _refuse(control, name, tables, "Give both the same data.")
             continue

@@ -16,7 +16,7 @@ from typing import Any
 
 from sweeps.cluster.opening import OpenPool
 from sweeps.comparing.searches import Search, Values
-from sweeps.comparing.sessions import Results, rerun
+from sweeps.comparing.sessions import Results, export_winner, rerun
 from sweeps.config.settings import SweepSettings
 from sweeps.errors import SweepError
 from sweeps.identity import digest
@@ -79,7 +79,10 @@ class Side:
 def judge(
     folder: ComparisonFolder, searches: Sequence[Search], settings: SweepSettings, notes: list[str], open_pool: OpenPool
 ) -> None:
-    """Train what is missing on the fresh seeds, and write `summary.json`. The first search is the control's."""
+    """Train what is missing on the fresh seeds, and write `summary.json`. The first search is the control's.
+
+    A winner that is not the one in its sweep's `best/` is saved beside its reruns.
+    """
     keeps_validation = any(starts_from_weights(search.config) for search in searches)
     all_notes = list(notes)
 
@@ -89,9 +92,14 @@ def judge(
         all_notes.extend(f"In {name}: {text}" for text in more_notes)
         return results
 
-    summary = Judging(searches, settings, train).summary(folder)
+    judging = Judging(searches, settings, train)
+    summary = judging.summary(folder)
     summary["notes"] = list(dict.fromkeys(all_notes))
     (folder / "summary.json").write_json(summary, indent=2)
+    for search, winner, record in zip(searches, judging.winners(), summary["arms"], strict=True):
+        can_export = search.can_train and search.config.program.holds_model
+        if winner and can_export and folder.sweep_with_winner(record) is None:
+            export_winner(search, winner.values, folder.reruns(search.arm.name), keeps_validation, open_pool)
 
 
 class Judging:
@@ -108,6 +116,9 @@ class Judging:
         self._seeds = self._shared_seeds()
         winners = [side.winner.on(self._seeds) for side in self._sides if side.winner]
         self._rows: RowKind = choose_rows(winners, self._objective.metric)
+
+    def winners(self) -> list[Entry | None]:
+        return [side.winner for side in self._sides]
 
     def outcomes(self) -> list[AgainstControl]:
         control, *others = self._sides

@@ -1,4 +1,4 @@
-"""An arm's jobs outside its search: the look at its rows, and its runs on fresh seeds.
+"""An arm's jobs outside its search: the look at its rows, its runs on fresh seeds, and saving its winner.
 
 They are recorded in `reruns/ARM/`, in the format of a sweep, so the arm's own folder is only ever read.
 """
@@ -29,6 +29,7 @@ from sweeps.scheduling.runs import Runs
 from sweeps.scheduling.stage import Pool, Supervisor, raise_if_fatal
 from sweeps.scheduling.status import Status
 from sweeps.signals import signals_interrupt
+from sweeps.stages.export import WinnerExport, refuse_missed_checks
 from sweeps.terminal import showing
 
 Results = dict[int, Rerun | None]
@@ -51,7 +52,7 @@ def observe_yardstick(
         if (job := config.program.yardstick_job(dispatcher.setup(config.recipe(config.baseline)))) is None:
             return None
         status.begin(f"looking at the rows of {config.arm}")
-        return dispatcher.run(job)
+        return dispatcher.run_on_baseline(job)
 
 
 def rerun(
@@ -69,10 +70,7 @@ def rerun(
         trials = [_trial_of(values, search, writer) for values in points]
         try:
             with _pool(config, writer, status, open_pool) as pool:
-                standings = Standings(writer.trials, config.settings.objective)
-                estimate = DiskEstimate(config, writer.manifest.get("facts"), [], [])
-                disk = DiskBound(config, writer, status, standings, estimate)
-                runs = Runs(config, writer, Dispatcher(config, writer, pool, status), disk)
+                runs = _runs(config, writer, status, Dispatcher(config, writer, pool, status))
                 reruns = Reruns(config, writer, status, runs, on_new_rows=True, keeps_validation=keeps_validation)
                 if search.can_train:
                     status.begin(f"training the arm {config.arm} on {len(seeds)} fresh seeds", 0)
@@ -83,6 +81,32 @@ def rerun(
         finally:
             writer.wait()
     return [_results(reruns, trial, seeds) for trial in trials], status.notes
+
+
+def export_winner(
+    search: Search, values: Values, folder: SweepFolder, keeps_validation: bool, open_pool: OpenPool
+) -> None:
+    """Save the model of a configuration that has been rerun. It trains as in the search, whose files stay untouched."""
+    status = Status()
+    with search.arm.loaded() as config:
+        writer = _open_records(search, folder, keeps_validation)
+        trial = _trial_of(values, search, writer)
+        try:
+            with _pool(config, writer, status, open_pool) as pool:
+                dispatcher = Dispatcher(config, writer, pool, status)
+                runs = _runs(config, writer, status, dispatcher)
+                record = WinnerExport(config, writer, status, dispatcher, runs).export(trial)
+            for fold in range(len(trial.runs)):
+                writer.after_trial(trial.number, folder.run(trial.number, fold).delete)
+        finally:
+            writer.wait()
+        refuse_missed_checks(f"reruns/{search.arm.name}/best", record)
+
+
+def _runs(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dispatcher) -> Runs:
+    standings = Standings(writer.trials, config.settings.objective)
+    estimate = DiskEstimate(config, writer.manifest.get("facts"), [], [])
+    return Runs(config, writer, dispatcher, DiskBound(config, writer, status, standings, estimate))
 
 
 @contextlib.contextmanager
@@ -103,6 +127,7 @@ def _open_records(search: Search, folder: SweepFolder, keeps_validation: bool) -
     manifest["id"] = digest([manifest["id"], manifest["changes"], keeps_validation], 32)
     if (readable_record(folder / "sweep.json") or {}).get("id") != manifest["id"]:
         (folder / "trials").delete()
+        (folder / "best").delete()
     (folder / "sweep.json").write_json(manifest, indent=2)
     repair(folder)
     return ResultsWriter(folder, manifest, folder.read_trials())

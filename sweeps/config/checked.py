@@ -22,7 +22,7 @@ class Config:
     """A sweep's checked settings. `baseline` holds trial 0's values of the searched keys.
 
     `default_name` is set if the sweep's name cannot be worked out from these values, since they hold the time.
-    `arm` is the name of a sweep that is one side of a comparison. Its baseline is the middle of its ranges.
+    `arm` is the name of a sweep that is one side of a comparison. Its baseline is only where its search starts.
     """
 
     settings: SweepSettings

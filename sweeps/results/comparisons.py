@@ -3,7 +3,7 @@
 comparison.json   which sweeps are its arms
 summary.json      the outcome
 arms/NAME/        each arm's sweep, unless finished sweeps were compared
-reruns/NAME/      the records of each arm's runs on fresh seeds
+reruns/NAME/      the records of each arm's runs on fresh seeds, and `best/` if its sweep's is not the winner's
 """
 
 import itertools
@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from sweeps.redaction import redact
-from sweeps.results.folder import COMPARISON_MANIFEST, SweepFolder, read_record
+from sweeps.results.exports import model_folder
+from sweeps.results.folder import COMPARISON_MANIFEST, SweepFolder, read_record, readable_record
 from sweeps.results.migrations import format_of
 from sweeps.results.records import JudgedOn, ObjectiveRecord, RowKind
 from sweeps.results.trial import Trial
@@ -138,16 +139,34 @@ class ComparisonFolder:
         folders = [SweepFolder(self.root / "arms" / name) for name in (self.root / "arms").names()]
         return [folder for folder in folders if (folder / "sweep.json").exists()]
 
-    def arm(self, name: str | None = None) -> tuple[str, SweepFolder]:
-        """The arm of this name, or else the one whose winner scored best on the fresh seeds."""
+    def arm(self, name: str | None = None, part: str = "best") -> tuple[str, SweepFolder]:
+        """The arm of this name, or else the best on the fresh seeds, and the folder with this `part` of its winner."""
         arms = self.arms()
-        if name is None:
-            summary = self.read_summary()
-            if summary is None or (name := best_arm(summary)) is None:
-                raise SettingError(f"{self.root} has no outcome yet. Run its command to the end, or name an arm.")
+        summary = self.read_summary()
+        if name is None and (summary is None or (name := best_arm(summary)) is None):
+            raise SettingError(f"{self.root} has no outcome yet. Run its command to the end, or name an arm.")
         if name not in arms:
             raise SettingError(f"{self.root} has no arm {name}.", "arm", nearest(name, arms))
-        return name, arms[name]
+        record = next((one for one in summary["arms"] if one["arm"] == name), None) if summary else None
+        if record is None or record["score"] is None:
+            return name, arms[name]
+        sweep = self.sweep_with_winner(record)
+        if sweep is None or (part != "best" and sweep.root != arms[name].root):
+            winner = settings_text(record["searched"])
+            raise SettingError(
+                f"The {part} model in the sweep of {name} is not that of the winner that was compared ({winner}).",
+                way_out=f"To take it all the same, use that sweep's own folder: {redact(arms[name].root.uri)}",
+            )
+        return name, sweep
+
+    def sweep_with_winner(self, record: ArmRecord) -> SweepFolder | None:
+        """The folder whose `best/` holds the configuration that stood for an arm: its sweep, or else its reruns."""
+        for sweep in (SweepFolder(self._located(record["folder"])), self.reruns(record["arm"])):
+            best = model_folder(sweep, "best").record()
+            trial = best and readable_record(sweep.trial(best["trial"]) / "trial.json")
+            if trial and redact(trial["values"]) == record["searched"]:
+                return sweep
+        return None
 
     def place_of(self, sweep: SweepFolder) -> str:
         """How the manifest names a sweep's folder: by a relative path if it can, so that both may move together."""

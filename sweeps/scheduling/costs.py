@@ -45,22 +45,32 @@ class CostLimits:
     def _check_known_points(self) -> None:
         config = self._config
         given = [config.baseline, *config.picks]
+        is_start = config.arm and config.space.keys  # nobody chose that point, so it is passed over like any other
+        chosen = config.picks if is_start else given
         earlier = [trial.values for trial in self._writer.trials.values() if config.admits(trial.values)]
         for values in filter(self.needs_measuring, (*given, *earlier)):
             job = self.job(values)
             outcome = self._dispatcher.attempt(job)
-            if values in given:
+            if values in chosen:
                 result_of(job.label, outcome)
             self.record(values, outcome)
         self.misses = 0
-        if config.arm and config.space.keys:
-            given.remove(config.baseline)  # nobody chose the middle of the ranges, so it is passed over like any point
-        if too_costly := [values for values in given if not self.allows(values)]:
+        if too_costly := [values for values in chosen if not self.allows(values)]:
             values = too_costly[0]
             whose = "The space's own values, which are trial 0," if values == config.baseline else "The values of also"
-            figures = ", ".join(f"{name} {figure:,.10g}" for name, figure in self._known[self._key(values)].items())
-            problem = f"{whose} break the constraint {self._broken(values)!r}, with {figures}."
+            problem = f"{whose} break {self._excess(values)}."
             raise SettingError(problem, "constraints", "Give them a model that fits.")
+
+    def nothing_fits(self) -> SettingError:
+        """The error for a search that has found no point within the limits, which the baseline then breaks too."""
+        baseline = self._config.baseline
+        why = f"breaks {self._excess(baseline)}" if self._key(baseline) in self._known else "cannot be measured"
+        problem = f"No point was found that fits the constraints. The model at {settings_text(redact(baseline))} {why}."
+        return SettingError(problem, "constraints", "Loosen them, or let the ranges hold a smaller model.")
+
+    def _excess(self, values: Values) -> str:
+        figures = ", ".join(f"{name} {figure:,.10g}" for name, figure in self._known[self._key(values)].items())
+        return f"the constraint {self._broken(values)!r}, with {figures}"
 
     def needs_measuring(self, values: Values) -> bool:
         return (key := self._key(values)) not in self._known and key not in self._failed

@@ -5,11 +5,13 @@ from typing import Any
 
 from sweeps.config.checked import Config
 from sweeps.config.recipes import Recipe
+from sweeps.errors import StartFailed, SweepError
 from sweeps.identity.inputs import mark_as_output, stamp, watched_files
 from sweeps.protocol import WRITING_JOBS, Event, Job, Outcome, Setup
 from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.stage import Pool, raise_if_fatal, result_of
 from sweeps.scheduling.status import Status
+from trainables.errors import SettingError
 
 
 class Dispatcher:
@@ -44,6 +46,16 @@ class Dispatcher:
     def run(self, job: Job) -> Any:
         """The result of a job whose failure ends the sweep."""
         return result_of(job.label, self.attempt(job))
+
+    def run_on_baseline(self, job: Job) -> Any:
+        """Like `run`, but an arm's baseline is only the start of its search, for which another point will do."""
+        outcome = self.attempt(job)
+        try:
+            return result_of(job.label, outcome)
+        except (SettingError, SweepError) as error:
+            if self._config.arm and outcome.failure and outcome.failure.kind != "cancelled":
+                raise StartFailed(error) from None
+            raise
 
     def attempt(self, job: Job) -> Outcome:
         """The outcome of a job that the sweep can do without."""

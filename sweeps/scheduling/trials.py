@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from search_spaces import SpaceError
 from sweeps.config.checked import Config
 from sweeps.errors import SweepError
 from sweeps.protocol import Failure
@@ -148,12 +149,24 @@ class Trials:
         if (given := self.next_given()) is not None:
             return given
         if self.costs.misses >= MOST_MISSES:
+            self._refuse_if_nothing_fits()
             self._status.note(f"No more trials are started: {MOST_MISSES} points in a row cost too much.")
             return None
         if self._suggested is None or not self.costs.allows(self._suggested):
             number = max(self.summaries, default=-1) + 1
-            self._suggested = self.sampler.suggest(number, [*self.earlier, *self.current()])
+            try:
+                self._suggested = self.sampler.suggest(number, [*self.earlier, *self.current()])
+            except SpaceError:
+                self._refuse_if_nothing_fits()
+                raise
+            if self._suggested is None:
+                self._refuse_if_nothing_fits()
         return self._suggested
+
+    def _refuse_if_nothing_fits(self) -> None:
+        """End a search that has no point left, if the limits on costs have ruled out all so far."""
+        if self.costs.names and self.summaries.keys() <= self.standings.outdated:
+            raise self.costs.nothing_fits() from None
 
     def measurement(self) -> Measurement | None:
         """What must run before the next trial can start, if the constraints name a cost that is not yet known."""
@@ -234,7 +247,7 @@ class Trials:
         frames = [line for line in failure.traceback.splitlines() if line.startswith("  File ")]
         cause = frames[-1] if frames else failure.message
         self._failures[cause] += 1
-        if trial.values == self.config.baseline:
+        if trial.values == self.config.baseline and not self.config.arm:  # an arm's may lie in a bad region
             self._baseline_failure = cause
         limit = SAME_FAILURES if cause == self._baseline_failure else SAME_FAILURES_WITHOUT_BASELINE
         # Quick failures come back first. While others are getting scores, they are only a bad region.

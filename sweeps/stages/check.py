@@ -42,12 +42,12 @@ def check(config: Config, writer: ResultsWriter, status: Status, dispatcher: Dis
         rehearsal = config.program.rehearsal_job(dispatcher.setup(recipe), plan)
         if rehearsal and not writer.folder.experiment_names():
             status.begin("checking that the model can be pruned")
-            dispatcher.run(rehearsal)
+            dispatcher.run_on_baseline(rehearsal)
         return False
 
     pool = dispatcher.pool
     status.begin(f"checking one batch in the first slot of {pool.slots}, on the {pool.device}")
-    facts = dispatcher.run(job)
+    facts = dispatcher.run_on_baseline(job)
     _check_metrics(config, facts["metrics"])
     _check_rows(config, writer, facts.pop("rows"))
     splits = facts.pop("splits")

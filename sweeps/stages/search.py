@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from sweeps.config.settings import StoppingSettings
-from sweeps.errors import SweepError
+from sweeps.errors import StartFailed, SweepError
 from sweeps.protocol import Job, Outcome
 from sweeps.results.experiments import write_experiment
 from sweeps.results.records import RunRecord
@@ -98,7 +98,7 @@ def measure_run(
             status.begin(f"running the baseline, to learn the length of a run, on the {pool.device}")
             alone = ToTheEnd(lambda trial: trial is standings.baseline)
             Search(trials, alone, writer, status, runs, disk, pool.slots, 1.0).run(pool)
-        history = _reports_of(standings.baseline)
+        history = _reports_of(standings, is_arm=trials.config.arm is not None)
         reports = len(history)
         ruler = ruler_of(history)
         status.say(f"A full run reports {reports} times. Each report counts as an epoch.")
@@ -142,11 +142,16 @@ def _has_ended(baseline: Trial | None) -> bool:
     return baseline is not None and baseline.state in ("complete", "diverged")
 
 
-def _reports_of(baseline: Trial | None) -> list[Report]:
+def _reports_of(standings: Standings, is_arm: bool) -> list[Report]:
+    """The baseline's reports. An arm can start elsewhere, so its first trial must not even diverge."""
+    baseline = standings.baseline
     if baseline is None or baseline.interrupted:
         raise SweepError("budget.hours was spent before the baseline ended. Raise it, and the same command carries on.")
+    error = SweepError(f"The baseline failed: {baseline.reason}", baseline.traceback)
+    if is_arm and (baseline.state == "failed" or (baseline.state == "diverged" and not standings.ranking())):
+        raise StartFailed(error)
     if not _has_ended(baseline):
-        raise SweepError(f"The baseline failed: {baseline.reason}", baseline.traceback)
+        raise error
     return baseline.runs[0].history
 
 

@@ -10,6 +10,7 @@ from scipy import stats
 
 from sweeps.arms import Arm
 from sweeps.comparing.searches import Search
+from sweeps.errors import SweepError
 from sweeps.results.trial import Run, Trial
 from sweeps.search.luck import room_to_gain
 from tests.compared import InlinePools, compare_folders, compare_inline
@@ -183,3 +184,28 @@ def test_a_killed_comparison_resumes_to_the_same_outcome_and_a_larger_budget_ext
     assert compare_inline(space, pools=again) == folder and not again.jobs
     assert compare_inline(space, "trials=6") == folder
     assert [arm["trials"] for arm in read_json(folder / "summary.json")["arms"]] == [6, 6]
+
+
+def write_fragile(folder, condition, failure):
+    space = write(folder, args={"x": 0.123}, trials=2, finalist_seeds=2, compare={"a": {}, "b": {"args.shift": 0.1}})
+    code = folder / "hill.py"
+    code.write_text(code.read_text().replace("    if breaks", f"    if {condition}:\n        {failure}\n    if breaks"))
+    return space
+
+
+@pytest.mark.parametrize("failure", ["raise MemoryError", "return trainables.log(val_acc=float('nan'))"])
+def test_a_search_that_fails_in_the_middle_starts_elsewhere_and_resumes_there(tmp_path, failure):
+    folder = compare_inline(space := write_fragile(tmp_path, "x == 0.5", failure))
+    starts = [read_json(folder / f"arms/{arm}/trials/0000/trial.json") for arm in "ab"]
+    assert starts[0]["values"] == starts[1]["values"] and starts[0]["values"]["args.x"] not in (0.5, 0.123)
+    assert starts[0]["state"] == "complete" and outcomes(folder)["b"]["difference"] == pytest.approx(0.1, abs=0.01)
+    again = InlinePools()
+    assert compare_inline(space, pools=again) == folder and not again.jobs
+
+
+def test_the_users_own_values_are_the_last_start_and_a_mended_bug_restores_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.comparing.starts.OTHER_STARTS", 1)
+    with pytest.raises(SweepError, match="The baseline failed.*at 0.123"):
+        compare_inline(write_fragile(tmp_path, "True", "raise ValueError(f'at {x}')"))
+    folder = compare_inline(write_fragile(tmp_path, "False", "pass"), "trials=1")
+    assert read_json(folder / "arms/a/trials/0000/trial.json")["values"] == {"args.x": 0.5}

@@ -1,6 +1,7 @@
 """Comparing tasks, whose rows the sweep holds: what is refused, and what the other commands make of the folder."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import sweeps
 from sweeps.commands import clean, predict, report, steer, ui
+from sweeps.protocol import Failure, Outcome
 from tests.compared import InlinePools, compare_folders, compare_inline
 from tests.stored.archives import unpack
 from tests.support import read_csv, read_json, sweep_inline, write_space
@@ -50,6 +52,7 @@ class Table(Toy):
         return [torch.tensor(table.to_numpy()).float()]
 """
 RATES = {"low": 0.02, "high": 0.05}
+SLOW_RATES = {"low": 1e-6, "high": 2e-6}
 
 
 def write_table_space(folder, **changes):
@@ -222,3 +225,96 @@ def test_a_model_that_breaks_a_tightened_constraint_does_not_stand_for_its_arm(t
     folder = compare_inline(space, "constraints=['parameters < 200']")
     assert widths_of(folder) == [{2}, {2}]
     assert widths_of(compare_folders(folder / "arms/a", folder / "arms/b", "finalist_seeds=2")) == [{2}, {2}]
+
+
+FRAGILE = """
+from dataclasses import dataclass
+
+from toy import Toy
+
+
+@dataclass(frozen=True)
+class Fragile(Toy):
+    invalid: int = 0
+
+    def model(self, state):
+        if self.width == self.invalid:
+            raise ValueError("an invalid width")
+        return super().model(state)
+"""
+
+
+def write_fragile(folder, widths, **task):
+    space = write_widths(folder, widths)
+    (folder / "fragile.py").write_text(FRAGILE)
+    space.write_text(space.read_text().replace("toy.Toy", "fragile.Fragile"))
+    return space, *(f"task.{key}={value}" for key, value in task.items())
+
+
+@pytest.mark.parametrize("fault", ["invalid", "memory", "nan"])
+def test_a_task_that_fails_in_the_middle_of_its_ranges_starts_elsewhere(tmp_path, fault):
+    task = {"invalid": 64} if fault == "invalid" else {"fault": fault, "fault_step": 0, "fault_width": 64}
+    folder = compare_inline(*write_fragile(tmp_path, [2, 64, 4], **task))
+    assert all(widths and widths <= {2, 4} for widths in widths_of(folder))
+
+
+@pytest.mark.parametrize("widths", [[64, 128], {"low": 64, "high": 640}])
+def test_an_arm_in_which_no_model_fits_is_refused_with_its_constraint(tmp_path, monkeypatch, widths):
+    monkeypatch.setattr("sweeps.scheduling.trials.MOST_MISSES", 3)
+    space = write_space(tmp_path, search={"task.width": widths}, compare={"a": {}, "b": {"task.dropout": 0.1}})
+    with pytest.raises(SettingError, match="In the arm a: No point .* 'parameters < 20', with parameters"):
+        compare_inline(space, "constraints=['parameters < 20']")
+
+
+def test_the_model_is_that_of_the_runner_up_if_the_leader_broke_on_a_fresh_seed(tmp_path):
+    class BreakingPools(InlinePools):
+        def open(self, config, folder, supervisor):
+            opened = super().open(config, folder, supervisor)
+            run = opened.enter_result.runner.run
+
+            def run_or_break(job, *rest):
+                breaks = job.kind == "train" and job.rerun and job.setup.program["width"] == 128
+                return Outcome(failure=Failure("bug", "unstable")) if breaks else run(job, *rest)
+
+            opened.enter_result.runner.run = run_or_break
+            return opened
+
+    space = write_widths(tmp_path, [2, 128])
+    result = sweeps.load(compare_inline(space, pools=BreakingPools()))
+    assert [arm.summary["best"]["searched"] for arm in result.arms.values()] == 2 * [{"task.width": 128}]
+    assert [arm["searched"] for arm in result.summary["arms"]] == 2 * [{"task.width": 2}]
+    assert result.model.hidden.out_features == 2
+
+    again = InlinePools()
+    folder = compare_inline(space, pools=again)
+    assert not again.trainings()
+    for export in folder.glob("reruns/*/best"):
+        shutil.rmtree(export)
+    with pytest.raises(SettingError, match="is not that of the winner"):
+        _ = result.model
+
+
+def test_a_task_is_not_compared_with_a_program_that_scores_itself(tmp_path):
+    (tmp_path / "own.py").write_text("import trainables\ndef main(seed=0):\n    trainables.log({'val/loss': 0.5})\n")
+    space = write_space(tmp_path, trials=1, finalist_seeds=2, compare={"a": {}, "b": {"function": "own.main"}})
+    pools = InlinePools()
+    with pytest.raises(SettingError, match="a is scored on rows that the sweep holds out, and b scores itself"):
+        compare_inline(space, pools=pools)
+    assert not pools.trainings()
+
+
+def test_a_finished_sweep_whose_own_values_won_is_applied_with_the_winner_that_was_compared(tmp_path):
+    space = write_table_space(tmp_path, trials=2, finalists=0, finalist_seeds=None, search={"train.lr": SLOW_RATES})
+    sweep = sweep_inline(space, "name=own")
+    folder = compare_folders(sweep, sweep, "finalist_seeds=2")
+    assert read_json(sweep / "summary.json")["best"]["trial"] == 0
+    assert read_json(folder / "summary.json")["arms"][0]["trial"] == 1
+    (tmp_path / "new.csv").write_text("a,b,c,d,e,f,g,h\n1,2,3,4,5,6,7,8\n")
+    words = [f"input={tmp_path}/new.csv", f"output={tmp_path}/out.csv"]
+    tables = []
+    for place in (folder, sweep):
+        predict.main([str(place), *words])
+        tables.append(read_csv(tmp_path / "out.csv"))
+    assert tables[0] != tables[1]
+    with pytest.raises(SettingError, match="pruned model .* is not that of the winner"):
+        predict.main([str(folder), *words, "model=pruned"])
