@@ -77,6 +77,7 @@ class GraphEditor:
             self._makers |= dict.fromkeys(filter(None, node.output), node)
             for name in inputs_of(node):
                 self.readers[name].append(node)
+        self._numbers: dict[int | tuple[int, ...], str] = {}
         self._count = 0
 
     def array(self, name: str) -> np.ndarray:
@@ -85,13 +86,17 @@ class GraphEditor:
         return onnx.numpy_helper.to_array(self.tensors[name])
 
     def constant(self, values: np.ndarray | Sequence[int] | int) -> str:
-        """Add a constant, and return its name. Plain numbers become int64."""
+        """Add a constant, and return its name. Plain numbers become int64, and are stored once."""
         import onnx
 
-        array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
+        if not isinstance(values, np.ndarray):
+            key = values if isinstance(values, int) else tuple(values)
+            if key not in self._numbers:
+                self._numbers[key] = self.constant(np.array(values, np.int64))
+            return self._numbers[key]
         name = self.new_name()
         self.tensors[name] = self.model.graph.initializer.add()
-        self.tensors[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
+        self.tensors[name].CopyFrom(onnx.numpy_helper.from_array(values, name))
         return name
 
     def add(self, operator: str, inputs: Iterable[str], output: str | None = None, **attributes: Any) -> str:

@@ -37,8 +37,8 @@ LAYOUTS = ("Transpose", "Reshape", "Slice", "Split", "Concat", "Squeeze", "Unsqu
 """What may lie between a weight and its layer."""
 BLOCK_SIZES = {4: (16, 32, 64), 8: (16, 32, 64, 128)}
 """By bits. A weight takes the one that stores it in the fewest bytes, since rows are padded to whole blocks."""
-PACKING_BYTES = 300
-"""About what the nodes for one packed weight take."""
+PACKING_BYTES = {4: 600, 8: 300}
+"""By bits, about what the nodes for one packed weight take."""
 PROBED_OUTPUTS = 1000
 """Each layer's error is measured on as many batches as give this many numbers, and on four at most."""
 
@@ -67,7 +67,14 @@ def quantise(
     inputs = calibration() if is_mixed or is_calibrated else []
     precise = _most_harmed(content, plain, inputs, threads, pulse) if is_mixed else []
     if plain == "int8":
-        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise], pulse)
+        packed = [name for name in weights if name not in precise and _needs_blocks(source, weights[name])]
+        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise + packed], pulse)
+        if packed:
+            editor = GraphEditor(read_model(result))
+            for name, weight in find_weights(editor).items():
+                if name in packed:
+                    _pack(editor, weight, 8)
+            result = editor.finish()
     else:
         for name, weight in weights.items():
             _pack(source, weight, 8 if name in precise else int(plain.removeprefix("w")))
@@ -211,7 +218,7 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
     matrix = weight.as_matrix(editor.array(weight.name))
     rows, columns = matrix.shape
     blocks = Blocks.of(matrix, bits)
-    if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES >= matrix.nbytes:
+    if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES[bits] >= matrix.nbytes:
         return
     packed, *ranges = (editor.constant(array) for array in blocks[2:] if array is not None)
     shared: dict[str, Any] = {"bits": bits, "block_size": blocks.size}
@@ -223,22 +230,47 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
         if bias:
             editor.add("Add", [output, *bias], node.output[0])
 
-    table = editor.add("Reshape", [packed, editor.constant([rows, -1])])
-
-    def look_up(indices: str) -> str:
-        inputs = [table, indices, *ranges]
-        padded = editor.add("com.microsoft.GatherBlockQuantized", inputs, gather_axis=0, quantize_axis=1, **shared)
-        if columns % blocks.size == 0:
-            return padded
-        return editor.add("Slice", [padded, *map(editor.constant, ([0], [columns], [-1]))])
-
     for node in weight.lookups:
-        editor.add("Identity", [look_up(node.input[1])], node.output[0])
-    whole = look_up(editor.add("Range", map(editor.constant, (0, rows, 1))))
+        inputs = [editor.add("Reshape", [packed, editor.constant([rows, -1])]), node.input[1], *ranges]
+        padded = editor.add("com.microsoft.GatherBlockQuantized", inputs, gather_axis=0, quantize_axis=1, **shared)
+        editor.add("Identity", [_without_padding(editor, padded, columns, blocks.size)], node.output[0])
+    whole = _without_padding(editor, _unpacked(editor, blocks, packed, *ranges), columns, blocks.size)
     if weight.is_transposed:
         editor.add("Transpose", [whole], weight.name)
     else:
         editor.add("Reshape", [whole, editor.constant(weight.shape)], weight.name)
+
+
+def _unpacked(editor: GraphEditor, blocks: Blocks, packed: str, scales: str, zeros: str | None = None) -> str:
+    """Add the padded matrix in standard operators. The runtime would run its own in every call, even on constants."""
+    import onnx
+
+    rows, count = blocks.scales.shape
+    last = editor.constant([-1])
+
+    def codes(name: str) -> str:
+        if blocks.bits == 4:
+            pairs = [editor.add("Unsqueeze", [name, last]), editor.constant(np.array([0, 4], np.uint8))]
+            halves = editor.add("BitShift", pairs, direction="RIGHT")
+            name = editor.add("BitwiseAnd", [halves, editor.constant(np.array(15, np.uint8))])
+        return editor.add("Cast", [name], to=onnx.TensorProto.FLOAT)
+
+    def reshaped(name: str, *shape: int) -> str:
+        return editor.add("Reshape", [name, editor.constant(shape)])
+
+    if zeros is None:
+        zero = editor.constant(np.array(2 ** (blocks.bits - 1), np.float32))
+    else:
+        zero = reshaped(_without_padding(editor, reshaped(codes(zeros), rows, -1), count, 2), rows, count, -1)
+    steps = editor.add("Sub", [reshaped(codes(packed), rows, count, -1), zero])
+    return reshaped(editor.add("Mul", [steps, reshaped(scales, rows, count, -1)]), rows, -1)
+
+
+def _without_padding(editor: GraphEditor, name: str, length: int, multiple: int) -> str:
+    """Cut the last axis, which was padded to a multiple, back to its length."""
+    if length % multiple == 0:
+        return name
+    return editor.add("Slice", [name, *map(editor.constant, ([0], [length], [-1]))])
 
 
 def _gives_an_output(editor: GraphEditor, node: Any) -> bool:
@@ -258,6 +290,16 @@ def _has_attention(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
     return any(node.op_type == "MatMul" and node.output[0] not in layers for node in editor.model.graph.node)
 
 
+def _needs_blocks(editor: GraphEditor, weight: Weight) -> bool:
+    """Tell whether a weight must be stored as in w8, since it is a stack of matrices or is read in several ways.
+
+    The quantiser would give it the scales of the wrong axis, store it twice, or turn it into floats in every call.
+    """
+    readers = editor.readers[weight.name]
+    ways = {(node.op_type, attribute(node, "transB", 0)) for node in readers}
+    return len(ways) > 1 or (len(weight.shape) > 2 and any(node.op_type == "MatMul" for node in readers))
+
+
 def _int8(
     source: GraphEditor, calibration: Sequence[Inputs] | None, precise: Collection[Weight], pulse: Callable[[], None]
 ) -> Content:
@@ -271,10 +313,17 @@ def _int8(
         node.name = node.name or f"node_{index}"
     spared = {node.name for weight in precise for node in weight.layers}
     if calibration is None:
-        del graph.value_info[:]  # the quantiser turns each Gemm into a MatMul, and transposes its weight
+        # The quantiser turns every Gemm into a MatMul, and would copy a transposed weight under another name.
+        for node in (node for weight in precise for node in weight.layers):
+            for flag in node.attribute:
+                if flag.name == "transB" and flag.i:
+                    node.input[1] = source.add("Transpose", [node.input[1]])
+                    flag.i = 0
         spared |= {f"{name}_MatMul" for name in spared}
+        content = source.finish()
     else:
         spared |= _unfusable_relus(graph, spared)
+        content = model_content(source.model)
 
     class Reader(quantization.CalibrationDataReader):
         feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration or ()])
@@ -283,7 +332,6 @@ def _int8(
             pulse()
             return next(self.feeds, None)
 
-    content = model_content(source.model)
     options = {
         "nodes_to_exclude": sorted(spared),
         "per_channel": True,

@@ -32,8 +32,9 @@ def _store(editor: GraphEditor, name: str) -> bool:
     # A quantised weight's zero is the middle of its range.
     zero = np.array([np.bincount(flat[: 2**20]).argmax() if array.dtype == np.uint8 else 0], array.dtype)
     present = flat != zero
+    present[0] |= not present.any()  # so that no constant is empty
     count = int(present.sum())
-    if not count or count * array.itemsize + min(count, len(flat) / 8) + NODE_BYTES > 0.95 * array.nbytes:
+    if count * array.itemsize + min(count, len(flat) / 8) + NODE_BYTES > 0.95 * array.nbytes:
         return False
     places = _within_reach(np.flatnonzero(present))
     if len(places) * (1 + array.itemsize) < len(flat) / 8 + count * array.itemsize:

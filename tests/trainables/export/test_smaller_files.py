@@ -101,6 +101,70 @@ def test_every_kind_of_layer_is_stored_once_in_fewer_bits(layer, precision, smal
     assert logging.root.handlers == handlers
 
 
+def operators(content):
+    return [node.op_type for node in read_model(content).graph.node]
+
+
+@pytest.mark.parametrize("precision", ["w8", "w4"])
+@pytest.mark.parametrize(("kind", "x_shape", "shape"), [("MatMul", (2, 75), (75, 90)), ("Conv", (1, 9, 3), (90, 9, 3))])
+def test_blocks_are_unpacked_as_the_file_loads_and_not_in_every_call(tmp_path, precision, kind, x_shape, shape):
+    x = random(*x_shape)
+    dense = graph([(kind, "x w", "y")], x, None, w=random(*shape))
+    small = in_precision(dense, precision, x).content
+    runtime = onnx_runtime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    runtime.InferenceSession(small.graph, options)
+    assert [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node] == [kind]
+    assert gap(run(small, x), run(dense, x)) < {"w8": 0.01, "w4": 0.12}[precision]
+
+
+ATTENTION = [("Transpose", "h", "k"), ("MatMul", "h k", "s"), ("Softmax", "s", "p"), ("MatMul", "p h", "a")]
+BY_ROWS = {"transB": 1}
+
+
+def test_with_attention_each_call_sets_the_ranges_and_a_spared_gemm_stays_as_it_was():
+    x, weights = random(8, 64), {name: random(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
+    x[:, 0], weights["u"][:, 0] = 0, 8
+    nodes = [("Gemm", "x u b", "h", BY_ROWS), *ATTENTION, ("Gemm", "a v b", "i", BY_ROWS), ("MatMul", "i w", "y")]
+    dense = graph(nodes, x, (8, 64), b=random(64), **weights)
+    plain = quantise(dense, "int8", lambda: pytest.fail("it needs no rows"), threads=1)
+    mixed = in_precision(dense, "int8+fp32", x)
+    assert (plain.share, mixed.share, mixed.precise) == (1, 2 / 3, ["u"])
+    for operator in ("DynamicQuantizeLinear", "MatMulInteger"):
+        assert [operators(one.content).count(operator) for one in (plain, mixed)] == [3, 2]
+    stored = map(numpy_helper.to_array, read_model(mixed.content).graph.initializer)
+    (kept,) = [array for array in stored if array.dtype == np.float32 and array.ndim == 2]
+    np.testing.assert_array_equal(kept, weights["u"])
+    assert gap(run(mixed.content, x), run(dense, x)) < 0.03 < gap(run(plain.content, x), run(dense, x))
+
+
+LOOKUP = [("Gather", "w x", "h"), *ATTENTION]
+UNUSUAL = {
+    "a tied embedding": ([*LOOKUP, ("Transpose", "w", "t"), ("MatMul", "a t", "y")], np.arange(8), (200, 64)),
+    "an embedding tied to a Gemm": ([*LOOKUP, ("Gemm", "a w", "y", BY_ROWS)], np.arange(8), (200, 64)),
+    "a tied autoencoder": ([("Gemm", "x w", "h", BY_ROWS), ("MatMul", "h w", "y")], random(8, 128), (100, 128)),
+    "a stack of matrices": ([("MatMul", "x w", "y")], random(4, 3, 64), (4, 64, 64)),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_int8_stores_a_tied_or_stacked_weight_once_and_never_converts_it_in_a_call(name):
+    nodes, x, shape = UNUSUAL[name]
+    dense = graph(nodes, x, None, w=random(*shape) / 8)
+    small = in_precision(dense, "int8", x)
+    assert small.share == 1 and len(small.content.graph) < 0.3 * len(dense.graph)
+    assert gap(run(small.content, x), run(dense, x)) < 0.02
+    assert "DequantizeLinear" not in operators(small.content)
+
+
+def test_a_layer_that_has_lost_every_weight_takes_no_room():
+    x = random(2, 64)
+    small = stored_sparsely(graph([("MatMul", "x w", "y")], x, (2, 500), w=np.zeros((64, 500), np.float32)))
+    assert len(small.graph) < 1000 and not run(small, x).any()
+
+
 def test_an_outlier_among_the_last_features_does_not_drown_the_others():
     x, weight = random(3, 128), random(128, 70)
     x[:, 0], weight[0] = 1000, 0
