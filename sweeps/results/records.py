@@ -316,9 +316,10 @@ class Deployed(TypedDict):
 
 
 class DeployRecord(Deployed):
-    """`deploy/export.json`."""
+    """`deploy/export.json`. Its latencies hold for the `processor`."""
 
     candidates: list[Candidate]
+    processor: NotRequired[str]
     data_fields: list[str] | None
     files: dict[str, list[int]]
 

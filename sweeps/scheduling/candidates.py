@@ -15,6 +15,7 @@ from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.dispatch import Dispatcher
 from sweeps.scheduling.status import Status
 from trainables.export.settings import FULL
+from trainables.export.timing import processor_name
 from trainables.pruning.levels import Level
 from trainables.storage import Location
 
@@ -94,6 +95,7 @@ class CandidateFiles:
         self._status = status
         self._dispatcher = dispatcher
         self._asked: dict[tuple[str, str], File | None] = {}
+        self.processor = processor_name()
         self._timings = [self._earlier_latencies()]
         """For each set of files that was timed in turns, their milliseconds by path."""
         self.first_form = 0
@@ -181,9 +183,9 @@ class CandidateFiles:
         return min((timing[file.path] for timing in self._timings if file.path in timing), default=None)
 
     def _earlier_latencies(self) -> dict[str, float]:
-        """Those in the last hand-out. The batch size is part of a file's path."""
+        """Those in the last hand-out, if that was on such a processor. The batch size is part of a file's path."""
         record = deploy_folder(self._writer.folder).record()
-        if record is None or record["threads"] != self._settings.threads:
+        if record is None or record["threads"] != self._settings.threads or record.get("processor") != self.processor:
             return {}
         rows = [*record["candidates"], record["dense"], record["chosen"]]
         kept = [row for row in rows if (deploy_folder(self._writer.folder) / row["file"]).exists()]

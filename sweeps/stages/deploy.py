@@ -407,7 +407,8 @@ class Deploy:
         within = self._within()
         if aim == "smallest":
             return min(within, key=lambda file: (file.bytes, self._cost(file.score)))
-        rivals = [file for file in within if not _is_outrun(file.checkpoint, file.precision, within)]
+        # The dense file is timed anyway, and a cut to awkward widths can be slower than it.
+        rivals = [file for file in within if file is dense or not _is_outrun(file.checkpoint, file.precision, within)]
         files.time([dense, *rivals])
         return min(rivals, key=lambda file: (files.latency_ms(file), self._cost(file.score)))
 
@@ -484,7 +485,8 @@ class Deploy:
                 (file.folder / name).copy_file_to(building / name.replace(file.name, deployed["file"]))
             cells = ([row.get(column) for column in CANDIDATE_COLUMNS] for row in rows)
             (building / "candidates.csv").write(rows_csv(CANDIDATE_COLUMNS, cells))
-            return {**deployed, "candidates": rows, "data_fields": file.record["data_fields"]}
+            facts = {"data_fields": file.record["data_fields"], "processor": self._files.processor}
+            return {**deployed, "candidates": rows, **facts}
 
         self._folder.replace(build, self._status.note)
 

@@ -125,13 +125,30 @@ def test_another_goal_or_tolerance_chooses_anew_and_makes_only_the_files_that_ar
     folder = sweep_inline(space, *words, pool=(pool := InlinePool()))
     rows = read_csv(folder / "deploy/candidates.csv")
     assert [row["precision"] for row in rows if float(row["sparsity"]) == 0] == ["fp32"]
-    assert chosen_row(folder) == min(rows[1:], key=lambda row: float(row["latency_ms"]))
+    assert chosen_row(folder) == min(rows, key=lambda row: float(row["latency_ms"]))
     assert {job.precision for job in pool.jobs if isinstance(job, jobs.CandidatesJob)} <= {"w8", "int8"}
     sweep_inline(space, *words, pool=(pool := InlinePool()))
     assert not steps(pool)
     sweep_inline(space, "deploy=smallest", "deploy.tolerance_abs=0", *ONE_LEVEL)
     rows = read_csv(folder / "deploy/candidates.csv")
     assert chosen_row(folder) == min(rows, key=lambda row: float(row["score"]))
+
+
+def test_fastest_keeps_the_dense_file_if_the_cut_ones_are_slower(space, monkeypatch):
+    def larger_is_faster(files, *_):
+        return [1 / len((folder / name).read()) for folder, name in files]
+
+    monkeypatch.setattr("sweeps.programs.task.deploying.time_files", larger_is_faster)
+    folder = sweep_inline(space, "deploy=fastest", "deploy.tolerance=10", "deploy.precisions=fp32", *ONE_LEVEL)
+    rows = read_csv(folder / "deploy/candidates.csv")
+    assert [float(row["sparsity"]) for row in rows if row["latency_ms"]] == [0, 0.75] and chosen_row(folder) == rows[0]
+
+
+def test_on_another_processor_no_earlier_latency_counts(space, monkeypatch):
+    monkeypatch.setattr("sweeps.scheduling.candidates.processor_name", lambda: "a slow one")
+    monkeypatch.setattr("sweeps.programs.task.deploying.time_files", lambda files, *_: [50.0] * len(files))
+    with pytest.raises(SweepError, match="No file fits deploy.max_latency_ms=10. .* 50 ms"):
+        sweep_inline(space, "deploy.max_latency_ms=10", "deploy.precisions=fp32", *ONE_LEVEL)
 
 
 def test_a_limit_gives_the_best_file_that_fits_and_says_how_near_the_nearest_came(space):
