@@ -1,8 +1,11 @@
 """The files among which the deploy stage chooses. Each is made, scored, timed and tested when first asked for."""
 
 import math
+import platform
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sweeps.config.checked import Config
@@ -15,7 +18,6 @@ from sweeps.results.writer import ResultsWriter
 from sweeps.scheduling.dispatch import Dispatcher
 from sweeps.scheduling.status import Status
 from trainables.export.settings import FULL
-from trainables.export.timing import processor_name
 from trainables.pruning.levels import Level
 from trainables.storage import Location
 
@@ -218,6 +220,13 @@ class CandidateFiles:
         if "quantised" in file.entry:
             row["quantised"] = file.entry["quantised"]
         return row
+
+
+def processor_name() -> str:
+    """Return the model of this machine's CPU, as exactly as the system tells it."""
+    listing = Path("/proc/cpuinfo")
+    names = re.findall(r"^(?:model name|CPU part)\s*: (.*)", listing.read_text(), re.M) if listing.exists() else []
+    return ", ".join(sorted(set(names))) or platform.processor() or platform.machine()
 
 
 def note_no_onnx(status: Status, what: str, reason: str | None) -> None:

@@ -1,12 +1,9 @@
 """Timing calls of models and of exported files."""
 
 import dataclasses
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,13 +26,6 @@ def batch_of(fold: Fold, rows: int) -> Any:
     part = fold.sets.get("val") or fold.sample(rows)
     assert isinstance(part, RowPart)
     return dataclasses.replace(part, indices=np.resize(part.indices, rows)).batch(0, rows)
-
-
-def processor_name() -> str:
-    """Return the model of this machine's CPU, as exactly as the system tells it."""
-    listing = Path("/proc/cpuinfo")
-    names = re.findall(r"^(?:model name|CPU part)\s*: (.*)", listing.read_text(), re.M) if listing.exists() else []
-    return ", ".join(sorted(set(names))) or platform.processor() or platform.machine()
 
 
 def time_in_turns(
