@@ -291,13 +291,14 @@ def _has_attention(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
 
 
 def _needs_blocks(editor: GraphEditor, weight: Weight) -> bool:
-    """Tell whether a weight must be stored as in w8, since it is a stack of matrices or is read in several ways.
+    """Tell whether a weight must be stored as in w8, since it is tied, rearranged, or a stack of matrices.
 
-    The quantiser would give it the scales of the wrong axis, store it twice, or turn it into floats in every call.
+    The quantiser would pass over it, scale the wrong axis, store it twice, or turn it into floats in every call.
     """
     readers = editor.readers[weight.name]
     ways = {(node.op_type, attribute(node, "transB", 0)) for node in readers}
-    return len(ways) > 1 or (len(weight.shape) > 2 and any(node.op_type == "MatMul" for node in readers))
+    is_stack = len(weight.shape) > 2 and any(node.op_type == "MatMul" for node in readers)
+    return len(ways) > 1 or is_stack or any(node.op_type in LAYOUTS for node in readers)
 
 
 def _int8(

@@ -145,6 +145,11 @@ UNUSUAL = {
     "a tied embedding": ([*LOOKUP, ("Transpose", "w", "t"), ("MatMul", "a t", "y")], np.arange(8), (200, 64)),
     "an embedding tied to a Gemm": ([*LOOKUP, ("Gemm", "a w", "y", BY_ROWS)], np.arange(8), (200, 64)),
     "a tied autoencoder": ([("Gemm", "x w", "h", BY_ROWS), ("MatMul", "h w", "y")], random(8, 128), (100, 128)),
+    "a layer that is used twice": (
+        [("Transpose", "w", "t"), ("MatMul", "x t", "h"), *ATTENTION, ("MatMul", "a t", "y")],
+        random(8, 128) / 8,
+        (128, 128),
+    ),
     "a stack of matrices": ([("MatMul", "x w", "y")], random(4, 3, 64), (4, 64, 64)),
 }
 
