@@ -37,8 +37,10 @@ LAYOUTS = ("Transpose", "Reshape", "Slice", "Split", "Concat", "Squeeze", "Unsqu
 """What may lie between a weight and its layer."""
 BLOCK_SIZES = {4: (16, 32, 64), 8: (16, 32, 64, 128)}
 """By bits. A weight takes the one that stores it in the fewest bytes, since rows are padded to whole blocks."""
-PACKING_BYTES = {4: 600, 8: 300}
-"""By bits, about what the nodes for one packed weight take."""
+PACKING_BYTES = 300
+"""About what the nodes for one packed weight take."""
+FEW_WEIGHTS = 4096
+"""Fewer are unpacked in every call, in microseconds, since the nodes that do it once would take what 4 bits save."""
 PROBED_OUTPUTS = 1000
 """Each layer's error is measured on as many batches as give this many numbers, and on four at most."""
 
@@ -218,7 +220,7 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
     matrix = weight.as_matrix(editor.array(weight.name))
     rows, columns = matrix.shape
     blocks = Blocks.of(matrix, bits)
-    if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES[bits] >= matrix.nbytes:
+    if blocks.packed.nbytes + blocks.scales.nbytes + PACKING_BYTES >= matrix.nbytes:
         return
     packed, *ranges = (editor.constant(array) for array in blocks[2:] if array is not None)
     shared: dict[str, Any] = {"bits": bits, "block_size": blocks.size}
@@ -230,11 +232,19 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
         if bias:
             editor.add("Add", [output, *bias], node.output[0])
 
-    for node in weight.lookups:
-        inputs = [editor.add("Reshape", [packed, editor.constant([rows, -1])]), node.input[1], *ranges]
+    table = editor.add("Reshape", [packed, editor.constant([rows, -1])])
+
+    def look_up(indices: str) -> str:
+        inputs = [table, indices, *ranges]
         padded = editor.add("com.microsoft.GatherBlockQuantized", inputs, gather_axis=0, quantize_axis=1, **shared)
-        editor.add("Identity", [_without_padding(editor, padded, columns, blocks.size)], node.output[0])
-    whole = _without_padding(editor, _unpacked(editor, blocks, packed, *ranges), columns, blocks.size)
+        return _without_padding(editor, padded, columns, blocks.size)
+
+    for node in weight.lookups:
+        editor.add("Identity", [look_up(node.input[1])], node.output[0])
+    if weight.size < FEW_WEIGHTS:
+        whole = look_up(editor.add("Range", map(editor.constant, (0, rows, 1))))
+    else:
+        whole = _without_padding(editor, _unpacked(editor, blocks, packed, *ranges), columns, blocks.size)
     if weight.is_transposed:
         editor.add("Transpose", [whole], weight.name)
     else:

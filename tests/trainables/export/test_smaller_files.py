@@ -106,7 +106,9 @@ def operators(content):
 
 
 @pytest.mark.parametrize("precision", ["w8", "w4"])
-@pytest.mark.parametrize(("kind", "x_shape", "shape"), [("MatMul", (2, 75), (75, 90)), ("Conv", (1, 9, 3), (90, 9, 3))])
+@pytest.mark.parametrize(
+    ("kind", "x_shape", "shape"), [("MatMul", (2, 75), (75, 90)), ("Conv", (1, 25, 3), (90, 25, 3))]
+)
 def test_blocks_are_unpacked_as_the_file_loads_and_not_in_every_call(tmp_path, precision, kind, x_shape, shape):
     x = random(*x_shape)
     dense = graph([(kind, "x w", "y")], x, None, w=random(*shape))
