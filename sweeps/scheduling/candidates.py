@@ -1,8 +1,11 @@
 """The files among which the deploy stage chooses. Each is made, scored, timed and tested when first asked for."""
 
 import math
+import platform
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from sweeps.config.checked import Config
@@ -94,6 +97,7 @@ class CandidateFiles:
         self._status = status
         self._dispatcher = dispatcher
         self._asked: dict[tuple[str, str], File | None] = {}
+        self.processor = processor_name()
         self._timings = [self._earlier_latencies()]
         """For each set of files that was timed in turns, their milliseconds by path."""
         self.first_form = 0
@@ -181,9 +185,9 @@ class CandidateFiles:
         return min((timing[file.path] for timing in self._timings if file.path in timing), default=None)
 
     def _earlier_latencies(self) -> dict[str, float]:
-        """Those in the last hand-out. The batch size is part of a file's path."""
+        """Those in the last hand-out, if that was on such a processor. The batch size is part of a file's path."""
         record = deploy_folder(self._writer.folder).record()
-        if record is None or record["threads"] != self._settings.threads:
+        if record is None or record["threads"] != self._settings.threads or record.get("processor") != self.processor:
             return {}
         rows = [*record["candidates"], record["dense"], record["chosen"]]
         kept = [row for row in rows if (deploy_folder(self._writer.folder) / row["file"]).exists()]
@@ -216,6 +220,13 @@ class CandidateFiles:
         if "quantised" in file.entry:
             row["quantised"] = file.entry["quantised"]
         return row
+
+
+def processor_name() -> str:
+    """Return the model of this machine's CPU, as exactly as the system tells it."""
+    listing = Path("/proc/cpuinfo")
+    names = re.findall(r"^(?:model name|CPU part)\s*: (.*)", listing.read_text(), re.M) if listing.exists() else []
+    return ", ".join(sorted(set(names))) or platform.processor() or platform.machine()
 
 
 def note_no_onnx(status: Status, what: str, reason: str | None) -> None:

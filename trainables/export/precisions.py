@@ -39,6 +39,8 @@ BLOCK_SIZES = {4: (16, 32, 64), 8: (16, 32, 64, 128)}
 """By bits. A weight takes the one that stores it in the fewest bytes, since rows are padded to whole blocks."""
 PACKING_BYTES = 300
 """About what the nodes for one packed weight take."""
+FEW_WEIGHTS = 4096
+"""Fewer are unpacked in every call, in microseconds, since the nodes that do it once would take what 4 bits save."""
 PROBED_OUTPUTS = 1000
 """Each layer's error is measured on as many batches as give this many numbers, and on four at most."""
 
@@ -67,7 +69,14 @@ def quantise(
     inputs = calibration() if is_mixed or is_calibrated else []
     precise = _most_harmed(content, plain, inputs, threads, pulse) if is_mixed else []
     if plain == "int8":
-        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise], pulse)
+        packed = [name for name in weights if name not in precise and _needs_blocks(source, weights[name])]
+        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise + packed], pulse)
+        if packed:
+            editor = GraphEditor(read_model(result))
+            for name, weight in find_weights(editor).items():
+                if name in packed:
+                    _pack(editor, weight, 8)
+            result = editor.finish()
     else:
         for name, weight in weights.items():
             _pack(source, weight, 8 if name in precise else int(plain.removeprefix("w")))
@@ -228,17 +237,50 @@ def _pack(editor: GraphEditor, weight: Weight, bits: int) -> None:
     def look_up(indices: str) -> str:
         inputs = [table, indices, *ranges]
         padded = editor.add("com.microsoft.GatherBlockQuantized", inputs, gather_axis=0, quantize_axis=1, **shared)
-        if columns % blocks.size == 0:
-            return padded
-        return editor.add("Slice", [padded, *map(editor.constant, ([0], [columns], [-1]))])
+        return _without_padding(editor, padded, columns, blocks.size)
 
     for node in weight.lookups:
         editor.add("Identity", [look_up(node.input[1])], node.output[0])
-    whole = look_up(editor.add("Range", map(editor.constant, (0, rows, 1))))
+    if weight.size < FEW_WEIGHTS:
+        whole = look_up(editor.add("Range", map(editor.constant, (0, rows, 1))))
+    else:
+        whole = _without_padding(editor, _unpacked(editor, blocks, packed, *ranges), columns, blocks.size)
     if weight.is_transposed:
         editor.add("Transpose", [whole], weight.name)
     else:
         editor.add("Reshape", [whole, editor.constant(weight.shape)], weight.name)
+
+
+def _unpacked(editor: GraphEditor, blocks: Blocks, packed: str, scales: str, zeros: str | None = None) -> str:
+    """Add the padded matrix in standard operators. The runtime would run its own in every call, even on constants."""
+    import onnx
+
+    rows, count = blocks.scales.shape
+    last = editor.constant([-1])
+
+    def codes(name: str) -> str:
+        if blocks.bits == 4:
+            pairs = [editor.add("Unsqueeze", [name, last]), editor.constant(np.array([0, 4], np.uint8))]
+            halves = editor.add("BitShift", pairs, direction="RIGHT")
+            name = editor.add("BitwiseAnd", [halves, editor.constant(np.array(15, np.uint8))])
+        return editor.add("Cast", [name], to=onnx.TensorProto.FLOAT)
+
+    def reshaped(name: str, *shape: int) -> str:
+        return editor.add("Reshape", [name, editor.constant(shape)])
+
+    if zeros is None:
+        zero = editor.constant(np.array(2 ** (blocks.bits - 1), np.float32))
+    else:
+        zero = reshaped(_without_padding(editor, reshaped(codes(zeros), rows, -1), count, 2), rows, count, -1)
+    steps = editor.add("Sub", [reshaped(codes(packed), rows, count, -1), zero])
+    return reshaped(editor.add("Mul", [steps, reshaped(scales, rows, count, -1)]), rows, -1)
+
+
+def _without_padding(editor: GraphEditor, name: str, length: int, multiple: int) -> str:
+    """Cut the last axis, which was padded to a multiple, back to its length."""
+    if length % multiple == 0:
+        return name
+    return editor.add("Slice", [name, *map(editor.constant, ([0], [length], [-1]))])
 
 
 def _gives_an_output(editor: GraphEditor, node: Any) -> bool:
@@ -258,6 +300,17 @@ def _has_attention(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
     return any(node.op_type == "MatMul" and node.output[0] not in layers for node in editor.model.graph.node)
 
 
+def _needs_blocks(editor: GraphEditor, weight: Weight) -> bool:
+    """Tell whether a weight must be stored as in w8, since it is tied, rearranged, or a stack of matrices.
+
+    The quantiser would pass over it, scale the wrong axis, store it twice, or turn it into floats in every call.
+    """
+    readers = editor.readers[weight.name]
+    ways = {(node.op_type, attribute(node, "transB", 0)) for node in readers}
+    is_stack = len(weight.shape) > 2 and any(node.op_type == "MatMul" for node in readers)
+    return len(ways) > 1 or is_stack or any(node.op_type in LAYOUTS for node in readers)
+
+
 def _int8(
     source: GraphEditor, calibration: Sequence[Inputs] | None, precise: Collection[Weight], pulse: Callable[[], None]
 ) -> Content:
@@ -271,10 +324,17 @@ def _int8(
         node.name = node.name or f"node_{index}"
     spared = {node.name for weight in precise for node in weight.layers}
     if calibration is None:
-        del graph.value_info[:]  # the quantiser turns each Gemm into a MatMul, and transposes its weight
+        # The quantiser turns every Gemm into a MatMul, and would copy a transposed weight under another name.
+        for node in (node for weight in precise for node in weight.layers):
+            for flag in node.attribute:
+                if flag.name == "transB" and flag.i:
+                    node.input[1] = source.add("Transpose", [node.input[1]])
+                    flag.i = 0
         spared |= {f"{name}_MatMul" for name in spared}
+        content = source.finish()
     else:
         spared |= _unfusable_relus(graph, spared)
+        content = model_content(source.model)
 
     class Reader(quantization.CalibrationDataReader):
         feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration or ()])
@@ -283,7 +343,6 @@ def _int8(
             pulse()
             return next(self.feeds, None)
 
-    content = model_content(source.model)
     options = {
         "nodes_to_exclude": sorted(spared),
         "per_channel": True,
