@@ -1,6 +1,6 @@
 """An ONNX file with fewer bits, made with ONNX Runtime's quantisers.
 
-    int8        weights and activations, in ranges from training rows or, in a model with attention, from each call
+    int8        weights and activations, in ranges from training rows
     w8, w4      weights alone, in blocks with a scale each: matrices, convolutions and embeddings
     int8+fp32   int8, but for the layers that cause most of its error
     w4+w8       the same for w4
@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,8 +31,6 @@ from trainables.export.sparse import stored_sparsely
 
 INT8_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather", "MaxPool", "Relu", "Reshape"]
 """The operators that hold weights, and those that pass int8 on unchanged. Norms, sums and softmax stay in fp32."""
-DYNAMIC_OPERATORS = ["MatMul", "Gather"]
-"""A convolution with the ranges of each call would be slower than in fp32."""
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Gather", "LSTM", "GRU", "RNN")
 LAYOUTS = ("Transpose", "Reshape", "Slice", "Split", "Concat", "Squeeze", "Unsqueeze")
 """What may lie between a weight and its layer."""
@@ -65,12 +64,13 @@ def quantise(
     source = GraphEditor(read_model(content))
     weights = find_weights(source)
     plain, _, is_mixed = precision.partition("+")
-    is_calibrated = plain == "int8" and not _has_attention(source, weights)
-    inputs = calibration() if is_mixed or is_calibrated else []
+    inputs = calibration() if is_mixed or plain == "int8" else []
     precise = _most_harmed(content, plain, inputs, threads, pulse) if is_mixed else []
     if plain == "int8":
         packed = [name for name in weights if name not in precise and _needs_blocks(source, weights[name])]
-        result = _int8(source, inputs if is_calibrated else None, [weights[name] for name in precise + packed], pulse)
+        spared = [weights[name] for name in precise + packed]
+        method = _int8_products if _is_transformer(source, weights) else _int8_throughout
+        result = method(source, inputs, spared, pulse)
         if packed:
             editor = GraphEditor(read_model(result))
             for name, weight in find_weights(editor).items():
@@ -294,10 +294,12 @@ def _gives_an_output(editor: GraphEditor, node: Any) -> bool:
 # Weights and activations
 
 
-def _has_attention(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
-    """Tell whether the model multiplies two activations. Fixed ranges then cost more time and score than they save."""
+def _is_transformer(editor: GraphEditor, weights: Mapping[str, Weight]) -> bool:
+    """Tell whether the model multiplies two activations, as attention does, and has few of its weights in kernels."""
     layers = {node.output[0] for weight in weights.values() for node in weight.layers}
-    return any(node.op_type == "MatMul" and node.output[0] not in layers for node in editor.model.graph.node)
+    has_attention = any(node.op_type == "MatMul" and node.output[0] not in layers for node in editor.model.graph.node)
+    kernels = [weight for weight in weights.values() if any(node.op_type.startswith("Conv") for node in weight.layers)]
+    return has_attention and 4 * sum(one.size for one in kernels) < sum(one.size for one in weights.values())
 
 
 def _needs_blocks(editor: GraphEditor, weight: Weight) -> bool:
@@ -311,60 +313,109 @@ def _needs_blocks(editor: GraphEditor, weight: Weight) -> bool:
     return len(ways) > 1 or is_stack or any(node.op_type in LAYOUTS for node in readers)
 
 
-def _int8(
-    source: GraphEditor, calibration: Sequence[Inputs] | None, precise: Collection[Weight], pulse: Callable[[], None]
+def _int8_throughout(
+    source: GraphEditor, calibration: Sequence[Inputs], precise: Collection[Weight], pulse: Callable[[], None]
 ) -> Content:
-    """Return the model with int8 weights. Activations get the ranges of the `calibration`, or else each call's own."""
-    import onnx
+    """Return the model with int8 weights, whose layers hand each other int8 in the ranges that these inputs give."""
     from onnxruntime import quantization
 
     graph = source.model.graph
     names = [value.name for value in graph.input]
-    for index, node in enumerate(graph.node):
-        node.name = node.name or f"node_{index}"
-    spared = {node.name for weight in precise for node in weight.layers}
-    if calibration is None:
-        # The quantiser turns every Gemm into a MatMul, and would copy a transposed weight under another name.
-        for node in (node for weight in precise for node in weight.layers):
-            for flag in node.attribute:
-                if flag.name == "transB" and flag.i:
-                    node.input[1] = source.add("Transpose", [node.input[1]])
-                    flag.i = 0
-        spared |= {f"{name}_MatMul" for name in spared}
-        content = source.finish()
-    else:
-        spared |= _unfusable_relus(graph, spared)
-        content = model_content(source.model)
+    spared = _node_names(graph, precise)
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration or ()])
+        feeds = iter([{name: inputs[name].numpy() for name in names} for inputs in calibration])
 
         def get_next(self) -> Any:
             pulse()
             return next(self.feeds, None)
 
-    options = {
-        "nodes_to_exclude": sorted(spared),
-        "per_channel": True,
-        "reduce_range": True,  # full-range weights overflow on processors without VNNI, so scores would vary
-        "use_external_data_format": bool(content.weights),
-    }
+    quantiser = partial(
+        quantization.quantize_static,
+        calibration_data_reader=Reader(),
+        quant_format=quantization.QuantFormat.QOperator,
+        op_types_to_quantize=INT8_OPERATORS,
+        nodes_to_exclude=sorted(spared | _unfusable_relus(graph, spared)),
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    return _run_quantiser(quantiser, model_content(source.model))
+
+
+def _int8_products(
+    source: GraphEditor, calibration: Sequence[Inputs], precise: Collection[Weight], pulse: Callable[[], None]
+) -> Content:
+    """Return the model with int8 weights, whose products round only what they read, and give floats.
+
+    Between a transformer's products lie norms, sums and attention. Rounding those too would cost time and score.
+    """
+    from onnxruntime import quantization
+
+    spared = _node_names(source.model.graph, precise)
+    # The quantiser turns every Gemm into a MatMul, and would copy a transposed weight under another name.
+    for node in (node for weight in precise for node in weight.layers):
+        for flag in node.attribute:
+            if flag.name == "transB" and flag.i:
+                node.input[1] = source.add("Transpose", [node.input[1]])
+                flag.i = 0
+    quantiser = partial(
+        quantization.quantize_dynamic,
+        op_types_to_quantize=["MatMul", "Gather"],
+        nodes_to_exclude=sorted(spared | {f"{name}_MatMul" for name in spared}),
+    )
+    return _with_fixed_ranges(_run_quantiser(quantiser, source.finish()), calibration, pulse)
+
+
+def _node_names(graph: Any, weights: Collection[Weight]) -> set[str]:
+    """Give every node a name, and return those of these weights' layers."""
+    for index, node in enumerate(graph.node):
+        node.name = node.name or f"node_{index}"
+    return {node.name for weight in weights for node in weight.layers}
+
+
+def _run_quantiser(quantiser: Callable[..., None], content: Content) -> Content:
+    """Run one of ONNX Runtime's int8 quantisers, which work on files."""
+    import onnx
+
     with tempfile.TemporaryDirectory() as folder, quietly():
-        files = Path(folder, "model.onnx"), Path(folder, "int8.onnx")
-        files[0].write_bytes(content.graph)
+        Path(folder, "model.onnx").write_bytes(content.graph)
         Path(folder, EXTERNAL_DATA).write_bytes(content.weights)
-        if calibration is None:
-            quantization.quantize_dynamic(*files, op_types_to_quantize=DYNAMIC_OPERATORS, **options)
-        else:
-            quantization.quantize_static(
-                *files,
-                Reader(),
-                quant_format=quantization.QuantFormat.QOperator,
-                op_types_to_quantize=INT8_OPERATORS,
-                activation_type=quantization.QuantType.QUInt8,
-                **options,
-            )
-        return GraphEditor(onnx.load(files[1])).finish()
+        quantiser(
+            Path(folder, "model.onnx"),
+            Path(folder, "int8.onnx"),
+            per_channel=True,
+            reduce_range=True,  # full-range weights overflow on processors without VNNI, so scores would vary
+            use_external_data_format=bool(content.weights),
+        )
+        return GraphEditor(onnx.load(Path(folder, "int8.onnx"))).finish()
+
+
+def _with_fixed_ranges(content: Content, calibration: Sequence[Inputs], pulse: Callable[[], None]) -> Content:
+    """Replace the ranges that each call would find by those of these inputs, so that no row depends on its batch."""
+    editor = GraphEditor(read_model(content))
+    roundings = [node for node in editor.model.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    if not roundings:
+        return content
+    probed = read_model(content)
+    names = [value.name for value in probed.graph.input]
+    watched = [name for node in roundings for name in node.output[1:]]
+    for name in watched:
+        probed.graph.output.add(name=name)
+    session = open_session(model_content(probed), threads=1)
+    found = []
+    for inputs in calibration:
+        found.append(session.run(watched, {name: inputs[name].contiguous().numpy() for name in names}))
+        pulse()
+
+    steps, zeros = np.array(found, np.float32).reshape(len(found), -1, 2).T  # each is (rounding, batch)
+    lows = (-zeros * steps).min(axis=1)
+    highs = ((255 - zeros) * steps).max(axis=1)
+    for node, low, high in zip(roundings, lows, highs, strict=True):
+        step = (high - low) / 255
+        rounded, step_name, zero_name = node.output
+        editor.add("Identity", [editor.constant(np.array(step, np.float32))], step_name)
+        editor.add("Identity", [editor.constant(np.array(round(-low / step), np.uint8))], zero_name)
+        editor.add("QuantizeLinear", [node.input[0], step_name, zero_name], rounded)
+    return editor.finish()
 
 
 def _unfusable_relus(graph: Any, spared: Collection[str]) -> set[str]:

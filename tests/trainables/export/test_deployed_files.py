@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -68,9 +67,7 @@ def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes
     losses = {}
     for name in ("model.onnx", "int8/model.onnx"):
         session, batch = onnx_runtime().InferenceSession(str(tmp_path / name)), exporter.rows.batch(0, 8)
-        halves = (slice(0, 4), slice(4, 8))  # the validation's batches, since each call sets int8's ranges
-        feeds = [{key: batch[key][rows].numpy() for key in ("input_ids", "attention_mask")} for rows in halves]
-        logits = np.concatenate([session.run(["logits"], feed)[0] for feed in feeds])
+        logits = session.run(["logits"], {key: batch[key].numpy() for key in ("input_ids", "attention_mask")})[0]
         losses[name] = nn.functional.cross_entropy(torch.from_numpy(logits), batch["labels"]).item()
         assert exporter.score(folder / name, FORMS[0], exporter.rows) == pytest.approx(losses[name], rel=1e-3)
     assert losses["model.onnx"] == pytest.approx(exporter.evaluator.metrics("val", exporter.rows)["val/loss"], rel=1e-4)

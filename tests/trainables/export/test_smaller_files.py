@@ -126,16 +126,17 @@ ATTENTION = [("Transpose", "h", "k"), ("MatMul", "h k", "s"), ("Softmax", "s", "
 BY_ROWS = {"transB": 1}
 
 
-def test_with_attention_each_call_sets_the_ranges_and_a_spared_gemm_stays_as_it_was():
+def test_with_attention_only_products_are_rounded_and_a_spared_gemm_stays_as_it_was():
     x, weights = random(8, 64), {name: random(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
     x[:, 0], weights["u"][:, 0] = 0, 8
     nodes = [("Gemm", "x u b", "h", BY_ROWS), *ATTENTION, ("Gemm", "a v b", "i", BY_ROWS), ("MatMul", "i w", "y")]
     dense = graph(nodes, x, (8, 64), b=random(64), **weights)
-    plain = quantise(dense, "int8", lambda: pytest.fail("it needs no rows"), threads=1)
+    plain = in_precision(dense, "int8", x)
     mixed = in_precision(dense, "int8+fp32", x)
     assert (plain.share, mixed.share, mixed.precise) == (1, 2 / 3, ["u"])
-    for operator in ("DynamicQuantizeLinear", "MatMulInteger"):
+    for operator in ("QuantizeLinear", "MatMulInteger"):
         assert [operators(one.content).count(operator) for one in (plain, mixed)] == [3, 2]
+    assert "DynamicQuantizeLinear" not in operators(plain.content)  # it would make a row depend on its batch
     stored = map(numpy_helper.to_array, read_model(mixed.content).graph.initializer)
     (kept,) = [array for array in stored if array.dtype == np.float32 and array.ndim == 2]
     np.testing.assert_array_equal(kept, weights["u"])
