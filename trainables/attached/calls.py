@@ -65,8 +65,8 @@ class Family:
         Without gradients, a part of a model in training mode is just frozen, or will be computed again.
         """
         if torch.is_grad_enabled():
-            return not (place.model.training or self.trains_in_eval_mode)
-        return not (place.path and place.model.training)
+            return not (is_training(place.model) or self.trains_in_eval_mode)
+        return not (place.path and is_training(place.model))
 
     def glance(self, model: nn.Module) -> bytes:
         """Return a sample of the weights that train, which shows cheaply whether they have changed."""
@@ -84,10 +84,19 @@ class Family:
         return unwrapped(model.state_dict(keep_vars=keep_vars), self.shapes)
 
     def misfit(self) -> str | None:
-        """Name a parameter or buffer that has come or gone since `attach`, or a parameter that was resized."""
+        """Name a parameter or buffer that has come or gone since `attach`, or a parameter of a new or no shape."""
         now = shapes_of(self.state_of(self.model))
         resized = [name for name, _ in self.model.named_parameters() if now.get(name) != self.shapes.get(name)]
-        return min([*(now.keys() ^ self.shapes.keys()), *resized], default=None)
+        lazy = [name for name, weight in self.model.named_parameters() if nn.parameter.is_lazy(weight)]
+        return min([*(now.keys() ^ self.shapes.keys()), *resized, *lazy], default=None)
+
+
+def is_training(model: nn.Module) -> bool:
+    """Tell whether a model is in training mode. A mere container has the mode of its parts, which a script may set."""
+    if type(model).forward is not nn.Module.forward or model._parameters:
+        return model.training
+    parts = [part for part in model.children() if next(part.parameters(), None) is not None]
+    return any(map(is_training, parts)) if parts else model.training
 
 
 def shapes_of(state: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:

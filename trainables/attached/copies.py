@@ -17,6 +17,8 @@ from trainables.errors import SettingError
 SAMPLED_WEIGHTS = 1024
 HARMLESS_SHARE = 0.01
 """Of the replaced weights, in an average that is validated."""
+NEW_SHARE = 0.1
+"""Of the kept weights' mean magnitude. A pruned weight that only one update has moved is far smaller."""
 
 
 class Copies:
@@ -25,6 +27,8 @@ class Copies:
         self._first_glances: dict[int, tuple[nn.Module, bytes]] = {}  # by copy, as training began
         self._outdated: dict[int, tuple[nn.Module, bytes]] = {}  # the copies of weights that the level has replaced
         self._replaced: list[tuple[str, Tensor, Tensor]] = []  # a name, some pruned places, and what stood there
+        self._samples: dict[str, tuple[Tensor, Tensor]] = {}  # by pruned tensor, some places and which are kept
+        self._trained: dict[str, Tensor] = {}  # what stood there when training last paused
 
     def replace_weights(self, family: Family, tensors: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> None:
         """Give the model a level's first weights, and note what still holds those that it had."""
@@ -33,6 +37,11 @@ class Copies:
             name = max(pruned, key=lambda name: masks[name].numel())
             places = (~masks[name]).flatten().nonzero()[:SAMPLED_WEIGHTS, 0].cpu()
             self._replaced.append((name, places, _at(family.state_of(self._model)[name], places)))
+        for name in set(pruned) - self._samples.keys():
+            places = torch.linspace(0, masks[name].numel() - 1, SAMPLED_WEIGHTS, dtype=torch.float64).long()
+            kept = masks[name].flatten().cpu()[places]
+            if kept.any() and not kept.all():
+                self._samples[name] = places, kept
         overwrite(self._model, tensors)
         if family.glance(self._model) != own:
             self._outdated |= {id(copy): (copy, own) for copy in self._find() if family.glance(copy) == own}
@@ -66,6 +75,26 @@ class Copies:
                     f"The script validates an average that began with its own {name}, and not with the level's.",
                     way_out="Initialise or load the weights, then call trainables.attach, and then begin the average.",
                 )
+
+    def note_trained(self, state: Mapping[str, Tensor]) -> None:
+        """Note the model's weights as a stretch of training has left them."""
+        self._trained = {name: _at(state[name], places) for name, (places, _) in self._samples.items()}
+
+    def refuse_new_weights(self, state: Mapping[str, Tensor]) -> None:
+        """Refuse weights that were drawn anew since then: they fill each layer's zeros, and the others have changed."""
+        pairs = []
+        for name, trained in self._trained.items():
+            places, kept = self._samples[name]
+            found = _at(state[name], places)
+            if found[~kept].abs().mean() <= NEW_SHARE * found[kept].abs().mean():
+                return
+            pairs.append(torch.stack([found, trained])[:, kept])
+        if pairs and torch.cosine_similarity(*torch.cat(pairs, dim=1), dim=0) < 0.99:
+            raise SettingError(
+                "The script initialises the model again in mid-run, as for another fold or repeat, so a level would "
+                "not train the previous level's weights.",
+                way_out="Let one run of the script train the model once.",
+            )
 
     def _find(self) -> list[nn.Module]:
         """Return the copies in this process. Every instance refers to its class."""

@@ -10,15 +10,17 @@ import functools
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import _recursive
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from trainables.attached.calls import NOT_PLAIN, Family, Place, is_plain
+from trainables.attached.calls import NOT_PLAIN, Family, Place, is_plain, is_training
 from trainables.attached.copies import Copies
 from trainables.attached.loading import AttachedPruner, overwrite, shrink
 from trainables.attached.order import CALLS, Score
@@ -74,19 +76,22 @@ class ScoringWatch(Watch):
         if self._weights:
             shrink(self.model, self._weights.facts.get("cuts", []))
         self._family = Family(self.model)
+        self._averaging_norms = _averaging_norms(self.model)
         if order.records:
             with contextlib.suppress(SettingError):  # a model that cannot be copied can still be scored
                 self._original = Original(self.model)
         self.undo.enter_context(torch.compiler.set_stance("force_eager"))
         self.undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         kinds = {kind for part in self._family.parts.values() for kind in type(part).__mro__ if kind is not nn.Module}
-        for kind in kinds:
-            if inspect.isfunction(forward := vars(kind).get("forward")):
-                kind.forward = self._wrapped(forward)  # type: ignore[attr-defined]
-                self.undo.callback(setattr, kind, "forward", forward)
+        own = {kind: forward for kind in kinds if inspect.isfunction(forward := vars(kind).get("forward"))}
+        self.undo.enter_context(_with_forwards({kind: self._wrapped(forward) for kind, forward in own.items()}))
+        # TorchScript looks a method's names up in its globals, so it must find the method itself.
+        script = _recursive.create_script_module
+        _recursive.create_script_module = _with_forwards(own)(script)
+        self.undo.callback(setattr, _recursive, "create_script_module", script)
 
     def _after_step(self, *_: Any) -> None:
-        self._family.trains_in_eval_mode = not self.model.training
+        self._family.trains_in_eval_mode = not is_training(self.model)
         self._note_training()
         if not self._has_updated:
             self._has_updated = True
@@ -118,7 +123,7 @@ class ScoringWatch(Watch):
         if not self._has_been_called and self._order.draw:
             seed_all(derive(Purpose.EVALUATE, self._order.draw))
         self._has_been_called = True
-        if not self._family.validates(place):
+        if not self._family.validates(place) or self._renews_statistics(place.model):
             self._note_training()
             self._record(call, TRAINING)
             return forward(module, *args, **kwargs)
@@ -145,6 +150,9 @@ class ScoringWatch(Watch):
         self.tell()  # the run is ended at its first report, perhaps by a signal
         return output
 
+    def _renews_statistics(self, model: nn.Module) -> bool:
+        return model.training and _averaging_norms(model) > self._averaging_norms
+
     def _from_file(self, file: "_FileInPlace", call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
             return file(call, forward, args, kwargs)
@@ -156,7 +164,7 @@ class ScoringWatch(Watch):
     def _original_outputs(self, place: Place, forward: Callable[..., Any], args: Any, kwargs: Any) -> list[Tensor]:
         """Return what the model as it was attached gives for a call, unless such a validation has been compared."""
         model = place.model
-        kind = id(model), model.training, bool(self._calls[TRAINING])
+        kind = id(model), is_training(model), bool(self._calls[TRAINING])
         if self._original is None or kind in self._compared:
             return []
         self._compared.add(kind)
@@ -165,20 +173,20 @@ class ScoringWatch(Watch):
     def _compare(self, model: nn.Module, expected: list[Tensor], output: Any) -> None:
         """Note why a validation gives other outputs, if it does. The latest counts, since the report follows it."""
         is_other = differs(expected, output, self.answer.tolerance.outputs)
-        is_training = any(part.training for part in model.modules())
-        self.answer.needs_training_mode = is_other and is_training
-        self.answer.is_of_changed_model = is_other and not is_training
+        is_in_training_mode = any(part.training for part in model.modules())
+        self.answer.needs_training_mode = is_other and is_in_training_mode
+        self.answer.is_of_changed_model = is_other and not is_in_training_mode
 
     def _load(self, model: nn.Module) -> None:
         """Give a model that validates the weights to score, unless it still has them."""
         if not is_plain(model):
             self.give_up(NOT_PLAIN)
-        if self._weights and self._loaded.get(id(model)) != (self._family.glance(model), model.training):
+        if self._weights and self._loaded.get(id(model)) != (self._family.glance(model), is_training(model)):
             with torch.inference_mode(False):
                 if not (model is self.model or self._has_updated or model in self._borrowed):
                     self._borrowed[model] = snapshot(model.state_dict())
                 overwrite(model, self._weights.tensors)
-            self._loaded[id(model)] = self._family.glance(model), model.training
+            self._loaded[id(model)] = self._family.glance(model), is_training(model)
 
     def _count(self, place: Place, call: Call) -> None:
         answer = self.answer
@@ -211,6 +219,21 @@ class ScoringWatch(Watch):
             self.give_up(f"it is called with an argument that cannot be saved ({brief(error)})")
         self._calls[phase] += 1
         self._rows[rows] += call.rows
+
+
+@contextlib.contextmanager
+def _with_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Give each of these classes another `forward` for a while."""
+    with contextlib.ExitStack() as undo:
+        for kind, forward in forwards.items():
+            undo.callback(setattr, kind, "forward", kind.forward)
+            kind.forward = forward
+        yield
+
+
+def _averaging_norms(model: nn.Module) -> int:
+    """Count the batch norms that have no momentum. `swa_utils.update_bn` sets that while it renews them."""
+    return sum(isinstance(part, _BatchNorm) and part.momentum is None for part in model.modules())
 
 
 def _has_reported() -> bool:

@@ -7,6 +7,7 @@ import hashlib
 import os
 import uuid
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 
-from trainables.attached.calls import NOT_PLAIN, Family, Place, copy_of, is_plain
+from trainables.attached.calls import NOT_PLAIN, Family, Place, copy_of, is_plain, is_training
 from trainables.attached.copies import Copies
 from trainables.attached.loading import AttachedPruner, shrink
 from trainables.attached.order import Train
 from trainables.attached.watch import Watch
 from trainables.checks.files import brief
+from trainables.data.batches import map_leaves
 from trainables.errors import SettingError
 from trainables.models.layers import owner
 from trainables.models.masks import Masks
@@ -149,6 +151,7 @@ class TrainingWatch(Watch):
             self._entries.clear()
             self._family.forget_others()
             self._offer(None)
+            self._refuse_new_weights()
         # A script may update its weights by hand, with no optimiser.
         if self._masks.kept and not self.answer.updates and self._family.glance(self.model) != self._masked_at:
             self._apply_masks()
@@ -169,12 +172,13 @@ class TrainingWatch(Watch):
         if order.snapshot:
             self.end_run()
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Returns the step's arguments, if they are to change."""
         if not self._updates_model(optimizer):
-            return
+            return None
         self._steps_under_way += 1
         if self._steps_under_way > 1:
-            return
+            return None
         if not self._is_updating:
             with self.refusing():
                 self._resume_updates(optimizer)
@@ -186,6 +190,21 @@ class TrainingWatch(Watch):
             self._rates = [group["lr"] for group in optimizer.param_groups]
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * start.level.lr_scale
+        if self._masks.kept and isinstance(optimizer, torch.optim.LBFGS):
+            return map_leaves((args, kwargs), lambda one: self._masked(one) if callable(one) else one)
+        return None
+
+    def _masked(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """L-BFGS makes many updates in one step, and would otherwise fit the pruned weights too."""
+
+        def masked() -> Any:
+            self._apply_masks()
+            loss = closure()
+            with torch.no_grad():
+                self._masks.apply_to_gradients()
+            return loss
+
+        return masked
 
     def _resume_updates(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.answer.updates:
@@ -215,7 +234,7 @@ class TrainingWatch(Watch):
         for group, rate in zip(optimizer.param_groups, self._rates, strict=False):
             group["lr"] = rate
         self._is_updating = True
-        self._family.trains_in_eval_mode = not self.model.training
+        self._family.trains_in_eval_mode = not is_training(self.model)
         self.answer.updates += 1
         if (start := self._order.start) and self._pruner and start.level.gradual:
             # A script's next forward pass comes before its next step, so the cuts of that step are made now.
@@ -248,6 +267,15 @@ class TrainingWatch(Watch):
                     f"The script's {type(optimizer).__name__} was built before channels were cut, for the uncut model.",
                     way_out="Call trainables.attach before the optimiser is built.",
                 )
+
+    def _refuse_new_weights(self) -> None:
+        if self._has_fixed_masks():
+            self._copies.refuse_new_weights(self._family.state_of(self.model))
+
+    def _has_fixed_masks(self) -> bool:
+        """Tell whether an optimiser has trained the model under masks that stay as they are."""
+        start = self._order.start
+        return bool(self.answer.updates and self._masks.kept and start and not start.level.gradual)
 
     def _apply_masks(self) -> None:
         self._masks.follow()
@@ -285,15 +313,18 @@ class TrainingWatch(Watch):
             self._is_updating = False
             self._validated.clear()
             self._entries = {id(model): place.path}
-        if self._validated.get(id(model)) == (glance, model.training):
+            if self._has_fixed_masks():
+                self._copies.note_trained(self._family.state_of(self.model))
+        if self._validated.get(id(model)) == (glance, is_training(model)):
             return
         if self._masks.kept and not may_be_teacher and not self._has_zeros(model):
             # An average still holds what was pruned since it began.
             state = self._family.state_of(model)
             self._copies.refuse_outdated_average(state)
+            self._refuse_new_weights()
             for name, kept in self._masks.kept.items():
                 state[name].data.mul_(kept.to(state[name].device))
-        self._validated[id(model)] = self._family.glance(model), model.training
+        self._validated[id(model)] = self._family.glance(model), is_training(model)
         if speaks():
             self._offer(model, starts_round)
 

@@ -58,6 +58,8 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
     styles = style.split("+")
     torch.manual_seed(0 if "fixed_seed" in styles else seed)
     model = Net()
+    if "container" in styles:
+        model = nn.ModuleDict(model.named_children())
     teacher = Net().eval() if {"teacher", "late_teacher"} & set(styles) else None
     early_copy = copy.deepcopy(model).eval()
     if "copied_teacher" in styles:
@@ -87,6 +89,8 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
     if "shadow" in styles:
         average = Shadow(early_copy)
     called = torch.compile(model, backend="eager") if "compiled" in styles else model
+    if "container" in styles:
+        called = nn.Sequential(*model.values())
     if "ddp" in styles:
         called = nn.parallel.DistributedDataParallel(called)
     if "compiled_in_place" in styles:
@@ -100,9 +104,15 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
         with torch.autocast("cpu", enabled="amp" in styles):
             return loss_of(lambda x: net(x.to(dtype) + (torch.randn_like(x) if "noisy" in styles else 0)))
 
+    def set_mode(is_training):
+        for part in model.children() if "container" in styles else [model]:
+            part.train(is_training)
+
     x, y = rows(128, 0)
     for epoch in range(epochs):
-        model.train()
+        set_mode(True)
+        if "repeated" in styles and epoch == 1:
+            model.apply(initialise)
         if "new_teacher" in styles and epoch == 1:
             teacher = Net().eval()
             lesson = copy.deepcopy(teacher.state_dict())
@@ -128,8 +138,12 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
                 for own, other in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
                     own.copy_(decay * own + (1 - decay) * other)
 
+        if "renewed_norms" in styles:
+            torch.optim.swa_utils.update_bn(x.split(32), model)
+        if "scripted" in styles:
+            torch.jit.script(model.body)
         if "training_mode" not in styles:
-            model.eval()
+            set_mode(False)
         average.eval()
         with torch.set_grad_enabled("with_gradients" in styles):
             if "swapped" in styles:
@@ -156,6 +170,32 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
             for group in optimizer.param_groups:
                 group["max_lr"] = group["initial_lr"] = group["min_lr"] = 0.5
     torch.save(model.state_dict(), "last.pt")
+
+
+def lbfgs(seed=0):
+    """Reports how many of its zeros the model has lost within a step."""
+    torch.manual_seed(seed)
+    model = trainables.attach(Net())
+    pruned = model.head.weight == 0
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+    x, y = rows(128, 0)
+    revived = []
+
+    def closure():
+        revived.append(int(model.head.weight[pruned].count_nonzero()))
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    trainables.log(val_loss=loss_of(model.eval()), revived=max(revived), pruned=int(pruned.sum()))
+
+
+def lazy(seed=0):
+    """Validates a model whose layers have no shapes yet."""
+    model = trainables.attach(nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 3)))
+    trainables.log(val_loss=loss_of(model.eval()))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def process_group(monkeypatch):
 
 STYLES = """
     early_optimizer+initialised+teacher loaded+both swapped+direct built_average+with_gradients by_hand+parts
-    compiled+ddp compiled_in_place traced
+    compiled+ddp compiled_in_place traced container scripted
 """
 
 
@@ -144,6 +144,18 @@ def test_a_score_may_depend_on_a_teacher_that_was_copied_before_attach(tmp_path)
     model = pruned_model(folder)
     score = loops.loss_of(model) + loops.distance(model, teacher)
     assert score == printed(read_json(folder / "summary.json")["pruning"]["score"])
+
+
+@pytest.mark.usefixtures("no_programs")
+def test_masks_hold_within_a_step_of_lbfgs(tmp_path):
+    folder = sweep_inline(space(tmp_path, function="own_loops.lbfgs", args={}), *ONE_CUT)
+    [report] = read_json(next(folder.glob("pruning/levels/01-*/level.json")))["history"]
+    assert report["metrics"]["revived"] == 0 < report["metrics"]["pruned"]
+
+
+def test_layers_that_are_still_lazy_at_the_first_validation_are_refused_by_name(tmp_path):
+    with pytest.raises(SettingError, match="changes the model's layers after trainables.attach: 0.bias"):
+        sweep_inline(space(tmp_path, function="own_loops.lazy", args={}), *ONE_CUT)
 
 
 @pytest.mark.usefixtures("no_programs")
@@ -203,6 +215,7 @@ def test_a_lottery_rewinds_to_the_scripts_first_weights_and_its_controls_do_not(
     [
         ("unattached", ONE_CUT, "did not attach one"),
         ("swapped+shadow", ONE_CUT, "an average that began with its own body.3.weight"),
+        ("repeated", ONE_CUT, "initialises the model again in mid-run"),
         ("two_models", ONE_CUT, "a second model"),
         ("new_head", ONE_CUT, "changes the model's layers after trainables.attach: head.bias"),
         ("new_activation", ONE_CUT, "changes what the model computes after trainables.attach"),
@@ -249,7 +262,7 @@ def test_there_is_no_program_of_a_model_that_the_script_changes_after_attach(tmp
     assert (folder / "best" / "model.safetensors").exists() and not (folder / "best" / "model.pt2").exists()
 
 
-@pytest.mark.parametrize("style", ["training_mode", "noisy"])
+@pytest.mark.parametrize("style", ["training_mode", "noisy", "renewed_norms"])
 def test_a_validation_in_training_mode_leaves_no_program_since_that_runs_in_eval_mode(tmp_path, style):
     folder = sweep_inline(space(tmp_path, style))
     summary = (folder / "summary.json").read_text()
