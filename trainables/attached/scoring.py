@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit import _recursive
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -86,9 +85,9 @@ class ScoringWatch(Watch):
         own = {kind: forward for kind in kinds if inspect.isfunction(forward := vars(kind).get("forward"))}
         self.undo.enter_context(_with_forwards({kind: self._wrapped(forward) for kind, forward in own.items()}))
         # TorchScript looks a method's names up in its globals, so it must find the method itself.
-        script = _recursive.create_script_module
-        _recursive.create_script_module = _with_forwards(own)(script)
-        self.undo.callback(setattr, _recursive, "create_script_module", script)
+        if script := getattr(torch.jit, "script", None):  # later releases of torch have none
+            torch.jit.script = _with_forwards(own)(script)
+            self.undo.callback(setattr, torch.jit, "script", script)
 
     def _after_step(self, *_: Any) -> None:
         self._family.trains_in_eval_mode = not is_training(self.model)

@@ -140,7 +140,7 @@ def main(lr=0.05, epochs=3, seed=0, style="", decay=0.7):
 
         if "renewed_norms" in styles:
             torch.optim.swa_utils.update_bn(x.split(32), model)
-        if "scripted" in styles:
+        if "scripted" in styles and hasattr(torch.jit, "script"):
             torch.jit.script(model.body)
         if "training_mode" not in styles:
             set_mode(False)
