@@ -13,12 +13,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.cells import PACKAGE, PICKLE, saved_marks
+from sweeps.config.cells import PACKAGE, PICKLE, refuse_other_python, saved_marks
 from sweeps.config.code import PLATFORM, file_marks, import_root, is_installed, walk_imports
 from sweeps.config.environment import restored
 from sweeps.config.tasks import build_task, forget_modules, import_task, outdated_packages
 from sweeps.redaction import secrets_in_source
 from sweeps.results.exports import holds_model
+from sweeps.results.folder import readable_record
 from sweeps.results.migrations import upgrade_task
 from trainables.errors import SettingError
 from trainables.storage import Location
@@ -81,6 +82,9 @@ def _distributions() -> Mapping[str, list[str]]:
 def code_folder(saved: Location, original: str | None) -> str:
     """Where to import a model's code from. The user's folder is preferred while unchanged, since it has data files."""
     sources = {name: (saved / name).read() for name in saved.files() if name.endswith((".py", PICKLE))}
+    if any(name.endswith(PICKLE) for name in sources):  # in format 1, only the sweep's record has its Python
+        manifest = readable_record(saved.parent.parent / "sweep.json") or {}
+        refuse_other_python(manifest.get("versions", {}).get("python"))
     with contextlib.suppress(OSError):
         if original and all(Path(original, name).read_bytes() == content for name, content in sources.items()):
             return original

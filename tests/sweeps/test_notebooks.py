@@ -124,6 +124,13 @@ def test_an_edit_of_anything_that_the_function_uses_is_noticed(kernel, old, new,
     assert sweeps.sweep(edited, QUICK, trials=1, accept_changes=True).folder == folder
 
 
+def test_the_pickle_of_another_python_is_refused_and_not_run(kernel, monkeypatch):
+    folder = sweeps.sweep(kernel(FUNCTION).space, QUICK, trials=1).folder
+    monkeypatch.setattr("platform.python_version", lambda: "3.99.0")
+    with pytest.raises((SettingError, sweeps.SweepError), match="was saved under Python 3"):
+        sweeps.sweep(f"{folder}/config.yaml", trials=2)
+
+
 def test_values_that_pickle_badly_resume_and_follow_the_trials_seed(kernel):
     source = """
 import functools, pydantic, torch

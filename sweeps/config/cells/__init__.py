@@ -4,9 +4,12 @@ It is pickled with the values that it uses, beside a small module that restores 
 shipped and saved with a model like any other code.
 """
 
+import platform
 import re
 import sys
 from typing import Any
+
+from trainables.errors import SettingError
 
 PACKAGE = "sweep_cells"
 """The folder of those modules, in the working directory. Each is named after its function or class, and its hash."""
@@ -30,3 +33,13 @@ def saved_variables(target: Any) -> list[str]:
     """Likewise, the variables of the environment that its pickle refers to."""
     module = sys.modules.get(target.rpartition(".")[0]) if without_hash(target) != target else None
     return getattr(module, "VARIABLES", [])
+
+
+def refuse_other_python(saved: str | None) -> None:
+    """Refuse a pickle from another minor version of Python. Its bytecode would crash this one."""
+    minor = (saved or "").rpartition(".")[0]
+    if saved and not platform.python_version().startswith(f"{minor}."):
+        raise SettingError(
+            f"The code comes from a notebook or `__main__`, and was saved under Python {minor}.",
+            way_out=f"Use Python {minor}, or run the code again under this one, with a new name=.",
+        )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import environment
-from sweeps.config.cells import PACKAGE, PICKLE, VALUE_IN_CELL
+from sweeps.config.cells import PACKAGE, PICKLE, VALUE_IN_CELL, refuse_other_python
 from sweeps.config.cells.marks import Marks
 from trainables.errors import SettingError
 
@@ -70,6 +70,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _load(pickled: bytes) -> dict[str, Any]:
     content = _Unpickler(io.BytesIO(pickled)).load()
+    refuse_other_python(content.get("python"))
     for name, known in content["lines"].items():
         if not linecache.getlines(name):
             lines = [known.get(number) or "\n" for number in range(1, max(known) + 1)]

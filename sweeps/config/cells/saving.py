@@ -8,6 +8,7 @@ import keyword
 import linecache
 import os
 import pkgutil
+import platform
 import sys
 import textwrap
 import types
@@ -86,6 +87,7 @@ def _save(name: str, content: dict[str, Any], marks: Marks, restore: str, home: 
     try:
         if not (folder / f"{module}{PICKLE}").exists():
             content |= {"classes": marks.classes, "lines": _source_lines(marks.codes)}
+            content["python"] = platform.python_version()
             (folder / f"{module}{PICKLE}").write(pickled := _pickled(name, content, marks.references))
             if len(pickled) > LARGE_BYTES:
                 print(

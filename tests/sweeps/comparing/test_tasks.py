@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -197,10 +198,19 @@ def test_a_script_is_compared_with_a_function_on_ray(shared_ray, tmp_path):
 
 @pytest.mark.parametrize(("case", "judged_on"), [("c02f0c3/tabular", "new_rows"), ("c02f0c3/function", "seeds")])
 def test_a_sweep_of_an_earlier_release_is_the_same_as_itself(tmp_path, case, judged_on):
+    if case.endswith("function") and sys.version_info[:2] != (3, 11):
+        pytest.skip("its function was pickled under Python 3.11")
     stored = unpack(case, tmp_path).folder
     folder = compare_folders(stored, stored, "finalist_seeds=2", "tracking.uri=none")
     (found,) = read_json(folder / "summary.json")["comparison"]
     assert (found["difference"], found["judged_on"]) == (0, judged_on) and found["outcome"] in ("same", "undecided")
+
+
+def test_a_function_that_another_python_has_pickled_is_refused_and_not_run(tmp_path, monkeypatch):
+    stored = unpack("c02f0c3/function", tmp_path).folder
+    monkeypatch.setattr("platform.python_version", lambda: "3.13.0")
+    with pytest.raises(SettingError, match="saved under Python 3.11"):
+        compare_folders(stored, stored, "tracking.uri=none")
 
 
 def write_widths(folder, widths):
