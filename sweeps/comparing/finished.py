@@ -8,6 +8,7 @@ from sweeps.arms import Arm, naming
 from sweeps.comparing.fairness import refuse_unsuited
 from sweeps.comparing.searches import Search, given_values
 from sweeps.config import keys
+from sweeps.config.cells import refuse_other_python, without_hash
 from sweeps.config.checked import Config
 from sweeps.config.overrides import Override
 from sweeps.config.settings import SweepSettings
@@ -73,6 +74,8 @@ def _open(name: str, folder: SweepFolder, machine: Sequence[Override]) -> Search
     with naming(name):
         if manifest["state"] != "finished" or not (folder.read_summary() or {}).get("best"):
             raise SettingError(f"{folder.root} has not finished a search.", way_out="Run its command to the end.")
+        if any(without_hash(value) != value for value in manifest["settings"].values() if isinstance(value, str)):
+            refuse_other_python(manifest["versions"].get("python"))
     space = folder / STORED_SPACE
     overrides = [Override("space", space.uri if space.local else as_given(space)), *machine]
     if (folder / "best" / "code").files():

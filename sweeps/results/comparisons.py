@@ -162,8 +162,9 @@ class ComparisonFolder:
     def sweep_with_winner(self, record: ArmRecord) -> SweepFolder | None:
         """The folder whose `best/` holds the configuration that stood for an arm: its sweep, or else its reruns."""
         for sweep in (SweepFolder(self._located(record["folder"])), self.reruns(record["arm"])):
-            best = model_folder(sweep, "best").record()
-            trial = best and readable_record(sweep.trial(best["trial"]) / "trial.json")
+            if (best := model_folder(sweep, "best").record()) is None:
+                continue
+            trial = readable_record(sweep.trial(best["trial"]) / "trial.json")
             if trial and redact(trial["values"]) == record["searched"]:
                 return sweep
         return None

@@ -89,7 +89,10 @@ class Copies:
             if found[~kept].abs().mean() <= NEW_SHARE * found[kept].abs().mean():
                 return
             pairs.append(torch.stack([found, trained])[:, kept])
-        if pairs and torch.cosine_similarity(*torch.cat(pairs, dim=1), dim=0) < 0.99:
+        if not pairs:
+            return
+        now, before = torch.cat(pairs, dim=1)
+        if torch.cosine_similarity(now, before, dim=0) < 0.99:
             raise SettingError(
                 "The script initialises the model again in mid-run, as for another fold or repeat, so a level would "
                 "not train the previous level's weights.",
