@@ -137,8 +137,9 @@ def minilm(arguments: argparse.Namespace) -> None:
     space.write_text(json.dumps({"task": task_settings, "train": train, "objective": "val/accuracy"}))
     files = {}
     for goal in arguments.goals:
-        settings = {"deploy": goal, "deploy.tolerance_abs": 0.01, "name": "minilm"}
-        summary = deployed(arguments.results, f"minilm-{goal}", space, settings | dict(arguments.set))
+        settings = {"deploy": goal, "deploy.tolerance_abs": arguments.tolerance, "name": "minilm"}
+        label = f"minilm-{goal}-{arguments.tolerance}"
+        summary = deployed(arguments.results, label, space, settings | dict(arguments.set))
         files["dense"] = Path(summary["dense_path"])
         files[f"{goal} ({described(summary)})"] = Path(summary["chosen_path"])
     for tool in ("dynamic int8", "4 bits, all"):
@@ -200,6 +201,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3, help="of the dense LeNet; pruning takes twice as many")
     parser.add_argument("--steps", type=int, default=200, help="of MiniLM's trial, and of each level")
     parser.add_argument("--goals", nargs="+", default=["fastest", "smallest"], help="of minilm")
+    parser.add_argument("--tolerance", type=float, default=0.01, help="of minilm's validation accuracy")
     parser.add_argument("--set", nargs=2, action="append", default=[], help="a further setting of minilm")
     parser.add_argument("--rows", type=int, default=16, help="of 128 tokens that choose; twice as many test gpt2")
     arguments = parser.parse_args()

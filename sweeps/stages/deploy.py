@@ -292,6 +292,13 @@ class Deploy:
             return self._is_near(file.score, best.score)
         return loss <= self._settings.allowance(best.score) + 1e-12
 
+    def _may_be_within(self, checkpoint: Checkpoint, best: File) -> bool:
+        """Whether a checkpoint is worth more files. If its exact one is outside the tolerance, only luck could help."""
+        if not self._is_near(self._score(checkpoint), best.score):
+            return False
+        full = self._files.if_made(checkpoint, FULL)
+        return full is None or checkpoint == best.checkpoint or self._is_within(full, best)
+
     def _worst_loss(self, file: File, best: File) -> float | None:
         """How much worse than the best a file may be on new rows. None if their noise is unknown, or does not count."""
         ours = file.entry.get("reading")
@@ -417,7 +424,7 @@ class Deploy:
         if (best := self._best()) is None:
             return None
         within = self._within()
-        hopeful = [one for one in self._untried(within.__contains__) if self._is_near(self._score(one[0]), best.score)]
+        hopeful = [one for one in self._untried(within.__contains__) if self._may_be_within(one[0], best)]
         if self._settings.aim == "smallest":
             smallest = min(file.bytes for file in within)
             hopeful = [one for one in hopeful if self._fewest_bytes(*one) < smallest]
