@@ -96,6 +96,7 @@ def test_a_gpu_gives_the_model_of_a_cpu(task, settings):
     assert_same(best.model.state_dict(), expected.model.state_dict(), tolerance=1e-6)  # other kernels
 
 
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="such a torch would go on to use the pretended GPU")
 def test_a_gpu_is_seeded_for_a_model_that_is_built_there(monkeypatch):
     seeds = []
 
@@ -105,7 +106,6 @@ def test_a_gpu_is_seeded_for_a_model_that_is_built_there(monkeypatch):
             return super().model(state)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "manual_seed", seeds.append)
     assert fit(Built(), {"epochs": 1}, device="cpu").score > 0
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
+from tests.versions import imports_gpytorch
 from trainables import SettingError, check_task, fit
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
@@ -38,7 +39,7 @@ def on_files(tmp_path):
     [
         {"site_dropout": 0.5, "dropout": 0.1},
         {"masked": True},
-        {"head": "gp"},
+        pytest.param({"head": "gp"}, marks=imports_gpytorch),
         {"target": "label", "second_target": "mechanism", "contrastive": True},
     ],
 )
@@ -145,6 +146,7 @@ def test_a_masked_residue_is_hidden_and_is_the_label():
 
 
 @pytest.mark.parametrize("target", ["score", "label"])
+@imports_gpytorch
 def test_gp_predictions_equal_gpytorchs_and_export(target):
     model = fit(replace(SMALL, head="gp", target=target), {"steps": 20, "lr": 3e-2}).model
     head, pooled = model.head, torch.randn(9, 16, generator=torch.Generator().manual_seed(0))
