@@ -176,7 +176,7 @@ def gpt2(arguments: argparse.Namespace) -> None:
     def report(name: str, file: Path) -> None:
         print(f"{name}: {file.stat().st_size / 1e6:.1f} MB, test perplexity {perplexity(file, test):.2f}", flush=True)
 
-    scores = {}
+    scores = {dense: perplexity(dense, valid[1:])}
     for precision in ("w8", "w4", "w4+w8"):
         if not (file := folder / f"{precision}.onnx").exists():
             made = quantise(Content(dense.read_bytes()), precision, lambda: [{"ids": valid[0]}], threads=1)

@@ -185,9 +185,11 @@ class CandidateFiles:
         return min((timing[file.path] for timing in self._timings if file.path in timing), default=None)
 
     def _earlier_latencies(self) -> dict[str, float]:
-        """Those in the last hand-out, if that was on such a processor. The batch size is part of a file's path."""
+        """Those in the last hand-out, unless it names another processor. The batch size is part of a file's path."""
         record = deploy_folder(self._writer.folder).record()
-        if record is None or record["threads"] != self._settings.threads or record.get("processor") != self.processor:
+        if record is None or record["threads"] != self._settings.threads:
+            return {}
+        if record.get("processor", self.processor) != self.processor:
             return {}
         rows = [*record["candidates"], record["dense"], record["chosen"]]
         kept = [row for row in rows if (deploy_folder(self._writer.folder) / row["file"]).exists()]

@@ -149,10 +149,9 @@ def test_a_killed_trainable_and_then_a_killed_queue_lose_nothing(tmp_path):
     killed = []
 
     def kill_in_turn():
-        for updates, name in ((2, TRAINABLE), (4, "JobQueue")):
-            while not (tmp_path / "trace").exists() or len(traced(tmp_path, "train")) < updates or not own_actors(name):
+        for trial, name in ((0, TRAINABLE), (2, "JobQueue")):
+            while not (list(tmp_path.glob(f"*/trials/{trial:04d}/fold-0/latest.pt")) and own_actors(name)):
                 time.sleep(0.1)
-            time.sleep(0.6)
             os.kill(own_actors(name)[0], signal.SIGKILL)
             killed.append(name)
 
