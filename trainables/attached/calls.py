@@ -1,6 +1,5 @@
 """Which calls of a module use the attached model or a copy of it, and which of those validate."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from trainables.checks.files import brief
 from trainables.errors import SettingError
-from trainables.models.state import is_dense
+from trainables.models.state import copy_model, is_dense
 from trainables.models.weights import unwrapped
 
 NOT_PLAIN = "its weights are no ordinary parameters, as when they are sharded or quantised"
@@ -126,12 +125,9 @@ def is_plain(model: nn.Module) -> bool:
 def copy_of(model: nn.Module, tensor_for: Callable[[Tensor], Tensor]) -> nn.Module:
     """Copy a model, with `tensor_for` giving what stands for each of its parameters and buffers."""
     own = [tensor for tensor in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(tensor)]
-    memo = {id(tensor): tensor_for(tensor) for tensor in own}
-    # `deepcopy` refuses a tensor that is computed from parameters, as weight norm keeps one.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo |= {id(one): one.detach().clone() for one in attributes if isinstance(one, Tensor) and not one.is_leaf}
+    stand_ins = [(tensor, tensor_for(tensor)) for tensor in own]
     try:
-        return copy.deepcopy(model, memo)
+        return copy_model(model, stand_ins)
     except Exception as error:  # an object refuses to be copied in its own way
         raise SettingError(
             f"The attached model cannot be copied ({brief(error)}).",

@@ -35,11 +35,14 @@ def in_mode(model: nn.Module, training: bool = False) -> nn.Module:
     return model
 
 
-def copy_model(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
-    """Copy all but the `shared` tensors. `deepcopy` alone refuses computed attributes, such as weight norm's weight."""
+def copy_model(model: nn.Module, stand_ins: Iterable[tuple[Tensor, Tensor]] = ()) -> nn.Module:
+    """Copy a model. Each of the `stand_ins` is one of its tensors, and what the copy gets in its place.
+
+    `deepcopy` alone refuses computed attributes, such as weight norm's weight.
+    """
     held = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     computed = {id(value): value.detach().clone() for value in held if not value.is_leaf}
-    return copy.deepcopy(model, computed | {id(tensor): tensor for tensor in shared})
+    return copy.deepcopy(model, computed | {id(tensor): stand_in for tensor, stand_in in stand_ins})
 
 
 def is_dense(value: Any) -> bool:

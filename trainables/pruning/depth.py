@@ -193,7 +193,7 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
 def _sharing_weights(model: nn.Module, besides: Block) -> nn.Module:
     """Copy a model cheaply: only this block's weights are its own."""
     own = set(map(id, model.get_submodule(besides.path).parameters()))
-    return copy_model(model, shared=(weight for weight in model.parameters() if id(weight) not in own))
+    return copy_model(model, ((weight, weight) for weight in model.parameters() if id(weight) not in own))
 
 
 class NotBypassed(Exception):
