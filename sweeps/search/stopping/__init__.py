@@ -26,7 +26,7 @@ def stopping_rule(
 
     Halving needs trials that can pause, so ASHA takes its place for others. A run too short for a rung is not stopped.
     """
-    rungs = choose_rungs(settings, marks, earliest, trial_limit)
+    rungs = choose_rungs(settings, marks, earliest, trial_limit, objectives)
     name = "asha" if settings.rule == "halving" and not can_pause else settings.rule
     kind = RULES[name if rungs else "none"]
     return kind(name, rungs, settings.factor, trial_limit, must_complete, slots, objectives, can_pause)

@@ -17,11 +17,14 @@ SHORT_RUN = 20
 """A run with fewer validations than this is not judged on its first one."""
 FIRST_RUNG = (0.02, 0.1)
 """The first rung lies in this part of a training: the fewer the trials, the longer each trains before it."""
+LAST_FRONT_RUNG = 0.5
+"""With several objectives, halving makes its last cut this late. Which trials end on the front shows later than which
+is best on one objective."""
 MEDIAN_SPACING = 1.5
 
 
 def choose_rungs(
-    settings: StoppingSettings, marks: Sequence[float], earliest: float, trial_limit: int | None
+    settings: StoppingSettings, marks: Sequence[float], earliest: float, trial_limit: int | None, objectives: int = 1
 ) -> list[float]:
     """Pick the rungs among the `marks` at which a trial can pause, in geometric steps up to a full training.
 
@@ -38,6 +41,8 @@ def choose_rungs(
     spacing = MEDIAN_SPACING if settings.rule == "median" else settings.factor
     count = max(1, round(math.log(1 / marks[0], spacing)))
     ideals = [marks[0] ** (1 - index / count) for index in range(count)]
+    if objectives > 1 and settings.rule == "halving":
+        ideals = np.geomspace(ideals[0], max(ideals[-1], LAST_FRONT_RUNG), count).tolist()
     return sorted({min(marks, key=lambda mark: abs(math.log(mark / ideal))) for ideal in ideals})
 
 

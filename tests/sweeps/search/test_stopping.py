@@ -346,3 +346,19 @@ def test_only_a_budget_stops_trials_that_are_all_on_the_front():
     assert len(Tied().run(12).complete) == 12
     sweep = Tied().run(12, budget=5)
     assert sweep.spent <= 5 + 1e-6 and {sweep.ranking[0], sweep.ranking[-1]} <= set(sweep.complete)
+
+
+def test_a_trial_that_joins_the_front_late_completes():
+    class Late(Sized):
+        """Trial 5 is behind the leaders for 40% of its run, and then the best of all."""
+
+        def cost(self, number, epoch):
+            if number == 5:
+                return (0.3 if epoch <= 8 else -1) + 1 / epoch
+            return number / 30 + 1 / epoch
+
+        def other_costs(self, number):
+            return (0.4 if number == 5 else number / 30,)
+
+    sweep = Late(epochs=20, must_complete=1).run(30)
+    assert 5 in sweep.complete and sweep.spent <= 15 + 1e-6
