@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from trainables.calling import call_model, without_caches
 from trainables.data.batches import map_leaves, tensors_in
+from trainables.export.substituting import origins_of_outputs, with_outputs
 from trainables.models.huggingface import is_cache, is_model_output, is_transformers_model
 from trainables.seeds import Purpose, derive, seed_all
 from trainables.task import Task
@@ -162,7 +163,7 @@ class ModelCall(nn.Module):
         model = self.model
         if self.covers == "predict":
             return lambda batch: (filled(self.output, run(self.inputs(batch))), predict_pair(task, model, batch)[1])
-        last_layer = self._last_layer()
+        origins = origins_of_outputs(model, lambda: seeded(self.call, *self.args, **self.kwargs))
         own_forward = model.forward
         for weight in model.parameters():
             if weight.is_floating_point():
@@ -173,22 +174,12 @@ class ModelCall(nn.Module):
             outputs = run(given)
             if given.keys() == self.example.keys():
                 return filled(self.output, outputs)
-            # Given labels too, a model works out its own loss. The file's output then replaces the last layer's.
-            with last_layer.register_forward_hook(lambda *_: outputs[0]):
-                return own_forward(*args, **kwargs)
+            # Given labels too, a model works out its own loss.
+            return with_outputs(model, lambda: own_forward(*args, **kwargs), origins, outputs)
 
         forward.__signature__ = self.signature  # type: ignore[attr-defined]
         model.forward = forward
         return lambda batch: predict_pair(task, model, batch)
-
-    def _last_layer(self) -> nn.Module:
-        """Find the layer whose output is the model's first one."""
-        layers: list[tuple[nn.Module, Any]] = []
-        with contextlib.ExitStack() as hooks:
-            for layer in list(self.model.modules())[1:]:
-                hooks.enter_context(layer.register_forward_hook(lambda one, _, output: layers.append((one, output))))
-            first = tensors_in(seeded(self.call, *self.args, **self.kwargs))[0]
-        return next((layer for layer, output in layers if output is first), nn.Identity())
 
     def _arguments(self, batch: Any) -> Arguments:
         if self.covers == "predict":

@@ -10,8 +10,10 @@ from torch import nn
 from tests import toy
 from tests.trainables.export.quick import one_onnx_registry  # noqa: F401
 from tests.trainables.huggingface import tiny
+from trainables.data.batches import tensors_in
 from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
+from trainables.export.calls import ModelCall
 from trainables.export.candidates import FORMS, Exporter
 from trainables.export.onnx import onnx_runtime
 from trainables.export.precisions import quantise
@@ -72,6 +74,39 @@ def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes
         assert exporter.score(folder / name, FORMS[0], exporter.rows) == pytest.approx(losses[name], rel=1e-3)
     assert losses["model.onnx"] == pytest.approx(exporter.evaluator.metrics("val", exporter.rows)["val/loss"], rel=1e-4)
     assert losses["int8/model.onnx"] != pytest.approx(losses["model.onnx"], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("BertForSequenceClassification", {"labels": (3,)}),
+        ("LlamaForSequenceClassification", {"labels": (3,)}),  # picks the last token's logits
+        ("GPT2ForSequenceClassification", {"labels": (3,)}),
+        ("BertForQuestionAnswering", {"start_positions": (3,), "end_positions": (3,)}),  # splits them in two
+        ("Gemma2ForCausalLM", {"labels": (3, 5)}),  # caps them
+        ("BartForConditionalGeneration", {"labels": (3, 5)}),  # adds a bias
+    ],
+)
+def test_a_models_own_loss_comes_from_the_files_outputs_wherever_they_arise(kind, targets):
+    class Direct(toy.Toy):
+        def predict(self, model, batch):
+            return model(**batch), None
+
+    def build(seed):
+        torch.manual_seed(seed)
+        sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 8, "num_key_value_heads": 2, "decoder_layers": 1, "decoder_attention_heads": 2}
+        model_class = getattr(transformers, kind)
+        return model_class(model_class.config_class(**sizes, pad_token_id=0, initializer_range=0.5)).eval()
+
+    model, in_file = build(0), build(1)
+    batch = {"input_ids": torch.randint(3, 9, (3, 5))}
+    if model.config.is_encoder_decoder:
+        batch["decoder_input_ids"] = torch.randint(3, 9, (3, 5))
+    labelled = batch | {name: torch.randint(2, shape) for name, shape in targets.items()}
+    file = ModelCall(Direct(), in_file, batch, "forward")
+    ModelCall(Direct(), model, batch, "forward").predict_through(lambda _: tensors_in(file.output))
+    assert model(**labelled).loss.item() == pytest.approx(in_file(**labelled).loss.item())
 
 
 def test_a_predict_that_uses_weights_beyond_forward_is_exported_whole_and_without_the_labels(tmp_path):
