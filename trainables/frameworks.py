@@ -22,6 +22,8 @@ from trainables.own_loop import (
 from trainables.probe.sweeps_probe import LightningEvents, TransformersEvents
 
 T = TypeVar("T")
+LIGHTNING_AVERAGES = ("WeightAveraging", "StochasticWeightAveraging")
+"""By name, since older releases lack the first."""
 
 
 def attach(trained: T) -> T:
@@ -64,6 +66,9 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
         reports_to_sweep = True
         random_state: Any = None
         has_resumed = False
+        # Without a ModelCheckpoint, this one is `trainer.checkpoint_callback`, of which scripts ask these.
+        best_model_path = last_model_path = ""
+        best_model_score = dirpath = None
 
         def setup(self, trainer: Any, module: Any, stage: str) -> None:
             if stage != "fit":  # another instance may be tested, as one that is loaded from a checkpoint
@@ -74,7 +79,7 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
 
             def hold_and_set_up(*args: Any) -> None:
                 del strategy.setup
-                _hold(module)
+                _hold_lightning_module(trainer, module)
                 set_up(*args)
 
             strategy.setup = hold_and_set_up
@@ -129,6 +134,22 @@ def _attach_lightning(lightning: Any, trainer: Any, resumable: bool) -> None:
             return fit(*args[:4], **options | {"ckpt_path": str(checkpoint), "weights_only": False})
 
         trainer.fit = resume
+
+
+def _hold_lightning_module(trainer: Any, module: Any) -> None:
+    """Hold the module. If that cuts it, Lightning's averaging callbacks, which have copied it, are set up again."""
+    from torch.nn.parameter import is_lazy
+
+    def sizes() -> list[Any]:
+        return [weight.shape for weight in module.parameters() if not is_lazy(weight)]
+
+    before = sizes()
+    _hold(module)
+    if sizes() == before:
+        return
+    for callback in trainer.callbacks:
+        if any(kind.__name__ in LIGHTNING_AVERAGES for kind in type(callback).__mro__):
+            callback.setup(trainer, module, "fit")
 
 
 def _has_own_randomness(trainer: Any) -> bool:

@@ -85,6 +85,7 @@ class CandidatesRecord(TypedDict):
     precisions: dict[str, CandidateFile]
     no_onnx: str | None
     left_out: NotRequired[str]
+    part: NotRequired[str]
     data_fields: list[str] | None
     files: Checksums
 

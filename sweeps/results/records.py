@@ -297,12 +297,14 @@ class Deployed(TypedDict):
     """`deploy` in `summary.json`. A candidate may score `allowance` worse than `best_score`.
 
     On new rows the choice is at most `worst_loss` worse. `unsure` other files score within the allowance, but may not
-    be. Both are missing where the noise of the rows is unknown.
+    be. Both are missing where the noise of the rows is unknown. `part` names the submodule that the file holds, if a
+    script has validated that and not `forward`.
     """
 
     goal: str
     winner: int | None
     file: str
+    part: NotRequired[str]
     batch_size: int
     threads: int
     limits: NotRequired[dict[str, float]]

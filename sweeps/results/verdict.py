@@ -283,6 +283,10 @@ def _tolerance_of_file(deployed: Deployed) -> list[str]:
     return lines
 
 
+def holds_part(file: str, part: str) -> str:
+    return f"{file} holds the model's `{part}`, which the script validates: give it what the script gives that part."
+
+
 def deploy_verdict(summary: Summary) -> list[str]:
     if not (deployed := summary.get("deploy")):
         return []
@@ -298,6 +302,8 @@ def deploy_verdict(summary: Summary) -> list[str]:
         f"Deployed: deploy/{deployed['file']} is {candidate_name(chosen)}, with {metric} {chosen['score']:.5g}.",
         f"{claim}.",
     ]
+    if part := deployed.get("part"):
+        lines.append(holds_part("It", part))
     if deployed["goal"] != "best":
         lines += _tolerance_of_file(deployed)
     if deployed.get("on_all_rows"):

@@ -156,6 +156,8 @@ class Deploy:
             dense=shown[0],
         )
         deployed |= self._claims(chosen, best)  # type: ignore[typeddict-item]
+        if part := shipped[1].record.get("part"):
+            deployed["part"] = part
         self._hand_out(shipped[1], deployed, list(rows.values()))
         self._writer.summary["deploy"] = deployed
 

@@ -324,6 +324,7 @@ class LightningEvents:
     """Finds the reports among the hooks of Lightning's Trainer: one for each validation during `fit`."""
 
     def __init__(self) -> None:
+        self._has_trained = False
         self._has_validated = False
         self._names: set[str] = set()
 
@@ -334,7 +335,8 @@ class LightningEvents:
         metrics = dict(trainer.callback_metrics)
         if trainer.state.fn != "fit":
             # This may be the test set under the validation's names, so only new names count.
-            return {name: value for name, value in metrics.items() if self._names and name not in self._names}
+            return {name: value for name, value in metrics.items() if self._has_trained and name not in self._names}
+        self._has_trained = True
         if hook == "on_validation_end" and trainer.is_last_batch:
             self._has_validated = True  # the module may log more at the end of the epoch
             return {}

@@ -11,6 +11,7 @@ from sweeps.programs.task.deploying import deploy_step
 from sweeps.programs.task.exporting import PROGRAM, export_program, open_checkpoint, write_pruned_weights
 from sweeps.programs.task.inputs import JobInputs
 from sweeps.programs.task.jobs import DeployJob, ExportPrunedJob
+from sweeps.results.verdict import holds_part
 from trainables.attached.loading import STAND_IN
 from trainables.attached.recorded import Call, RecordedTask, ScoredTask
 from trainables.checks.files import FileChecks, LeftOut, brief
@@ -25,7 +26,7 @@ from trainables.pruning.measure import compare_latency, example_batch, measure_l
 from trainables.pruning.pruner import Rehearsal, level_spec
 from trainables.settings import Objective
 from trainables.storage import Location
-from trainables.training.comparison import Finding
+from trainables.training.comparison import Finding, output_gap
 from trainables.training.evaluation import Evaluator
 from trainables.training.parallel import Ranks
 from trainables.training.spec import Callbacks
@@ -91,6 +92,8 @@ def _with_program(checks: OutputChecks, task: RecordedTask, folder: Location) ->
         own = OutputChecks(dataclasses.replace(checks.evaluator, task=called), called, checks.title)
         export_program(own, example_batch(own.evaluator, called.fold()), folder)
         checks.findings |= own.findings
+        if (part := _held_part(called)) and (folder / PROGRAM).exists():
+            checks.record(PROGRAM, Finding("same"), holds_part(f"{checks.title}/{PROGRAM}", part))
     return {"checks": checks.as_json(), "scoring": fingerprint(task.pattern[0].tensors(task.template))}
 
 
@@ -102,7 +105,21 @@ def deploy(job: DeployJob, task: RecordedTask) -> tuple[Any, bool]:
         raise SettingError(f"deploy cannot export this model: {error}.", "deploy", "Set deploy=none.") from None
 
     own = dataclasses.replace(job, setup=dataclasses.replace(job.setup, train=called.train_settings))
-    return deploy_step(_inputs(called), own), called is task
+    found = deploy_step(_inputs(called), own)
+    return found | ({"part": part} if (part := _held_part(called)) else {}), called is task
+
+
+def _held_part(task: RecordedTask) -> str:
+    """Name the part of the model that the script validates, and that a file holds, unless `forward` does the same."""
+    call = task.pattern[0]
+    if not call.path:
+        return ""
+    model = in_mode(task.model({}))
+    own = seeded(model.get_submodule(call.path), *call.args, **call.kwargs)
+    try:
+        return call.path if output_gap(own, seeded(model, *call.args, **call.kwargs)) else ""
+    except Exception:  # there may be no forward, or it may take other inputs
+        return call.path
 
 
 def _as_one_call(task: RecordedTask) -> RecordedTask:

@@ -346,7 +346,8 @@ def _naming_the_cut(level: Level) -> Iterator[None]:
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise SettingError(
             f"With pruning.structure={level.cut.structure} the model has other shapes, and {reason}.",
-            way_out="Load weights before trainables.attach, and make other instances by copy.deepcopy after it.",
+            way_out="Load weights before trainables.attach, and make other instances by copy.deepcopy after it. "
+            "Load a checkpoint of the run into the attached model, as Lightning's test(ckpt_path='best') does.",
         ) from error
 
 

@@ -123,13 +123,36 @@ def pruned_lightning_loss(folder, script):
     return loss(module.layers(code["x"][32:]), code["y"][32:])
 
 
-def test_lightning(tmp_path):
+def test_lightning(tmp_path, capsys):
     pytest.importorskip("lightning")
     folder = sweep_inline(own_space(tmp_path, LIGHTNING, function="train.main", objective="val_loss"), *SHRINK, *DEPLOY)
     summary = read_json(folder / "summary.json")
     code = runpy.run_path(str(tmp_path / "train.py"))
     assert summary["pruning"]["score"] == pruned_lightning_loss(folder, tmp_path / "train.py")
     assert summary["deploy"]["chosen"]["score"] == loss(deployed_logits(folder, code["x"][32:]), code["y"][32:])
+    assert read_json(folder / "deploy" / "export.json")["part"] == "layers"
+    assert "It holds the model's `layers`" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("average", ["EMAWeightAveraging(decay=0.5)", "StochasticWeightAveraging(0.01, 1)"])
+def test_lightnings_averages_follow_a_cut_of_channels(tmp_path, average):
+    if not hasattr(pytest.importorskip("lightning.pytorch.callbacks"), average.partition("(")[0]):
+        pytest.skip("this Lightning has no such callback")
+    script = LIGHTNING.replace("def setup(self, stage):", "def __init__(self):\n        super().__init__()")
+    script = script.replace("**options)\n", f"callbacks=lightning.pytorch.callbacks.{average})\n")
+    script += "    assert not trainer.checkpoint_callback.best_model_path\n"
+    folder = sweep_inline(own_space(tmp_path, script, function="train.main", objective="val_loss"), *SHRINK)
+    score = read_json(folder / "summary.json")["pruning"]["score"]
+    assert score == pruned_lightning_loss(folder, tmp_path / "train.py")
+
+
+def test_lightning_may_validate_only_after_fitting(tmp_path):
+    pytest.importorskip("lightning")
+    script = LIGHTNING.replace("train, val)\n", "train)\n    trainer.validate(trainer.lightning_module, val)\n")
+    script = script.replace("def setup(self, stage):", "def __init__(self):\n        super().__init__()")
+    folder = sweep_inline(own_space(tmp_path, script, function="train.main", objective="val_loss"), *SHRINK)
+    score = read_json(folder / "summary.json")["pruning"]["score"]
+    assert score == pruned_lightning_loss(folder, tmp_path / "train.py")
 
 
 def test_a_scripts_model_loses_the_block_that_changes_its_outputs_least(tmp_path):
