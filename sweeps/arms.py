@@ -16,7 +16,7 @@ from sweeps.config.checked import Config
 from sweeps.config.compose import SHORTHANDS, Composed, compose, dotted_ranges
 from sweeps.config.overrides import Override
 from sweeps.loading import compose_space, load_composed
-from sweeps.programs import KINDS, open_program
+from sweeps.programs.kinds import KINDS, open_program
 from trainables.errors import SettingError
 
 SHARED_KEYS = ("objective", "trials", "budget", "seed", "folds")

@@ -23,7 +23,7 @@ from sweeps.config.recipes import PATH_KEYS
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word
 from sweeps.identity import sweep_name
-from sweeps.programs import draft_for, open_program
+from sweeps.programs.kinds import draft_for, open_program
 from sweeps.redaction import HIDDEN, holds_secret, is_redacted, redact, use_secrets
 from sweeps.results import resuming
 from sweeps.results.folder import SweepFolder

@@ -12,7 +12,7 @@ from sweeps.config.overrides import parse_overrides
 from sweeps.config.settings import SweepSettings
 from sweeps.config.words import as_word, with_space_named
 from sweeps.config.yaml_text import read_yaml
-from sweeps.programs import open_program
+from sweeps.programs.kinds import open_program
 from sweeps.redaction import redact
 from trainables.errors import SettingError, nearest_setting
 from trainables.settings import dotted_fields

@@ -55,6 +55,7 @@ EMBEDDED = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }

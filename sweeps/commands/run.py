@@ -40,7 +40,7 @@ UNTRACKED = {"tracking.uri=none", "debug=true"}
 
 def main(words: Sequence[str]) -> int:
     if len(words) == 1 and words[0].endswith(".py") and Path(words[0]).is_file():
-        from sweeps.programs import draft_for
+        from sweeps.programs.kinds import draft_for
 
         print(redact(draft_for(Path(words[0]).resolve()).as_file()), end="")
     elif words and not set(HELP) & set(words):
@@ -60,7 +60,7 @@ def sweep_words(words: Sequence[str]) -> list[str]:
     from sweeps.config.compose import compose
     from sweeps.config.overrides import parse_overrides
     from sweeps.config.words import refuse_dashes, with_space_named, without_dashes
-    from sweeps.programs import open_program
+    from sweeps.programs.kinds import open_program
 
     rewritten = without_dashes(words)
     if rewritten != list(words):  # the key may need its section too, and one answer gives both

@@ -240,11 +240,30 @@ def open_client(uri: str) -> Any:
         elif path.exists() and path.stat().st_size:
             _mend_moved_store(path)
         else:
-            # A half-migrated database would be refused ever after, so a new one is built aside and moved into place.
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as folder:
-                MlflowClient(mlflow_uri(f"{SQLITE}{folder}/new.db"))
-                os.rename(f"{folder}/new.db", path)
+            _create_database(path)
         return MlflowClient(mlflow_uri(uri), mlflow_uri(uri))
+
+
+def _create_database(path: Path) -> None:
+    """Build a new database aside, and move it into place. A half-migrated one would be refused ever after.
+
+    Its hundreds of migration steps therefore need not each wait for the disk, which would take seconds.
+    """
+    from mlflow import MlflowClient
+    from sqlalchemy import Pool, event
+
+    def without_waiting(connection: sqlite3.Connection, _: Any) -> None:
+        connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as folder:
+        event.listen(Pool, "connect", without_waiting)
+        try:
+            MlflowClient(mlflow_uri(f"{SQLITE}{folder}/new.db"))
+        finally:
+            event.remove(Pool, "connect", without_waiting)
+        with open(f"{folder}/new.db", "rb") as file:
+            os.fsync(file)
+        os.rename(file.name, path)
 
 
 def mlflow_uri(uri: str) -> str:

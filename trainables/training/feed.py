@@ -28,6 +28,9 @@ from trainables.training.settings import TrainSettings
 
 UNCOUNTED_EPOCH_STEPS = 100
 """What counts as an epoch of iterable data whose length nothing needs."""
+AHEAD_BATCHES = 32
+AHEAD_BYTES = 2**18
+"""The most that is fetched at once. More would push the model out of the processor's cache."""
 
 
 class Share(NamedTuple):
@@ -232,14 +235,23 @@ class Feed(Dataset):
         )
 
     def _whole_batches(self, source: RowPart, start: int, stop: int) -> Generator[Share, None, None]:
-        """Yield what `self[step]` gives where nothing is split, by a shorter path."""
+        """Yield what `self[step]` gives where nothing is split, by a shorter path.
+
+        Small batches are fetched several in a row, which is much quicker than one between two updates.
+        """
         size = self.settings.batch_size
         steps = self.steps_per_epoch
-        for step in range(start, stop):
+
+        def share(step: int) -> Share:
             epoch, within = divmod(step, steps)
             first = within * size
             count = size if within < steps - 1 else self.epoch_rows - first
-            yield Share([source.fetch(self.order(epoch)[first : first + count])], [count], count)
+            return Share([source.fetch(self.order(epoch)[first : first + count])], [count], count)
+
+        row_bytes = sum(math.prod(one.shape[1:]) * one.element_size() for one in source.dataset.tensors)
+        ahead = min(max(AHEAD_BYTES // max(size * row_bytes, 1), 1), AHEAD_BATCHES)
+        for first in range(start, stop, ahead):
+            yield from list(map(share, range(first, min(first + ahead, stop))))
 
 
 def _rows_per_pass(source: RowPart | IterablePart | Stream, settings: TrainSettings) -> int | None:

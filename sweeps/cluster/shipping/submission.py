@@ -17,7 +17,7 @@ from sweeps.config.program import Program
 from sweeps.config.words import as_word
 from sweeps.config.yaml_text import read_yaml
 from sweeps.loading import check_platform_keys
-from sweeps.programs import open_program
+from sweeps.programs.kinds import open_program
 from sweeps.redaction import HIDDEN, holds_secret
 from sweeps.uploads import SUBMISSION, UPLOADED, refuse_temporary
 from trainables.errors import SettingError

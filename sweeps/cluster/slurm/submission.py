@@ -22,7 +22,7 @@ from sweeps.config import keys
 from sweeps.config.compose import Composed, absolute_path, compose
 from sweeps.config.overrides import Override, parse_overrides
 from sweeps.loading import check_platform_keys, load_config
-from sweeps.programs import open_program
+from sweeps.programs.kinds import open_program
 from sweeps.redaction import HIDDEN, holds_secret
 from trainables.errors import SettingError
 from trainables.storage import Location

@@ -23,7 +23,7 @@ class StageScheduler(Stateless, FIFOScheduler):
         super().__init__()
         self.live = live
         self._stage = stage
-        self._named = named
+        self.named = named
         self._first = list(unfinished)
         self._to_start: list[Trial] = []
 
@@ -44,7 +44,7 @@ class StageScheduler(Stateless, FIFOScheduler):
         """List the trials with which a new Tuner must begin."""
         running = [live.trial for live in self.live.running.values()]
         # A new scheduler of the user's would not know whom the last one had paused.
-        paused = [live.trial for live in self.live.paused.values()] if self._named else []
+        paused = [live.trial for live in self.live.paused.values()] if self.named else []
         return self._first + running + paused
 
     def resume(self, trial: StageTrial) -> None:
@@ -58,8 +58,8 @@ class StageScheduler(Stateless, FIFOScheduler):
         live = self.live.by_id[trial.trial_id]
         live.tune_trial = trial
         self._to_start.append(trial)
-        if self._named:
-            self._named.on_add(tune_controller, live)
+        if self.named:
+            self.named.on_add(tune_controller, live)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         """Pass a slot's event to its trial, and carry out the decision."""
@@ -72,8 +72,8 @@ class StageScheduler(Stateless, FIFOScheduler):
             return self.STOP
         if event is None:
             return self.CONTINUE
-        if self._named and live.is_news:
-            self._named.on_result(live, result)
+        if self.named and live.is_news:
+            self.named.on_result(live, result)
 
         decision = live.trial.on_event(event)
         if event.kind == "rung" and decision == "CONTINUE":
@@ -95,12 +95,12 @@ class StageScheduler(Stateless, FIFOScheduler):
         return decision
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> None:
-        if self._named:
-            self._named.on_end(self.live.by_id[trial.trial_id], has_result=True)
+        if self.named:
+            self.named.on_end(self.live.by_id[trial.trial_id], has_result=True)
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
-        if self._named:
-            self._named.on_end(self.live.by_id[trial.trial_id], has_result=False)
+        if self.named:
+            self.named.on_end(self.live.by_id[trial.trial_id], has_result=False)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         """Pick the trial that gets an actor next. When no trial can ever run again, stop the paused ones."""
@@ -110,7 +110,7 @@ class StageScheduler(Stateless, FIFOScheduler):
             trial = self._to_start.pop()
             if trial.status in (Trial.PENDING, Trial.PAUSED) and trial.config["name"] in self.live.running:
                 return trial
-        if self._named and self.live.running:
+        if self.named and self.live.running:
             self.live.stage_is_idle = False  # its choice also follows Tune's own states, which change without an event
         if self.live.stage_is_idle and not self.live.running:
             for live in list(self.live.paused.values()):

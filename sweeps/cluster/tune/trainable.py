@@ -15,7 +15,9 @@ WAIT_SECONDS = 2
 class SlotTrainable(tune.Trainable):
     """Reads a trial's events from the queue, and gives them to Tune as results.
 
-    A result holds the latest metrics, and under `event` what the scheduler is to act on, if anything.
+    A result holds under `event` what the scheduler is to act on, if anything. If the trial `is_followed` by a
+    scheduler or callback of the user's, each validation is a result of its own, with its metrics. Tune takes a
+    millisecond over each of those.
     """
 
     @classmethod
@@ -23,8 +25,9 @@ class SlotTrainable(tune.Trainable):
         """No CPU, which would be taken from the slots: only a place on the driver's node."""
         return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
 
-    def setup(self, config: dict[str, Any], queue: Any = None) -> None:
+    def setup(self, config: dict[str, Any], queue: Any = None, is_followed: bool = False) -> None:
         self._queue = queue
+        self._is_followed = is_followed
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -37,6 +40,8 @@ class SlotTrainable(tune.Trainable):
         if not self._events:
             self._read()
         event = self._events.popleft() if self._events else None
+        if not self._is_followed:
+            return {"event": event}
         if event and event.kind == "reports":
             report = event.content[0]
             self._metrics = report["metrics"] | {name: report[name] for name in ("epoch", "step", "examples")}
@@ -55,10 +60,10 @@ class SlotTrainable(tune.Trainable):
         return results
 
     def _read(self) -> None:
-        """Fetch the trial's new events, with one for each validation."""
+        """Fetch the trial's new events."""
         events: Any = ray.get(self._queue.read.remote(self.trial_id, WAIT_SECONDS))
         for event in events:
-            if event.kind == "reports":
+            if event.kind == "reports" and self._is_followed:
                 self._events.extend(Event("reports", [report]) for report in event.content)
             else:
                 self._events.append(event)

@@ -49,6 +49,7 @@ def run_tuner(scheduler: StageScheduler, callbacks: "UserCallbacks", tick: Calla
         return
     stage = scheduler.unfinished()[0].config["stage"]
     callbacks.live = scheduler.live
+    is_followed = bool(callbacks.callbacks or scheduler.named)
     settings = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(2 * scheduler.live.capacity),
         "TUNE_RESULT_BUFFER_LENGTH": "1000",
@@ -58,7 +59,7 @@ def run_tuner(scheduler: StageScheduler, callbacks: "UserCallbacks", tick: Calla
     with environment(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fail_fast='raise' detected")
         tune.Tuner(
-            tune.with_parameters(SlotTrainable, queue=scheduler.live.slots.queue),
+            tune.with_parameters(SlotTrainable, queue=scheduler.live.slots.queue, is_followed=is_followed),
             tune_config=tune.TuneConfig(
                 search_alg=StageSearcher(scheduler),
                 scheduler=scheduler,

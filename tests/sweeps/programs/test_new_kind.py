@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from sweeps import programs
 from sweeps.config.program import Program
 from sweeps.config.recipes import Recipe
+from sweeps.programs import kinds
 from sweeps.protocol import Job
 from tests.support import read_csv, read_json, sweep_inline
 from trainables import SettingError
@@ -72,7 +72,7 @@ class Parabola(Program):
 
 @pytest.fixture
 def space(tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "KINDS", [Parabola, *programs.KINDS])
+    monkeypatch.setattr(kinds, "KINDS", [Parabola, *kinds.KINDS])
     content = {
         "parabola": {"x": 0},
         "objective": {"metric": "height", "mode": "min"},

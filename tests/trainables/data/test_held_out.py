@@ -18,6 +18,7 @@ from trainables.data.parts import load_data
 from trainables.data.settings import FoldSettings
 from trainables.data.splits import split_rows
 from trainables.training.feed import Feed
+from trainables.training.parallel import Ranks
 from trainables.training.settings import TrainSettings
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
@@ -169,6 +170,14 @@ def test_a_transform_reaches_the_training_batches_and_nothing_else(fold_index):
     assert torch.equal(fold.for_prepare().tensors[0], X[rows])
     for part in (fold.sample(8), *fold.for_report(lambda batch: batch).values()):
         assert torch.equal(part.batch(0, len(part))[0], X[part.indices])
+
+
+@pytest.mark.parametrize(("start", "batch_size"), [(0, 7), (45, 3), (2, 30)])
+def test_batches_that_are_fetched_ahead_are_those_of_their_steps(start, batch_size):
+    fold = load(Rows(TensorDataset(X[:40], Y[:40]))).fold(0)
+    feed = Feed(fold, TrainSettings(batch_size=batch_size), seed=0, rank=0, ranks=1, min_rows=1)
+    for step, share in zip(range(start, 100), feed.shares(start, 100, Ranks()), strict=True):
+        assert share.rows == feed[step].rows and all(map(torch.equal, share.batches[0], feed[step].batches[0]))
 
 
 def test_each_worker_transforms_its_own_rows_with_its_own_repeatable_draws():
