@@ -108,7 +108,7 @@ def parity(options: argparse.Namespace) -> None:
 
 def cost(options: argparse.Namespace) -> None:
     for loader, name in enumerate(("batches by indexing", "batches from a DataLoader")):
-        args = {"data": options.folder, "rows": min(options.rows, 12800), "epochs": options.epochs, "loader": loader}
+        args = {"data": options.folder, "rows": options.rows, "epochs": options.epochs, "loader": loader}
         ratios = _ratios(args, options.turns)
         print(f"{name}: {statistics.median(ratios):.3f}x the script's update ({min(ratios):.3f} to {max(ratios):.3f})")
 

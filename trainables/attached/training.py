@@ -338,7 +338,8 @@ class TrainingWatch(Watch):
 
     def _has_zeros(self, model: nn.Module) -> bool:
         state = self._family.state_of(model)
-        return not any(state[name][~kept.to(state[name].device)].any() for name, kept in self._masks.kept.items())
+        masks = self._masks.kept.items()
+        return not any((state[name].bool() & ~kept.to(state[name].device)).any() for name, kept in masks)
 
     def _are_masks_final(self) -> bool:
         start = self._order.start

@@ -53,9 +53,7 @@ class Masks:
 
     def follow(self) -> None:
         """Go after weights that have been moved, as to another device or type, since the masks were set."""
-        if any(
-            weight.data_ptr() != value.data_ptr() for weight, value in zip(self._weights, self._values, strict=True)
-        ):
+        if list(map(Tensor.data_ptr, self._weights)) != list(map(Tensor.data_ptr, self._values)):
             self.set(self.kept)
 
     def apply(self) -> None:
