@@ -5,7 +5,6 @@ every interface and writes a token into the home folder. The embedded Ray does n
 """
 
 import contextlib
-import gc
 import logging
 import os
 import secrets
@@ -251,8 +250,6 @@ def _start(scratch: str, host: str | None) -> None:
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
                 object_store_memory=OBJECT_STORE_BYTES,
-                # Collecting garbage less often saves each of Ray's processes a third of its imports' time.
-                runtime_env={"worker_process_setup_hook": lambda: gc.set_threshold(20_000)},
                 _temp_dir=_ray_folder(scratch),
                 _node_ip_address=host,
             )

@@ -41,6 +41,5 @@ def serve_slot(config: dict[str, SlotSpec]) -> None:
     for module in spec.preload:
         importlib.import_module(module)
     gc.freeze()
-    gc.set_threshold(700)  # as is usual, and not as the embedded Ray sets it: a cycle may hold large tensors
     gc.enable()
     serve(spec)

@@ -43,8 +43,8 @@ def serve(spec: SlotSpec) -> None:
 
 def _serve(spec: SlotSpec, localise: Callable[[Job], Job]) -> None:
     """Set the worker up, and run the jobs. The leading rank takes each from the queue, and shares it."""
-    context = ray.train.get_context()
-    ranks = Ranks(context.get_world_rank(), context.get_world_size(), _device(spec))
+    rank = ray.train.get_context().get_world_rank() if spec.workers > 1 else 0  # asking imports all of Tune
+    ranks = Ranks(rank, spec.workers, _device(spec))
     torch.set_num_threads(spec.cpus)
     with contextlib.suppress(OSError):
         os.chdir(spec.directory)
