@@ -166,6 +166,9 @@ def plan_slots(settings: SweepSettings, runtime: Runtime, note: Callable[[str], 
         note(f"The cluster has room for {fitting} of slots={settings.slots} now. The others start as nodes join.")
     elif (settings.slots or 1) > fitting:
         raise _too_few(settings, gpus, nodes, runtime)
+    by_gpu = sum(workers_on({**node, "CPU": 2**31}, settings.cpus, gpus) for node in nodes) // settings.workers
+    if gpus and not settings.slots and fitting < by_gpu:
+        note(f"The GPUs have room for {by_gpu} slots, but at cpus={settings.cpus} the cores only for {fitting}.")
     affordable = max(1, available_bytes() // 2 // DRIVER_BYTES_PER_SLOT)
     if not settings.slots and affordable < fitting:
         note(f"{fitting} slots would fit, but this node's memory allows for {affordable}. slots= overrides that.")

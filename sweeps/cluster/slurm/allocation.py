@@ -16,12 +16,16 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from sweeps.arms import compose_arms
 from sweeps.cluster.connection import OWN_TOKEN, Runtime, connected, own_address
 from sweeps.cluster.opening import open_pool
 from sweeps.cluster.slurm.controller import SlurmError, job_details, node_address, node_names, slurm
 from sweeps.config.checked import Config
+from sweeps.config.compose import compose
 from sweeps.config.launch_values import launched_at
+from sweeps.config.overrides import parse_overrides
 from sweeps.errors import SweepError
+from sweeps.identity import digest
 from sweeps.results.folder import SweepFolder
 from sweeps.results.retention import is_checkpoint
 from sweeps.scheduling.stage import Pool, Supervisor
@@ -41,12 +45,21 @@ class Order:
     """What a job is to do: the `words` of `sweeps run`, in a `directory`. It pauses that long before its time limit.
 
     The Unix time at which it was `submitted` is the sweep's `${now:...}`, so that every stay finds the same folder.
+    `space` is the digest that the space had then.
     """
 
     directory: str
     words: list[str]
     warning_seconds: int
     submitted: float | None = None
+    space: str | None = None
+
+
+def space_digest(words: Sequence[str]) -> str:
+    """Hash what the space's files and the words say together."""
+    overrides = parse_overrides(words)
+    sweeps = [arm for _, arm in compose_arms(overrides)] or [compose(overrides)]
+    return digest([[sweep.tree, sweep.search] for sweep in sweeps])
 
 
 class Allocation:
@@ -68,6 +81,11 @@ class Allocation:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may start with it ignored
         signal.signal(TIME_IS_UP, self._pause)
         print(f"Slurm job {self._job} runs on {os.environ['SLURM_JOB_NODELIST']}.", flush=True)
+        if self._order.space and self._order.space != space_digest(self._order.words):
+            raise SweepError(
+                "The space was edited after this job was submitted, so the job would run another sweep. Submit it "
+                "again, as it was or as it is now. To queue several variants, give each a file or overrides of its own."
+            )
         try:
             with launched_at(self._order.submitted):
                 sweep(self._order.words, self._open_pool)
@@ -157,6 +175,8 @@ def on_all_nodes(config: Config, tick: Callable[[], None]) -> Iterator[Runtime]:
 
 
 def _is_of_each_task(variable: str) -> bool:
+    if variable == "SLURM_GPUS":  # it is the job's total, which srun would ask of each node
+        return True
     return variable.startswith(("SLURM_", "SRUN_")) and any(part in variable for part in OF_EACH_TASK)
 
 

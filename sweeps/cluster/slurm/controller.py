@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ ENDED = (
     "BOOT_FAIL",
     "DEADLINE",
 )
+TRIES = 4
+RETRY_SECONDS = 2
 
 
 class SlurmError(SweepError):
@@ -41,15 +44,22 @@ class JobDetails:
 
 
 def slurm(*words: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """Run one of Slurm's commands, with no shell, and return its output."""
-    try:
-        done = subprocess.run(words, input=script, env=variables, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
-        way_out = "Run this on a login node of a Slurm cluster, or name a Ray cluster with address=http://HOST:8265."
-        raise SettingError(f"Slurm's {words[0]} is not on the PATH.", way_out=way_out) from None
-    if done.returncode:
-        raise SlurmError(redact(done.stderr.strip() or done.stdout.strip()))
-    return done.stdout
+    """Run one of Slurm's commands, with no shell, and return its output.
+
+    A busy controller is asked again, but not by sbatch, whose job may have been queued all the same.
+    """
+    for tries_left in reversed(range(1 if words[0] == "sbatch" else TRIES)):
+        try:
+            done = subprocess.run(words, input=script, env=variables, capture_output=True, text=True, errors="replace")
+        except FileNotFoundError:
+            way_out = "Run this on a Slurm cluster's login node, or name a Ray cluster with address=http://HOST:8265."
+            raise SettingError(f"Slurm's {words[0]} is not on the PATH.", way_out=way_out) from None
+        if not done.returncode:
+            return done.stdout
+        if not (tries_left and re.search("timed out|Unable to contact", done.stderr)):
+            break
+        time.sleep(RETRY_SECONDS)
+    raise SlurmError(redact(done.stderr.strip() or done.stdout.strip()))
 
 
 def job_details(job: str) -> JobDetails:

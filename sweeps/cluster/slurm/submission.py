@@ -16,7 +16,7 @@ from pathlib import Path
 
 from search_spaces import SpaceError
 from sweeps.arms import read_arms
-from sweeps.cluster.slurm.allocation import TIME_IS_UP, Order
+from sweeps.cluster.slurm.allocation import TIME_IS_UP, Order, space_digest
 from sweeps.cluster.slurm.controller import SlurmError, slurm
 from sweeps.config import keys
 from sweeps.config.compose import Composed, absolute_path, compose
@@ -29,22 +29,28 @@ from trainables.storage import Location
 
 WARNING_SECONDS = 120
 """How long before the time limit the sweep is told to pause. A short limit gives a quarter of itself."""
+ONE_CLUSTER = "Name one cluster in the environment variable SLURM_CLUSTERS, which following the job obeys too."
 REFUSED_OPTIONS = {
     "array": "One job runs all trials. For more at once, raise slurm.nodes or slurm.cpus-per-task.",
-    "clusters": "Name the cluster in the environment variable SLURM_CLUSTERS, which following the job obeys too.",
+    "cluster": ONE_CLUSTER,
+    "clusters": ONE_CLUSTER,
     "open-mode": "A job that is requeued adds to its log.",
     "parsable": "The job's id is printed anyway.",
+    "quiet": "The job's id is needed to follow it.",
     "test-only": "Use sbatch itself for that.",
     "wait": "This command follows the job to its end, unless you add detach=true.",
     "wrap": "The job's command is the sweep.",
 }
-SIZING_OPTIONS = ("cpus-per-", "ntasks", "mincpus", "exclusive", "gpus", "gres", "tres-")
+SIZING_OPTIONS = ("cpus-per-", "ntasks", "mincpus", "exclusive", "tres-")
 """With an option that begins like one of these, the user or the cluster's defaults decide on the job's cores."""
 
 
 def submit(given: Mapping[str, str], words: Sequence[str], loads_code: bool) -> str:
     """Check a sweep, submit it with the `given` options of sbatch, and return the job's id."""
     options = _read_options(given)
+    cluster = os.environ.get("SLURM_CLUSTERS", "")
+    if "," in cluster or cluster == "all" or os.environ.get("SBATCH_CLUSTERS", cluster) != cluster:
+        raise SettingError("The job could go to a cluster on which its id would not be looked up.", way_out=ONE_CLUSTER)
     warning_seconds = _warning_seconds(options)
     composed, sweeps = _checked_sweep(words, loads_code)
     defaults = {"job-name": re.sub(r"[^\w.-]+", "-", composed.path.stem)}
@@ -54,12 +60,13 @@ def submit(given: Mapping[str, str], words: Sequence[str], loads_code: bool) -> 
         defaults["output"] = os.path.join(_log_folder(composed).replace("%", "%%"), "slurm-%j.out")
     cores = max(_cores_per_node(sweep, options) for sweep in sweeps)
     if cores > 1 and not any(name.startswith(SIZING_OPTIONS) for name in options):
-        defaults["cpus-per-task"] = str(cores)
+        # A cluster may give more cores with each GPU, which only a minimum leaves as it is.
+        defaults["mincpus" if _gpus_per_node(options) else "cpus-per-task"] = str(cores)
     fixed = {"signal": f"B:{TIME_IS_UP.name.removeprefix('SIG')}@{warning_seconds}", "open-mode": "append"}
     arguments = [
         f"--{name}" if value == "true" else f"--{name}={value}" for name, value in (defaults | options | fixed).items()
     ]
-    script = batch_script(Order(os.getcwd(), list(words), warning_seconds, time.time()))
+    script = batch_script(Order(os.getcwd(), list(words), warning_seconds, time.time(), space_digest(words)))
     try:
         answer = slurm("sbatch", "--parsable", *arguments, script=script, variables=_job_environment())
     except SlurmError as error:
@@ -91,7 +98,8 @@ def _read_options(given: Mapping[str, str]) -> dict[str, str]:
             raise SettingError(f"{key} does not go with a sweep.", key, REFUSED_OPTIONS[name])
         if not value:
             raise SettingError(f"{key}= has no value.", key, f"For an option that takes none, write {key}=true.")
-        if holds_secret(value):
+        variables = (pair.partition("=") for pair in value.split(","))
+        if holds_secret(value) or any(holds_secret(text, variable) for variable, _, text in variables if text):
             way_out = "Leave it in your environment, which the job gets."
             raise SettingError(f"{key}={HIDDEN} holds a secret, which Slurm shows to other users.", key, way_out)
         if value.lower() != "false":
@@ -172,13 +180,28 @@ def _log_folder(composed: Composed) -> str:
 
 
 def _cores_per_node(composed: Composed, options: Mapping[str, str]) -> int:
-    """Count the cores that each node needs for the slots that were asked for, or for one. Slurm would give it one."""
+    """Count the cores that each node needs for the sweep's slots, or for its GPUs. Slurm would give it one."""
     slots, workers, cpus = (
         value if isinstance(value := composed.tree.get(key), int) else 1 for key in ("slots", "workers", "cpus")
     )
-    fewest_nodes = options.get("nodes", "1").partition("-")[0]
-    nodes = int(fewest_nodes) if fewest_nodes.isdecimal() else 1
-    return cpus * math.ceil(slots * workers / max(1, nodes))
+    return cpus * max(math.ceil(slots * workers / _fewest_nodes(options)), _gpus_per_node(options))
+
+
+def _fewest_nodes(options: Mapping[str, str]) -> int:
+    fewest = options.get("nodes", "1").partition("-")[0]
+    return max(1, int(fewest)) if fewest.isdecimal() else 1
+
+
+def _gpus_per_node(options: Mapping[str, str]) -> int:
+    """Count the GPUs that the options ask of each node. They are written `[TYPE:]N`, or `gpu[:TYPE][:N]` in `gres`."""
+
+    def count(requests: Sequence[str]) -> int:
+        numbers = [request.rpartition(":")[2] for request in requests if request]
+        return sum(int(number) if number.isdecimal() else 1 for number in numbers)
+
+    of_gres = count([request for request in options.get("gres", "").split(",") if request.startswith("gpu")])
+    of_job = math.ceil(count(options.get("gpus", "").split(",")) / _fewest_nodes(options))
+    return max(of_gres, of_job, count(options.get("gpus-per-node", "").split(",")))
 
 
 def _job_environment() -> dict[str, str]:

@@ -13,7 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from sweeps.cluster.slurm import allocation, following
+from sweeps.cluster.slurm import allocation, controller, following
 from sweeps.cluster.slurm.submission import limit_seconds
 from sweeps.commands import run, submit
 from sweeps.config.overrides import parse_overrides
@@ -101,7 +101,7 @@ def test_the_users_text_reaches_the_job_as_text(slurm, tmp_path, monkeypatch):
 def test_a_secret_travels_only_in_the_environment(slurm, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", secret := "hf_k3J9x2LmQ8vTz4Rw7YbN")
     monkeypatch.setenv("SLURM_JOB_ID", "5")
-    for word in (f"task.label={secret}", f"slurm.export=ALL,HF_TOKEN={secret}"):
+    for word in (f"task.label={secret}", f"slurm.export=ALL,HF_TOKEN={secret}", "slurm.export=MY_KEY=4f9a1c7e2b8d60"):
         with pytest.raises(SettingError, match="holds a secret") as refusal:
             slurm.options("slurm.nodes=1", word)
         assert secret not in str(refusal.value) and slurm.read("calls") == ""
@@ -117,7 +117,10 @@ def test_a_secret_travels_only_in_the_environment(slurm, monkeypatch):
         ("slurm.nodes=2 workers=3 cpus=4", "--cpus-per-task=8", None),
         ("slurm.time=8:00:00 slots=6", "--cpus-per-task=6", None),
         ("slurm.nodes=1 cpus=2 compare.a.workers=3 compare.b.cpus=4", "--cpus-per-task=6", None),
-        ("slurm.gres=gpu:4 slots=4", "--gres=gpu:4", "--cpus-per-task"),
+        ("slurm.gres=gpu:4 slots=4 cpus=4", "--mincpus=16", "--cpus-per-task"),
+        ("slurm.gpus-per-node=a100:4", "--mincpus=4", "--cpus-per-task"),
+        ("slurm.nodes=2 slurm.gpus=6", "--mincpus=3", None),
+        ("slurm.gres=gpu:4 slurm.cpus-per-gpu=8", "--cpus-per-gpu=8", "--mincpus"),
         ("slurm.time=4", "--signal=B:USR2@60", None),
         ("slurm.signal=@300", "--signal=B:USR2@300", None),
         ("slurm.requeue=false", "--no-requeue", "--requeue"),
@@ -148,6 +151,7 @@ def test_time_limits_are_read_as_sbatch_reads_them(limit, minutes):
         ("toy.yaml slurm.nodes=2 cluster.address=head:6379", "a Ray of its own"),
         ("toy.yaml slurm.nodes=2 address=http://127.0.0.1:8265", "slurm.nodes would have no effect"),
         ("toy.yaml slurm.array=0-9", "One job runs all trials"),
+        ("toy.yaml slurm.cluster=b", "SLURM_CLUSTERS"),
         ("toy.yaml slurm.N=2", "long name"),
         ("toy.yaml slurm.exclusive", "slurm.exclusive=true"),
         ("toy.yaml slurm.signal=TERM", "slurm.signal=@300"),
@@ -246,6 +250,28 @@ def test_every_stay_of_a_job_finds_the_sweep_that_is_named_after_the_time(slurm,
     assert names[0] == names[1] != names[2]
 
 
+def test_a_job_does_not_run_a_space_that_was_edited_while_it_waited(slurm, stay):
+    slurm.options("slurm.nodes=1")
+    order = allocation.Order(**json.loads(slurm.read("script").splitlines()[3]))
+    with open("toy.yaml", "a") as file:
+        file.write("seed: 7\n")
+    with pytest.raises(SweepError, match="edited after this job was submitted"):
+        allocation.Allocation(order).run(pytest.fail)
+
+
+def test_a_controller_that_is_busy_once_still_requeues_the_job(stay, slurm, monkeypatch):
+    monkeypatch.setattr(controller, "RETRY_SECONDS", 0)
+    busy_once = '[ -e "$0.asked" ] || { touch "$0.asked"; echo "Socket timed out on send/recv" >&2; exit 1; }\nhere='
+    (slurm.folder / "scontrol").write_text(STAND_IN.replace("here=", busy_once))
+    assert stay(at_epoch(2), "space=toy.yaml") == 1
+
+
+def test_a_job_is_not_sent_to_a_cluster_where_it_would_not_be_followed(slurm, monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "other")
+    with pytest.raises(SettingError, match="SLURM_CLUSTERS"):
+        slurm.options("slurm.nodes=1")
+
+
 def test_a_job_that_was_cancelled_meanwhile_stays_so(stay, slurm):
     slurm.will_answer("COMPLETING")
     with pytest.raises(SweepError, match="was stopped"):
@@ -297,12 +323,13 @@ def test_another_node_joins_with_a_new_token_that_no_command_line_shows_and_leav
     (home := tmp_path / "home").mkdir()
     variables = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": str(ROOT), "RAY_AUTH_MODE": "disabled"}
     variables |= {"SLURM_JOB_NODELIST": "n[1-2]", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "1"}
-    variables["SLURM_GPUS_PER_TASK"] = "1"
+    variables |= {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPUS": "2"}
     done = subprocess.run([sys.executable, "-c", ON_TWO_NODES], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     cpus, seen, commands = json.loads(done.stdout)
     assert (cpus, seen["SLURMD_NODENAME"], seen["RAY_AUTH_MODE"]) == (2, "n2", "token")
-    assert "SLURM_GPUS_PER_TASK" not in seen and seen["RAY_AUTH_TOKEN"] not in "".join(commands.values())
+    assert not {"SLURM_GPUS_PER_TASK", "SLURM_GPUS"} & seen.keys()
+    assert seen["RAY_AUTH_TOKEN"] not in "".join(commands.values())
     folders = set(re.findall(r"--temp_dir=(\S+)", " ".join(commands.values())))
     assert len(folders) == 2 and not any(map(os.path.exists, folders)) and list(home.iterdir()) == []
     for pid in commands:
