@@ -55,6 +55,8 @@ _TOKENS = [
 ]
 _IN_TEXT = _PASSWORDS + _TOKENS
 """In each pattern, the secret is what follows the first group."""
+_ASSIGNED = re.compile(r"""(?<![\w.-])([\w.-]{1,80})\\?['"]?[ \t]*[=:][ \t]*\\?['"]?([^\s'"\\,;=]{1,400})""")
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----")
 _INTERPOLATION = re.compile(r"\$\{(?:[^{}]|\{[^{}]*\})*\}")
 _WITH_DEFAULT = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*,\s*(?!null\s*\})['\"]?([^${}'\"]+)['\"]?\s*\}")
 _MASK = "\ue000"
@@ -157,6 +159,12 @@ def secrets_in_source(source: str) -> list[tuple[int, str]]:
     for name, node in _named_texts(tree):
         found += [(node.lineno, secret) for secret in secrets_in(node.value, name) if is_real(secret)]
     return sorted(set(found))
+
+
+def secrets_in_text(text: str) -> list[str]:
+    """The secrets that are written out in a shell script, a notebook or a settings file of any syntax."""
+    found = secrets_in(text) + [secret for name, value in _ASSIGNED.findall(text) for secret in secrets_in(value, name)]
+    return [secret for secret in found if is_real(secret) and secret[0] != "$"] + _PRIVATE_KEY.findall(text)
 
 
 def _named_texts(tree: ast.AST) -> Iterator[tuple[str, ast.Constant]]:

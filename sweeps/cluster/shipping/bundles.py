@@ -14,13 +14,14 @@ import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
 from sweeps.cluster.shipping.ignores import RAYIGNORE, Ignores
 from sweeps.config import keys
-from sweeps.redaction import holds_secret, secret_values, secrets_in_source
+from sweeps.redaction import holds_secret, secret_values, secrets_in_source, secrets_in_text
 from sweeps.uploads import UPLOADED
 from trainables.errors import SettingError
 
@@ -34,9 +35,13 @@ NEVER_MARKS = ("pyvenv.cfg", "conda-meta", "sweep.json")
 SWEEP_FILES = ("config.yaml", "splits.npz", "best/model.safetensors")
 """With its JSON records, all that `warm_start` and `init_from` read of a sweep."""
 LOG_SUFFIXES = (".log", ".out", ".err")
+PARSED_SUFFIXES = (".yaml", ".yml", ".json")
+SETTINGS_SUFFIXES = (*PARSED_SUFFIXES, ".toml", ".ini", ".cfg", ".conf", ".env", ".sh", ".sbatch", ".ipynb", ".pem")
 SETTINGS_BYTES = 64 * 2**10
+NOTEBOOK_BYTES = 4 * 2**20
 MOST_SETTINGS_FILES = 200
-"""So many YAML and JSON files up to that size, from the top of the code's folder down, are read for secrets."""
+"""So many such files up to those sizes, from the top folder down, are read for secrets."""
+KEEP_HOME = "Read it from an environment variable that the nodes have, or leave the file out with a .rayignore."
 LISTED_NAMES = 50
 """A folder with more files than this is listed by their number and kind."""
 
@@ -198,23 +203,39 @@ def joined(cargoes: Sequence[Cargo], limit_bytes: int) -> Cargo:
     return cargo
 
 
-def _with_secrets(files: Sequence[str], ignores: Ignores) -> dict[str, Withheld]:
+def _with_secrets(files: Iterable[str], ignores: Ignores) -> dict[str, Withheld]:
     """Find the settings files in which a secret is written out, such as other spaces beside this one."""
-    settings = [path for path in files if path.endswith((".yaml", ".yml", ".json")) and not ignores.is_wanted(path)]
-    settings.sort(key=lambda path: path.count(os.sep))
-    found = filter(_has_secret, settings[:MOST_SETTINGS_FILES])
+    found = [path for path in _settings_files(files, ignores) if _spells_out_key(path) or _sets_secret(path)]
     return {path: Withheld(path, "a secret is written there") for path in found}
 
 
-def _has_secret(path: str) -> bool:
-    """Whether a small YAML or JSON file gives a secret as a literal value."""
+def _settings_files(files: Iterable[str], ignores: Ignores) -> list[str]:
+    """Choose the files that are read for secrets. One that a `.rayignore` asks for is said to hold none."""
+    settings = [path for path in files if path.endswith(SETTINGS_SUFFIXES) and not ignores.is_wanted(path)]
+    return sorted(settings, key=lambda path: (path.count(os.sep), path))[:MOST_SETTINGS_FILES]
+
+
+def _small_text(path: str) -> str:
+    """Read a settings file or a notebook. One that is too large, or cannot be read, counts as empty."""
     try:
-        if os.path.getsize(path) > SETTINGS_BYTES:
-            return False
-        with open(path, encoding="utf-8") as file:
-            content = json.load(file) if path.endswith(".json") else yaml.safe_load(file)
+        is_small = os.path.getsize(path) <= (NOTEBOOK_BYTES if path.endswith(".ipynb") else SETTINGS_BYTES)
+        return Path(path).read_text(encoding="utf-8-sig", errors="replace") if is_small else ""
+    except OSError:
+        return ""
+
+
+def _spells_out_key(path: str) -> bool:
+    return bool(secrets_in_text(_small_text(path)))
+
+
+def _sets_secret(path: str) -> bool:
+    """Whether a YAML or JSON file gives any literal value, however weak, under a secret's name."""
+    if not path.endswith(PARSED_SUFFIXES):
+        return False
+    try:
+        content = (json.loads if path.endswith(".json") else yaml.safe_load)(_small_text(path))
         return isinstance(content, dict) and holds_secret(content)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+    except (ValueError, RecursionError, yaml.YAMLError):
         return False
 
 
@@ -357,6 +378,8 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
     """
     secrets = [os.fsencode(secret) for secret in secret_values()]
     ignores = Ignores()
+    if private := next(filter(_spells_out_key, _settings_files(cargo.files, ignores)), None):
+        raise _written_out(private, private)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for path in sorted(cargo.files):
@@ -374,18 +397,20 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
 
 def _refuse_secret(path: str, data: bytes, secrets: Sequence[bytes], ignores: Ignores) -> None:
     """Refuse a file that holds one of the known `secrets`, or a module that spells out a key."""
-    way_out = "Read it from an environment variable that the nodes have, or leave the file out with a .rayignore."
     if any(secret in data for secret in secrets):
-        raise SecretInFile(f"{path} holds the value of a secret, and would be sent to the cluster.", way_out=way_out)
+        raise SecretInFile(f"{path} holds the value of a secret, and would be sent to the cluster.", way_out=KEEP_HOME)
     if not path.endswith(".py") or ignores.is_wanted(path):
         return
-    found = secrets_in_source(data.decode(errors="replace").replace("\0", ""))
-    if found:
+    if found := secrets_in_source(data.decode(errors="replace").replace("\0", "")):
         line, _ = found[0]
-        raise SecretInFile(
-            f"Line {line} of {path} holds a secret, and would be sent to the cluster.",
-            way_out=f"{way_out} If it is no secret, put the line !/{os.path.basename(path)} in a .rayignore beside it.",
-        )
+        raise _written_out(f"Line {line} of {path}", path)
+
+
+def _written_out(place: str, path: str) -> SecretInFile:
+    return SecretInFile(
+        f"{place} holds a secret, and would be sent to the cluster.",
+        way_out=f"{KEEP_HOME} If it is no secret, put the line !/{os.path.basename(path)} in a .rayignore beside it.",
+    )
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes, mode: int) -> None:

@@ -122,9 +122,12 @@ def _space_files(path: Path) -> Iterator[Path]:
 def _named_paths(program: Program) -> Iterator[str]:
     """Give every text among the program's settings and their choices that names a file or folder here."""
     composed = program.composed
+    also = composed.tree.get("also")
+    picks = also if isinstance(also, list) else [also]
     for values, origins in (
         (keys.flatten(composed.tree), composed.origins),
         (composed.search, composed.search_origins),
+        *((keys.flatten(pick), composed.search_origins) for pick in picks if isinstance(pick, dict)),
     ):
         for key, value in values.items():
             if program.may_name_input(key):

@@ -160,6 +160,34 @@ def test_a_file_that_holds_a_secret_of_the_environment_is_refused_by_name(code, 
     assert KEY not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("run.sh", f"export WANDB_API_KEY={KEY}\npython train.py"),
+        ("settings.toml", f'api_key = "{KEY}"'),
+        ("site.ini", f"[store]\npassword = {KEY}"),
+        ("tagged.yaml", f"data: !include data.yaml\napi_key: {KEY}"),
+        ("tried.ipynb", json.dumps({"cells": [{"source": [f'api_key = "{KEY}"']}]})),
+        ("account.json", json.dumps({"private_key": f"-----BEGIN PRIVATE KEY-----\n{KEY}"})),
+    ],
+)
+def test_a_key_in_any_kind_of_settings_file_stays_at_home_or_is_refused(code, send, name, text):
+    write(code, {name: text, "fine.sh": "export WANDB_API_KEY=$MY_KEY_2"})
+    write(code.parent / "data", {name: text, "rows.csv": "1"})
+    write_space(code)
+    assert set(contents(send()[0], code)) >= {"fine.sh"} and name not in contents(send()[0], code)
+    for named in (name, "../data"):
+        write_space(code, data=named)
+        with pytest.raises(SettingError, match=f"{name} holds a secret"):
+            send()
+
+
+def test_a_file_that_only_a_hand_picked_trial_names_is_sent(code):
+    write(code.parent, {"other.csv": "1"})
+    write_space(code, data="none")
+    assert "../other.csv" in contents(submitted("also={args.data:../other.csv}")[0], code)
+
+
 def test_a_module_that_spells_out_a_key_is_refused_until_the_user_says_that_it_is_none(code, send):
     write(code, {"client.py": f"import os\npassword = os.environ['PASSWORD']\nlogin(api_key={KEY!r})"})
     write_space(code)
