@@ -18,6 +18,7 @@ COMMANDS = {
     "clean": "free the disk that it takes",
     "ui": "open MLflow",
 }
+PACKAGES = ("sweeps", "trainables", "search_spaces")
 EXAMPLES = """\
   sweeps run train.py               draft a space for your script
   sweeps run sweep.yaml trials=40   search it; the same command resumes
@@ -29,6 +30,9 @@ def main() -> int:
     if name in ("help", "-h", "--help") and words:
         name, *words = [*words, "--help"]
     if name in COMMANDS:
+        if hiding := next(filter(os.path.isfile, (f"{package}.py" for package in PACKAGES)), None):
+            print(f"Error: the workers would import your {hiding} in place of this tool. Rename it.", file=sys.stderr)
+            return 2
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())  # as `python -m` does, so that a module here can be named
         execute(name, words)

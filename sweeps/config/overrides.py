@@ -1,5 +1,6 @@
 """`key=value` words, in Hydra's override grammar."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from hydra.errors import HydraException
 
 from sweeps.config.words import refuse_dashes
 from trainables.errors import SettingError
+
+RANGE_WORDS = ("choice", "interval", "range", "uniform", "loguniform", "randint", "categorical", "grid_search")
+"""Our functions for ranges, and those of other tools."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ def _parse(parser: OverridesParser, word: str) -> Override:
     except (HydraException, RecursionError) as error:
         if re.match(r"[\[{]|(choice|interval|range|tag)\(", text):
             raise SettingError(f"{word[:200]} cannot be read: {str(error).splitlines()[0][-200:]}") from None
+        _refuse_unknown_range(word, text)
         return Override(key, text, text=text)  # a path or name with accents, brackets or `=`
     if isinstance(value, ChoiceSweep):
         if value.simple_form:
@@ -53,13 +58,26 @@ def _parse(parser: OverridesParser, word: str) -> Override:
     if isinstance(value, IntervalSweep):
         if value.tags - {"log"}:
             raise SettingError(f"{word}: the only tag of an interval is log.")
-        low, high = (int(end) if end % 1 == 0 else end for end in (value.start or 0, value.end or 0))
+        # Hydra makes floats of both ends, but their spelling decides whether the range holds whole numbers.
+        number = float if re.search(r"\.|\d[eE]|inf", text) else int
+        low, high = number(value.start or 0), number(value.end or 0)
         return Override(key, {"low": low, "high": high} | ({"log": True} if "log" in value.tags else {}), is_range=True)
     if isinstance(value, RangeSweep):
         if not value.step or abs((value.stop - value.start) / value.step) > 10_000:  # type: ignore[operator]
             raise SettingError(f"{word} has too many values. Use interval(low, high).")
         return Override(key, list(value.range()), is_range=True)
     return Override(key, _plain(value), text=text if isinstance(value, bool | int | float) else None)
+
+
+def _refuse_unknown_range(word: str, text: str) -> None:
+    """Refuse what was meant as a range, and would fix the setting to that text."""
+    call = re.fullmatch(r"(?:tune\.)?([a-z_]+)\(.*,.*\)", text)
+    if call and difflib.get_close_matches(call[1], RANGE_WORDS, cutoff=0.8):
+        key = word.partition("=")[0]
+        raise SettingError(
+            f"{word[:200]} is no range.",
+            way_out=f"Write choice(A,B), interval(LOW,HIGH) or tag(log,interval(LOW,HIGH)). For text: {key}=\"'...'\".",
+        )
 
 
 def _plain(value: Any) -> Any:

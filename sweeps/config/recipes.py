@@ -147,6 +147,10 @@ class Template:
         """Whether a key is allowed although no field declares it."""
         return key.startswith(OPEN_KEYS)
 
+    def holds_text(self, key: str) -> bool:
+        """Whether a value from the command line stays as it was typed, also if it looks like a number."""
+        return key in self.fields and self._types(key) <= {str, Path}
+
     def holds_paths(self, key: str) -> bool:
         return key in PATH_KEYS or Path in self._types(key, items=True)
 
@@ -221,7 +225,7 @@ class Template:
         """A copy of the tree with these searched values in it."""
         tree = copy.deepcopy(self.composed.tree)
         for key, text in self.composed.typed.items():
-            if key in self.fields and self._types(key) <= {str, Path}:
+            if self.holds_text(key):
                 keys.put(tree, key, text)  # `name=1e3` is the text "1e3", not 1000.0
         for key, value in values.items():
             keys.put(tree, key, copy.deepcopy(value))

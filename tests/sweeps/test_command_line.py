@@ -129,3 +129,10 @@ def test_a_functions_keyword_is_text_or_a_mapping_and_never_both(tmp_path, own, 
     assert configure(space, word).recipe({"args.depth": 2}).program["args"] == {"opt": expected, "depth": 2}
     searched = configure(space, "args.opt=choice(sgd,lion)")
     assert searched.recipe({"args.depth": 2, "args.opt": "sgd"}).program["args"] == {"opt": "sgd", "depth": 2}
+
+
+def test_a_file_of_the_users_that_hides_the_package_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sweeps.py").touch()
+    monkeypatch.setattr("sys.argv", ["sweeps", "run", "sweep.yaml"])
+    assert main() == 2 and "your sweeps.py" in capsys.readouterr().err

@@ -156,7 +156,7 @@ def _option(parameter: inspect.Parameter) -> Option:
     is_plain = isinstance(parameter.default, bool | int | float | str | None)
     return Option(
         dest=parameter.name,
-        type="float" if parameter.annotation in (float, "float") else "",
+        type=next((kind.__name__ for kind in (float, str) if parameter.annotation in (kind, kind.__name__)), ""),
         default=parameter.default if is_plain else keys.MISSING,
         required=parameter.default is parameter.empty,
     )

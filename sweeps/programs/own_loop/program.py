@@ -281,6 +281,23 @@ class OwnLoopProgram(Program):
         is_group = isinstance(value, dict) and key not in values and isinstance(self.default(key), str)
         return self.default(key) if is_group and self.composed.tree.get("args_style") == "hydra" else value
 
+    def holds_text(self, key: str) -> bool:
+        section = key.partition(".")[0]
+        if section not in SECTIONS:
+            return super().holds_text(key)
+        if key == seed_key(self._seed_arg or "seed"):
+            return False
+        default = self.default(key)
+        option = self._option(key)
+        becomes_word = section == "env" or bool(option and option.flags)
+        if becomes_word and str(keys.get(self.composed.tree, key)) == self.composed.typed.get(key):
+            return False  # nothing is lost, and it stays equal to the same number in a space
+        if section == "env" or (isinstance(default, str) and re.fullmatch(r"\d[\d._]*", default)):  # as in "1.0"
+            return True
+        if option is None or option.action or isinstance(default, int | float):
+            return False
+        return option.type == "str" or (option.parser == "argparse" and not option.type)
+
     def holds_paths(self, key: str) -> bool:
         return key == CONFIG_KEY or super().holds_paths(key)
 

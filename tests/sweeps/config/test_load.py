@@ -205,6 +205,8 @@ def test_the_direction_follows_the_metric_unless_it_is_given(tmp_path):
         (["task._target_=os.system"], "not a subclass of trainables.Task"),
         (["name=../elsewhere"], "name of one folder"),
         (["search.train.lr.high=0.5"], "needs a whole range"),
+        (["train.lr=loguniform(1e-5,1e-2)"], "is no range"),
+        (["train.optimizer=chioce(sgd,adam)"], "is no range"),
         (["train.lr=tag(logg,interval(0.1,1))"], "only tag"),
         (["trials"], "not of the form key=value"),
         (["objective=[{metric:val/loss},{metric:seconds}]", "stopping._target_=mine.Scheduler"], "needs one objective"),

@@ -9,6 +9,7 @@ from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.listener import Listener
 from sweeps.programs.own_loop.options import command_words
 from sweeps.programs.own_loop.printed import Lines, named_numbers, without_bar
+from sweeps.results.spaces import sweep_space
 from tests.scripted import own_space
 from tests.support import configure
 from trainables import SettingError
@@ -173,3 +174,31 @@ def test_a_training_score_is_never_taken_for_the_validations(tmp_path, text, ful
 )
 def test_echoes_lines_of_progress_and_quoted_code_do_not_add_reports(tmp_path, lines, expected):
     assert reports_in("\n".join(lines), "val_acc", tmp_path) == expected
+
+
+TEXTS = """import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--version", type=str)
+parser.add_argument("--commit")
+parser.add_argument("--lr", type=float)
+parser.parse_args()
+def main(version="1.0", commit: str = "", lr="auto"): ...
+"""
+
+
+@pytest.mark.parametrize("kind", [{}, {"function": "train.main"}])
+def test_text_that_looks_like_a_number_arrives_as_it_was_typed(tmp_path, kind):
+    space = own_space(tmp_path, TEXTS if not kind else TEXTS.replace("parser.parse_args()", ""), **kind)
+    config = configure(space, "args.version=1.10", "args.commit=1234e56", "args.lr=1e-3", "env.PYTHON=3.10")
+    program = config.recipe(config.baseline).program
+    assert program["args"] == {"version": "1.10", "commit": "1234e56", "lr": 0.001}
+    assert program["env"] == {"PYTHON": "3.10"}
+    (tmp_path / "stored.yaml").write_text(sweep_space(config))
+    stored = configure(tmp_path / "stored.yaml")
+    assert stored.recipe(stored.baseline).program["args"] == program["args"]
+
+
+@pytest.mark.parametrize(("ends", "kind"), [("0.0,1.0", float), ("0,1e0", float), ("0,1", int)])
+def test_the_spelling_of_an_intervals_ends_decides_whether_it_holds_fractions(tmp_path, ends, kind):
+    space = own_space(tmp_path, "def main(dropout=0): ...", function="train.main")
+    assert type(configure(space, f"args.dropout=interval({ends})").space.point([0.3])["args.dropout"]) is kind
