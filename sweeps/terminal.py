@@ -82,7 +82,7 @@ def _headline(config: Config, writer: ResultsWriter, status: Status) -> str:
     if status.leader:
         parts.append(f"leader: trial {status.leader.number} at {status.leader.score:.5g}")
     if (left := status.seconds_left()) is not None:
-        parts.append(f"about {duration(left)} left")
+        parts.append(f"about {duration(left)} left in this stage")
     return ", ".join(parts)
 
 

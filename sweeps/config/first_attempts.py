@@ -86,7 +86,9 @@ def _draft(defaults: Mapping[str, Any], metrics: Sequence[str]) -> dict[str, Any
     search = {f"args.{name}": _around(args[name]) for name in tunable[:1]}
     if len(args) > MOST_ARGUMENTS:
         args = {name: value for name, value in args.items() if name in (*tunable[:1], "seed")}
-    metric = next((name for name in metrics if VALIDATION_NAME.fullmatch(name) and known_mode(name)), None)
+    scores = [name for name in metrics if VALIDATION_NAME.fullmatch(name) and known_mode(name)]
+    # Whoever measures an accuracy beside the loss is usually after the accuracy.
+    metric = min(scores, key=lambda name: "loss" in name.lower(), default=None)
     objective = {"metric": metric, "mode": known_mode(metric)} if metric else {"metric": UNKNOWN, "mode": UNKNOWN}
     return {"args": args, "objective": objective, "search": search}
 
@@ -127,7 +129,7 @@ def script_draft(
         seen += f" It ended with: {error}"
     if not space["search"]:
         seen += " It showed no argument with a number for its default, so add the ranges to `search` yourself."
-    return ScriptDraft(path, space, f"{seen} {REPORTING}")
+    return ScriptDraft(path, space, f"{seen} {REPORTING}" if space["objective"]["metric"] == UNKNOWN else seen)
 
 
 def refuse_own_loop_as_task(target: str, found: Any) -> None:

@@ -217,7 +217,7 @@ def _tolerance_of_level(chosen: ChosenLevel) -> list[str]:
     if "worst_loss" not in chosen:
         if chosen["within_tolerance"]:
             return [f"That is the sparsest level within the tolerance. {NOISE_UNKNOWN}"]
-        return ["No level is within the tolerance; that is the nearest."]
+        return ["No level is within the tolerance; that is the nearest. A larger pruning.tolerance allows more."]
     bound = _at_worst(chosen["worst_loss"], "dense")
     if chosen["within_tolerance"]:
         lines = [f"That is the sparsest level within the tolerance, allowing for the noise of the rows. {bound}"]
@@ -260,7 +260,7 @@ def pruning_verdict(summary: Summary) -> list[str]:
     lines.append(
         f"Non-zeros {chosen['nonzeros']:,} of {chosen['dense_nonzeros']:,}, so {left:.1%} of the parameters are left; "
         f"file {chosen['bytes']:,} bytes, "
-        f"{size}; latency {_milliseconds(chosen['latency_ms'])} against "
+        f"{size}; in PyTorch {_milliseconds(chosen['latency_ms'])} against "
         f"{_milliseconds(chosen['dense_latency_ms'])}, a speed-up of {chosen['speed_up']:.1f}x."
     )
     return lines
@@ -273,7 +273,7 @@ def _ratio(dense: float, own: float, better: str, worse: str) -> str:
 def _tolerance_of_file(deployed: Deployed) -> list[str]:
     is_best = deployed["chosen"]["score"] == deployed["best_score"] and not deployed.get("worst_loss")
     if "worst_loss" not in deployed:
-        return [] if is_best else [NOISE_UNKNOWN]
+        return [] if deployed["chosen"]["file"] == deployed["dense"]["file"] else [NOISE_UNKNOWN]
     lines = [] if is_best else [_at_worst(deployed["worst_loss"], "that candidate")]
     if deployed["unsure"]:
         lines.append(
@@ -306,6 +306,8 @@ def deploy_verdict(summary: Summary) -> list[str]:
         lines.append(holds_part("It", part))
     if deployed["goal"] != "best":
         lines += _tolerance_of_file(deployed)
+    if summary.get("pruning") and not chosen["sparsity"] and deployed["goal"] != "best":
+        lines.append("It is not pruned, since no pruned file did better within that. deploy.tolerance sets the margin.")
     if deployed.get("on_all_rows"):
         lines.append(ON_ALL_ROWS)
     threads = "1 thread" if deployed["threads"] == 1 else f"{deployed['threads']} threads"

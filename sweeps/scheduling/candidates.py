@@ -197,7 +197,7 @@ class CandidateFiles:
 
     def test_score(self, file: File) -> float | None:
         if "test_score" not in file.entry:
-            self._status.begin("checking the chosen files")
+            self._status.begin(f"checking {file.checkpoint} in {file.precision}")
             checkpoint = file.checkpoint
             place = (file.folder / file.name).uri
             fields = {"weights": checkpoint.weights, "file": place, "form": file.record["form"]}

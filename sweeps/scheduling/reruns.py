@@ -146,7 +146,7 @@ class _Queue:
     def suggest(self) -> StageTrial | None:
         if not self._missing or has_passed(self._reruns.deadline):
             return None
-        self._reruns.status.done = 1 - len(self._missing) / self._count
+        self._reruns.status.advance(1 - len(self._missing) / self._count)
         return self._reruns.stage_trial(*self._missing.pop(0))
 
 

@@ -35,6 +35,12 @@ class Status:
         self.since = time.monotonic()
         self.lines.append(Line(f"{stage[0].upper()}{stage[1:]} ...", "stage"))
 
+    def advance(self, done: float) -> None:
+        """Set the stage's finished share. If it began without one, the first is taken for earlier work."""
+        if self.done is None:
+            self.done_before = done
+        self.done = done
+
     def say(self, text: str) -> None:
         self.lines.append(Line(redact(text)))
 

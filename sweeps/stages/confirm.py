@@ -85,7 +85,7 @@ class Confirm:
         standing = self._standing()
         wanted = [(number, seed) for seed in self._seeds()[: standing.seeds_wanted] for number in standing.pending]
         missing = [run for run in wanted if not self.reruns.is_finished(self.candidates[run[0]], run[1])]
-        self.status.done = 1 - len(missing) / len(wanted) if wanted else 1.0
+        self.status.advance(1 - len(missing) / len(wanted) if wanted else 1.0)
         run = next((run for run in missing if run not in self._started), None)
         if run is None or has_passed(self.reruns.deadline):
             return None

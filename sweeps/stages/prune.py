@@ -92,7 +92,7 @@ class TrialChains(ChainOwner):
 
     def on_end(self, order: ChainOrder, level: Level, outcome: Outcome) -> None:
         self._on_change()
-        self._status.done = self.share_done()
+        self._status.advance(self.share_done())
         result = self.levels.run(level).result
         assert result is not None
         if result["state"] != "complete":

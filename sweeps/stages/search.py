@@ -317,7 +317,7 @@ class Search:
         limits = [budget] if (budget := self._budget()) else []
         if count := settings.trial_limit:
             limits.append(max(count * self._stopping.expected_share, min(count, 2.5 + settings.finalists)))
-        self.status.done = min(0.99, self._spent() / max(1e-9, min(limits)))
+        self.status.advance(min(0.99, self._spent() / max(1e-9, min(limits))))
 
 
 class SearchTrial(StageTrial):
@@ -541,7 +541,7 @@ class JointSearch(ChainOwner):
         trial.runs = [Run(last.history, last.result)]
         self._trials.end(trial, last.result["state"], last.result["reason"])
         if limit := self._trials.config.settings.trial_limit:
-            self._status.done = (len(self._trials.summaries) - len(self.orders)) / limit
+            self._status.advance((len(self._trials.summaries) - len(self.orders)) / limit)
         self._save()
         self._disk.delete_surplus(use=self.level_use())
 

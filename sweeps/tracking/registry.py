@@ -121,7 +121,7 @@ def register_models(mirror: Mirror, note: Callable[[str], None]) -> None:
         basis = _basis(mirror, part, interface.get("data_fields"))
         if chosen.get("within_tolerance") is False:
             address = _register(mirror, part, mark, figures, basis, save, None)
-            note(f"{address} is outside the pruning tolerance, so it does not take the alias {part}.")
+            note(f"MLflow's {address} is outside the pruning tolerance, so it does not take the alias {part}.")
         else:
             _register(mirror, part, mark, figures, basis, save, note)
     if summary.get("deploy"):

@@ -34,7 +34,7 @@ parser.add_argument("--" + "momentum", type=float, default=0.09)
 parser.parse_args()
 unused = {"val_loss": 1}
 while True:
-    print("loss=1.0 dev_f1=0.5")
+    print("loss=1.0 dev_loss=1.1 dev_f1=0.5")
 """)
     config = offered(tmp_path / "train.py", tmp_path)
     assert config.baseline == {"args.momentum": 0.09}
