@@ -56,6 +56,9 @@ _TOKENS = [
 _IN_TEXT = _PASSWORDS + _TOKENS
 """In each pattern, the secret is what follows the first group."""
 _ASSIGNED = re.compile(r"""(?<![\w.-])([\w.-]{1,80})\\?['"]?[ \t]*[=:][ \t]*\\?['"]?([^\s'"\\,;=]{1,400})""")
+_SURE = [*_PASSWORDS, re.compile(_ISSUED), re.compile(rf"(\bBearer ){_RANDOM}")]
+_REFERS = re.compile(r"[$/~.].*|[a-z_]\w{0,15}(\.[a-z_]\w{0,15})+\W*")
+"""A variable, a path or an attribute, where a secret could stand."""
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----")
 _INTERPOLATION = re.compile(r"\$\{(?:[^{}]|\{[^{}]*\})*\}")
 _WITH_DEFAULT = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*,\s*(?!null\s*\})['\"]?([^${}'\"]+)['\"]?\s*\}")
@@ -162,9 +165,15 @@ def secrets_in_source(source: str) -> list[tuple[int, str]]:
 
 
 def secrets_in_text(text: str) -> list[str]:
-    """The secrets that are written out in a shell script, a notebook or a settings file of any syntax."""
-    found = secrets_in(text) + [secret for name, value in _ASSIGNED.findall(text) for secret in secrets_in(value, name)]
-    return [secret for secret in found if is_real(secret) and secret[0] != "$"] + _PRIVATE_KEY.findall(text)
+    """The secrets that are written out in a shell script, a notebook or a settings file of any syntax.
+
+    A mere `key` or `token` is not taken for one, since records of data have those. An environment variable is.
+    """
+    found = [match[0][len(match[1]) :] for pattern in _SURE for match in pattern.finditer(text)]
+    for name, value in _ASSIGNED.findall(text):
+        if _SECRET_NAME.search(name) or name.isupper():
+            found += secrets_in(value, name)
+    return [one for one in found if is_real(one) and not _REFERS.fullmatch(one)] + _PRIVATE_KEY.findall(text)
 
 
 def _named_texts(tree: ast.AST) -> Iterator[tuple[str, ast.Constant]]:

@@ -220,9 +220,9 @@ def _apply(override: Override, composed: Composed, all_keys: list[str]) -> None:
     for leaf, item in (keys.flatten(value, f"{key}.") if merges else {key: value}).items():
         keys.put(tree, leaf, item)
         composed.search.pop(leaf, None)
+        composed.typed.pop(leaf, None)
         composed.origins[leaf] = Path.cwd()
         composed.overridden.add(leaf)
-    composed.typed.pop(key, None)
     if override.text is not None:
         composed.typed[key] = override.text
 

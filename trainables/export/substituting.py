@@ -12,10 +12,13 @@ from trainables.data.batches import tensors_in
 
 
 class Origin(NamedTuple):
-    """Where a tensor arises: in the `nth` call of a torch `function` since a `layer` last returned."""
+    """Where a tensor arises: in the `nth` call of a torch `function` since a `layer` last returned.
+
+    Without a function, it is what that layer returns.
+    """
 
     layer: nn.Module | None
-    function: Callable[..., Any]
+    function: Callable[..., Any] | None
     nth: int
 
 
@@ -62,9 +65,12 @@ class _Visiting(TorchFunctionMode):
         self._layer: nn.Module | None = None
         self._calls = Counter[Callable[..., Any]]()
 
-    def after_layer(self, layer: nn.Module, *_: Any) -> None:
+    def after_layer(self, layer: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            output = self._visit(Origin(layer, None, 0), output)
         self._layer = layer
         self._calls.clear()
+        return output
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))

@@ -15,13 +15,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from sweeps.cluster.shipping.ignores import RAYIGNORE, Ignores
 from sweeps.config import keys
-from sweeps.redaction import holds_secret, secret_values, secrets_in_source, secrets_in_text
+from sweeps.redaction import holds_secret, is_real, secret_values, secrets_in, secrets_in_source, secrets_in_text
 from sweeps.uploads import UPLOADED
 from trainables.errors import SettingError
 
@@ -40,7 +40,7 @@ SETTINGS_SUFFIXES = (*PARSED_SUFFIXES, ".toml", ".ini", ".cfg", ".conf", ".env",
 SETTINGS_BYTES = 64 * 2**10
 NOTEBOOK_BYTES = 4 * 2**20
 MOST_SETTINGS_FILES = 200
-"""So many such files up to those sizes, from the top folder down, are read for secrets."""
+"""So many files of each such kind up to those sizes, from the top folder down, are read for secrets."""
 KEEP_HOME = "Read it from an environment variable that the nodes have, or leave the file out with a .rayignore."
 LISTED_NAMES = 50
 """A folder with more files than this is listed by their number and kind."""
@@ -211,8 +211,11 @@ def _with_secrets(files: Iterable[str], ignores: Ignores) -> dict[str, Withheld]
 
 def _settings_files(files: Iterable[str], ignores: Ignores) -> list[str]:
     """Choose the files that are read for secrets. One that a `.rayignore` asks for is said to hold none."""
-    settings = [path for path in files if path.endswith(SETTINGS_SUFFIXES) and not ignores.is_wanted(path)]
-    return sorted(settings, key=lambda path: (path.count(os.sep), path))[:MOST_SETTINGS_FILES]
+    by_kind = defaultdict(list)
+    for path in sorted(files, key=lambda path: (path.count(os.sep), path)):
+        if path.endswith(SETTINGS_SUFFIXES) and not ignores.is_wanted(path):
+            by_kind[os.path.splitext(path)[1]].append(path)
+    return [path for paths in by_kind.values() for path in paths[:MOST_SETTINGS_FILES]]
 
 
 def _small_text(path: str) -> str:
@@ -224,18 +227,28 @@ def _small_text(path: str) -> str:
         return ""
 
 
+def _settings_in(path: str) -> dict[Any, Any]:
+    """Parse a small YAML or JSON file. Any other, and one that holds no mapping, has no settings."""
+    if not path.endswith(PARSED_SUFFIXES):
+        return {}
+    try:
+        content = (json.loads if path.endswith(".json") else yaml.safe_load)(_small_text(path))
+    except (ValueError, RecursionError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
 def _spells_out_key(path: str) -> bool:
-    return bool(secrets_in_text(_small_text(path)))
+    """Whether a file holds what can hardly be anything but a secret. It may be a file of data."""
+    texts = {name: value for name, value in _settings_in(path).items() if isinstance(value, str)}
+    return bool(secrets_in_text(_small_text(path))) or any(map(is_real, secrets_in(texts)))
 
 
 def _sets_secret(path: str) -> bool:
-    """Whether a YAML or JSON file gives any literal value, however weak, under a secret's name."""
-    if not path.endswith(PARSED_SUFFIXES):
-        return False
+    """Whether a file gives any literal value, however weak or deeply nested, under a secret's name."""
     try:
-        content = (json.loads if path.endswith(".json") else yaml.safe_load)(_small_text(path))
-        return isinstance(content, dict) and holds_secret(content)
-    except (ValueError, RecursionError, yaml.YAMLError):
+        return holds_secret(_settings_in(path))
+    except RecursionError:  # YAML may refer to itself
         return False
 
 
@@ -378,7 +391,9 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
     """
     secrets = [os.fsencode(secret) for secret in secret_values()]
     ignores = Ignores()
-    if private := next(filter(_spells_out_key, _settings_files(cargo.files, ignores)), None):
+    # A sweep's records hold no secret, but hashes that look like one.
+    records = {path for one in cargo.bundles if os.path.exists(f"{one.path}/sweep.json") for path in one.files}
+    if private := next(filter(_spells_out_key, _settings_files(cargo.files.keys() - records, ignores)), None):
         raise _written_out(private, private)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:

@@ -27,6 +27,7 @@ from sweeps.config.overrides import parse_overrides
 from sweeps.errors import SweepError
 from sweeps.identity import digest
 from sweeps.results.folder import SweepFolder
+from sweeps.results.resuming import sweep_of_space
 from sweeps.results.retention import is_checkpoint
 from sweeps.scheduling.stage import Pool, Supervisor
 
@@ -55,10 +56,13 @@ class Order:
     space: str | None = None
 
 
-def space_digest(words: Sequence[str]) -> str:
-    """Hash what the space's files and the words say together."""
+def space_digest(words: Sequence[str]) -> str | None:
+    """Hash what the space's files and the words say together. A sweep's own `config.yaml` may change as it runs."""
     overrides = parse_overrides(words)
-    sweeps = [arm for _, arm in compose_arms(overrides)] or [compose(overrides)]
+    composed = compose(overrides)
+    if sweep_of_space(composed):
+        return None
+    sweeps = [arm for _, arm in compose_arms(overrides)] or [composed]
     return digest([[sweep.tree, sweep.search] for sweep in sweeps])
 
 

@@ -289,9 +289,10 @@ class OwnLoopProgram(Program):
             return False
         default = self.default(key)
         option = self._option(key)
+        value = keys.get(self.composed.tree, key)
         becomes_word = section == "env" or bool(option and option.flags)
-        if becomes_word and str(keys.get(self.composed.tree, key)) == self.composed.typed.get(key):
-            return False  # nothing is lost, and it stays equal to the same number in a space
+        if isinstance(value, bool) or (becomes_word and str(value) == self.composed.typed.get(key)):
+            return False  # nothing is lost, and it stays equal to the same value in a space
         if section == "env" or (isinstance(default, str) and re.fullmatch(r"\d[\d._]*", default)):  # as in "1.0"
             return True
         if option is None or option.action or isinstance(default, int | float):

@@ -168,6 +168,7 @@ def test_a_file_that_holds_a_secret_of_the_environment_is_refused_by_name(code, 
         ("site.ini", f"[store]\npassword = {KEY}"),
         ("tagged.yaml", f"data: !include data.yaml\napi_key: {KEY}"),
         ("tried.ipynb", json.dumps({"cells": [{"source": [f'api_key = "{KEY}"']}]})),
+        ("kaggle.json", json.dumps({"username": "me", "key": "4f9a1c7e2b8d6035aa714f9a1c7e2b8d"})),
         ("account.json", json.dumps({"private_key": f"-----BEGIN PRIVATE KEY-----\n{KEY}"})),
     ],
 )
@@ -180,6 +181,16 @@ def test_a_key_in_any_kind_of_settings_file_stays_at_home_or_is_refused(code, se
         write_space(code, data=named)
         with pytest.raises(SettingError, match=f"{name} holds a secret"):
             send()
+
+
+def test_ids_in_data_and_paths_to_secrets_travel_and_many_scripts_hide_no_key(code, send):
+    rows = [{"key": "BAC009S0764W0121", "token": "ca9a282c9e77460f8360f564131a8af5"}]
+    harmless = {"data/train.json": json.dumps(rows), "env.sh": "CLIENT_SECRET=/run/secrets/s3.json"}
+    write(code, harmless | {f"job{number}.sh": "" for number in range(190)} | {f"{n}.ini": "" for n in range(20)})
+    write(code, {"z.yaml": f"api_key: {KEY}"})
+    write_space(code, data="data")
+    sent = contents(send()[0], code)
+    assert harmless.keys() <= sent.keys() and "z.yaml" not in sent
 
 
 def test_a_file_that_only_a_hand_picked_trial_names_is_sent(code):

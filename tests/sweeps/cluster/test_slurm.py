@@ -259,6 +259,11 @@ def test_a_job_does_not_run_a_space_that_was_edited_while_it_waited(slurm, stay)
         allocation.Allocation(order).run(pytest.fail)
 
 
+def test_a_sweeps_own_config_may_change_between_stays(stay):
+    stay(at_epoch(None), "space=toy.yaml", "trials=1")
+    assert allocation.space_digest(["space=toy.yaml"]) and not allocation.space_digest(["space=results/s/config.yaml"])
+
+
 def test_a_controller_that_is_busy_once_still_requeues_the_job(stay, slurm, monkeypatch):
     monkeypatch.setattr(controller, "RETRY_SECONDS", 0)
     busy_once = '[ -e "$0.asked" ] || { touch "$0.asked"; echo "Socket timed out on send/recv" >&2; exit 1; }\nhere='

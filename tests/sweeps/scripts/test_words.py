@@ -202,3 +202,9 @@ def test_text_that_looks_like_a_number_arrives_as_it_was_typed(tmp_path, kind):
 def test_the_spelling_of_an_intervals_ends_decides_whether_it_holds_fractions(tmp_path, ends, kind):
     space = own_space(tmp_path, "def main(dropout=0): ...", function="train.main")
     assert type(configure(space, f"args.dropout=interval({ends})").space.point([0.3])["args.dropout"]) is kind
+
+
+def test_a_later_value_replaces_typed_text_and_a_switch_stays_one(tmp_path):
+    space = own_space(tmp_path, "def main(): ...", function="train.main")
+    config = configure(space, "env.N=2.0", "env={N:4}", "env.AMP=true")
+    assert config.recipe({}).flat().items() >= {"env.N": 4, "env.AMP": True}.items()

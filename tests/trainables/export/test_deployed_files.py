@@ -76,6 +76,24 @@ def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes
     assert losses["int8/model.onnx"] != pytest.approx(losses["model.onnx"], rel=2e-3)
 
 
+@dataclass(frozen=True)
+class Direct(toy.Toy):
+    def predict(self, model, batch):
+        return model(**batch), None
+
+
+def test_a_layer_that_runs_only_with_labels_does_not_hide_the_last_one():
+    class Model(TwoParts):
+        def forward(self, x, labels=None):
+            logits = self.head(self.body(x) if labels is None else self.noise(self.body(x)))
+            return logits if labels is None else nn.functional.cross_entropy(logits, labels)
+
+    model, x, labels, logits = Model(), torch.randn(3, 8), torch.tensor([0, 1, 1]), torch.randn(3, 2)
+    model.noise = nn.Dropout()
+    ModelCall(Direct(), model, {"x": x}, "forward").predict_through(lambda _: [logits])
+    assert model(x, labels) == nn.functional.cross_entropy(logits, labels)
+
+
 @pytest.mark.parametrize(
     ("kind", "targets"),
     [
@@ -88,10 +106,6 @@ def test_an_encoder_that_works_out_its_own_loss_is_scored_from_a_file_that_takes
     ],
 )
 def test_a_models_own_loss_comes_from_the_files_outputs_wherever_they_arise(kind, targets):
-    class Direct(toy.Toy):
-        def predict(self, model, batch):
-            return model(**batch), None
-
     def build(seed):
         torch.manual_seed(seed)
         sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
