@@ -74,6 +74,7 @@ def _compose_arm(space: Composed, overrides: Sequence[Override], name: str, cont
     arm = compose([*overrides, Override("compare", None), *own])
     del arm.tree["compare"]
     arm.origins |= {key: _origin(space, f"compare.{name}.{key}") for key in leaves}
+    arm.typed |= {key: text for key in leaves if (text := space.typed.get(f"compare.{name}.{key}"))}
     arm.search_origins |= {key: _origin(space, f"compare.{name}.search.{key}") for key in ranges}
     _drop_replaced_program(space, arm, leaves, set(ranges))
     # The sampler draws for the keys in their order. In one order, the arms get the same draws.

@@ -4,6 +4,8 @@ import argparse
 
 import pytest
 
+from sweeps.arms import read_arms
+from sweeps.config.overrides import parse_overrides
 from sweeps.programs.failures import Unreported
 from sweeps.programs.own_loop.curve import Curve
 from sweeps.programs.own_loop.listener import Listener
@@ -208,3 +210,9 @@ def test_a_later_value_replaces_typed_text_and_a_switch_stays_one(tmp_path):
     space = own_space(tmp_path, "def main(): ...", function="train.main")
     config = configure(space, "env.N=2.0", "env={N:4}", "env.AMP=true")
     assert config.recipe({}).flat().items() >= {"env.N": 4, "env.AMP": True}.items()
+
+
+def test_each_arm_gets_its_own_text(tmp_path):
+    space = own_space(tmp_path, "def main(): ...", function="train.main", compare={"a": {}, "b": {"env": {"V": 4}}})
+    words = [f"space={space}", "env.V=3.10", "compare.c.env.V=3.20"]
+    assert [arm.check().recipe({}).flat()["env.V"] for arm in read_arms(parse_overrides(words))] == ["3.10", 4, "3.20"]
