@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -166,7 +167,7 @@ def plan_slots(settings: SweepSettings, runtime: Runtime, note: Callable[[str], 
         note(f"The cluster has room for {fitting} of slots={settings.slots} now. The others start as nodes join.")
     elif (settings.slots or 1) > fitting:
         raise _too_few(settings, gpus, nodes, runtime)
-    by_gpu = sum(workers_on({**node, "CPU": 2**31}, settings.cpus, gpus) for node in nodes) // settings.workers
+    by_gpu = sum(workers_on({**node, "CPU": sys.maxsize}, settings.cpus, gpus) for node in nodes) // settings.workers
     if gpus and not settings.slots and fitting < by_gpu:
         note(f"The GPUs have room for {by_gpu} slots, but at cpus={settings.cpus} the cores only for {fitting}.")
     affordable = max(1, available_bytes() // 2 // DRIVER_BYTES_PER_SLOT)

@@ -137,6 +137,7 @@ def test_no_part_of_a_data_folder_passes_for_the_whole_and_the_lines_offered_sen
 def test_an_ignored_sweep_that_is_named_sends_its_records_and_none_of_a_scripts_files(code):
     kept = {"old/sweep.json", "old/trials/0000/trial.json", "old/best/model.safetensors"}
     write(code, dict.fromkeys(kept, "{}") | {"old/best/files/login.json": KEY, ".gitignore": "old"})
+    write(code, {"old/sweep.json": '{"args.sort_key": "3554d2b8a1e34099"}'})  # a hash, and no key
     write_space(code, earlier="old")
     assert contents(submitted()[0], code).keys() == kept | {"train.py", "own.yaml"}
 
