@@ -6,8 +6,8 @@ import io
 import json
 import os
 import platform
-import shutil
 import zipfile
+import zlib
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,6 @@ from sweeps.config.cells import PICKLE
 from sweeps.serving import WEIGHTS
 from sweeps.tracking.links import stage
 from trainables.storage import Location
-
-LOADER = "sweep_and_prune_loader"
-PROGRAM_LOADER = "sweep_and_prune_program"
 
 
 def save_package(source: Location, part: str, exported: dict[str, Any], path: str, model_id: str, run: str) -> None:
@@ -34,9 +31,9 @@ def save_package(source: Location, part: str, exported: dict[str, Any], path: st
         if name.endswith((".py", PICKLE)):
             (data / "code" / name).write((source / "code" / name).read(), durable=False)
     (data / "platform.zip").write(platform_zip(), durable=False)
-    _add_loader("model_loader.py", LOADER, path)
+    loader = _add_loader("model_loader.py", path)
     model = Model(run_id=run, model_id=model_id, signature=_signature(exported["interface"]))
-    pyfunc.add_to_model(model, LOADER, data="data", code="code", python_env="python_env.yaml")
+    pyfunc.add_to_model(model, loader, data="data", code="code", python_env="python_env.yaml")
     _save_model(model, path, exported["interface"]["requirements"])
 
 
@@ -58,16 +55,22 @@ def save_deployed(file: Location, path: str, model_id: str, run: str) -> None:
         model = Model(run_id=run, model_id=model_id, signature=_program_signature(content))
         (Location(path) / "data" / file.name).write(content, durable=False)
         model.add_flavor("pytorch", model_data="data", pytorch_version=metadata.version("torch"))
-        _add_loader("program_loader.py", PROGRAM_LOADER, path)
-        pyfunc.add_to_model(model, PROGRAM_LOADER, data="data", code="code", python_env="python_env.yaml")
+        loader = _add_loader("program_loader.py", path)
+        pyfunc.add_to_model(model, loader, data="data", code="code", python_env="python_env.yaml")
         packages = ["mlflow", "numpy", "torch"]
     _save_model(model, path, [_pinned(package) for package in packages])
 
 
-def _add_loader(source: str, module: str, path: str) -> None:
-    """Copy a loader into the model, as the module that MLflow is to import."""
+def _add_loader(source: str, path: str) -> str:
+    """Copy a loader into the model, and return the name of the module that MLflow is to import.
+
+    The name follows from the code, since a process may have loaded a model of another release before.
+    """
+    code = Path(__file__).with_name(source).read_bytes()
+    module = f"sweep_and_prune_loader_{zlib.crc32(code):08x}"
     Path(path, "code").mkdir()
-    shutil.copyfile(Path(__file__).with_name(source), Path(path, "code", f"{module}.py"))
+    Path(path, "code", f"{module}.py").write_bytes(code)
+    return module
 
 
 def _pinned(module: str) -> str:

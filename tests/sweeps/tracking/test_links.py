@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -56,7 +57,10 @@ def test_on_another_disk_the_files_are_copied(sweep, monkeypatch):
     assert [file.stat().st_mode & 0o777 for file in artifacts.rglob("best/model.safetensors")] == [0o600]
 
 
-def test_a_registered_model_whose_shared_weights_were_changed_is_refused_until_the_command_mends_it(sweep, tmp_path):
+def test_a_registered_model_whose_shared_weights_were_changed_is_refused_until_the_command_mends_it(
+    sweep, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "sweep_and_prune_loader", object())  # as after loading an earlier release's model
     folder, uri = sweep
     mirror_inline(folder, uri)
     expected = load(uri, "models:/toy@best").predict(X.numpy())
