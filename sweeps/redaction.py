@@ -119,12 +119,14 @@ def secrets_in(value: Any, key: str = "") -> list[str]:
     if not isinstance(value, str):
         return []
     text = _INTERPOLATION.sub(_MASK, value)
-    if _MASK not in text and is_credential(key, text):
-        found = [text]
-    else:
-        found = [match[0][len(match[1]) :] for pattern in _IN_TEXT for match in pattern.finditer(text)]
+    found = [text] if _MASK not in text and is_credential(key, text) else _matched(_IN_TEXT, text)
     found += [match[2] for match in _WITH_DEFAULT.finditer(value) if _has_secret_default(match, key)]
     return [secret for secret in found if secret.strip("*") and _MASK not in secret]
+
+
+def _matched(patterns: Sequence[re.Pattern[str]], text: str) -> list[str]:
+    """What follows the first group in each match of these patterns."""
+    return [match[0][len(match[1]) :] for pattern in patterns for match in pattern.finditer(text)]
 
 
 def _key_within(key: str, name: Any) -> str:
@@ -169,7 +171,7 @@ def secrets_in_text(text: str) -> list[str]:
 
     A mere `key` or `token` is not taken for one, since records of data have those. An environment variable is.
     """
-    found = [match[0][len(match[1]) :] for pattern in _SURE for match in pattern.finditer(text)]
+    found = _matched(_SURE, text)
     for name, value in _ASSIGNED.findall(text):
         if _SECRET_NAME.search(name) or name.isupper():
             found += secrets_in(value, name)

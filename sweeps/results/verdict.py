@@ -271,9 +271,9 @@ def _ratio(dense: float, own: float, better: str, worse: str) -> str:
 
 
 def _tolerance_of_file(deployed: Deployed) -> list[str]:
-    is_best = deployed["chosen"]["score"] == deployed["best_score"] and not deployed.get("worst_loss")
     if "worst_loss" not in deployed:
         return [] if deployed["chosen"]["file"] == deployed["dense"]["file"] else [NOISE_UNKNOWN]
+    is_best = deployed["chosen"]["score"] == deployed["best_score"] and not deployed["worst_loss"]
     lines = [] if is_best else [_at_worst(deployed["worst_loss"], "that candidate")]
     if deployed["unsure"]:
         lines.append(

@@ -205,7 +205,7 @@ def joined(cargoes: Sequence[Cargo], limit_bytes: int) -> Cargo:
 
 def _with_secrets(files: Iterable[str], ignores: Ignores) -> dict[str, Withheld]:
     """Find the settings files in which a secret is written out, such as other spaces beside this one."""
-    found = [path for path in _settings_files(files, ignores) if _spells_out_key(path) or _sets_secret(path)]
+    found = [path for path in _settings_files(files, ignores) if _has_secret(path, weak_too=True)]
     return {path: Withheld(path, "a secret is written there") for path in found}
 
 
@@ -227,27 +227,29 @@ def _small_text(path: str) -> str:
         return ""
 
 
-def _settings_in(path: str) -> dict[Any, Any]:
+def _settings_in(path: str, text: str) -> dict[Any, Any]:
     """Parse a small YAML or JSON file. Any other, and one that holds no mapping, has no settings."""
     if not path.endswith(PARSED_SUFFIXES):
         return {}
     try:
-        content = (json.loads if path.endswith(".json") else yaml.safe_load)(_small_text(path))
+        content = (json.loads if path.endswith(".json") else yaml.safe_load)(text)
     except (ValueError, RecursionError, yaml.YAMLError):
         return {}
     return content if isinstance(content, dict) else {}
 
 
-def _spells_out_key(path: str) -> bool:
-    """Whether a file holds what can hardly be anything but a secret. It may be a file of data."""
-    texts = {name: value for name, value in _settings_in(path).items() if isinstance(value, str)}
-    return bool(secrets_in_text(_small_text(path))) or any(map(is_real, secrets_in(texts)))
+def _has_secret(path: str, weak_too: bool = False) -> bool:
+    """Whether a file holds what can hardly be anything but a secret, even in a file of data.
 
-
-def _sets_secret(path: str) -> bool:
-    """Whether a file gives any literal value, however weak or deeply nested, under a secret's name."""
+    With `weak_too`, any literal value under a secret's name counts, however weak or deeply nested.
+    """
+    text = _small_text(path)
+    settings = _settings_in(path, text)
+    on_top = {name: value for name, value in settings.items() if isinstance(value, str)}
+    if secrets_in_text(text) or any(map(is_real, secrets_in(on_top))):
+        return True
     try:
-        return holds_secret(_settings_in(path))
+        return weak_too and holds_secret(settings)
     except RecursionError:  # YAML may refer to itself
         return False
 
@@ -393,7 +395,7 @@ def pack(cargo: Cargo, extra: Mapping[str, str] | None = None) -> bytes:
     ignores = Ignores()
     # A sweep's records hold no secret, but hashes that look like one.
     records = {path for one in cargo.bundles if os.path.exists(f"{one.path}/sweep.json") for path in one.files}
-    if private := next(filter(_spells_out_key, _settings_files(cargo.files.keys() - records, ignores)), None):
+    if private := next(filter(_has_secret, _settings_files(cargo.files.keys() - records, ignores)), None):
         raise _written_out(private, private)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:

@@ -21,6 +21,7 @@ from sweeps.programs.kinds import open_program
 from sweeps.redaction import HIDDEN, holds_secret
 from sweeps.uploads import SUBMISSION, UPLOADED, refuse_temporary
 from trainables.errors import SettingError
+from trainables.settings import listed
 from trainables.storage import Location
 
 LIMIT_BYTES = 95 * 2**20
@@ -122,8 +123,7 @@ def _space_files(path: Path) -> Iterator[Path]:
 def _named_paths(program: Program) -> Iterator[str]:
     """Give every text among the program's settings and their choices that names a file or folder here."""
     composed = program.composed
-    also = composed.tree.get("also")
-    picks = also if isinstance(also, list) else [also]
+    picks = listed(composed.tree.get("also") or [])
     for values, origins in (
         (keys.flatten(composed.tree), composed.origins),
         (composed.search, composed.search_origins),
